@@ -1,0 +1,1 @@
+"""The YAML presets. Installed as `prism_configs`."""

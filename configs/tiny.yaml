@@ -1,0 +1,18 @@
+# Minutes on two CPU cores. These are also the defaults: a config needs only what differs.
+tokens: 5M
+data:
+  vocabulary: 4096
+model:
+  architecture: llama
+  width: 128
+  layers: 3
+  heads: 4
+  context: 128
+head:
+  prototypes: 1024
+  active: 16
+optimizer:
+  batch_rows: 16
+  learning_rate: 4e-3
+hardware:
+  zero: 2

@@ -1,0 +1,126 @@
+"""What every command shares: `--json`, a clean standard output, and errors as one message."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from prism.errors import PrismError
+from prism.terminal import printable, show_messages
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result, for programs and for people."""
+
+    data: dict[str, Any]
+    view: "RenderableType"
+    status: int = 0
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        # Abbreviations would turn every later flag into a break of someone's script.
+        super().__init__(prog=f"prism {command}", description=description, allow_abbrev=False)
+        self.add_argument("--json", action="store_true", help="print one JSON object")
+        self.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise PrismError(f"{message}. See: {self.prog} --help")
+
+    def add_run(self) -> None:
+        self.add_argument("run", metavar="RUN", type=Path, help="a folder made by prism train")
+
+    def add_data(self, required: bool) -> None:
+        self.add_argument(
+            "--data",
+            nargs="+",
+            action="extend",
+            required=required,
+            help="files, folders, globs, a prepared corpus or hf:NAME[:CONFIG[:SPLIT]]",
+        )
+
+    def add_query(self) -> None:
+        self.add_argument("--prompt", required=True, metavar="TEXT", help="the text before")
+        self.add_argument(
+            "--completion",
+            metavar="TEXT",
+            help="the text after, with its leading space (default: the model's likeliest)",
+        )
+
+
+def run_command(
+    parser: Parser, work: Callable[[argparse.Namespace], Report], argv: Sequence[str] | None
+) -> int:
+    _forget_script_folder(work)
+    leads = os.environ.get("RANK", "0") == "0"
+    show_messages(logging.INFO if leads else logging.ERROR)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        arguments = parser.parse_args(argv)
+        with _stray_output_to_stderr():
+            report = work(arguments)
+        if leads:
+            _print(report, arguments.json)
+        return report.status
+    except PrismError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        return 141
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}. Check the path, rights and space.", 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted. The same command starts it again.", 130)
+
+
+def _print(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.data, allow_nan=False))
+        return
+    from rich.console import Console
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else 100
+    Console(markup=False, emoji=False, highlight=False, width=width).print(report.view)
+
+
+def _fail(message: str, status: int) -> int:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Usually every rank has the same complaint. Once the first has made it, the launcher
+        # ends the others, so the user reads it once.
+        time.sleep(4)
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def _forget_script_folder(work: Callable[..., Report]) -> None:
+    """A script run by path has its siblings first on sys.path, where they shadow real packages."""
+    folder = Path(work.__code__.co_filename).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
+
+
+@contextmanager
+def _stray_output_to_stderr() -> Iterator[None]:
+    """DeepSpeed and compiled libraries write to standard output, which belongs to the result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

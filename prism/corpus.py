@@ -1,0 +1,130 @@
+"""Reading a prepared corpus: from a position to its token, document and characters.
+
+Positions count through the training documents and then the held-out ones. Each document is its
+tokens followed by the separator.
+"""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from prism.errors import PrismError
+from prism.shard import Document, Shard
+from prism.storage import damaged, read_manifest
+from prism.tokenizer import Tokenizer
+
+MANIFEST = "corpus.json"
+SPLITS = ("train", "heldout")
+
+Span = tuple[int, int]
+
+
+def is_corpus(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(Path(path) / MANIFEST)  # noqa: PTH113
+
+
+def shard_path(corpus: Path, number: int, split: str) -> Path:
+    return corpus / "shards" / f"{number:06}-{split}.arrow"
+
+
+class Corpus:
+    """A prepared corpus. `len` and iteration are over documents, the held-out ones last."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not is_corpus(self.path):
+            raise PrismError(f"{self.path} is not a finished corpus. Make one with prism prepare.")
+        self.manifest = read_manifest(self.path / MANIFEST, "corpus")
+        try:
+            self.fingerprint: str = self.manifest["fingerprint"]
+            shards = list(enumerate(self.manifest["shards"]))
+            self._files = [
+                (shard_path(self.path, number, split), shard[split]["documents"], size)
+                for split in SPLITS
+                for number, shard in shards
+                if (size := shard[split]["tokens"])
+            ]
+            self.train_tokens: int = sum(shard["train"]["tokens"] for _, shard in shards)
+        except (KeyError, TypeError) as error:
+            raise damaged(self.path / MANIFEST, error) from None
+        self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
+        self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
+        self.token_count = int(self._first_position[-1])
+        self._shard = lru_cache(maxsize=16_384)(lambda number: Shard(*self._files[number]))
+
+    def __len__(self) -> int:
+        return int(self._first_document[-1])
+
+    def __iter__(self) -> Iterator[Document]:
+        return map(self.document, range(len(self)))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.open(self.path / "tokenizer")
+
+    @property
+    def train_span(self) -> Span:
+        return 0, self.train_tokens
+
+    @property
+    def heldout_span(self) -> Span:
+        return self.train_tokens, self.token_count
+
+    @property
+    def origin_spans(self) -> list[Span]:
+        """Each origin's part of the training split."""
+        ends = np.cumsum([origin["train_tokens"] for origin in self.manifest["origins"]]).tolist()
+        return list(zip([0, *ends], ends, strict=False))
+
+    def tokens(self, positions: np.ndarray) -> np.ndarray:
+        tokens = np.empty(positions.shape, np.int64)
+        for number, where, local in self._by_shard(positions):
+            tokens[where] = self._shard(number).tokens[local]
+        return tokens
+
+    def document_numbers(self, positions: np.ndarray) -> np.ndarray:
+        numbers = np.empty(positions.shape, np.int64)
+        for number, where, local in self._by_shard(positions):
+            rows = np.searchsorted(self._shard(number).starts, local, "right") - 1
+            numbers[where] = self._first_document[number] + rows
+        return numbers
+
+    def document(self, number: int) -> Document:
+        shard, row = self._find(number)
+        return self._shard(shard).document(row)
+
+    def document_span(self, number: int) -> Span:
+        shard, row = self._find(number)
+        start, end = self._shard(shard).starts[row : row + 2] + self._first_position[shard]
+        return int(start), int(end)
+
+    def character_spans(self, number: int) -> np.ndarray:
+        """[start, end) in the document's text for each of its tokens; the separator's is empty."""
+        document = self.document(number)
+        tokens = self.tokens(np.arange(*self.document_span(number)))[:-1]
+        spans = self.tokenizer.spans(document.text, tokens.tolist())
+        if spans is None:
+            raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
+        return np.concatenate([spans, [[len(document.text)] * 2]])
+
+    def text_hashes(self) -> Iterator[tuple[int, np.ndarray]]:
+        """For each shard, its first document's number and its documents' hashes."""
+        for number in range(len(self._files)):
+            yield int(self._first_document[number]), self._shard(number).text_hashes
+
+    def _find(self, document: int) -> tuple[int, int]:
+        if not 0 <= document < len(self):
+            raise IndexError(f"{self.path} has no document {document}")
+        shard = int(np.searchsorted(self._first_document, document, "right")) - 1
+        return shard, document - int(self._first_document[shard])
+
+    def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        if positions.size and not 0 <= positions.min() <= positions.max() < self.token_count:
+            raise IndexError(f"a position is outside {self.path}")
+        shards = np.searchsorted(self._first_position, positions, "right") - 1
+        for number in np.unique(shards).tolist():
+            where = shards == number
+            yield number, where, positions[where] - self._first_position[number]

@@ -1,0 +1,97 @@
+"""The prototype head: its parameters, and the losses that train them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from prism.bank import Bank
+from prism.sparse import compute_dtype
+from prism.tally import Tally
+
+FORMS = ("margin", "paper")
+_MEAN_UPDATE_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class HeadTerms:
+    """One micro-batch's part of each term; over a batch's micro-batches and ranks they add up.
+
+    R1 and R2 are cosines here, without the minus sign that they take in the loss.
+    """
+
+    r1: Tensor
+    r2: Tensor
+    residual: Tensor
+    diversity: Tensor
+
+
+def residual_share(states_TD: Tensor, reconstructed_TD: Tensor, centre_D: Tensor) -> Tensor:
+    """|r|² over a detached |z − μ|², or the model could lower it by shrinking its states."""
+    size_T = (states_TD.detach() - centre_D).square().sum(-1).clamp(min=1e-12)
+    return (states_TD - reconstructed_TD).square().sum(-1) / size_T
+
+
+def diversity(keys_KD: Tensor) -> Tensor:
+    """The mean squared cosine between different prototypes, by way of the D x D Gram matrix."""
+    size = len(keys_KD)
+    return ((keys_KD.T @ keys_KD).square().sum() - size) / (size * (size - 1))
+
+
+class PrototypeHead(nn.Module):
+    mean: Tensor
+    idle_tokens: Tensor
+
+    def __init__(self, width: int, prototypes: int, active: int, form: str) -> None:
+        super().__init__()
+        self.active = active
+        self.prototypes = nn.Parameter(torch.empty(prototypes, width))
+        self.log_temperature = nn.Parameter(torch.empty(1)) if form == "paper" else None
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("idle_tokens", torch.zeros(prototypes, dtype=torch.long))
+
+    @property
+    def initial_log_temperature(self) -> float:
+        return -math.log(self.active)
+
+    def bank(self, prototypes_KD: Tensor | None = None, log_temperature: Tensor | None = None) -> Bank:
+        """The bank in fp32 or better. Sharded parameters are passed in, gathered."""
+        prototypes_KD = self.prototypes if prototypes_KD is None else prototypes_KD
+        log_temperature = self.log_temperature if log_temperature is None else log_temperature
+        exact = torch.promote_types(prototypes_KD.dtype, torch.float32)
+        prototypes_KD, mean_D = prototypes_KD.to(exact), self.mean.to(exact)
+        if log_temperature is None:
+            return Bank(prototypes_KD, mean_D, self.active)
+        temperature = log_temperature.to(exact).exp()
+        return Bank(prototypes_KD, torch.zeros_like(mean_D), self.active, temperature)
+
+    def forward(
+        self, states_TD: Tensor, counted_T: Tensor, tally: Tally, with_diversity: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The fields of `HeadTerms`, as a tuple: ZeRO-3 looks for tensors only in plain ones."""
+        choosing_dtype = compute_dtype(states_TD)
+        with torch.autocast(states_TD.device.type, enabled=False):
+            bank = self.bank()
+            states_TD = states_TD.to(bank.prototypes_KD.dtype)
+            directions_TD = bank.directions(states_TD)
+            choice = bank.choose(directions_TD, counted_T, choosing_dtype)
+            mixture = bank.weigh(directions_TD, choice.ids_Tn)
+            tally.add(states_TD, directions_TD, counted_T, choice, mixture)
+
+            residual_T = residual_share(states_TD, bank.reconstruct(mixture), bank.centre_D)
+            residual = (residual_T * counted_T).sum() / tally.tokens
+            r2 = (mixture.cosines[:, 0] * counted_T).sum() / tally.tokens
+            r1 = spread = states_TD.new_zeros(())
+            if tally.is_complete:
+                r1 = (tally.owned_winners() * bank.keys_KD).sum(-1).mean()
+                if with_diversity:
+                    spread = diversity(bank.keys_KD) / tally.ranks.count
+        return r1, r2, residual, spread
+
+    @torch.no_grad()
+    def close_step(self, tally: Tally, step: int) -> None:
+        """Once a step, from all ranks: follow the mean state, and note idle prototypes."""
+        batch_mean_D = tally.ranks.sum(tally.state_sum_D) / tally.tokens
+        self.mean.lerp_(batch_mean_D.to(self.mean.dtype), max(_MEAN_UPDATE_RATE, 1 / step))
+        self.idle_tokens.add_(tally.tokens).mul_(tally.ranks.sum(tally.uses_K) == 0)

@@ -1,0 +1,20 @@
+"""Limits on input, set above real use so that a mistake is refused before it costs much."""
+
+from prism.errors import PrismError
+
+DOCUMENT_CHARACTERS = 50_000_000
+NESTING_DEPTH = 64
+CONFIG_BYTES = 1_000_000
+PROMPT_CHARACTERS = 1_000_000
+RESULTS = 10_000
+SAMPLES = 10_000
+
+# An index entry's id is `token << 40 | position` in a signed 64-bit integer.
+POSITION_BITS = 40
+POSITIONS = 1 << POSITION_BITS
+VOCABULARY = 1 << (63 - POSITION_BITS)
+
+
+def check_count(flag: str, value: int, most: int) -> None:
+    if not 1 <= value <= most:
+        raise PrismError(f"{flag} is {value}. Give a number from 1 to {most:,}.")

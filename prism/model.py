@@ -1,0 +1,171 @@
+"""A standard decoder with a prototype head, as a transformers model.
+
+Config and model share this file because importing transformers imports it (see auto_classes.py),
+and a second file that it depended on could then be caught half-loaded.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    initialization,
+)
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from prism.head import FORMS, PrototypeHead
+from prism.output_layer import OutputLayer
+from prism.storage import FORMAT_VERSIONS, check_version
+
+
+class PrismConfig(PreTrainedConfig):
+    """`text_config` is the backbone's own config. With no prototypes, the model is dense."""
+
+    model_type = "prism"
+    sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def __init__(
+        self,
+        text_config: PreTrainedConfig | dict[str, Any] | None = None,
+        prototypes: int = 1024,
+        active: int = 16,
+        form: str = "margin",
+        format_version: int = FORMAT_VERSIONS["model"],
+        **kwargs: Any,
+    ) -> None:
+        check_version("model", format_version, "this model's config.json")
+        if form not in FORMS:
+            raise ValueError(f"form must be one of {FORMS}, not {form!r}")
+        if prototypes and not 0 < active < prototypes:
+            raise ValueError(f"active must be from 1 to {prototypes - 1}, not {active}")
+        if not isinstance(text_config, PreTrainedConfig):
+            text_config = AutoConfig.for_model(**(text_config or {"model_type": "llama"}))
+        self.text_config = text_config
+        self.prototypes = prototypes
+        self.active = active
+        self.form = form
+        self.format_version = format_version
+        for name in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
+            kwargs.setdefault(name, getattr(text_config, name, None))
+        super().__init__(**kwargs)
+
+    # Tools that handle any causal model look for these at the top level.
+    @property
+    def vocab_size(self) -> int:
+        return self.text_config.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.text_config.hidden_size
+
+    @property
+    def max_position_embeddings(self) -> int:
+        return self.text_config.max_position_embeddings
+
+
+class PrismForCausalLM(PreTrainedModel, GenerationMixin):
+    """The logits are `W z` whatever the prototypes do, so predicting never runs the head."""
+
+    config_class = PrismConfig
+    base_model_prefix = "backbone"
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _supports_flash_attn = True
+    _supports_attention_backend = True
+
+    def __init__(self, config: PrismConfig) -> None:
+        super().__init__(config)
+        self.backbone = AutoModel.from_config(config.text_config, trust_remote_code=False)
+        self.lm_head = OutputLayer(config.hidden_size, config.vocab_size, bias=False)
+        self.head: PrototypeHead | None = None
+        if config.prototypes:
+            self.head = PrototypeHead(
+                config.hidden_size, config.prototypes, config.active, config.form
+            )
+        embedding = self.backbone.get_input_embeddings()
+        name = next(name for name, module in self.named_modules() if module is embedding)
+        self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        # The head is the last module to draw, so a dense twin starts from the same backbone.
+        if isinstance(module, PrototypeHead):
+            initialization.normal_(module.prototypes)
+            initialization.zeros_(module.mean)
+            initialization.zeros_(module.idle_tokens)
+            if module.log_temperature is not None:
+                initialization.constant_(module.log_temperature, module.initial_log_temperature)
+        else:
+            super()._init_weights(module)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        self.backbone.set_input_embeddings(embeddings)
+
+    def states(self, input_ids: Tensor) -> Tensor:
+        """The final states `z` of rows that are unpadded, or padded on the right."""
+        return self.backbone(input_ids=input_ids, use_cache=False).last_hidden_state
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """As any causal model's. `loss` is the cross-entropy alone."""
+        kwargs.pop("return_dict", None)
+        given = input_ids if input_ids is not None else inputs_embeds
+        mask = attention_mask if attention_mask is not None and attention_mask.dim() == 2 else None
+        if position_ids is None and mask is not None and given is not None:
+            # Left to itself a backbone counts padding as positions, and results would shift.
+            position_ids = (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -given.shape[1] :]
+        outputs = self.backbone(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=past_key_values,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            **kwargs,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(outputs.last_hidden_state[:, kept])
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)
+        return CausalLMOutputWithPast(
+            loss=loss,
+            logits=logits,
+            past_key_values=outputs.past_key_values,
+            hidden_states=outputs.hidden_states,
+            attentions=outputs.attentions,
+        )
+
+    def fingerprint(self) -> str:
+        """Names these exact weights, backbone and head alike, however they are split in files."""
+        import xxhash
+
+        digest = xxhash.xxh3_128(f"{self.config.form} {self.config.active}".encode())
+        for name, tensor in sorted(self.state_dict().items()):
+            digest.update(name.encode())
+            digest.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
+        return digest.hexdigest()
+
+
+AutoConfig.register(PrismConfig.model_type, PrismConfig)
+AutoModelForCausalLM.register(PrismConfig, PrismForCausalLM)

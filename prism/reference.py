@@ -1,0 +1,49 @@
+"""The method as its equations read: dense, slow, and what the tuned path is tested against."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prism.objective import LossWeights
+
+
+def cosine(a: Tensor, b: Tensor) -> Tensor:
+    return F.normalize(a, dim=-1) @ F.normalize(b, dim=-1).T
+
+
+def mixture_weights(c: Tensor, k: int, tau: Tensor | None) -> Tensor:
+    """The tokens x K matrix `a`: the paper's TopK(ReLU(τ c)), or margin weights without a τ."""
+    first_left_out = c.sort(descending=True).values[:, k : k + 1]
+    if tau is not None:
+        return F.relu(tau * c) * (c > first_left_out)
+    lead = F.relu(c - first_left_out)
+    return lead / lead.sum(-1, keepdim=True)
+
+
+def loss(
+    *,
+    z: Tensor,
+    y: Tensor,
+    W: Tensor,
+    P: Tensor,
+    mu: Tensor,
+    k: int,
+    tau: Tensor | None,
+    weights: LossWeights,
+) -> Tensor:
+    """For states `z` with next tokens `y`, output matrix `W`, bank `P` and centre `mu`."""
+    c = cosine(z - mu, P)
+    a = mixture_weights(c, k, tau)
+    r = z - mu - a @ P
+    logits = (mu + a @ P + r) @ W.T
+
+    r1 = cosine((z - mu).detach(), P).amax(0).mean()
+    r2 = c.amax(1).mean()
+    residual = (r.square().sum(-1) / (z - mu).detach().square().sum(-1)).mean()
+    total = (
+        F.cross_entropy(logits, y) - weights.r1 * r1 - weights.r2 * r2 + weights.residual * residual
+    )
+    if weights.diversity:
+        different = ~torch.eye(len(P), dtype=torch.bool, device=P.device)
+        total = total + weights.diversity * cosine(P, P)[different].square().mean()
+    return total

@@ -1,0 +1,106 @@
+"""A run: the folder that holds a model, and the record of exactly what it trained on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prism.corpus import Corpus, is_corpus
+from prism.errors import PrismError
+from prism.intervals import Intervals
+from prism.rows import Rows
+from prism.storage import damaged, read_manifest
+
+MANIFEST = "run.json"
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """How often one stretch of training read each row of its corpus."""
+
+    run_name: str
+    rows: Rows
+    times: np.ndarray
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.rows.corpus
+
+    def positions(self) -> Intervals:
+        return Intervals.of(*self.rows.bounds(np.flatnonzero(self.times)))
+
+    def times_at(self, positions: np.ndarray) -> np.ndarray:
+        in_split = positions < self.corpus.train_tokens
+        rows, _ = self.rows.locate(np.where(in_split, positions, 0))
+        return np.where(in_split, self.times[rows], 0)
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.model_path = self.path / "model"
+        self.index_path = self.path / "index"
+        self.checkpoints_path = self.path / "checkpoints"
+        self.metrics_path = self.path / "metrics.jsonl"
+        self.manifest_path = self.path / MANIFEST
+        self._corpora: dict[str, Corpus] = {}
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.manifest_path.is_file():
+            cause = f"is not a run (it has no {MANIFEST})" if self.path.exists() else "does not exist"
+            raise PrismError(f"{self.path} {cause}. Give a folder that prism train wrote.")
+        return read_manifest(self.manifest_path, "run")
+
+    def finished_manifest(self) -> dict[str, Any]:
+        manifest = self.manifest()
+        if "result" not in manifest:
+            raise PrismError(
+                f"{self.path} has not finished training. Its prism train command resumes it."
+            )
+        return manifest
+
+    def times_path(self, number: int) -> Path:
+        return self.path / "trained" / f"{number}.npy"
+
+    def exposures(self) -> list[Exposure]:
+        """What the model trained on: its oldest ancestor's text first, this run's own last."""
+        exposures = []
+        for number, entry in enumerate(self.finished_manifest()["trained"]):
+            rows = Rows(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+            try:
+                times = np.load(self.times_path(number), mmap_mode="r")
+            except (OSError, ValueError, EOFError) as error:
+                raise damaged(self.times_path(number), error) from None
+            if times.shape != (len(rows),):
+                raise damaged(self.times_path(number), "it does not fit the corpus")
+            exposures.append(Exposure(entry["run"], rows, times))
+        return exposures
+
+    def pointer_to(self, corpus: Corpus) -> dict[str, Any]:
+        """A corpus inside the run moves with it. A shared one is sought by either of two paths."""
+        target, home = corpus.path.resolve(), self.path.resolve()
+        paths = [Path(os.path.relpath(target, home)).as_posix()]
+        if not target.is_relative_to(home):
+            paths.append(str(target))
+        return {"fingerprint": corpus.fingerprint, "paths": paths}
+
+    def follow(self, pointer: dict[str, Any]) -> Corpus:
+        fingerprint = pointer["fingerprint"]
+        if fingerprint not in self._corpora:
+            self._corpora[fingerprint] = self._find_corpus(fingerprint, pointer["paths"])
+        return self._corpora[fingerprint]
+
+    def carried_corpus_path(self, fingerprint: str) -> Path:
+        return self.path / "corpora" / fingerprint[:16]
+
+    def _find_corpus(self, fingerprint: str, paths: list[str]) -> Corpus:
+        carried = self.carried_corpus_path(fingerprint)
+        for place in [*(self.path / path for path in paths), carried]:
+            if is_corpus(place) and (corpus := Corpus(place)).fingerprint == fingerprint:
+                return corpus
+        raise PrismError(
+            f"{self.path} needs the corpus that was at {self.path / paths[-1]}, which is gone or "
+            f"holds other text now. Put it back, or copy or link it to {carried}."
+        )

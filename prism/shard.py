@@ -1,0 +1,84 @@
+"""One file of a corpus: an Arrow table with a row for each document, read through a memory map."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prism.storage import damaged, replacing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """`origin` names the `--data` argument that it came from, and `file` the file within it."""
+
+    id: str
+    text: str
+    metadata: dict[str, Any]
+    origin: str
+    file: str
+
+    @property
+    def title(self) -> str | None:
+        title = self.metadata.get("title")
+        return None if title is None else str(title)
+
+
+def write_shard(
+    path: Path,
+    documents: list[Document],
+    hashes: list[int],
+    tokens: list[np.ndarray],
+    token_dtype: np.dtype,
+) -> None:
+    def strings(values: list[str]) -> pa.Array:
+        return pa.array(values, pa.large_string())
+
+    starts = np.cumsum([0, *map(len, tokens)], dtype=np.int64)
+    flat_tokens = np.concatenate([np.empty(0, token_dtype), *tokens])
+    batch = pa.record_batch(
+        {
+            "id": strings([document.id for document in documents]),
+            "text": strings([document.text for document in documents]),
+            "metadata": strings([json.dumps(document.metadata) for document in documents]),
+            "origin": strings([document.origin for document in documents]),
+            "file": strings([document.file for document in documents]),
+            "text_hash": pa.array(hashes, pa.uint64()),
+            "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
+        }
+    )
+    with (
+        replacing(path) as partial,
+        partial.open("wb") as file,
+        pa.ipc.new_stream(file, batch.schema) as writer,
+    ):
+        writer.write_batch(batch)
+
+
+class Shard:
+    def __init__(self, path: Path, documents: int, tokens: int) -> None:
+        try:
+            # The map outlives the file handle, so open shards use up no descriptors.
+            with pa.memory_map(str(path)) as mapped:
+                self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
+            self._batch.validate()
+            self.tokens: np.ndarray = self._batch["tokens"].values.to_numpy()
+            self.starts: np.ndarray = self._batch["tokens"].offsets.to_numpy()
+            self.text_hashes: np.ndarray = self._batch["text_hash"].to_numpy()
+        except (OSError, pa.ArrowException, StopIteration, KeyError) as error:
+            raise damaged(path, error) from None
+        if (len(self._batch), len(self.tokens)) != (documents, tokens):
+            raise damaged(path, "its size is not the one in corpus.json")
+
+    def ids(self) -> list[str]:
+        return self._batch["id"].to_pylist()
+
+    def document(self, row: int) -> Document:
+        fields = {
+            name: self._batch[name][row].as_py()
+            for name in ("id", "text", "metadata", "origin", "file")
+        }
+        return Document(**fields | {"metadata": json.loads(fields["metadata"])})

@@ -1,0 +1,110 @@
+"""Versioned manifests, and writes that are either whole or absent after a crash."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prism.errors import PrismError, first_line
+
+FORMAT_VERSIONS = {"corpus": 1, "run": 1, "checkpoint": 1, "model": 1, "index": 1}
+PARTIAL = ".partial"
+LOCK = ".lock"
+
+
+def check_version(kind: str, version: object, place: object) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise PrismError(f"{place} has no valid format version. Restore it from a copy.")
+    if version > FORMAT_VERSIONS[kind]:
+        raise PrismError(
+            f"{place} is in {kind} format {version}, and this PRISM reads up to "
+            f"{FORMAT_VERSIONS[kind]}. Upgrade PRISM."
+        )
+
+
+def read_manifest(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from None
+    if not isinstance(manifest, dict) or manifest.get("format") != f"prism-{kind}":
+        raise PrismError(f"{path} does not describe a PRISM {kind}. Check the path.")
+    check_version(kind, manifest.get("version"), path)
+    return manifest
+
+
+def write_manifest(path: Path, kind: str, content: dict[str, Any]) -> None:
+    header = {"format": f"prism-{kind}", "version": FORMAT_VERSIONS[kind]}
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(header | content, indent=1) + "\n", encoding="utf-8")
+
+
+def damaged(path: Path, error: BaseException | str) -> PrismError:
+    cause = error if isinstance(error, str) else first_line(error)
+    return PrismError(f"{path} is missing or damaged ({cause}). Restore it, or make it again.")
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Without this, a power cut can keep a rename and lose the data that it points to."""
+    for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a name to write a file or folder under; it becomes `path` if all goes well."""
+    partial = partial_name(path)
+    remove(partial)
+    try:
+        yield partial
+        flush_to_disk(partial)
+    except BaseException:
+        remove(partial)
+        raise
+    outdated = path.with_name(path.name + ".old" + PARTIAL)
+    remove(outdated)
+    if path.is_dir():
+        path.rename(outdated)
+    partial.replace(path)
+    remove(outdated)
+
+
+def holds_files(folder: Path) -> bool:
+    """Whether a folder has anything in it besides our lock and our unfinished writes."""
+    return folder.is_dir() and any(
+        entry.name != LOCK and not entry.name.endswith(PARTIAL) for entry in folder.iterdir()
+    )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder` and keep other jobs from writing to it. A killed job's lock lapses."""
+    from filelock import FileLock, Timeout
+
+    if folder.exists() and not folder.is_dir():
+        raise PrismError(f"{folder} is a file, and a folder is needed. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise PrismError(f"another job is writing to {folder}. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,86 @@
+"""Messages and progress on standard error, and making users' text safe to print."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("prism")
+
+# C0 and C1 controls, line separators, the marks that reorder a line, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 15
+
+
+def printable(text: str) -> str:
+    """Spell out every character that a terminal would act on instead of showing."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def shown(text: str) -> str:
+    """Running text on one line: line breaks become a visible mark."""
+    return printable(text.replace("\r\n", "\n").replace("\n", "↵").replace("\t", " "))
+
+
+def quoted(text: str) -> str:
+    return f'"{printable(text)}"'
+
+
+def size_text(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size / 1e3:.1f} kB"
+
+
+def duration_text(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a live progress bar swaps sys.stderr.
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def show_messages(level: int) -> None:
+    log.handlers = [_StandardError()]
+    log.setLevel(level)
+    log.propagate = False
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yield `report(done, note)`: a bar on a terminal, and a line now and then in a log file."""
+    if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
+        yield _line_reporter(label, total, done)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = [bars.TextColumn(label), bars.BarColumn(20), bars.TextColumn("{task.fields[note]}")]
+    if total:
+        columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn(), bars.TextColumn("left")]
+    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(label, total=total, completed=done, note="")
+        yield lambda done, note: bar.update(task, completed=done, note=note)
+
+
+def _line_reporter(label: str, total: int | None, first: int) -> Callable[[int, str], None]:
+    started = spoke = time.monotonic()
+
+    def report(done: int, note: str) -> None:
+        nonlocal spoke
+        now = time.monotonic()
+        if now - spoke < _SECONDS_BETWEEN_LINES or done <= first:
+            return
+        spoke = now
+        if total:
+            left = duration_text((now - started) * (total - done) / (done - first))
+            note = f"{done / total:.0%}, {note}, {left} left"
+        log.info(f"{label}: {note}")
+
+    return report

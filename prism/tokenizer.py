@@ -1,0 +1,110 @@
+"""A tokenizer held to our rules: nothing truncated, nothing added, and text that stays text."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import xxhash
+
+from prism.storage import damaged
+
+
+def _byte_of_character() -> dict[str, int]:
+    """Byte-level vocabularies keep visible bytes as they are, and move the rest above 255."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(256 + rank): byte for rank, byte in enumerate(hidden)
+    }
+
+
+class Tokenizer:
+    """`separator` ends every document, and so also stands before every prompt."""
+
+    def __init__(self, definition: str, separator_text: str) -> None:
+        self._definition = definition
+        self.separator_text = separator_text
+        self.backend = tokenizers.Tokenizer.from_str(definition)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        # A document that mentions "<|endoftext|>" has not ended.
+        self.backend.encode_special_tokens = True
+        self.separator: int = self.backend.token_to_id(separator_text)
+        self.fingerprint = xxhash.xxh3_128_hexdigest((separator_text + definition).encode())
+
+    @classmethod
+    def open(cls, folder: Path) -> "Tokenizer":
+        try:
+            settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+            return cls((folder / "tokenizer.json").read_bytes().decode(), settings["eos_token"])
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise damaged(folder / "tokenizer.json", error) from None
+
+    def save(self, folder: Path) -> None:
+        """In the transformers format."""
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), self.separator_text),
+            "padding_side": "left",
+            "split_special_tokens": True,
+            "clean_up_tokenization_spaces": False,
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_bytes(self._definition.encode())
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(list(tokens), skip_special_tokens=False)
+
+    def continuation(self, before: Sequence[int], tokens: Sequence[int]) -> str:
+        """Decode in context: on its own, a first token can lose its leading space."""
+        start, whole = self.decode(before), self.decode([*before, *tokens])
+        return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
+
+    def label(self, token: int) -> str:
+        """One token for display. Part of a character is shown as its bytes."""
+        text = self.continuation([self.separator], [token])
+        if "\ufffd" in text and token in self._token_bytes:
+            return self._token_bytes[token].decode(errors="backslashreplace")
+        return text
+
+    @cached_property
+    def _token_bytes(self) -> dict[int, bytes]:
+        if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return {}
+        byte_of = _byte_of_character()
+        return {
+            token: bytes(map(byte_of.__getitem__, spelling))
+            for spelling, token in self.backend.get_vocab().items()
+            if byte_of.keys() >= set(spelling)
+        }
+
+    def spans(self, text: str, tokens: Sequence[int]) -> np.ndarray | None:
+        """Each token's [start, end) in characters; None if `tokens` is not what `text` gives.
+
+        Tokens that split a character each span the whole of it.
+        """
+        pieces = [self._token_bytes.get(token, b"") for token in tokens]
+        utf8 = text.encode()
+        if all(pieces) and b"".join(pieces) == utf8:
+            lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+            ends = lengths.cumsum()
+            characters_so_far = np.cumsum(np.frombuffer(utf8, np.uint8) & 0xC0 != 0x80)
+            return np.stack([characters_so_far[ends - lengths] - 1, characters_so_far[ends - 1]], 1)
+        encoding = self.backend.encode(text, add_special_tokens=False)
+        if encoding.ids != list(tokens):
+            return None
+        return np.array(encoding.offsets, np.int64).reshape(-1, 2)

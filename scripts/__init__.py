@@ -1,0 +1,1 @@
+"""One thin file per command. Installed as `prism_scripts`."""

@@ -1,0 +1,39 @@
+"""`prism NAME ...` runs scripts/NAME.py."""
+
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "demo": "train a small model on Python's own documentation, and trace its output",
+    "prepare": "turn text into a corpus",
+    "train": "train a model, or resume or continue a run",
+    "check": "check a machine or cluster before a long run",
+    "index": "index a run's training text",
+    "generate": "continue a prompt",
+    "explain": "split each token's logit into prototypes, baseline and residual",
+    "attribute": "trace a completion to the training text behind it",
+    "prototypes": "list or search prototypes, or show one's card",
+}
+
+
+def main() -> int:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in COMMANDS:
+        return import_module(f"prism_scripts.{name}").main(arguments)
+    if name == "--version":
+        from importlib.metadata import version
+
+        print(version("prism-lm"))
+        return 0
+    if name not in ("-h", "--help"):
+        print(f"error: no command {name!a}. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    print("usage: prism COMMAND ...\n\nLanguage models that show their sources.\n")
+    for command, summary in COMMANDS.items():
+        print(f"  {command:<12}{summary}")
+    print("\nEvery command takes --help and --json.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

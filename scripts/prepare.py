@@ -1,0 +1,31 @@
+"""Turn text into a corpus. After a kill, the same command carries on."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+from training.data_options import DataOptions
+from training.settings import add_flags, given_flags
+
+
+def work(arguments: Namespace) -> Report:
+    from training import prepare
+    from training.display import corpus_lines, lines_view
+    from training.reading.origins import named_paths
+
+    options = given_flags(arguments, DataOptions)
+    corpus = prepare(named_paths(arguments.data), arguments.out, **options)
+    return Report(corpus.manifest["summary"], lines_view(corpus_lines(corpus)))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("prepare", __doc__)
+    parser.add_data(required=True)
+    parser.add_argument("--out", required=True, metavar="CORPUS", type=Path, help="a new folder")
+    add_flags(parser, DataOptions, "reading and tokenizing")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

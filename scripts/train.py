@@ -1,0 +1,64 @@
+"""Train a model, alone or under deepspeed or torchrun. The same command resumes it."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+from training.data_options import DataOptions
+from training.settings import add_flags, given_flags
+
+
+def work(arguments: Namespace) -> Report:
+    from prism.errors import PrismError
+    from training.config import load_config
+    from training.config_file import parse_assignment
+    from training.display import plan_view, training_view
+    from training.reading.origins import check_paths, named_paths
+
+    flags = {"tokens": arguments.tokens, "seed": arguments.seed, "hardware.zero": arguments.zero}
+    flags |= {f"data.{key}": value for key, value in given_flags(arguments, DataOptions).items()}
+    flags["model.dense"] = arguments.dense
+    changes = dict(map(parse_assignment, arguments.set))
+    changes |= {key: value for key, value in flags.items() if value is not None}
+    source, parent = arguments.config, arguments.parent
+    if (Path(source) / "run.json").is_file():
+        source, parent = Path(source) / "config.yaml", parent or source
+        # The parent's reading flags were for the parent's files.
+        changes = {f"data.{key}": None for key in DataOptions.model_fields} | changes
+    config = load_config(source, changes)
+    data = named_paths(arguments.data or [])
+    check_paths(data, config.data)
+    if arguments.dry_run:
+        from training.planning import plan
+
+        planned = plan(config, data, arguments.gpus)
+        return Report(planned, plan_view(planned))
+    if not data or arguments.out is None:
+        raise PrismError("training needs --data and --out. See: prism train --help")
+    from training import train
+
+    result = train(config, data, arguments.out, parent=parent)
+    return Report(result, training_view(result, arguments.out))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("train", __doc__)
+    add = parser.add_argument
+    add("config", metavar="PRESET_OR_YAML", help="such as tiny; or a finished run, to continue it")
+    parser.add_data(required=False)
+    add("--out", metavar="RUN", type=Path, help="a new folder, or the run to resume")
+    add("--tokens", metavar="N", help="how many tokens to train on, such as 5M")
+    add("--seed", metavar="N", help="for the first weights and the data order")
+    add("--dense", action="store_true", default=None, help="the matched model with no prototypes")
+    add("--zero", metavar="STAGE", help="the ZeRO stage under a launcher, 0 to 3")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change any config key")
+    add("--parent", metavar="RUN", type=Path, help="start from this finished run's model")
+    add("--dry-run", action="store_true", help="print parameters, memory, steps and disk, and stop")
+    add("--gpus", metavar="N", type=int, help="how many GPUs --dry-run plans for (default: 8)")
+    add_flags(parser, DataOptions, "reading and tokenizing raw text")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

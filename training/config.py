@@ -1,0 +1,138 @@
+"""A run's config: its keys, their defaults, and what may change when a run resumes."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from prism.errors import PrismError
+from training.config_file import Entry, nested, read_entries
+from training.data_options import DataOptions
+from training.settings import Count, Real, Settings, Whole, flattened, listed, validate
+
+
+class ModelSettings(Settings):
+    architecture: Literal["llama", "gpt2"] = "llama"
+    width: Count = 128
+    layers: Count = 3
+    heads: Count = 4
+    context: Count = Field(default=128, ge=2)
+    dropout: Real = Field(default=0.0, lt=1)
+    dense: bool = False
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        # Rotary positions turn coordinates in pairs.
+        multiple = self.heads * (2 if self.architecture == "llama" else 1)
+        if self.width % multiple:
+            raise ValueError(f"with {self.heads} heads, width should be a multiple of {multiple}")
+        return self
+
+
+class HeadSettings(Settings):
+    form: Literal["margin", "paper"] = "margin"
+    prototypes: Count = 1024
+    active: Count = 16
+    r1_weight: Real = 0.25
+    r2_weight: Real = 0.25
+    residual_weight: Real = 0.5
+    diversity_weight: Real = 0.0
+    dead_after_tokens: Count = 200_000
+    reseed_every_steps: Whole = 50
+
+    @model_validator(mode="after")
+    def _some_left_out(self) -> Self:
+        if self.active >= self.prototypes:
+            raise ValueError(f"active ({self.active}) should be below prototypes ({self.prototypes})")
+        return self
+
+
+class OptimizerSettings(Settings):
+    batch_rows: Count = 16
+    learning_rate: Real = Field(default=4e-3, gt=0)
+    bank_learning_rate: Real = 3e-2
+    warmup_share: Real = Field(default=0.05, le=1)
+    decay_share: Real = Field(default=0.5, le=1)
+    weight_decay: Real = 0.1
+    beta1: Real = Field(default=0.9, lt=1)
+    beta2: Real = Field(default=0.95, lt=1)
+    epsilon: Real = Field(default=1e-8, gt=0)
+    clip: Real = 1.0
+
+
+class HardwareSettings(Settings):
+    zero: Whole = Field(default=2, le=3)
+    micro_batch_rows: Count = 16
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    activation_checkpointing: bool = False
+    offload: Literal["none", "optimizer", "all"] = "none"
+    compile: bool = False
+    deepspeed_json: str | None = None
+    timeout_minutes: Real = Field(default=15, gt=0)
+
+    @model_validator(mode="after")
+    def _offload_needs_sharding(self) -> Self:
+        least = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        if self.zero < least:
+            raise ValueError(f'offload "{self.offload}" needs ZeRO stage {least} or higher')
+        return self
+
+
+class CheckpointSettings(Settings):
+    every_steps: Count = 500
+    keep: Count = 2
+
+
+class LogSettings(Settings):
+    every_steps: Count = 10
+    evaluate_every_steps: Count = 500
+    evaluation_tokens: Count = 50_000
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] = Field(
+        default=[]
+    )
+
+
+class Config(Settings):
+    tokens: Count = 5_000_000
+    seed: Whole = 0
+    data: DataOptions = DataOptions()
+    model: ModelSettings = ModelSettings()
+    head: HeadSettings = HeadSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    hardware: HardwareSettings = HardwareSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tokens // (self.optimizer.batch_rows * self.model.context))
+
+
+# These say how the work is done, not what is learned. The data is compared by its content.
+_FREE_ON_RESUME = ("hardware.", "checkpoint.", "log.", "data.")
+
+
+def load_config(
+    preset_or_path: str | os.PathLike[str], changes: Mapping[str, Any] | None = None
+) -> Config:
+    """Read a preset or a YAML file. `changes` maps dotted keys, like "model.width", to values."""
+    entries = read_entries(os.fspath(preset_or_path))
+    entries |= {key: Entry(value, f"setting {key}") for key, value in (changes or {}).items()}
+
+    def place(key: str) -> str:
+        related = (e.place for k, e in reversed(entries.items()) if f"{k}.".startswith(f"{key}."))
+        return next(related, os.fspath(preset_or_path))
+
+    return validate(Config, nested(entries), place)
+
+
+def check_unchanged(stored: dict[str, Any], config: Config, run: object) -> None:
+    before = flattened(Config.model_validate(stored).model_dump())
+    for key, value in flattened(config.model_dump()).items():
+        is_free = key.startswith(_FREE_ON_RESUME) and key != "data.weights"
+        if not is_free and before[key] != value:
+            raise PrismError(
+                f"{run} holds another run: its {key} is {before[key]}, not {value}. "
+                "To resume it, change that back. To start anew, choose another --out."
+            )

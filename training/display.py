@@ -1,0 +1,81 @@
+"""Corpora, training results and plans, laid out for a terminal."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from prism.corpus import Corpus
+from prism.terminal import printable, size_text
+from prism.layout import indented, table
+
+
+def corpus_lines(corpus: Corpus) -> list[str]:
+    summary = corpus.manifest["summary"]
+    lines = [
+        "Read {read:,} records from {files:,} file(s): {documents:,} documents, {skipped:,} "
+        "skipped, {empty:,} empty. {duplicates:,} duplicate(s) kept, {ignored_files:,} file(s) "
+        "left out.".format_map(summary),
+        "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
+        "document(s), {heldout_tokens:,} tokens.".format_map(summary),
+    ]
+    notes = list(summary["notes"])
+    if summary["more_notes"]:
+        notes.append(f"... and {summary['more_notes']:,} more like these.")
+    if summary["repeated_ids"]:
+        notes.append(
+            f"{summary['repeated_ids']:,} document(s) have the id of an earlier one. They stay "
+            "separate documents; --id-field can name a better field."
+        )
+    return lines + [f"Note: {note}" for note in notes]
+
+
+def lines_view(lines: list[str]) -> RenderableType:
+    return Text("\n".join(map(printable, lines)))
+
+
+def faithfulness_table(measured: dict[str, Any]) -> Table:
+    result = table("held-out text", "loss", "KL to full", "top-1 agreement", numeric=(1, 2, 3))
+    result.add_row("full model", f"{measured['loss']:.3f}")
+    for label, keys in (
+        ("prototypes, no residual", ("prototype_loss", "prototype_kl", "top1_agreement")),
+        ("random bank", ("random_bank_loss", "random_bank_kl", "random_bank_top1_agreement")),
+        ("mean state alone", ("baseline_loss", "baseline_kl", "baseline_top1_agreement")),
+    ):
+        if keys[0] in measured:
+            result.add_row(label, *(f"{measured[key]:.3f}" for key in keys))
+    return result
+
+
+def training_view(result: dict[str, Any], run: object) -> RenderableType:
+    heading = (
+        f"Trained {run} for {result['steps']:,} steps on {result['tokens']:,} tokens, at "
+        f"{result['tokens_per_second']:,.0f} a second."
+    )
+    if result["loss"] is None:
+        return lines_view([heading, "No document was held out, so there is no held-out loss."])
+    return Group(lines_view([heading]), indented(faithfulness_table(result)))
+
+
+def plan_view(planned: dict[str, Any]) -> RenderableType:
+    bank, parameters = planned["bank_parameters"], planned["parameters"]
+    passes = f", {planned['passes']:.3g} pass(es) over the corpus" if planned["passes"] else ""
+    rows = table("", "")
+    rows.add_row(
+        "Parameters",
+        f"{parameters:,}: backbone {planned['backbone_parameters']:,}, bank {bank:,} "
+        f"({bank / parameters:.1%})",
+    )
+    rows.add_row("Steps", f"{planned['steps']:,}, for {planned['tokens']:,} tokens{passes}")
+    rows.add_row(
+        "Each step",
+        "{gpus} GPU(s) x {accumulation} micro-batch(es) x {micro_batch_rows} rows, in "
+        "{precision}".format_map(planned),
+    )
+    for stage, size in planned["memory_bytes"].items():
+        rows.add_row("Memory per GPU" if stage == "0" else "", f"ZeRO-{stage}  {size_text(size)}")
+    disk = planned["disk_bytes"].items()
+    rows.add_row("Disk", ", ".join(f"{name} {size_text(size)}" for name, size in disk))
+    caveat = "Memory is an estimate of tensors alone: leave room for the driver and fragmentation."
+    return Group(rows, Text(caveat, "dim"))

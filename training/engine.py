@@ -1,0 +1,86 @@
+"""Forward, backward and AdamW in one process. sharded.py does the same under DeepSpeed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prism.objective import Objective
+from prism.ranks import Ranks, has_fast_bf16
+from prism.tally import Tally
+from training.config import Config
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def uses_bf16(config: Config, device: torch.device) -> bool:
+    precision = config.hardware.precision
+    return precision == "bf16" or (precision == "auto" and has_fast_bf16(device))
+
+
+def make_optimizer(objective: Objective, config: Config) -> torch.optim.AdamW:
+    """Weight decay acts on matrices alone: not on norms, biases or the bank."""
+    settings = config.optimizer
+    head = [] if objective.model.head is None else list(objective.model.head.parameters())
+    rest = [p for p in objective.parameters() if all(p is not other for other in head)]
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "peak_lr": rate, "weight_decay": decay}
+        for parameters, rate, decay in (
+            ([p for p in rest if p.dim() >= 2], settings.learning_rate, settings.weight_decay),
+            ([p for p in rest if p.dim() < 2], settings.learning_rate, 0.0),
+            (head, settings.bank_learning_rate, 0.0),
+        )
+        if parameters
+    ]
+    betas = (settings.beta1, settings.beta2)
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=settings.epsilon, fused=True)
+
+
+class Engine:
+    """Parameters and their moments are read and written whole, in fp32, however they are held."""
+
+    def __init__(self, objective: Objective, config: Config, ranks: Ranks) -> None:
+        self.objective = objective.to(ranks.device)
+        self.ranks = ranks
+        self.optimizer = make_optimizer(objective, config)
+        self.gradient_norm = 0.0
+        self._clip = config.optimizer.clip or torch.inf
+        self._bf16 = uses_bf16(config, ranks.device)
+
+    def forward(self, *batch: Tensor | Tally) -> tuple[Tensor, ...]:
+        with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self._bf16):
+            return self.objective(*batch)
+
+    def learn(self, loss: Tensor, is_last: bool) -> None:
+        """`loss` is this micro-batch's part of the batch's. The last one takes the step."""
+        loss.backward()
+        if is_last:
+            norm = nn.utils.clip_grad_norm_(self.objective.parameters(), self._clip)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.gradient_norm = float(norm)
+
+    def states(self, inputs_BL: Tensor) -> Tensor:
+        self.objective.eval()
+        try:
+            return self.forward(inputs_BL, inputs_BL)[0]
+        finally:
+            self.objective.train()
+
+    def scale_learning_rate(self, scale: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * scale
+
+    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+        return self.optimizer.state[parameter][moment] if moment else parameter.detach()
+
+    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+        self.read(parameter, moment).copy_(value)
+
+    def set_steps_taken(self, steps: int) -> None:
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+
+    def close(self) -> None:
+        """Nothing is held beyond this object."""

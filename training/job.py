@@ -1,0 +1,127 @@
+"""`train`: from a config and data to a finished run."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from prism.errors import PrismError
+from prism.model import PrismForCausalLM
+from prism.ranks import Ranks
+from prism.run import Run
+from prism.storage import holds_files, locked
+from prism.terminal import log
+from training.architectures import model_config
+from training.checkpoints import diverged
+from training.config import Config, load_config
+from training.launch import start_ranks, stop_requests
+from training.lineage import check_same_shape, parent_model
+from training.loop import Trainer
+from training.metrics import check_trackers, read_metrics
+from training.run_folder import check_folder, finish_run, start_run
+from training.schedule import DataOrder
+
+_NOT_RESULTS = ("step", "learning_rate", "gradient_norm", "reseeded")
+
+
+def train(
+    config: Config | str | os.PathLike[str],
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    parent: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Train a run at `out`, or resume it, and return its final measurements.
+
+    `config` is a preset's name, a YAML file or the result of `load_config`. `data` is a prepared
+    corpus, or anything that `prepare` takes. With a `parent` run, training starts from its model.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    check_trackers(config)
+    ranks = start_ranks(config.hardware)
+    return train_on(ranks, config, data, Run(out), None if parent is None else Run(parent))
+
+
+def train_on(
+    ranks: Ranks,
+    config: Config,
+    data: Any,
+    run: Run,
+    parent: Run | None = None,
+    should_stop: Callable[[Trainer], bool] = lambda trainer: False,
+) -> dict[str, Any]:
+    with ExitStack() as stack:
+        manifest = ranks.leader(lambda: _open_folder(stack, run, config, data, parent))
+        if "result" in manifest:
+            log.info(f"{run.path} has already finished.")
+            return manifest["result"]
+        ranks.each(lambda: _check_shared(run))
+        corpus = run.follow(manifest["corpus"])
+        order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
+        torch.manual_seed(config.seed)
+        if parent is None:
+            tokenizer = corpus.tokenizer
+            model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
+        else:
+            model = parent_model(parent)
+        passes = config.steps * config.optimizer.batch_rows / len(order.rows)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        log.info(f"The model has {parameters:,} parameters, and makes {passes:.3g} pass(es).")
+
+        trainer = Trainer(model, config, order, ranks)
+        stack.callback(trainer.engine.close)
+        with stop_requests() as is_requested:
+            trainer.resume(run)
+            trainer.train(run, lambda step: is_requested() or should_stop(trainer))
+        plain = _plain_model(trainer)
+
+        def finish() -> dict[str, Any]:
+            last = read_metrics(run.metrics_path)[-1]
+            result = {"steps": config.steps, "loss": None, "parameters": parameters}
+            result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
+            if trainer.seconds:
+                result["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
+            if not all(tensor.isfinite().all() for tensor in plain.state_dict().values()):
+                raise diverged("a weight", config.steps)
+            finish_run(run, plain, order, config.steps * config.optimizer.batch_rows, result)
+            return result
+
+        return ranks.leader(finish)
+
+
+def _open_folder(
+    stack: ExitStack, run: Run, config: Config, data: Any, parent: Run | None
+) -> dict[str, Any]:
+    if parent is not None:
+        check_same_shape(parent, config)
+    check_folder(run, config, parent)
+    is_new = not run.path.exists()
+    stack.enter_context(locked(run.path))
+    try:
+        return start_run(run, config, data, parent)
+    except PrismError:
+        if is_new and not holds_files(run.path):
+            shutil.rmtree(run.path)
+        raise
+
+
+def _check_shared(run: Run) -> None:
+    if not run.manifest_path.is_file():
+        raise PrismError(f"some ranks cannot see {run.path}. Put --out on a shared file system.")
+
+
+@torch.no_grad()
+def _plain_model(trainer: Trainer) -> PrismForCausalLM:
+    """On the first rank, the model in fp32 on the CPU, with no trace of DeepSpeed."""
+    model, leads = trainer.model, trainer.ranks.leads
+    plain = PrismForCausalLM(model.config) if leads else model
+    for name, parameter in model.named_parameters():
+        whole = trainer.engine.read(parameter)
+        if leads:
+            plain.get_parameter(name).copy_(whole)
+    for name, buffer in model.named_buffers():
+        plain.get_buffer(name).copy_(buffer)
+    return plain

@@ -1,0 +1,217 @@
+"""The training loop: the same code in one process and on many ranks."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from prism.bank import Bank
+from prism.errors import Interrupted
+from prism.faithfulness import measure_faithfulness, measure_loss
+from prism.model import PrismForCausalLM
+from prism.objective import TERMS, LossWeights, Objective
+from prism.output_layer import NO_TARGET
+from prism.ranks import Ranks
+from prism.rows import Rows
+from prism.run import Run
+from prism.states import micro_batches, pass_over, spread_rows, states_at
+from prism.tally import Tally
+from prism.terminal import log, progress
+from training.checkpoints import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
+from training.config import Config
+from training.engine import Engine, uses_bf16
+from training.metrics import Metrics
+from training.reseeding import drawn_positions, reseed
+from training.schedule import DataOrder, learning_rate_scale, scramble
+from training.sharded import ShardedEngine
+
+# A prototype that is re-seeded later than this has no time to settle.
+_RESEED_UNTIL_SHARE = 0.8
+
+
+class Trainer:
+    def __init__(
+        self, model: PrismForCausalLM, config: Config, order: DataOrder, ranks: Ranks
+    ) -> None:
+        self.model, self.config, self.order, self.ranks = model, config, order, ranks
+        self.step = 0
+        self.tokens = 0
+        self.seconds = 0.0
+        self.tokens_timed = 0
+        hardware, head = config.hardware, config.head
+        if hardware.activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if hardware.compile:
+            _compile_blocks(model)
+        weights = LossWeights(
+            r1=head.r1_weight,
+            r2=head.r2_weight,
+            residual=head.residual_weight,
+            diversity=head.diversity_weight,
+        )
+        objective = Objective(model, weights).train()
+        count, self._batch_rows = self._my_micro_batches(self._rows_of(1)).shape
+        if ranks.patient_group is None:
+            self.engine = Engine(objective, config, ranks)
+        else:
+            self.engine = ShardedEngine(objective, config, ranks, (count, self._batch_rows))
+        sharding = "one process, no sharding"
+        if isinstance(self.engine, ShardedEngine):
+            sharding = f"{ranks.count} rank(s), ZeRO-{hardware.zero}"
+        log.info(
+            f"Training for {config.steps:,} steps on {ranks.device.type} ({sharding}), in "
+            f"{'bf16' if uses_bf16(config, ranks.device) else 'fp32'}, with {count} micro-batch(es) "
+            f"of {self._batch_rows} rows."
+        )
+
+    def resume(self, run: Run) -> None:
+        saved = self.ranks.leader(lambda: saved_checkpoints(run.checkpoints_path))
+        if not saved:
+            return
+        # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
+        self._learn(self._rows_of(1), 0.0)
+        self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
+        times = self.order.times_read(self.step * self.config.optimizer.batch_rows)
+        starts, ends = self.order.rows.bounds(np.arange(len(times)))
+        self.tokens = int(times @ (ends - starts))
+        log.info(f"Resuming after step {self.step:,}.")
+
+    def train(self, run: Run, should_stop: Callable[[int], bool]) -> None:
+        config, ranks = self.config, self.ranks
+        kept: list[Metrics] = []
+        ranks.leader(lambda: kept.append(Metrics(run, config, self.step)))
+        try:
+            with progress("Training", config.steps, self.step) as report:
+                while self.step < config.steps:
+                    line = self.take_step()
+                    report(self.step, f"loss {line['train_loss']:.3f}")
+                    self._record(line, kept)
+                    asked = torch.tensor(int(should_stop(self.step)), device=ranks.device)
+                    stops = bool(ranks.max(asked))
+                    if stops or self.step % config.checkpoint.every_steps == 0:
+                        keep = config.checkpoint.keep
+                        save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
+                    if stops:
+                        raise Interrupted(
+                            f"stopped on request, with step {self.step} saved. "
+                            "The same command resumes."
+                        )
+        finally:
+            for metrics in kept:
+                metrics.close()
+
+    def take_step(self) -> dict[str, Any]:
+        started = time.perf_counter()
+        config, head = self.config, self.model.head
+        self.step += 1
+        row_numbers = self._rows_of(self.step)
+        scale = learning_rate_scale(self.step, config.steps, config.optimizer)
+        tally, terms = self._learn(row_numbers, scale)
+        line: dict[str, Any] = dict(zip(TERMS[: None if head else 1], terms, strict=False))
+        line["gradient_norm"] = self.engine.gradient_norm
+        for name, value in line.items():
+            if not math.isfinite(value) or (name == "gradient_norm" and value < 0):
+                raise diverged(name, self.step)
+        if head is not None:
+            head.close_step(tally, self.step)
+            dead_K = head.idle_tokens >= config.head.dead_after_tokens
+            line |= {"dead_prototypes": int(dead_K.sum()), "reseeded": 0}
+            every = config.head.reseed_every_steps
+            if every and self.step % every == 0 and self.step <= _RESEED_UNTIL_SHARE * config.steps:
+                rows, key = self.order.rows, self._key(self.step)
+                line["reseeded"] = reseed(
+                    self.engine, head, dead_K, rows, row_numbers, self._batch_rows, key
+                )
+        seconds = time.perf_counter() - started
+        self.tokens += tally.tokens
+        self.tokens_timed += tally.tokens
+        self.seconds += seconds
+        return {"step": self.step, "tokens": self.tokens} | line | {
+            "learning_rate": scale * config.optimizer.learning_rate,
+            "tokens_per_second": tally.tokens / seconds,
+        }
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        """Loss and faithfulness on held-out documents; nothing if there are none."""
+        engine, head, rows = self.engine, self.model.head, self.order.rows
+        held_out = Rows(rows.corpus, [rows.corpus.heldout_span], rows.context)
+        if len(held_out) == 0:
+            return {}
+        chosen = spread_rows(held_out, self.config.log.evaluation_tokens)
+        parts = pass_over(engine.states, held_out, chosen, self._batch_rows, self.ranks)
+        output_VD = engine.read(self.model.lm_head.weight)
+        if head is None:
+            return measure_loss(parts, output_VD, self.ranks)
+        bank = head.bank(*map(engine.read, head.parameters()))
+        size = len(bank.prototypes_KD)
+        positions = drawn_positions(rows, spread_rows(rows, 8 * size), size, key=0)
+        positions = np.resize(positions, size)
+        drawn_KD = states_at(engine.states, rows, positions, self._batch_rows, self.ranks)
+        random_bank = Bank(drawn_KD - head.mean, head.mean, bank.active)
+        return measure_faithfulness(parts, output_VD, bank, random_bank, self.ranks)
+
+    def _learn(self, row_numbers: np.ndarray, scale: float) -> tuple[Tally, list[float]]:
+        device = self.ranks.device
+        mine = self._my_micro_batches(row_numbers)
+        tally = Tally(self.order.rows.token_count(row_numbers), len(mine), self.ranks)
+        terms = torch.zeros(len(TERMS), device=device)
+        self.engine.scale_learning_rate(scale)
+        if self.config.model.dropout:
+            torch.manual_seed(self._key(self.step * self.ranks.count + self.ranks.rank))
+        for number, numbers in enumerate(mine, 1):
+            batch = self.order.rows.read(numbers)
+            inputs = torch.from_numpy(batch.inputs).to(device)
+            targets = torch.from_numpy(np.where(batch.counted, batch.targets, NO_TARGET)).to(device)
+            loss, part = self.engine.forward(inputs, targets, tally)
+            self.engine.learn(loss, is_last=number == len(mine))
+            terms += part
+        return tally, self.ranks.sum(terms).tolist()
+
+    def _record(self, line: dict[str, Any], kept: list[Metrics]) -> None:
+        settings = self.config.log
+        evaluates = self.step % settings.evaluate_every_steps == 0 or self.step == self.config.steps
+        if evaluates:
+            line |= (measured := self.evaluate())
+            if not all(map(math.isfinite, measured.values())):
+                raise diverged("the held-out loss", self.step)
+            if measured:
+                log.info(f"Step {self.step:,}: {_held_out_text(measured)}")
+
+        def write() -> None:
+            kept[0].record(line)
+            if evaluates:
+                kept[0].draw()
+
+        if evaluates or line.get("reseeded") or self.step % settings.every_steps == 0:
+            self.ranks.leader(write)
+
+    def _rows_of(self, step: int) -> np.ndarray:
+        rows = self.config.optimizer.batch_rows
+        return self.order.take((step - 1) * rows, rows)
+
+    def _my_micro_batches(self, row_numbers: np.ndarray) -> np.ndarray:
+        return micro_batches(row_numbers, self.config.hardware.micro_batch_rows, self.ranks)
+
+    def _key(self, number: int) -> int:
+        return int(scramble(np.array([number]), self.config.seed)[0])
+
+
+def _held_out_text(measured: dict[str, float]) -> str:
+    text = f"held-out loss {measured['loss']:.3f}"
+    if "prototype_loss" in measured:
+        text += (
+            f"; without the residual {measured['prototype_loss']:.3f}, "
+            f"top-1 agreement {measured['top1_agreement']:.2f}"
+        )
+    return text
+
+
+def _compile_blocks(model: PrismForCausalLM) -> None:
+    """Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it."""
+    for module in model.backbone.modules():
+        if type(module).__name__ in model.backbone._no_split_modules:
+            module.forward = torch.compile(module.forward)

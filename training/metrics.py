@@ -1,0 +1,106 @@
+"""A run's measurements: to metrics.jsonl, to a picture, and to trackers."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from prism.errors import PrismError
+from prism.run import Run
+from prism.storage import replacing
+from training.config import Config
+from training.settings import flattened
+
+_PANELS = {
+    "Loss (nats a token)": {
+        "train_loss": "training",
+        "loss": "held out",
+        "prototype_loss": "held out, no residual",
+        "random_bank_loss": "random bank",
+        "baseline_loss": "mean state alone",
+    },
+    "Top-1 agreement without the residual": {
+        "top1_agreement": "prototypes",
+        "random_bank_top1_agreement": "random bank",
+        "baseline_top1_agreement": "mean state alone",
+    },
+    "Head terms on training batches": {
+        "train_r1": "R1",
+        "train_r2": "R2",
+        "train_residual": "residual",
+    },
+    "Gradient norm": {"gradient_norm": "before clipping"},
+    "Learning rate": {"learning_rate": "backbone"},
+    "Prototypes": {"dead_prototypes": "dead", "reseeded": "re-seeded"},
+}
+
+
+def check_trackers(config: Config) -> None:
+    for name in config.log.trackers:
+        if find_spec(name) is None:
+            raise PrismError(f"log.trackers names {name}, which is missing. Run: pip install {name}")
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """A kill can leave half a line at the end."""
+    lines = path.read_text().splitlines(keepends=True) if path.is_file() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+class Metrics:
+    """Kept by the first rank. Lines from after the checkpoint being resumed are dropped."""
+
+    def __init__(self, run: Run, config: Config, resumed_step: int) -> None:
+        self._path = run.metrics_path
+        kept = [line for line in read_metrics(self._path) if line["step"] <= resumed_step]
+        with replacing(self._path) as partial:
+            partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
+        self._trackers = [_start_tracker(name, run, config) for name in config.log.trackers]
+
+    def record(self, line: dict[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        for tracker in self._trackers:
+            tracker.log({key: line[key] for key in line.keys() - {"step"}}, step=line["step"])
+
+    def draw(self) -> None:
+        from matplotlib.figure import Figure
+
+        lines = read_metrics(self._path)
+        logged = {key for line in lines for key in line}
+        panels = {title: series for title, series in _PANELS.items() if logged & series.keys()}
+        if not panels:
+            return
+        height = -(-len(panels) // 3)
+        figure = Figure(figsize=(13, 3.6 * height), layout="constrained")
+        for number, (title, series) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(height, 3, number, title=title, xlabel="million tokens")
+            for key, label in series.items():
+                if points := [(line["tokens"] / 1e6, line[key]) for line in lines if key in line]:
+                    style = "o-" if len(points) < 30 else "-"
+                    axes.plot(*zip(*points, strict=True), style, markersize=4, label=label)
+            axes.set_xlim(left=0)
+            axes.grid(alpha=0.3)
+            axes.legend(fontsize="small")
+        with replacing(self._path.with_name("curves.png")) as partial:
+            figure.savefig(partial, format="png", dpi=100)
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()
+
+
+def _start_tracker(name: str, run: Run, config: Config) -> Any:
+    from accelerate import PartialState, tracking
+
+    # Trackers log through this state, which adopts the ranks that have already joined.
+    PartialState()
+    if name == "tensorboard":
+        tracker = tracking.TensorBoardTracker("tensorboard", run.path)
+        tracker.start()
+        return tracker
+    identity = {"id": run.manifest()["id"], "name": run.path.resolve().name, "resume": "allow"}
+    settings = flattened(config.model_dump())
+    tracker = tracking.WandBTracker("prism", dir=str(run.path), config=settings, **identity)
+    tracker.start()
+    return tracker

@@ -1,0 +1,110 @@
+"""`--dry-run`: what a run will need, worked out without allocating its model."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from prism import limits
+from prism.model import PrismConfig, PrismForCausalLM
+from prism.ranks import Ranks
+from prism.states import micro_batches
+from training.architectures import model_config
+from training.config import Config
+from training.deepspeed_settings import BUCKET_ELEMENTS
+from training.run_folder import prepared_corpus
+from training.vocabulary import existing_tokenizer
+
+_USUAL_GPUS = 8
+# Known without a download, so that the presets can be planned on a node with no network.
+_VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
+_INDEX_BYTES_PER_TOKEN = 40
+
+
+def plan(config: Config, data: Any = None, gpus: int | None = None) -> dict[str, Any]:
+    """Precision "auto" is planned as bf16, which is what a recent GPU will use."""
+    gpus = int(os.environ.get("WORLD_SIZE", _USUAL_GPUS)) if gpus is None else gpus
+    limits.check_count("--gpus", gpus, 1_000_000)
+    corpus = prepared_corpus(data)
+    name = config.data.tokenizer
+    if corpus is not None:
+        vocabulary = corpus.tokenizer.size
+    elif name is not None:
+        vocabulary = _VOCABULARIES.get(name) or existing_tokenizer(name).size
+    else:
+        vocabulary = config.data.vocabulary
+    shape = model_config(config, vocabulary, 0)
+    with torch.device("meta"):
+        model = PrismForCausalLM(shape)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    bank = shape.prototypes * shape.hidden_size
+    accumulation, rows = micro_batches(
+        np.arange(config.optimizer.batch_rows),
+        config.hardware.micro_batch_rows,
+        Ranks(torch.device("meta"), count=gpus),
+    ).shape
+    activations = activation_bytes(config, shape, rows)
+    tokens = config.steps * config.optimizer.batch_rows * config.model.context
+    return {
+        "parameters": parameters,
+        "backbone_parameters": sum(p.numel() for p in model.backbone.parameters()),
+        "bank_parameters": bank,
+        "steps": config.steps,
+        "tokens": tokens,
+        "passes": corpus and tokens / corpus.train_tokens,
+        "gpus": gpus,
+        "micro_batch_rows": rows,
+        "accumulation": accumulation,
+        "precision": "fp32" if config.hardware.precision == "fp32" else "bf16",
+        "activation_bytes": activations,
+        "memory_bytes": {
+            str(stage): _peak_bytes(config, shape, parameters, activations, stage, gpus)
+            for stage in range(4)
+        },
+        "disk_bytes": {
+            # One more than is kept, while the newest is being written.
+            "checkpoints": 12 * parameters * (config.checkpoint.keep + 1),
+            "model": 4 * parameters,
+            "index": _INDEX_BYTES_PER_TOKEN * min(tokens, corpus.train_tokens if corpus else tokens),
+        },
+    }
+
+
+def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
+    """What the forward pass of one micro-batch keeps for the backward pass."""
+    model, width = config.model, shape.hidden_size
+    size = 4 if config.hardware.precision == "fp32" else 2
+    if shape.text_config.model_type == "gpt2":
+        # Two norms' inputs and outputs, q, k, v, attention's output, and the MLP's 4D twice.
+        block = size * 16 * width
+    else:
+        # The norms work in fp32, and the gated MLP keeps four tensors of its inner width.
+        block = (size * 8 + 4 * 2) * width + size * 4 * shape.text_config.intermediate_size
+    kept = model.layers * block
+    if config.hardware.activation_checkpointing:
+        kept = model.layers * size * width + block
+    ends = size * 3 * width + (4 * 3 * width + 40 * shape.active if shape.prototypes else 0)
+    banks = 4 * (shape.vocab_size + 3 * shape.prototypes) * width
+    return rows * model.context * (kept + ends) + banks
+
+
+def _peak_bytes(
+    config: Config, shape: PrismConfig, parameters: int, activations: int, stage: int, gpus: int
+) -> int:
+    """The larger of a step's two peaks: the backward pass, and the optimizer's update."""
+    hardware = config.hardware
+    size = 4 if hardware.precision == "fp32" else 2
+    embedding = shape.vocab_size * shape.hidden_size
+    if stage == 0:
+        # Weights, gradients and two moments in fp32, and autocast's copy or a reduction's bucket.
+        return 16 * parameters + max(activations + 4 * embedding, 4 * min(parameters, 500_000_000))
+    share = parameters // gpus
+    offloaded = hardware.offload != "none"
+    weights = size * (parameters if stage < 3 else 0 if hardware.offload == "all" else share)
+    gradients = size * (parameters if stage == 1 else 0 if offloaded else share)
+    optimizer = 0 if offloaded else 12 * share
+    gathered = size * (embedding + BUCKET_ELEMENTS) if stage == 3 else 0
+    backward = activations + gathered + size * (2 * embedding + min(parameters, BUCKET_ELEMENTS))
+    update = 0 if offloaded else (4 + size) * share
+    return weights + gradients + optimizer + max(backward, update)

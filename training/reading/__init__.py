@@ -1,0 +1,1 @@
+"""The one reader behind every `--data`: files, folders, data sets and Python iterables."""

@@ -1,0 +1,61 @@
+"""How to read users' text. Each field is a flag, and a key under `data` in a config."""
+
+import codecs
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from training.settings import Count, Settings
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+
+
+class ReadOptions(Settings):
+    text_field: str = Field(default="text", description="the field or column that holds the text")
+    id_field: str | None = Field(
+        default=None, description='the field that names a document (default: "id", if present)'
+    )
+    format: Format | None = Field(
+        default=None,
+        description="text, jsonl, json, csv, tsv, parquet or arrow (default: by the file's ending)",
+    )
+    encoding: str | None = Field(
+        default=None, description="such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)"
+    )
+    separator: str | None = Field(
+        default=None,
+        min_length=1,
+        description='in text files, the line between documents, or "line" or "blank" for a '
+        "document per line or paragraph (default: a document per file)",
+    )
+    delimiter: str | None = Field(
+        default=None, description='between cells: one character, or "tab" (default: detected)'
+    )
+    header_line: Count | None = Field(
+        default=None, description="the line of a table's header (default: detected)"
+    )
+    literal_quotes: bool = Field(default=False, description="quote marks in a table are only text")
+    skip_broken: bool = Field(default=False, description="count broken records instead of stopping")
+    max_documents: Count | None = Field(
+        default=None, description="read at most this many documents from each --data"
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        try:
+            "".encode(name)
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("should name an encoding, such as utf-8 or cp1252") from None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, delimiter: str | None) -> str | None:
+        if delimiter in ("tab", "\\t"):
+            return "\t"
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise ValueError('should be one character, or "tab"')
+        return delimiter

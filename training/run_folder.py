@@ -1,0 +1,132 @@
+"""Starting a run's folder, or recognising it as this same run; and finishing it."""
+
+import errno
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import yaml
+from safetensors import SafetensorError
+
+from prism.corpus import Corpus, is_corpus
+from prism.errors import PrismError, first_line
+from prism.model import PrismForCausalLM
+from prism.model_folder import quiet_transformers
+from prism.run import Run
+from prism.storage import LOCK, PARTIAL, replacing, write_manifest
+from prism.terminal import log
+from prism.tokenizer import Tokenizer
+from training.config import Config, check_unchanged
+from training.data_options import DataOptions
+from training.display import corpus_lines
+from training.lineage import inherit_record
+from training.preparing import prepare_corpus
+from training.schedule import DataOrder
+
+_OWN_CORPUS = "corpus"
+
+
+def prepared_corpus(data: Any) -> Corpus | None:
+    """The corpus that `data` names, if it names exactly one that is already prepared."""
+    if isinstance(data, Mapping) and len(data) == 1:
+        data = next(iter(data.values()))
+    elif isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], os.PathLike):
+        data = data[0]
+    return Corpus(data) if is_corpus(data) else None
+
+
+def check_folder(run: Run, config: Config, parent: Run | None) -> None:
+    """Refuse a folder that holds anything but this same run."""
+    if run.manifest_path.is_file():
+        manifest = run.manifest()
+        check_unchanged(manifest["config"], config, run.path)
+        if (manifest["parent"] or {}).get("model_fingerprint") != _fingerprint(parent):
+            raise PrismError(f"{run.path} holds a run with another parent. Choose another --out.")
+    elif run.path.is_dir():
+        ours = (LOCK, _OWN_CORPUS, "corpora", "trained", "config.yaml")
+        names = [path.name for path in run.path.iterdir() if not path.name.endswith(PARTIAL)]
+        if names and not (LOCK in names and set(names) <= set(ours)):
+            raise PrismError(f"{run.path} holds other files. Choose a new or empty folder for --out.")
+
+
+def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[str, Any]:
+    """Prepare the corpus if need be, and return the run's manifest, written if it is new."""
+    tokenizer = Tokenizer.open(parent.model_path) if parent else None
+    stored = run.manifest() if run.manifest_path.is_file() else None
+    another_corpus = PrismError(f"{run.path} holds a run on other --data. Choose another --out.")
+    corpus = prepared_corpus(data)
+    if corpus is not None:
+        _check_prepared(corpus, config, tokenizer)
+    elif stored and not is_corpus(run.path / _OWN_CORPUS):
+        raise another_corpus
+    else:
+        corpus = prepare_corpus(data, run.path / _OWN_CORPUS, config.data, tokenizer)
+    for line in corpus_lines(corpus):
+        log.info(line)
+    if stored:
+        if stored["corpus"]["fingerprint"] != corpus.fingerprint:
+            raise another_corpus
+        manifest = stored | {"corpus": run.pointer_to(corpus)}
+        if "result" in stored:
+            return stored
+    else:
+        DataOrder(corpus, config.model.context, config.data.weights, config.seed)
+        manifest = {
+            "id": uuid.uuid4().hex,
+            "corpus": run.pointer_to(corpus),
+            "parent": parent and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
+            "trained": inherit_record(parent, run) if parent else [],
+        }
+    manifest["config"] = config.model_dump()
+    with replacing(run.path / "config.yaml") as partial:
+        partial.write_text(yaml.safe_dump(manifest["config"], sort_keys=False))
+    write_manifest(run.manifest_path, "run", manifest)
+    return manifest
+
+
+def _fingerprint(parent: Run | None) -> str | None:
+    return parent.finished_manifest()["model_fingerprint"] if parent else None
+
+
+def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise PrismError(
+            f"{corpus.path} has another tokenizer than the parent run. Give the raw text, or "
+            "prepare it with --tokenizer PARENT_RUN."
+        )
+    usual = DataOptions().model_dump()
+    unused = [k for k, value in config.data.model_dump().items() if value != usual[k] and k != "weights"]
+    if unused:
+        log.warning(
+            f"{corpus.path} is already prepared, with {corpus.tokenizer.size:,} tokens in its "
+            f"vocabulary, so these are not used: {', '.join(f'data.{key}' for key in unused)}."
+        )
+
+
+def finish_run(
+    run: Run, model: PrismForCausalLM, order: DataOrder, rows_read: int, result: dict[str, Any]
+) -> None:
+    """The manifest is written last: until it has a result, the run is unfinished."""
+    manifest, rows = run.manifest(), order.rows
+    with replacing(run.model_path) as partial, quiet_transformers():
+        try:
+            model.save_pretrained(partial)
+        except SafetensorError as error:
+            raise OSError(errno.EIO, first_line(error), str(run.model_path)) from None
+        rows.corpus.tokenizer.save(partial)
+    times_path = run.times_path(len(manifest["trained"]))
+    times_path.parent.mkdir(exist_ok=True)
+    with replacing(times_path) as partial, partial.open("wb") as file:
+        np.save(file, order.times_read(rows_read))
+    manifest["trained"].append(
+        {
+            "run": run.path.resolve().name,
+            "corpus": manifest["corpus"],
+            "spans": rows.spans,
+            "context": rows.context,
+        }
+    )
+    finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
+    write_manifest(run.manifest_path, "run", finished)

@@ -1,0 +1,85 @@
+"""What each step trains on, and how hard: functions of the step, so resuming needs no state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prism.corpus import Corpus
+from prism.errors import PrismError
+from prism.rows import Rows
+from training.config import OptimizerSettings
+from training.preparing import check_weights
+
+_SHARE_RESOLUTION = 1 << 24
+_COUNTED_AT_ONCE = 1 << 20
+
+
+def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> float:
+    """For step 1 to `steps`: warm up, hold, then decay in a line to zero just after the end."""
+    warmup = max(1, round(settings.warmup_share * steps))
+    decay = min(round(settings.decay_share * steps), steps - warmup)
+    return min(step / warmup, 1.0, (steps - step + 1) / (decay + 1))
+
+
+def scramble(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:
+    """A 64-bit hash. NumPy's generators may change between versions, and a data order must not."""
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """Where `places` go in the shuffle of range(size) that each one's key names.
+
+    A Feistel network permutes the next power of four, and is applied again to whatever lands
+    outside the range. No table is built, however large the corpus.
+    """
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half)) - 1)
+    result = places.astype(np.uint64)
+    moving = np.arange(len(result))
+    while len(moving):
+        left, right = result[moving] >> half, result[moving] & mask
+        for turn in range(6):
+            left, right = right, left ^ (scramble(right * np.uint64(8) + turn, keys[moving]) & mask)
+        result[moving] = (left << half) | right
+        moving = moving[result[moving] >= size]
+    return result.astype(np.int64)
+
+
+class DataOrder:
+    """An endless sequence of rows. Each origin gives its share, and is reshuffled each pass."""
+
+    def __init__(self, corpus: Corpus, context: int, weights: Sequence[float], seed: int) -> None:
+        weights = list(weights or corpus.manifest["recipe"]["weights"])
+        check_weights(weights, len(corpus.origin_spans))
+        spans = corpus.origin_spans if weights else [corpus.train_span]
+        for (start, end), origin in zip(spans, corpus.manifest["origins"], strict=False):
+            if start == end:
+                raise PrismError(f"all of {origin['name']} is held out. Lower --holdout.")
+        self.rows = Rows(corpus, spans, context)
+        self._weights = weights or [1.0]
+        self._seed = seed
+
+    def take(self, start: int, count: int) -> np.ndarray:
+        """Rows number `start` to `start + count` of the sequence."""
+        rows = np.empty(count, np.int64)
+        open_slots, turns, first_row = np.arange(count), np.arange(start, start + count), 0
+        for span, size in enumerate(self.rows.rows_in_span.tolist()):
+            # Each origin takes its share of the turns that the earlier ones passed on.
+            share = round(self._weights[span] / sum(self._weights[span:]) * _SHARE_RESOLUTION)
+            taken = turns * share // _SHARE_RESOLUTION
+            mine = (turns + 1) * share // _SHARE_RESOLUTION > taken
+            passes, places = np.divmod(taken[mine], size)
+            keys = scramble(scramble(passes, self._seed), span)
+            rows[open_slots[mine]] = first_row + permute(places, size, keys)
+            open_slots, turns, first_row = open_slots[~mine], (turns - taken)[~mine], first_row + size
+        return rows
+
+    def times_read(self, count: int) -> np.ndarray:
+        """How often each row stands among the first `count`."""
+        times = np.zeros(len(self.rows), np.uint32)
+        for start in range(0, count, _COUNTED_AT_ONCE):
+            np.add.at(times, self.take(start, min(_COUNTED_AT_ONCE, count - start)), 1)
+        return times

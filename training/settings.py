@@ -1,0 +1,114 @@
+"""Typed settings that accept numbers as people write them, from YAML or from flags."""
+
+import argparse
+import difflib
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from prism.errors import PrismError
+
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "%": Decimal("0.01")}
+_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbgt%]?)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if not isinstance(value, str):
+        return value
+    match = _NUMBER.fullmatch(value.strip().lower().replace("_", ""))
+    if not match:
+        raise ValueError("should be a number, such as 0.5, 3e-4, 1_000_000 or 10B")
+    number = Decimal(match[1]) * _SCALES[match[2]]
+    return int(number) if number == number.to_integral_value() else float(number)
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, str) and _GROUPED.fullmatch(value):
+        value = re.sub("[, ]", "", value)
+    elif isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d00", value):
+        raise ValueError("could be thousands or a decimal; write it without the point")
+    return _number(value)
+
+
+Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
+Count = Annotated[Whole, Field(ge=1)]
+
+
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+Kind = TypeVar("Kind", bound=Settings)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def validate(kind: type[Kind], values: dict[str, Any], place: Callable[[str], str]) -> Kind:
+    """`place` says where the user gave a dotted key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        known = keys_of(kind)
+        close = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+        close += difflib.get_close_matches(key, known, 1, 0.5)
+        remedy = f'Did you mean "{close[0]}"?' if close else "See docs/configuration.md."
+        raise PrismError(f'{place(key)}: unknown key "{key}". {remedy}')
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "model_type":
+        problem = "is a section, and should hold keys"
+    subject = "" if isinstance(error["input"], dict) else f"{key} is {error['input']!r:.60}, but "
+    raise PrismError(f"{place(key)}: {subject or (key and key + ': ')}{problem}.")
+
+
+def keys_of(kind: type[BaseModel]) -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            keys += [f"{name}.{key}" for key in keys_of(type(field.default))]
+        else:
+            keys.append(name)
+    return keys
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
+    """A flag for each field. Flags that the user leaves out stay out of the namespace."""
+    group = parser.add_argument_group(title)
+    for name, field in kind.model_fields.items():
+        shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        if field.annotation is bool:
+            shape = {"action": "store_true"}
+        elif get_origin(field.annotation) is list:
+            shape |= {"nargs": "+", "action": "extend"}
+        default = f" (default: {field.default})" if field.default else ""
+        text = f"{field.description}{default}"
+        group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **shape)
+
+
+def given_flags(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
