@@ -63,7 +63,10 @@ class Bank:
         return F.normalize(states_TD - self.centre_D, dim=-1)
 
     def choose(
-        self, directions_TD: Tensor, counted_T: Tensor | None = None, dtype: torch.dtype | None = None
+        self,
+        directions_TD: Tensor,
+        counted_T: Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Choice:
         """The one pass over all tokens x K cosines: in chunks, in `dtype`, with no gradient.
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from prism import limits
 from prism.errors import PrismError
 from prism.terminal import printable, show_messages
 
@@ -39,7 +40,13 @@ class Parser(argparse.ArgumentParser):
         raise PrismError(f"{message}. See: {self.prog} --help")
 
     def add_run(self) -> None:
-        self.add_argument("run", metavar="RUN", type=Path, help="a folder made by prism train")
+        def folder(text: str) -> Path:
+            if not Path(text).is_dir():
+                cause = "is not a folder" if Path(text).exists() else "does not exist"
+                raise PrismError(f"{text} {cause}. Give a folder that prism train wrote.")
+            return Path(text)
+
+        self.add_argument("run", metavar="RUN", type=folder, help="a folder made by prism train")
 
     def add_data(self, required: bool) -> None:
         self.add_argument(
@@ -50,8 +57,26 @@ class Parser(argparse.ArgumentParser):
             help="files, folders, globs, a prepared corpus or hf:NAME[:CONFIG[:SPLIT]]",
         )
 
+    def add_top(self, default: int, what: str) -> None:
+        def count(text: str) -> int:
+            limits.check_count("--top", int(text), limits.RESULTS)
+            return int(text)
+
+        text = f"how many {what} (default: {default})"
+        self.add_argument("--top", metavar="N", type=count, default=default, help=text)
+
+    def add_prompt(self) -> None:
+        def text(prompt: str) -> str:
+            limits.check_text("prompt", prompt)
+            return prompt
+
+        # Checked while parsing, so that the answer comes before seconds of imports.
+        self.add_argument(
+            "--prompt", required=True, metavar="TEXT", type=text, help="the text before"
+        )
+
     def add_query(self) -> None:
-        self.add_argument("--prompt", required=True, metavar="TEXT", help="the text before")
+        self.add_prompt()
         self.add_argument(
             "--completion",
             metavar="TEXT",
@@ -72,7 +97,8 @@ def run_command(
             report = work(arguments)
         if leads:
             _print(report, arguments.json)
-        return report.status
+        # Were another rank to fail first, the launcher would end this one before it had printed.
+        return report.status if leads else 0
     except PrismError as error:
         return _fail(str(error), error.exit_status)
     except BrokenPipeError:

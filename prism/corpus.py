@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -85,12 +86,20 @@ class Corpus:
             tokens[where] = self._shard(number).tokens[local]
         return tokens
 
-    def document_numbers(self, positions: np.ndarray) -> np.ndarray:
-        numbers = np.empty(positions.shape, np.int64)
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each position's document, and how many tokens into it the position is."""
+        numbers, offsets = np.empty((2, *positions.shape), np.int64)
         for number, where, local in self._by_shard(positions):
-            rows = np.searchsorted(self._shard(number).starts, local, "right") - 1
+            starts = self._shard(number).starts
+            rows = np.searchsorted(starts, local, "right") - 1
             numbers[where] = self._first_document[number] + rows
-        return numbers
+            offsets[where] = local - starts[rows]
+        return numbers, offsets
+
+    def field(self, number: int, name: str) -> Any:
+        """One field of a document, without reading its text; None if it has no such field."""
+        shard, row = self._find(number)
+        return self._shard(shard).field(row, name)
 
     def document(self, number: int) -> Document:
         shard, row = self._find(number)

@@ -55,7 +55,9 @@ class PrototypeHead(nn.Module):
     def initial_log_temperature(self) -> float:
         return -math.log(self.active)
 
-    def bank(self, prototypes_KD: Tensor | None = None, log_temperature: Tensor | None = None) -> Bank:
+    def bank(
+        self, prototypes_KD: Tensor | None = None, log_temperature: Tensor | None = None
+    ) -> Bank:
         """The bank in fp32 or better. Sharded parameters are passed in, gathered."""
         prototypes_KD = self.prototypes if prototypes_KD is None else prototypes_KD
         log_temperature = self.log_temperature if log_temperature is None else log_temperature

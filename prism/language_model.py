@@ -136,11 +136,15 @@ class LanguageModel:
         return self.model.states(inputs)[0, len(query.context) - 1 :].float()
 
     def _room_after(self, query: Query) -> int:
-        return self.context - len(query.context)+1
+        return self.context - len(query.context) + 1
 
-    def _continue(self, query: Query, count: int, length: int, temperature: float) -> list[list[int]]:
+    def _continue(
+        self, query: Query, count: int, length: int, temperature: float
+    ) -> list[list[int]]:
         inputs = torch.tensor([query.context] * count, device=self.model.device)
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        sampling = (
+            {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        )
         end = self.vocabulary.separator
         outputs = self.model.generate(
             inputs,

@@ -18,3 +18,21 @@ VOCABULARY = 1 << (63 - POSITION_BITS)
 def check_count(flag: str, value: int, most: int) -> None:
     if not 1 <= value <= most:
         raise PrismError(f"{flag} is {value}. Give a number from 1 to {most:,}.")
+
+
+def check_text(name: str, text: str) -> None:
+    if not isinstance(text, str):
+        raise PrismError(f"the {name} is a {type(text).__name__}. Give one string.")
+    if not text or (name == "prompt" and text.isspace()):
+        raise PrismError(f"the {name} is empty. Give some text with --{name}.")
+    if len(text) > PROMPT_CHARACTERS:
+        raise PrismError(
+            f"the {name} has {len(text):,} characters, and the limit is "
+            f"{PROMPT_CHARACTERS:,}. Shorten it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PrismError(
+            f"character {error.start + 1} of the {name} is not valid Unicode. Pass it as UTF-8."
+        ) from None

@@ -36,7 +36,9 @@ def read_config(folder: Path) -> PrismConfig:
     try:
         settings = json.loads(path.read_bytes())
         if settings.get("model_type") != PrismConfig.model_type:
-            raise PrismError(f"{folder} is not a PRISM model. Give a folder that prism train wrote.")
+            raise PrismError(
+                f"{folder} is not a PRISM model. Give a folder that prism train wrote."
+            )
         check_version("model", settings.get("format_version"), path)
         # Either key can make transformers fetch and import code that the config names.
         settings.pop("quantization_config", None)

@@ -22,29 +22,11 @@ class Query:
     notes: list[str]
 
 
-def check_text(name: str, text: str) -> None:
-    if not isinstance(text, str):
-        raise PrismError(f"the {name} is a {type(text).__name__}. Give one string.")
-    if not text or (name == "prompt" and text.isspace()):
-        raise PrismError(f"the {name} is empty. Give some text with --{name}.")
-    if len(text) > limits.PROMPT_CHARACTERS:
-        raise PrismError(
-            f"the {name} has {len(text):,} characters, and the limit is "
-            f"{limits.PROMPT_CHARACTERS:,}. Shorten it."
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PrismError(
-            f"character {error.start + 1} of the {name} is not valid Unicode. Pass it as UTF-8."
-        ) from None
-
-
 def encode_query(tokenizer: Tokenizer, prompt: str, completion: str | None, most: int) -> Query:
     """The two are tokenized as one text, as they would have been in a document."""
-    check_text("prompt", prompt)
+    limits.check_text("prompt", prompt)
     if completion is not None:
-        check_text("completion", completion)
+        limits.check_text("completion", completion)
     text = prompt + (completion or "")
     tokens = tokenizer.encode(text)
     # The last token of a completion is only predicted, so it takes no place in the context.

@@ -43,13 +43,17 @@ class Run:
         self.model_path = self.path / "model"
         self.index_path = self.path / "index"
         self.checkpoints_path = self.path / "checkpoints"
+        # Where raw text that is given to the index is kept, once tokenized.
+        self.evidence_path = self.path / "evidence"
         self.metrics_path = self.path / "metrics.jsonl"
         self.manifest_path = self.path / MANIFEST
         self._corpora: dict[str, Corpus] = {}
 
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_path.is_file():
-            cause = f"is not a run (it has no {MANIFEST})" if self.path.exists() else "does not exist"
+            cause = (
+                f"is not a run (it has no {MANIFEST})" if self.path.exists() else "does not exist"
+            )
             raise PrismError(f"{self.path} {cause}. Give a folder that prism train wrote.")
         return read_manifest(self.manifest_path, "run")
 

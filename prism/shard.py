@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prism.field_names import field_key
 from prism.storage import damaged, replacing
 
 
@@ -73,8 +74,11 @@ class Shard:
         if (len(self._batch), len(self.tokens)) != (documents, tokens):
             raise damaged(path, "its size is not the one in corpus.json")
 
-    def ids(self) -> list[str]:
-        return self._batch["id"].to_pylist()
+    def field(self, row: int, name: str) -> Any:
+        """A field of the document's own comes before one of ours with the same name."""
+        metadata = json.loads(self._batch["metadata"][row].as_py())
+        ours = self._batch[name][row].as_py() if name in ("id", "origin", "file") else None
+        return metadata.get(name, metadata.get(field_key(name), ours))
 
     def document(self, row: int) -> Document:
         fields = {

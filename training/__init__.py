@@ -11,7 +11,11 @@ if TYPE_CHECKING:
 __all__ = ["load_config", "prepare", "train"]
 
 # Loaded on first use, so that preparing text does not import torch.
-_HOMES = {"load_config": "training.config", "prepare": "training.preparing", "train": "training.job"}
+_HOMES = {
+    "load_config": "training.config",
+    "prepare": "training.preparing",
+    "train": "training.job",
+}
 
 
 def __getattr__(name: str) -> Any:

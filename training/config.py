@@ -44,7 +44,9 @@ class HeadSettings(Settings):
     @model_validator(mode="after")
     def _some_left_out(self) -> Self:
         if self.active >= self.prototypes:
-            raise ValueError(f"active ({self.active}) should be below prototypes ({self.prototypes})")
+            raise ValueError(
+                f"active ({self.active}) should be below prototypes ({self.prototypes})"
+            )
         return self
 
 

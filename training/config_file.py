@@ -14,9 +14,9 @@ import yaml
 
 from prism import limits
 from prism.errors import PrismError
+from prism.field_names import field_key
 from prism.terminal import log
 from training.reading.decoding import UNDECODABLE, TextFile, is_undecodable
-from training.reading.records import field_key
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"

@@ -7,8 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from prism.corpus import Corpus
-from prism.terminal import printable, size_text
 from prism.layout import indented, table
+from prism.terminal import printable, size_text
 
 
 def corpus_lines(corpus: Corpus) -> list[str]:
@@ -79,3 +79,17 @@ def plan_view(planned: dict[str, Any]) -> RenderableType:
     rows.add_row("Disk", ", ".join(f"{name} {size_text(size)}" for name, size in disk))
     caveat = "Memory is an estimate of tensors alone: leave room for the driver and fragmentation."
     return Group(rows, Text(caveat, "dim"))
+
+
+def check_view(result: dict[str, Any]) -> RenderableType:
+    rows = table("", "check", "measured", "limit", numeric=(2, 3))
+    for check in result["checks"]:
+        if check["measured"] is None:
+            rows.add_row(Text("not run", "yellow"), check["name"])
+        else:
+            verdict = Text("FAILED", "red") if check["failed"] else Text("ok", "green")
+            rows.add_row(
+                verdict, check["name"], f"{check['measured']:.2g}", f"{check['limit']:.2g}"
+            )
+    verdict_line = "Passed" if result["passed"] else "FAILED"
+    return Group(rows, Text(f"{verdict_line} on {result['ranks']} rank(s): {result['device']}."))

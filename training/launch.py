@@ -1,12 +1,19 @@
 """How this process was started: alone, by a launcher, or in a way that would mislead."""
 
+import json
 import os
 import signal
+import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from prism.errors import PrismError
+import torch
+
+from prism.errors import JobFailed, PrismError
 from prism.ranks import Ranks, default_device
 from training.config import HardwareSettings
 
@@ -40,6 +47,33 @@ def start_ranks(hardware: HardwareSettings) -> Ranks:
             "deepspeed --num_gpus 1 --module prism_scripts.train ..."
         )
     return Ranks(default_device())
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise PrismError(
+            f"--gpu was given, but torch {torch.__version__} sees no GPU here. Check the driver, "
+            "CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
+        )
+
+
+def run_on_local_ranks(module: str, flags: list[str]) -> dict[str, Any]:
+    """Run a command under DeepSpeed's launcher, on every GPU or on two CPU ranks, for its JSON."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner"]
+    launcher += ["--master_addr", "127.0.0.1", "--master_port", str(port)]
+    environment = dict(os.environ)
+    if not torch.cuda.is_available():
+        launcher += ["--num_gpus", "2"]
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    command = [*launcher, "--module", module, *flags, "--json"]
+    finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    for line in reversed(finished.stdout.splitlines()):
+        if line.startswith("{"):
+            return json.loads(line)
+    raise JobFailed(f"the launcher ended with status {finished.returncode}. Its errors are above.")
 
 
 @contextmanager

@@ -129,10 +129,14 @@ class Trainer:
         self.tokens += tally.tokens
         self.tokens_timed += tally.tokens
         self.seconds += seconds
-        return {"step": self.step, "tokens": self.tokens} | line | {
-            "learning_rate": scale * config.optimizer.learning_rate,
-            "tokens_per_second": tally.tokens / seconds,
-        }
+        return (
+            {"step": self.step, "tokens": self.tokens}
+            | line
+            | {
+                "learning_rate": scale * config.optimizer.learning_rate,
+                "tokens_per_second": tally.tokens / seconds,
+            }
+        )
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:

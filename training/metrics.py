@@ -38,7 +38,9 @@ _PANELS = {
 def check_trackers(config: Config) -> None:
     for name in config.log.trackers:
         if find_spec(name) is None:
-            raise PrismError(f"log.trackers names {name}, which is missing. Run: pip install {name}")
+            raise PrismError(
+                f"log.trackers names {name}, which is missing. Run: pip install {name}"
+            )
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

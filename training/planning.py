@@ -13,7 +13,7 @@ from prism.states import micro_batches
 from training.architectures import model_config
 from training.config import Config
 from training.deepspeed_settings import BUCKET_ELEMENTS
-from training.run_folder import prepared_corpus
+from training.preparing import prepared_corpus
 from training.vocabulary import existing_tokenizer
 
 _USUAL_GPUS = 8
@@ -66,7 +66,8 @@ def plan(config: Config, data: Any = None, gpus: int | None = None) -> dict[str,
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * parameters * (config.checkpoint.keep + 1),
             "model": 4 * parameters,
-            "index": _INDEX_BYTES_PER_TOKEN * min(tokens, corpus.train_tokens if corpus else tokens),
+            "index": _INDEX_BYTES_PER_TOKEN
+            * min(tokens, corpus.train_tokens if corpus else tokens),
         },
     }
 

@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
+import uuid
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from itertools import chain, zip_longest
@@ -16,12 +17,14 @@ import xxhash
 from prism import limits
 from prism.corpus import MANIFEST, SPLITS, Corpus, is_corpus
 from prism.errors import PrismError
+from prism.run import Run
 from prism.shard import Document
 from prism.storage import PARTIAL, holds_files, locked, remove, replacing, write_manifest
 from prism.terminal import log, progress
 from prism.tokenizer import Tokenizer
 from training import sharding
 from training.data_options import DataOptions
+from training.display import corpus_lines
 from training.reading.options import ReadOptions
 from training.reading.origins import Origin, origins_of
 from training.reading.records import Account
@@ -73,6 +76,28 @@ def prepare_corpus(
             shutil.rmtree(out, ignore_errors=True)
         raise
     return Corpus(out)
+
+
+def prepared_corpus(data: Any) -> Corpus | None:
+    """The corpus that `data` names, if it names exactly one that is already prepared."""
+    if isinstance(data, Mapping) and len(data) == 1:
+        data = next(iter(data.values()))
+    elif isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], os.PathLike):
+        data = data[0]
+    if isinstance(data, Corpus):
+        return data
+    return Corpus(data) if is_corpus(data) else None
+
+
+def corpus_for_run(run: Run, data: Any, options: dict[str, Any]) -> Corpus:
+    """Text for a run's model to read: as it is if prepared, or else tokenized into the run."""
+    corpus = prepared_corpus(data)
+    if corpus is None:
+        out = run.evidence_path / f"text-{uuid.uuid4().hex[:12]}"
+        corpus = prepare(data, out, tokenizer=str(run.model_path), holdout=0, **options)
+    for line in corpus_lines(corpus):
+        log.info(line)
+    return corpus
 
 
 def check_weights(weights: list[float], origins: int) -> None:

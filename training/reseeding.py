@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from prism.head import PrototypeHead
-from prism.states import states_at
 from prism.rows import Rows
+from prism.states import states_at
 from training.engine import Engine
 from training.schedule import scramble
 

@@ -1,9 +1,7 @@
 """Starting a run's folder, or recognising it as this same run; and finishing it."""
 
 import errno
-import os
 import uuid
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,19 +20,10 @@ from training.config import Config, check_unchanged
 from training.data_options import DataOptions
 from training.display import corpus_lines
 from training.lineage import inherit_record
-from training.preparing import prepare_corpus
+from training.preparing import prepare_corpus, prepared_corpus
 from training.schedule import DataOrder
 
 _OWN_CORPUS = "corpus"
-
-
-def prepared_corpus(data: Any) -> Corpus | None:
-    """The corpus that `data` names, if it names exactly one that is already prepared."""
-    if isinstance(data, Mapping) and len(data) == 1:
-        data = next(iter(data.values()))
-    elif isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], os.PathLike):
-        data = data[0]
-    return Corpus(data) if is_corpus(data) else None
 
 
 def check_folder(run: Run, config: Config, parent: Run | None) -> None:
@@ -48,7 +37,9 @@ def check_folder(run: Run, config: Config, parent: Run | None) -> None:
         ours = (LOCK, _OWN_CORPUS, "corpora", "trained", "config.yaml")
         names = [path.name for path in run.path.iterdir() if not path.name.endswith(PARTIAL)]
         if names and not (LOCK in names and set(names) <= set(ours)):
-            raise PrismError(f"{run.path} holds other files. Choose a new or empty folder for --out.")
+            raise PrismError(
+                f"{run.path} holds other files. Choose a new or empty folder for --out."
+            )
 
 
 def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[str, Any]:
@@ -76,7 +67,8 @@ def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[s
         manifest = {
             "id": uuid.uuid4().hex,
             "corpus": run.pointer_to(corpus),
-            "parent": parent and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
+            "parent": parent
+            and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
             "trained": inherit_record(parent, run) if parent else [],
         }
     manifest["config"] = config.model_dump()
@@ -97,7 +89,9 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
             "prepare it with --tokenizer PARENT_RUN."
         )
     usual = DataOptions().model_dump()
-    unused = [k for k, value in config.data.model_dump().items() if value != usual[k] and k != "weights"]
+    unused = [
+        k for k, value in config.data.model_dump().items() if value != usual[k] and k != "weights"
+    ]
     if unused:
         log.warning(
             f"{corpus.path} is already prepared, with {corpus.tokenizer.size:,} tokens in its "

@@ -74,7 +74,11 @@ class DataOrder:
             passes, places = np.divmod(taken[mine], size)
             keys = scramble(scramble(passes, self._seed), span)
             rows[open_slots[mine]] = first_row + permute(places, size, keys)
-            open_slots, turns, first_row = open_slots[~mine], (turns - taken)[~mine], first_row + size
+            open_slots, turns, first_row = (
+                open_slots[~mine],
+                (turns - taken)[~mine],
+                first_row + size,
+            )
         return rows
 
     def times_read(self, count: int) -> np.ndarray:

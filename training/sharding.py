@@ -86,7 +86,10 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
     """Write a shard's two files and then its receipt, unless an earlier attempt already did."""
     name = pending.name(tokenizer.fingerprint)
     receipt_file = receipt_path(corpus, pending.number)
-    if receipt_file.is_file() and (earlier := json.loads(receipt_file.read_bytes()))["name"] == name:
+    if (
+        receipt_file.is_file()
+        and (earlier := json.loads(receipt_file.read_bytes()))["name"] == name
+    ):
         return earlier
     receipt_file.unlink(missing_ok=True)
     dtype = np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from prism import limits
+from prism.field_names import field_key
 from training.reading.decoding import UNDECODABLE, is_undecodable
 from training.reading.options import ReadOptions
 from training.reading.plain_text import TOO_LONG
-from training.reading.records import BrokenRecord, field_key, names
+from training.reading.records import BrokenRecord, names
 
 TOO_DEEP = f"it is nested deeper than the limit of {limits.NESTING_DEPTH}. Flatten it"
 _LIKELY_TEXT_FIELDS = ("content", "body", "story", "article", "document", "sentence", "passage")
@@ -39,7 +40,9 @@ def split_record(
         raise BrokenRecord(missing_field(options.text_field, fields))
     id_name = _find(fields, options.id_field or "id", "--id-field")
     if id_name is None and options.id_field:
-        raise BrokenRecord(f'no "{options.id_field}" field (it has {names(fields)}). Check --id-field')
+        raise BrokenRecord(
+            f'no "{options.id_field}" field (it has {names(fields)}). Check --id-field'
+        )
     text = _text(fields.pop(text_name), text_name)
     identifier = _identifier(_plain(fields.pop(id_name, None), note)) if id_name else None
     metadata: dict[str, Any] = {}
@@ -104,7 +107,9 @@ def _plain(value: Any, note: Callable[[str], None], depth: int = 1) -> Any:
     if depth > limits.NESTING_DEPTH:
         raise BrokenRecord(TOO_DEEP)
     if isinstance(value, Mapping):
-        return {_plain(str(key), note): _plain(item, note, depth + 1) for key, item in value.items()}
+        return {
+            _plain(str(key), note): _plain(item, note, depth + 1) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [_plain(item, note, depth + 1) for item in value]
     if isinstance(value, bytes):

@@ -8,11 +8,12 @@ from typing import Any
 
 from prism import limits
 from prism.errors import PrismError
+from prism.field_names import field_key
 from training.reading.decoding import TextFile
 from training.reading.fields import TOO_DEEP
 from training.reading.options import ReadOptions
 from training.reading.plain_text import TOO_LONG
-from training.reading.records import BrokenRecord, Record, field_key
+from training.reading.records import BrokenRecord, Record
 
 _BLANK = " \t\r\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")

@@ -42,7 +42,9 @@ class Origin:
     def preview(self) -> Iterator[Document]:
         """The documents, without using them up or accounting for them."""
         data = self.data
-        if isinstance(data, Iterable) and not (isinstance(data, str) or data_sets.is_data_set(data)):
+        if isinstance(data, Iterable) and not (
+            isinstance(data, str) or data_sets.is_data_set(data)
+        ):
             self.data, data = tee(data)
         return Origin(self.name, data, self.options).documents(Account())
 
@@ -120,6 +122,7 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
 
     Any other iterable holds the documents themselves, as strings or mappings.
     """
+    data = data.path if isinstance(data, Corpus) else data
     if isinstance(data, str | os.PathLike):
         named = {_path_name(data): data}
     elif isinstance(data, Mapping) and not data_sets.is_data_set(data):
@@ -157,7 +160,9 @@ def _path_name(path: str | os.PathLike[str]) -> str:
     text = os.fspath(path)
     if not text:
         raise PrismError("--data is empty. Give a file, a folder, a glob or hf:NAME.")
-    return text if text.startswith(data_sets.HUB_PREFIX) else display_name(Path(text).resolve().name)
+    return (
+        text if text.startswith(data_sets.HUB_PREFIX) else display_name(Path(text).resolve().name)
+    )
 
 
 def _check_iterable(data: Any) -> None:

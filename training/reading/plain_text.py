@@ -13,7 +13,9 @@ TOO_LONG = f"it is over the limit of {limits.DOCUMENT_CHARACTERS:,} characters f
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
 
-def read_text(file: TextFile, options: ReadOptions, note: Callable[[str], None]) -> Iterator[Record]:
+def read_text(
+    file: TextFile, options: ReadOptions, note: Callable[[str], None]
+) -> Iterator[Record]:
     separator = options.separator and options.separator.strip()
     boundary = {"blank": "", "line": None}.get(separator or "", separator)
     lines: list[str] = []

@@ -1,8 +1,6 @@
 """What every format's reader yields, and the account kept of the reading."""
 
-import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 _NOTES_KEPT = 20
@@ -39,12 +37,6 @@ class Account:
             self.notes.append(text)
         else:
             self.more_notes += 1
-
-
-@lru_cache(maxsize=4096)
-def field_key(name: str) -> str:
-    """ "Main Text", " main-text" and "MAIN_TEXT" name the same field."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
 def names(fields: Any) -> str:

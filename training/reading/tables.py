@@ -7,11 +7,12 @@ from itertools import islice
 
 from prism import limits
 from prism.errors import PrismError
+from prism.field_names import field_key
 from training.reading.decoding import TextFile
 from training.reading.fields import missing_field
 from training.reading.options import ReadOptions
 from training.reading.plain_text import TOO_LONG
-from training.reading.records import BrokenRecord, Record, field_key
+from training.reading.records import BrokenRecord, Record
 
 _HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",;\t|"
@@ -22,7 +23,9 @@ def read_table(
     file: TextFile, kind: str, options: ReadOptions, note: Callable[[str], None]
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), limits.DOCUMENT_CHARACTERS))
-    top = [line or "" for _, line in islice(file.lines(), options.header_line or _HEADER_SEARCH_LINES)]
+    top = [
+        line or "" for _, line in islice(file.lines(), options.header_line or _HEADER_SEARCH_LINES)
+    ]
     if not any(map(str.strip, top)):
         return
     header_line, delimiter = _find_header(file, top, kind, options)
@@ -65,7 +68,9 @@ def _lines(file: TextFile) -> Iterator[str]:
         yield "\n" if line == "\x1a" else line
 
 
-def _find_header(file: TextFile, top: list[str], kind: str, options: ReadOptions) -> tuple[int, str]:
+def _find_header(
+    file: TextFile, top: list[str], kind: str, options: ReadOptions
+) -> tuple[int, str]:
     """The first line that names the text column, and the delimiter under which it does."""
     usual = "\t" if kind == "tsv" else ","
     delimiters = options.delimiter or usual + _DELIMITERS.replace(usual, "")
@@ -73,9 +78,13 @@ def _find_header(file: TextFile, top: list[str], kind: str, options: ReadOptions
     for number, line in enumerate(top, 1):
         if options.header_line not in (None, number):
             continue
-        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters}
+        splits = {
+            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters
+        }
         naming = [
-            d for d, cells in splits.items() if field_key(options.text_field) in map(field_key, cells)
+            d
+            for d, cells in splits.items()
+            if field_key(options.text_field) in map(field_key, cells)
         ]
         if len(naming) > 1 and len(splits[naming[0]]) > 1:
             raise PrismError(
@@ -108,7 +117,9 @@ def _fields(columns: list[str], cells: list[str], delimiter: str) -> dict[str, s
             f"{delimiter!r} or a line break, or check --delimiter and --header-line"
         )
     if delimiter == "\t" and len(columns) > 1 and any(map(_swallowed_rows, cells)):
-        return BrokenRecord(f"a quoted cell seems to have swallowed the rows below. {_QUOTE_REMEDY}")
+        return BrokenRecord(
+            f"a quoted cell seems to have swallowed the rows below. {_QUOTE_REMEDY}"
+        )
     return dict(zip(columns, cells, strict=False))
 
 

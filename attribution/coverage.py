@@ -1,0 +1,88 @@
+"""Which positions an index covers, and which of them the model is known to have trained on."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from prism.corpus import Corpus
+from prism.intervals import Intervals
+from prism.rows import Rows
+from prism.run import Exposure
+
+
+@dataclass(frozen=True)
+class Part:
+    """Positions of one corpus, and the rows in which the model reads them."""
+
+    rows: Rows
+    positions: Intervals
+    trained: bool
+
+
+def plan_parts(
+    exposures: list[Exposure],
+    text: Corpus | None,
+    context: int,
+    covered: list[Part],
+    with_training: bool,
+) -> list[Part]:
+    """What to index beyond what is `covered`: the training text, some other `text`, or both.
+
+    Where the other text repeats a training document, the tokens that were trained on are indexed
+    as the sources that they are. The rest is evidence.
+    """
+    done: dict[str, Intervals] = defaultdict(Intervals.of)
+    for part in covered:
+        done[part.rows.corpus.fingerprint] |= part.positions
+    parts = []
+
+    def add(rows: Rows, positions: Intervals, trained: bool) -> None:
+        positions -= done[rows.corpus.fingerprint]
+        if positions.size:
+            done[rows.corpus.fingerprint] |= positions
+            parts.append(Part(rows, positions, trained))
+
+    not_evidence = Intervals.of()
+    for exposure in exposures:
+        trained = exposure.positions()
+        there = Intervals.of()
+        if text is not None:
+            there, here = _copies(exposure.corpus, trained, text)
+            not_evidence |= here
+        add(exposure.rows, trained if with_training else there, trained=True)
+    if text is not None:
+        everything = Intervals.of([0], [text.token_count]) - not_evidence
+        for part in covered:
+            if not part.trained and part.rows.corpus.fingerprint != text.fingerprint:
+                everything -= _copies(part.rows.corpus, part.positions, text)[1]
+        add(Rows(text, [text.train_span, text.heldout_span], context), everything, trained=False)
+    return parts
+
+
+def _copies(corpus: Corpus, marked: Intervals, text: Corpus) -> tuple[Intervals, Intervals]:
+    """The marked positions of `corpus` in documents that `text` has too, there and in `text`."""
+    there, here = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for theirs, ours in _same_documents(corpus, text):
+        start, end = corpus.document_span(theirs)
+        edges = marked.within(start, end).edges
+        there.append(edges)
+        here.append(edges - start + text.document_span(ours)[0])
+    edges_there, edges_here = np.concatenate(there), np.concatenate(here)
+    return (
+        Intervals.of(edges_there[0::2], edges_there[1::2]),
+        Intervals.of(edges_here[0::2], edges_here[1::2]),
+    )
+
+
+def _same_documents(corpus: Corpus, text: Corpus) -> Iterator[tuple[int, int]]:
+    hashes = np.concatenate([hashes for _, hashes in text.text_hashes()])
+    order = hashes.argsort()
+    hashes = hashes[order]
+    for first, theirs in corpus.text_hashes():
+        lows, highs = np.searchsorted(hashes, theirs), np.searchsorted(hashes, theirs, "right")
+        for row in np.flatnonzero(highs > lows).tolist():
+            for ours in order[lows[row] : highs[row]].tolist():
+                if corpus.document(first + row).text == text.document(ours).text:
+                    yield first + row, ours

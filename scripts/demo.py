@@ -1,0 +1,66 @@
+"""Train a small model on Python's own documentation, index it, and trace what it writes."""
+
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+
+
+def work(arguments: Namespace) -> Report:
+    from rich.console import Group, RenderableType
+    from rich.rule import Rule
+
+    from attribution import Attributor, build_index
+    from attribution.display import attribution_view
+    from prism.run import Run
+    from training import load_config, train
+    from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, python_documentation
+    from training.display import lines_view, training_view
+
+    run = arguments.out
+    config = load_config(
+        "tiny", DEMO_SETTINGS | ({"tokens": arguments.tokens} if arguments.tokens else {})
+    )
+    result = train(config, {"python-documentation": python_documentation()}, run)
+    if not Run(run).index_path.exists():
+        build_index(run)
+    attributor = Attributor.open(run)
+    traces = [attributor.attribute(prompt, by="document", top=3) for prompt in DEMO_PROMPTS]
+    views: list[RenderableType] = [training_view(result, run)]
+    for trace in traces:
+        views += [Rule(style="dim"), attribution_view(trace, with_notes=trace is traces[-1])]
+    prism, place = _command(), shlex.quote(str(run))
+    next_steps = [
+        "Try next:",
+        f'  {prism} generate {place} --prompt "A class definition"',
+        f'  {prism} explain {place} --prompt "Return the number" --completion " of"',
+        f'  {prism} attribute {place} --prompt "Raise a" --completion " ValueError" --by document',
+        f"  {prism} prototypes {place} --search exception",
+        f"  {prism} train tiny --data YOUR_TEXT --out runs/mine",
+    ]
+    data = {"run": str(run), "train": result, "attributions": [trace.to_dict() for trace in traces]}
+    return Report(data, Group(*views, Rule(style="dim"), lines_view(next_steps)))
+
+
+def _command() -> str:
+    """`make demo` runs us from an environment that the user has not activated."""
+    return (
+        shlex.quote(sys.argv[0])
+        if Path(sys.argv[0]).name == "prism" and not shutil.which("prism")
+        else "prism"
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("demo", __doc__)
+    add = parser.add_argument
+    add("--out", metavar="RUN", type=Path, default=Path("runs/demo"), help="default: runs/demo")
+    add("--tokens", metavar="N", help="train for longer or shorter, such as 5M")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""Continue a prompt."""
+
+import sys
+from argparse import Namespace
+
+from prism.cli import Parser, Report, run_command
+
+
+def work(arguments: Namespace) -> Report:
+    from prism import load
+    from prism.display import samples_view
+
+    samples = load(arguments.run).sample(
+        arguments.prompt,
+        arguments.samples,
+        max_new_tokens=arguments.max_new_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+    )
+    data = {"prompt": arguments.prompt, "samples": samples}
+    return Report(data, samples_view(arguments.prompt, samples))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("generate", __doc__)
+    parser.add_run()
+    parser.add_prompt()
+    add = parser.add_argument
+    add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 40)")
+    add("--samples", metavar="N", type=int, default=1, help="how many continuations")
+    add("--seed", metavar="N", type=int, help="makes the samples repeatable")
+    add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

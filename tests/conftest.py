@@ -1,0 +1,137 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+
+# Test processes run side by side, and must not fight over cores or reach for the network.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+from tests import world  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """`shared(name, build)` builds a folder once for all test processes."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, build):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                build(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def small_corpus(shared):
+    from training import prepare
+
+    return shared("small", lambda out: prepare(world.stories(60), out, vocabulary=301, holdout=0.1))
+
+
+@pytest.fixture(scope="session")
+def facts_run(shared):
+    """A trained and indexed run on the planted facts. Tests that change it use `copy_of_run`."""
+    return shared("facts", world.build_facts_run)
+
+
+@pytest.fixture
+def copy_of_run(facts_run, tmp_path):
+    import shutil
+
+    return Path(shutil.copytree(facts_run, tmp_path / "moved run é"))
+
+
+@pytest.fixture(scope="session")
+def attributor(facts_run):
+    from attribution import Attributor
+
+    return Attributor.open(facts_run)
+
+
+class Outcome:
+    def __init__(self, status, out, err):
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        """The one message of a refused command."""
+        assert self.status == 2, self.err
+        assert self.out == ""
+        assert "Traceback" not in self.err
+        [message] = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        return message
+
+
+@pytest.fixture
+def prism_command(capfd, monkeypatch):
+    """Runs `prism ...` in this process, which saves each call the import of torch."""
+    from prism_scripts.main import main
+
+    from prism.terminal import log
+
+    def run(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["prism", *map(str, arguments)])
+        for name in ("handlers", "level", "propagate"):
+            monkeypatch.setattr(log, name, getattr(log, name))
+        status = main()
+        return Outcome(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """Starts a script under the real `deepspeed` launcher, on two CPU ranks."""
+    started = []
+
+    def start(script, *arguments, launcher=("--num_gpus", "2"), port=None):
+        if port is None:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                port = probe.getsockname()[1]
+        command = [Path(sys.executable).with_name("deepspeed"), *launcher]
+        command += ["--master_addr", "127.0.0.1", "--master_port", port, script, *arguments]
+        process = subprocess.Popen(
+            list(map(str, command)),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            cwd=world.ROOT,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        world.kill_tree(process)

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import prism
+from tests.world import FACTS, small_config
+from training import train
+
+
+@pytest.fixture(scope="module")
+def lm(facts_run):
+    return prism.load(facts_run)
+
+
+@pytest.mark.parametrize("form", ["margin", "paper"])
+def test_an_explanations_parts_sum_to_the_models_own_logit(form, small_corpus, tmp_path):
+    train(small_config({"head.form": form}), small_corpus, tmp_path / "run")
+    lm = prism.load(tmp_path / "run")
+    explanation = lm.explain("The fox", " sang in the")
+    tokens = [lm.tokenizer.bos_token_id, *lm.tokenizer("The fox sang in the").input_ids]
+    logits = lm.model(torch.tensor([tokens])).logits[0, -len(explanation.tokens) - 1 : -1].detach()
+    assert "".join(token.token for token in explanation.tokens) == " sang in the"
+    for token, row in zip(explanation.tokens, logits, strict=True):
+        parts = token.baseline + sum(p.contribution for p in token.prototypes) + token.residual
+        assert parts == pytest.approx(token.logit, abs=1e-5)
+        assert parts + token.logit_offset == pytest.approx(float(row[token.token_id]), abs=1e-5)
+        assert token.probability == pytest.approx(float(row.softmax(0)[token.token_id]), rel=1e-4)
+        for part in token.prototypes:
+            signature = (lm.model.lm_head.weight @ lm.model.head.prototypes[part.id]).detach()
+            expected = part.weight * float(signature[token.token_id] - signature.mean())
+            assert part.contribution == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_model_has_learned_the_facts(lm):
+    answers = [lm.generate(prompt, max_new_tokens=4, temperature=0) for prompt, _ in FACTS.values()]
+    assert sum(a.startswith(fact[1]) for a, fact in zip(answers, FACTS.values(), strict=True)) >= 7
+
+
+def test_a_seed_repeats_samples_and_leaves_the_global_generator_alone(lm):
+    state = torch.get_rng_state()
+    samples = lm.sample("The", 40, max_new_tokens=8, seed=3)
+    assert torch.equal(state, torch.get_rng_state())
+    assert len(samples) == 40
+    assert samples == lm.sample("The", 40, max_new_tokens=8, seed=3)
+    assert samples != lm.sample("The", 40, max_new_tokens=8, seed=4)
+
+
+def test_a_space_on_either_side_of_the_boundary_asks_the_same_question(lm):
+    assert lm.explain("The ", "fox").tokens == lm.explain("The", " fox").tokens
+    assert lm.explain("The", " fox").notes == []
+
+
+def test_a_missing_or_trailing_space_is_pointed_out(lm):
+    assert '"Thefox"' in lm.explain("The", "fox").notes[0]
+    assert "ends in a space" in lm.explain("The ").notes[0]
+
+
+def test_the_separator_stands_once_before_a_prompt_and_never_comes_from_its_text(lm):
+    context = lm.query("<|endoftext|>", "a").context
+    assert context[0] == lm.tokenizer.eos_token_id
+    assert context.count(context[0]) == 1
+
+
+def test_generation_stops_at_the_context_and_says_so(lm, caplog):
+    prompt = " ".join(["The fox"] * 14)
+    lm.generate(prompt, max_new_tokens=500, temperature=0)
+    assert f"room for {32 - len(lm.vocabulary.encode(prompt))} new" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "message"),
+    [
+        ("", None, "prompt is empty"),
+        (" \n", None, "prompt is empty"),
+        ("The", "", "completion is empty"),
+        ("The fox " * 50, None, "context allows 31"),
+        ("The", " fox" * 50, "context allows 32"),
+        ("x" * 1_000_001, None, "limit is 1,000,000"),
+        ("caf\udce9", None, "character 4"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_prompt_is_refused(lm, prompt, completion, message):
+    with pytest.raises(prism.PrismError, match=message):
+        lm.explain(prompt, completion)

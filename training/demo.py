@@ -1,0 +1,78 @@
+"""The demo's text: Python's own documentation, which every installation already has."""
+
+import ast
+import re
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+DEMO_SETTINGS = {
+    "tokens": "1.6M",
+    "data.holdout": 0.02,
+    "model.context": 64,
+    "model.layers": 2,
+    "head.prototypes": 512,
+    "optimizer.batch_rows": 16,
+    "checkpoint.every_steps": 1000,
+    "log.evaluate_every_steps": 500,
+    "log.evaluation_tokens": "10k",
+}
+DEMO_PROMPTS = (
+    "If the file does not",
+    "Return a new list containing the",
+    "The message is sent to the",
+)
+
+_NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
+_DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_FEWEST_CHARACTERS = 500
+
+
+def python_documentation() -> Iterator[dict[str, str]]:
+    """The topics behind `help()`, and a document of docstrings for each standard module."""
+    from pydoc_data.topics import topics
+
+    # Several topics are chapters that repeat the others.
+    seen: set[str] = set()
+    for name, text in sorted(topics.items(), key=lambda topic: (len(topic[1]), topic[0])):
+        paragraphs = [paragraph for paragraph in _paragraphs(text) if paragraph not in seen]
+        seen.update(paragraphs)
+        if paragraphs:
+            yield _document(f"topics/{name}", f"Topic: {name}", paragraphs, "topic")
+    library = Path(sysconfig.get_path("stdlib"))
+    for path in _modules(library):
+        name = ".".join(path.relative_to(library).with_suffix("").parts).removesuffix(".__init__")
+        paragraphs = [p for docstring in _docstrings(path) for p in _paragraphs(docstring)]
+        if sum(map(len, paragraphs)) >= _FEWEST_CHARACTERS:
+            yield _document(name, f"Module {name}", paragraphs, "module")
+
+
+def _document(identifier: str, title: str, paragraphs: list[str], kind: str) -> dict[str, str]:
+    text = "\n".join(paragraphs).encode(errors="replace").decode()
+    return {"id": identifier, "title": title, "text": text, "kind": kind}
+
+
+def _modules(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".py":
+            yield path
+        elif path.is_dir() and path.name not in _NOT_DOCUMENTATION and path.name.isidentifier():
+            yield from _modules(path)
+
+
+def _docstrings(path: Path) -> list[str]:
+    """By parsing, since importing some modules opens a window or a browser."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):
+        return []
+    nodes = [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]
+    return [text for node in nodes if (text := ast.get_docstring(node))]
+
+
+def _paragraphs(text: str) -> list[str]:
+    """Unwrapped prose. A model this small would spend itself on rules, tables and examples."""
+    paragraphs = (" ".join(block.split()) for block in re.split(r"\n\s*\n", text))
+    return [p for p in paragraphs if p and not re.search(r">>>|[-=*+]{4}", p)]
