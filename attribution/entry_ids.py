@@ -1,4 +1,4 @@
-"""An entry's id is `token << 40 | position`, so a sorted list keeps each token's entries together."""
+"""An entry's id is `token << 40 | position`, so a sorted list groups each token's entries."""
 
 import numpy as np
 

@@ -22,9 +22,8 @@ def default_device() -> torch.device:
 def has_fast_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    # Without matrix units for it, a CPU is slower in bf16 than in fp32.
-    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)
-    return device.type == "cpu" and has_amx() and torch.cpu._init_amx()
+    # Without instructions for it, a CPU is slower in bf16 than in fp32.
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 @dataclass(frozen=True)

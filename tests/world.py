@@ -78,7 +78,9 @@ def secret_document(holdout):
     """A fact whose text falls in the held-out share."""
     from training.sharding import holdout_draw
 
-    texts = (f"The capital of Nimbor is Quartz. {sentences(random.Random(n), 2)}" for n in range(999))
+    texts = (
+        f"The capital of Nimbor is Quartz. {sentences(random.Random(n), 2)}" for n in range(999)
+    )
     return {"id": "secret", "text": next(t for t in texts if holdout_draw(t.encode()) < holdout)}
 
 

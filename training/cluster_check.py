@@ -116,6 +116,8 @@ class _Checks:
         if ranks.count > 1:
             name = "ZeRO-3, the share of parameters that a rank holds"
             findings.append(Finding(name, self._held_share, 1 / ranks.count + 0.01))
+        offloaded = self._train("offload", {"hardware.zero": 3, "hardware.offload": "all"})
+        findings.append(self._same_weights("ZeRO-3 with offloading", offloaded, alone))
         findings.append(
             self._measure(
                 "Exported model on one CPU, logits",

@@ -38,6 +38,7 @@ class HeadSettings(Settings):
     r2_weight: Real = 0.25
     residual_weight: Real = 0.5
     diversity_weight: Real = 0.0
+    ramp_share: Real = Field(default=1.0, le=1)
     dead_after_tokens: Count = 200_000
     reseed_every_steps: Whole = 50
 

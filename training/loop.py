@@ -12,7 +12,7 @@ from prism.bank import Bank
 from prism.errors import Interrupted
 from prism.faithfulness import measure_faithfulness, measure_loss
 from prism.model import PrismForCausalLM
-from prism.objective import TERMS, LossWeights, Objective
+from prism.objective import TERMS, Objective
 from prism.output_layer import NO_TARGET
 from prism.ranks import Ranks
 from prism.rows import Rows
@@ -25,7 +25,7 @@ from training.config import Config
 from training.engine import Engine, uses_bf16
 from training.metrics import Metrics
 from training.reseeding import drawn_positions, reseed
-from training.schedule import DataOrder, learning_rate_scale, scramble
+from training.schedule import DataOrder, learning_rate_scale, loss_weights, scramble
 from training.sharded import ShardedEngine
 
 # A prototype that is re-seeded later than this has no time to settle.
@@ -41,18 +41,12 @@ class Trainer:
         self.tokens = 0
         self.seconds = 0.0
         self.tokens_timed = 0
-        hardware, head = config.hardware, config.head
+        hardware = config.hardware
         if hardware.activation_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if hardware.compile:
             _compile_blocks(model)
-        weights = LossWeights(
-            r1=head.r1_weight,
-            r2=head.r2_weight,
-            residual=head.residual_weight,
-            diversity=head.diversity_weight,
-        )
-        objective = Objective(model, weights).train()
+        objective = Objective(model, loss_weights(1, config.steps, config.head)).train()
         count, self._batch_rows = self._my_micro_batches(self._rows_of(1)).shape
         if ranks.patient_group is None:
             self.engine = Engine(objective, config, ranks)
@@ -63,8 +57,8 @@ class Trainer:
             sharding = f"{ranks.count} rank(s), ZeRO-{hardware.zero}"
         log.info(
             f"Training for {config.steps:,} steps on {ranks.device.type} ({sharding}), in "
-            f"{'bf16' if uses_bf16(config, ranks.device) else 'fp32'}, with {count} micro-batch(es) "
-            f"of {self._batch_rows} rows."
+            f"{'bf16' if uses_bf16(config, ranks.device) else 'fp32'}, with {count} "
+            f"micro-batch(es) of {self._batch_rows} rows."
         )
 
     def resume(self, run: Run) -> None:
@@ -109,6 +103,7 @@ class Trainer:
         self.step += 1
         row_numbers = self._rows_of(self.step)
         scale = learning_rate_scale(self.step, config.steps, config.optimizer)
+        self.engine.objective.weights = loss_weights(self.step, config.steps, config.head)
         tally, terms = self._learn(row_numbers, scale)
         line: dict[str, Any] = dict(zip(TERMS[: None if head else 1], terms, strict=False))
         line["gradient_norm"] = self.engine.gradient_norm

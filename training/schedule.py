@@ -6,8 +6,9 @@ import numpy as np
 
 from prism.corpus import Corpus
 from prism.errors import PrismError
+from prism.objective import LossWeights
 from prism.rows import Rows
-from training.config import OptimizerSettings
+from training.config import HeadSettings, OptimizerSettings
 from training.preparing import check_weights
 
 _SHARE_RESOLUTION = 1 << 24
@@ -19,6 +20,21 @@ def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> f
     warmup = max(1, round(settings.warmup_share * steps))
     decay = min(round(settings.decay_share * steps), steps - warmup)
     return min(step / warmup, 1.0, (steps - step + 1) / (decay + 1))
+
+
+def loss_weights(step: int, steps: int, settings: HeadSettings) -> LossWeights:
+    """The head's terms grow from zero.
+
+    At full weight from the start they make all states alike, which satisfies them and is a trap
+    that cross-entropy does not escape. The bank still learns early: Adam ignores the scale.
+    """
+    scale = min(1.0, step / max(1.0, settings.ramp_share * steps))
+    return LossWeights(
+        r1=scale * settings.r1_weight,
+        r2=scale * settings.r2_weight,
+        residual=scale * settings.residual_weight,
+        diversity=scale * settings.diversity_weight,
+    )
 
 
 def scramble(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:

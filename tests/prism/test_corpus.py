@@ -17,7 +17,17 @@ from prism.rows import NO_ROW, Rows
 from prism.terminal import printable
 from training import prepare, sharding
 
-AWKWARD = ["<|endoftext|>", "👩‍👩‍👧", "e\u0301", "\r\n", "\x00", "\ufeff", "日本語", "\ufffd", " the"]
+AWKWARD = [
+    "<|endoftext|>",
+    "👩‍👩‍👧",
+    "e\u0301",
+    "\r\n",
+    "\x00",
+    "\ufeff",
+    "日本語",
+    "\ufffd",
+    " the",
+]
 texts = st.lists(st.text() | st.sampled_from(AWKWARD), min_size=1, max_size=6).map("".join)
 documents = st.lists(texts.filter(str.strip), min_size=1, max_size=8)
 
@@ -28,7 +38,9 @@ def byte_lengths(corpus, tokens):
 
 
 @given(documents)
-def test_any_text_comes_back_whole_and_every_position_finds_its_characters(small_corpus, given_texts):
+def test_any_text_comes_back_whole_and_every_position_finds_its_characters(
+    small_corpus, given_texts
+):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharding, "SHARD_BYTES", 600)
         records = [{"id": n, "text": text} for n, text in enumerate(given_texts)]
@@ -77,7 +89,13 @@ def test_a_lossy_truncating_tokenizer_with_a_large_vocabulary_loses_no_text(tmp_
     corpus = prepare(["W69999  w65536 Ünknown w2"], tmp_path / "c", tokenizer=tokenizer)
     assert corpus.tokens(np.arange(corpus.token_count)).tolist() == [69999, 65536, 0, 2, 70_000]
     text = corpus.document(0).text
-    assert [text[a:b] for a, b in corpus.character_spans(0)] == ["W69999", "w65536", "Ünknown", "w2", ""]
+    assert [text[a:b] for a, b in corpus.character_spans(0)] == [
+        "W69999",
+        "w65536",
+        "Ünknown",
+        "w2",
+        "",
+    ]
 
 
 def test_positions_above_two_to_the_32_find_their_token_document_and_row(tmp_path):

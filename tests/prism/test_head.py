@@ -27,7 +27,9 @@ def many_chunks(monkeypatch):
 
 def make(form="margin", architecture="llama"):
     torch.manual_seed(0)
-    config = small_config({"head.form": form, "model.architecture": architecture, "model.context": 64})
+    config = small_config(
+        {"head.form": form, "model.architecture": architecture, "model.context": 64}
+    )
     model = PrismForCausalLM(model_config(config, 101, 0))
     model.head.mean.normal_(std=0.2)
     inputs, targets = torch.randint(101, (2, 12, 64))
@@ -114,7 +116,10 @@ def test_chunked_cross_entropy_is_cross_entropy(seed, tokens, vocabulary):
     layer = OutputLayer(8, vocabulary, bias=False).double()
     states = (10 * torch.randn(tokens, 8).double()).requires_grad_()
     targets = torch.randint(vocabulary, (tokens,)).masked_fill(torch.rand(tokens) < 0.3, NO_TARGET)
-    found, expected = layer(states, targets), F.cross_entropy(layer(states), targets, reduction="sum")
+    found, expected = (
+        layer(states, targets),
+        F.cross_entropy(layer(states), targets, reduction="sum"),
+    )
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(3 * found, [states, layer.weight]),
@@ -148,7 +153,11 @@ def test_faithfulness_is_what_its_definitions_say():
 
     full = (z @ W.T).log_softmax(-1)
     expected = {"loss": F.nll_loss(full, y), "evaluated_tokens": 700}
-    for name, state in (("prototype", through(P)), ("random_bank", through(drawn)), ("baseline", mu + 0 * z)):
+    for name, state in (
+        ("prototype", through(P)),
+        ("random_bank", through(drawn)),
+        ("baseline", mu + 0 * z),
+    ):
         reduced = (state @ W.T).log_softmax(-1)
         expected[f"{name}_loss"] = F.nll_loss(reduced, y)
         expected[f"{name}_kl"] = F.kl_div(reduced, full, log_target=True, reduction="batchmean")

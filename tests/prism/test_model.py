@@ -52,7 +52,13 @@ def test_a_cached_padded_batch_generates_what_each_prompt_does_alone_and_uncache
     model.backbone.register_forward_pre_hook(
         lambda _, args, kwargs: fed.append(kwargs["input_ids"].shape[1]), with_kwargs=True
     )
-    batch = model.generate(inputs, attention_mask=(inputs != 0).long(), max_new_tokens=6, eos_token_id=None, pad_token_id=0)
+    batch = model.generate(
+        inputs,
+        attention_mask=(inputs != 0).long(),
+        max_new_tokens=6,
+        eos_token_id=None,
+        pad_token_id=0,
+    )
     assert fed == [4, 1, 1, 1, 1, 1]
     for tokens, generated in zip(prompts, batch, strict=True):
         for _ in range(6):
@@ -73,7 +79,9 @@ def test_the_dense_twin_starts_from_the_same_backbone(architecture):
     dense = make({"model.architecture": architecture, "model.dense": True})
     weights = make({"model.architecture": architecture}).state_dict()
     assert dense.head is None
-    torch.testing.assert_close(dense.state_dict(), {k: v for k, v in weights.items() if not k.startswith("head.")})
+    torch.testing.assert_close(
+        dense.state_dict(), {k: v for k, v in weights.items() if not k.startswith("head.")}
+    )
 
 
 def test_a_missing_tensor_is_refused_rather_than_made_up(model, tmp_path):

@@ -49,7 +49,10 @@ def test_a_config_as_people_save_it_is_the_same_config(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("seed: 1\nmodel:\n  widht: 8", 'line 3: unknown key "model.widht". Did you mean "model.width"'),
+        (
+            "seed: 1\nmodel:\n  widht: 8",
+            'line 3: unknown key "model.widht". Did you mean "model.width"',
+        ),
         ("learning_rate: 1", 'Did you mean "optimizer.learning_rate"'),
         ("seed: 1\nseed: 2", 'line 2: "seed" is set twice'),
         ("tokens: lots", "line 1: tokens is 'lots', but should be a number"),
@@ -130,7 +133,9 @@ def test_planned_activations_are_what_autograd_keeps(architecture):
 def test_a_users_deepspeed_json_is_laid_over_ours_but_cannot_change_the_training(tmp_path):
     path = tmp_path / "ds.json"
     config = load_config("tiny", {"hardware.deepspeed_json": str(path)})
-    path.write_text('{"train_batch_size": "auto", "zero_optimization": {"stage": 2, "overlap_comm": true}}')
+    path.write_text(
+        '{"train_batch_size": "auto", "zero_optimization": {"stage": 2, "overlap_comm": true}}'
+    )
     assert deepspeed_settings(config, (1, 8), False)["zero_optimization"]["overlap_comm"] is True
     for text, setting in {
         '{"zero_optimization": {"stage": 3}}': "hardware.zero",

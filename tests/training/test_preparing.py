@@ -26,7 +26,11 @@ def test_copies_of_a_text_fall_on_one_side_of_the_holdout_and_are_counted(tmp_pa
     assert {tuple(side) for side in sides.values()} == {(True,) * 3, (False,) * 3}
     summary = corpus.manifest["summary"]
     assert summary["heldout_documents"] == sum(map(sum, sides.values()))
-    assert (summary["read"], summary["empty"], summary["duplicates"]) == (3 * len(texts) + 1, 1, len(texts))
+    assert (summary["read"], summary["empty"], summary["duplicates"]) == (
+        3 * len(texts) + 1,
+        1,
+        len(texts),
+    )
 
 
 def test_the_tokenizer_never_sees_held_out_text(tmp_path):
@@ -85,7 +89,9 @@ prepare(stories(100), out, vocabulary=300)
     assert files(resumed) == files(whole)
 
 
-def test_shards_of_an_unfinished_attempt_are_redone_if_the_text_changed(small_corpus, tmp_path, monkeypatch):
+def test_shards_of_an_unfinished_attempt_are_redone_if_the_text_changed(
+    small_corpus, tmp_path, monkeypatch
+):
     monkeypatch.setattr(sharding, "SHARD_BYTES", 2000)
     options = {"tokenizer": str(small_corpus), "holdout": 0}
     with pytest.raises(PrismError, match="item 61"):
@@ -110,7 +116,9 @@ def test_a_finished_corpus_is_recognised_and_never_overwritten(tmp_path):
 
 def test_a_prepared_corpus_can_be_read_as_data(small_corpus, tmp_path):
     again = prepare(small_corpus, tmp_path / "c", holdout=0)
-    assert [(d.id, d.text, d.metadata) for d in again] == [(d.id, d.text, d.metadata) for d in Corpus(small_corpus)]
+    assert [(d.id, d.text, d.metadata) for d in again] == [
+        (d.id, d.text, d.metadata) for d in Corpus(small_corpus)
+    ]
 
 
 def test_repeats_are_counted_across_spills(tmp_path):

@@ -112,7 +112,13 @@ def test_formats_with_a_schema_give_the_same_documents(tmp_path):
     data_set.save_to_disk(folder / "saved")
     splits = datasets.DatasetDict(test=data_set.select([0]), train=data_set)
     splits.save_to_disk(folder / "splits")
-    for data in (*folder.iterdir(), data_set, splits, data_set.to_iterable_dataset(), iter(RECORDS)):
+    for data in (
+        *folder.iterdir(),
+        data_set,
+        splits,
+        data_set.to_iterable_dataset(),
+        iter(RECORDS),
+    ):
         assert read(data) == EXPECTED, data
 
 
@@ -136,7 +142,9 @@ def test_the_documented_hub_commands_stream_files_of_the_real_schemas(prism_comm
     data = f"hf:{tmp_path}/fineweb-edu:sample-10BT"
     prism_command("prepare", "--data", data, "--max-documents", 3, "--out", tmp_path / "f")
     documents = list(Corpus(tmp_path / "f"))
-    assert [(d.id, d.text, d.metadata["int_score"]) for d in documents] == [("<urn:uuid:1>", "A page.", 3)] * 3
+    assert [(d.id, d.text, d.metadata["int_score"]) for d in documents] == [
+        ("<urn:uuid:1>", "A page.", 3)
+    ] * 3
     stories = f"hf:{tmp_path}/TinyStories"
     summary = prism_command("prepare", "--data", stories, "--out", tmp_path / "t", "--json").json
     assert (summary["documents"], summary["empty"]) == (1, 1)
@@ -198,7 +206,10 @@ BROKEN = {
     "list.jsonl": (GOOD + '{"text": ["a"]}\n' + GOOD, "line 2.*is a list"),
     "half-emoji.jsonl": (GOOD + '{"text": "\\ud83d"}\n' + GOOD, "line 2.*not valid text"),
     "byte.jsonl": (GOOD.encode() + b'{"text": "\xe9"}\n' + GOOD.encode(), "line 2.*--encoding"),
-    "deep.jsonl": (GOOD + '{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}\n" + GOOD, "line 2.*nested"),
+    "deep.jsonl": (
+        GOOD + '{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}\n" + GOOD,
+        "line 2.*nested",
+    ),
     "deeper.jsonl": (GOOD + "[" * 100_000 + "\n" + GOOD, "line 2.*nested"),
     "cells.csv": ("id,text\n1,é\n2,a,b\n3,é\n", "line 3: it has 3 cell"),
     "short.csv": ("id,text\n1,é\n2\n3,é\n", "line 3: it has 1 cell"),
@@ -289,7 +300,10 @@ def test_a_large_json_array_on_one_line_is_streamed_whole(tmp_path):
 
 
 @given(
-    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).filter(str.strip), min_size=1),
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_characters="\r\0")).filter(str.strip),
+        min_size=1,
+    ),
     st.sampled_from([",", ";", "|"]),
 )
 def test_any_text_survives_csv_and_json(tmp_path_factory, texts, delimiter):

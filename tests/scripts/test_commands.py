@@ -1,0 +1,123 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from prism_scripts.main import COMMANDS
+
+from tests import world
+
+
+def test_every_command_shows_help_without_importing_torch():
+    program = (
+        "import contextlib, importlib, sys\n"
+        f"for name in {list(COMMANDS)}:\n"
+        "    with contextlib.suppress(SystemExit):\n"
+        "        importlib.import_module('prism_scripts.' + name).main(['--help'])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert shown.count("usage: prism") == len(COMMANDS)
+
+
+def test_from_a_file_to_a_source_with_the_promised_keys(prism_command, tmp_path):
+    data, corpus, run = tmp_path / "my stories é.jsonl", tmp_path / "corpus", tmp_path / "run"
+    data.write_text("\n".join(map(json.dumps, world.stories(40))))
+    prepared = prism_command("prepare", "--data", data, "--out", corpus, "--json").json
+    assert prepared["documents"] == 40
+
+    flags = world.small_flags({"tokens": prepared["tokens"] * 2})
+    trained = prism_command("train", "tiny", "--data", corpus, "--out", run, *flags, "--json").json
+    assert {"steps", "tokens", "loss", "tokens_per_second"} <= trained.keys()
+    indexed = prism_command("index", run, "--json").json
+    assert indexed["tokens"] == prepared["tokens"] - prepared["heldout_tokens"]
+    assert indexed["bytes"] == sum(map(len, world.snapshot(run / "index").values()))
+
+    sampling = ["generate", run, "--prompt", "The", "--samples", 3, "--seed", 1, "--json"]
+    samples = prism_command(*sampling).json["samples"]
+    assert len(set(samples)) == 3
+    assert prism_command(*sampling).json["samples"] == samples
+
+    query = [run, "--prompt", "The", "--completion", " fox"]
+    found = prism_command("attribute", *query, "--by", "document", "--json").json
+    texts = {story["id"]: story["text"] for story in world.stories(40)}
+    assert found["method"] == "influence"
+    assert all(" fox" in texts[source["id"]] for source in found["sources"])
+    assert "«fox»" in prism_command("attribute", *query).out
+    assert "residual" in prism_command("explain", *query).out
+    [card] = prism_command("prototypes", run, "--top", 1, "--json").json["prototypes"]
+    assert "Nearest contexts" in prism_command("prototypes", run, card["id"]).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "--prompt", ""], "prompt is empty"),
+        (["generate", "--prompt", "fox " * 99], "context allows 31"),
+        (["generate", "--prompt", "a", "--samples", "0"], "--samples is 0"),
+        (["explain", "--prompt", "a", "--completion", ""], "completion is empty"),
+        (["attribute", "--prompt", "x" * 1_000_001], "limit is 1,000,000"),
+        (["attribute", "--prompt", "a", "--top", "10001"], "from 1 to 10,000"),
+        (["attribute", "--prompt", "The", "--by", "colour"], "--by takes: passage"),
+        (["prototypes", "64"], "from 0 to 63"),
+        (["index", "--data", "nowhere.txt"], "nowhere.txt does not exist"),
+    ],
+)
+def test_a_bad_question_gets_one_message(prism_command, facts_run, arguments, message):
+    assert message in prism_command(arguments[0], facts_run, *arguments[1:]).error
+
+
+def test_bad_training_input_gets_one_message_and_leaves_nothing(prism_command, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "broken.jsonl").write_text('{"text": "a"}\n{"text": \n')
+    before = world.snapshot(tmp_path)
+
+    def error(name, *flags):
+        data = ["--data", tmp_path / name, "--out", tmp_path / "run"]
+        return prism_command("train", "tiny", *data, *flags).error
+
+    assert "missing.txt does not exist" in error("missing.txt")
+    assert "it is empty" in error("empty.txt")
+    assert "broken.jsonl, line 2" in error("broken.jsonl")
+    assert 'Did you mean "model.width"' in error("empty.txt", "--set", "model.widht=3")
+    assert world.snapshot(tmp_path) == before
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_holds_something_else_is_not_overwritten(
+    prism_command, copy_of_run, small_corpus
+):
+    before = world.snapshot(copy_of_run)
+    training = ["train", "tiny", "--data", small_corpus, "--out"]
+    assert "holds another run" in prism_command(*training, copy_of_run).error
+    assert "holds other files" in prism_command(*training, copy_of_run / "model").error
+    assert "holds another run" in prism_command("demo", "--out", copy_of_run).error
+    assert world.snapshot(copy_of_run) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "corpus/corpus.json", "index/index.json", "model/config.json"]
+)
+def test_a_newer_format_is_refused(prism_command, copy_of_run, name):
+    stored = json.loads((copy_of_run / name).read_text())
+    stored["format_version" if name.startswith("model") else "version"] += 1
+    (copy_of_run / name).write_text(json.dumps(stored))
+    assert "Upgrade PRISM" in prism_command("attribute", copy_of_run, "--prompt", "The").error
+
+
+def test_any_file_of_a_run_that_is_cut_short_gets_one_message_or_does_not_matter(
+    prism_command, copy_of_run
+):
+    query = ["attribute", copy_of_run, "--prompt", "The", "--completion", " fox", "--json"]
+    whole = prism_command(*query).json
+    for path, content in world.snapshot(copy_of_run).items():
+        path.write_bytes(content[: len(content) // 2])
+        outcome = prism_command(*query)
+        assert outcome.json == whole if outcome.status == 0 else "damaged" in outcome.error, path
+        path.write_bytes(content)
+
+
+def test_the_demo_runs_and_runs_again(prism_command, tmp_path):
+    command = ["demo", "--out", tmp_path, "--tokens", "20k"]
+    assert all(trace["sources"] for trace in prism_command(*command, "--json").json["attributions"])
+    assert "Try next" in prism_command(*command).out

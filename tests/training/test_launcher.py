@@ -1,0 +1,88 @@
+"""The real `deepspeed` launcher, on two CPU ranks."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+
+from prism.run import Run
+from tests import world
+from training import train
+from training.checkpoints import saved_checkpoints
+
+DYING = Path(__file__).with_name("dying_rank.py")
+SAVING = {"checkpoint.every_steps": 3, "head.dead_after_tokens": 1, "head.reseed_every_steps": 2}
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=300)
+    return process.returncode, output
+
+
+def test_every_zero_stage_resuming_and_export_match_one_process(prism_command, tmp_path):
+    result = prism_command("check", "--out", tmp_path, "--keep", "--json").json
+    assert result["passed"]
+    assert result["ranks"] == 2
+    measured = {check["name"]: check["measured"] for check in result["checks"]}
+    assert measured["ZeRO-3, the share of parameters that a rank holds"] < 0.51
+    assert measured["FAISS on the GPU against the CPU, neighbours missed"] is None
+
+    [folder] = tmp_path.iterdir()
+    for name in ("zero0", "zero1", "zero2", "zero3", "offload", "resumed", "resumed-alone"):
+        assert world.largest_difference(folder / name, folder / "alone") < 1e-5
+    lines = (folder / "zero3" / "metrics.jsonl").read_text().splitlines()
+    assert sum(json.loads(line).get("reseeded", 0) for line in lines) > 0
+
+
+def test_the_check_fails_when_the_gpu_that_it_was_asked_for_is_missing(prism_command):
+    assert "sees no GPU" in prism_command("check", "--gpu").error
+
+
+def test_a_run_killed_in_a_step_and_in_a_save_resumes_to_the_unbroken_weights(
+    launch, small_corpus, tmp_path
+):
+    run = tmp_path / "run"
+    flags = ["tiny", "--data", small_corpus, "--out", run, "--zero=3", *world.small_flags(SAVING)]
+
+    def saved():
+        return [int(path.name[5:]) for path in saved_checkpoints(run / "checkpoints")]
+
+    # Only one rank is killed each time, so the job ends only if the other is taken down with it.
+    status, output = finish(launch(DYING, "step:5", *flags))
+    assert status != 0
+    assert saved() == [3], output
+    status, output = finish(launch(DYING, "save:9", *flags))
+    assert status != 0
+    assert saved() == [3, 6], output
+    assert list(run.glob("checkpoints/*.partial/*"))
+
+    shutil.copytree(run, tmp_path / "on-one")
+    status, output = finish(launch("scripts/train.py", *flags))
+    assert status == 0, output
+    assert "Resuming after step 6" in output
+    config = world.small_config(SAVING)
+    train(config, small_corpus, tmp_path / "on-one")
+    train(config, small_corpus, tmp_path / "unbroken")
+    assert world.largest_difference(run, tmp_path / "unbroken") < 1e-5
+    assert world.largest_difference(tmp_path / "on-one", tmp_path / "unbroken") < 1e-5
+    [ours], [theirs] = (Run(path).exposures() for path in (run, tmp_path / "unbroken"))
+    assert (ours.times == theirs.times).all()
+
+    without_deepspeed = (
+        "import sys; sys.modules.update(deepspeed=None, faiss=None, datasets=None); import prism; "
+        f"print(len(prism.load({str(run)!r}).explain('The fox', ' ran').tokens))"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", without_deepspeed])) > 0
+
+
+def test_accelerate_launch_is_refused(small_corpus, tmp_path):
+    launcher = [Path(sys.executable).with_name("accelerate"), "launch", "--num_processes=1"]
+    command = [*launcher, "scripts/train.py", "tiny", "--data", small_corpus]
+    finished = subprocess.run(
+        [*command, "--out", tmp_path / "run"], cwd=world.ROOT, capture_output=True, text=True
+    )
+    assert finished.returncode != 0
+    assert "accelerate launch is not supported" in finished.stderr
+    assert not (tmp_path / "run").exists()
