@@ -21,20 +21,18 @@ from attribution.index import (
     check_tokenizer,
     segment_path,
 )
-from attribution.lists import CODE_BYTES, ListWriter, train_template
+from attribution.lists import CODE_BYTES, ListWriter, entry_bytes, train_template
 from attribution.whitening import Whitening, errors
 from prism.corpus import Corpus
 from prism.errors import PrismError
 from prism.language_model import LanguageModel, load
 from prism.ranks import Ranks
 from prism.run import Run
-from prism.states import States, pass_over
+from prism.states import States, pass_over, rows_at_once
 from prism.storage import locked, remove, replacing, write_manifest
 from prism.terminal import log, progress, size_text
 
 _SAMPLE_TOKENS = 32_768
-_BATCH_TOKENS = {"cpu": 4096}
-_ACCELERATOR_BATCH_TOKENS = 65_536
 
 
 def build_index(
@@ -66,7 +64,11 @@ def build_index(
         exposures = home.exposures()
         old = Index(home, lm) if add is not None and home.index_path.exists() else None
         covered = [segment.part for segment in old.segments] if old else []
-        parts = plan_parts(exposures, text, lm.context, covered, data is None and old is None)
+        is_default = data is None and old is None
+        context = manifest["config"]["model"]["context"]
+        parts = plan_parts(exposures, text, context, covered, is_default)
+        if is_default and not exposures:
+            parts = _with_fitted_text(home, text, context)
         if fingerprint != manifest["model_fingerprint"]:
             log.warning(
                 f"{home.model_path} is not the model that this run trained, so nothing is known "
@@ -81,28 +83,38 @@ def build_index(
     return _summary(home, entries)
 
 
+def _with_fitted_text(run: Run, text: Corpus | None, context: int) -> list[Part]:
+    """A converted model's training text is unknown. What its bank was fitted on is evidence."""
+    [fitted] = run.fitted()
+    part = Part(fitted.rows, fitted.positions(), trained=False)
+    if text is None and part.positions.size < fitted.corpus.train_tokens:
+        log.info(
+            f"This is the text that the bank was fitted on. For all: --add {fitted.corpus.path}"
+        )
+    return [part, *plan_parts([], text, context, [part], with_training=False)]
+
+
 class _Builder:
     def __init__(self, run: Run, lm: LanguageModel, batch_rows: int | None) -> None:
         self._run, self._lm = run, lm
         self._ranks = Ranks(lm.model.device)
-        tokens = _BATCH_TOKENS.get(lm.model.device.type, _ACCELERATOR_BATCH_TOKENS)
-        self._batch_rows = batch_rows or max(1, tokens // lm.context)
+        self._batch_rows = batch_rows
 
     def replace(self, parts: list[Part]) -> list[dict[str, Any]]:
-        self._announce(parts)
+        self._announce(parts, CODE_BYTES + 8)
         with replacing(self._run.index_path) as folder:
             folder.mkdir()
             whitening = self._train_codes(folder, parts)
             return self._write_segments(folder, whitening, parts, [])
 
     def extend(self, index: Index, parts: list[Part]) -> list[dict[str, Any]]:
-        self._announce(parts)
+        self._announce(parts, entry_bytes(self._run.index_path / TEMPLATE))
         entries = index.manifest["segments"]
         return self._write_segments(self._run.index_path, index.whitening, parts, entries)
 
-    def _announce(self, parts: list[Part]) -> None:
+    def _announce(self, parts: list[Part], bytes_per_token: int) -> None:
         tokens = sum(part.positions.size for part in parts)
-        size = tokens * (CODE_BYTES + 8)
+        size = tokens * bytes_per_token
         # The shards and the merged file stand side by side for a moment.
         if 2 * size > (free := shutil.disk_usage(self._run.path).free):
             raise PrismError(
@@ -119,9 +131,8 @@ class _Builder:
         numbers = np.flatnonzero(part.positions.touches(*rows.bounds(np.arange(len(rows)))))
         count = min(len(numbers), math.ceil(share * len(numbers)))
         numbers = numbers[np.arange(count) * len(numbers) // count]
-        for states in pass_over(
-            self._lm.model.states, rows, numbers, self._batch_rows, self._ranks
-        ):
+        batch_rows = self._batch_rows or rows_at_once(rows, self._ranks.device)
+        for states in pass_over(self._lm.model.states, rows, numbers, batch_rows, self._ranks):
             yield states.where(part.positions.contains(states.positions_T))
 
     @torch.no_grad()

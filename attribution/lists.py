@@ -4,6 +4,9 @@ The head chooses the lists, never FAISS's own coarse search. Every list is sorte
 FAISS relies on to find one token's entries and never checks: unsorted, it returns other tokens'.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,10 @@ import torch  # noqa: F401
 from attribution import entry_ids
 from prism.errors import PrismError
 from prism.storage import damaged
+from prism.terminal import output_sent_to
 
 CODE_BYTES = 32
-# Product quantization needs this many vectors to train well; fewer get a byte a dimension.
+# Below this many entries size hardly matters, so they are kept in half precision.
 FEWEST_FOR_PRODUCT_CODES = 200_000
 _INDEX_FILE = "lists.faiss"
 _DATA_FILE = "lists.ivfdata"
@@ -27,6 +31,17 @@ def _faiss() -> Any:
     import faiss
 
     return faiss
+
+
+def entry_bytes(template: Path) -> int:
+    return _read(template).code_size + 8
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """FAISS announces what it does with files on disk, and cannot be asked not to."""
+    with Path(os.devnull).open("w") as nowhere, output_sent_to(nowhere.fileno()):
+        yield
 
 
 def train_template(path: Path, centroids: np.ndarray, vectors: np.ndarray, entries: int) -> None:
@@ -42,11 +57,8 @@ def train_template(path: Path, centroids: np.ndarray, vectors: np.ndarray, entri
         index.pq.cp.niter = 10
         index.pq.cp.min_points_per_centroid = 1
     else:
-        kind = faiss.ScalarQuantizer.QT_8bit
+        kind = faiss.ScalarQuantizer.QT_fp16
         index = faiss.IndexIVFScalarQuantizer(coarse, width, size, kind, metric, False)
-        # Ranges that are symmetric and a little wide, since later text must fit them too.
-        reach = np.maximum(1.25 * np.abs(vectors).max(0), 2 / np.sqrt(width))
-        vectors = np.stack([reach, -reach]).astype(np.float32)
     index.train(vectors)
     _write(index, path)
 
@@ -58,7 +70,8 @@ def _write(index: Any, path: Path) -> None:
 
 def _read(path: Path, flags: int = 0) -> Any:
     try:
-        return _faiss().read_index(str(path), flags)
+        with _hushed():
+            return _faiss().read_index(str(path), flags)
     except RuntimeError as error:
         raise damaged(path, str(error).rpartition("failed: ")[2].strip()[:120]) from None
 
@@ -107,7 +120,8 @@ class ListWriter:
         merged = faiss.OnDiskInvertedLists(
             index.nlist, index.code_size, str(self._folder / _DATA_FILE)
         )
-        index.ntotal = merged.merge_from_multiple(sources.data(), sources.size())
+        with _hushed():
+            index.ntotal = merged.merge_from_multiple(sources.data(), sources.size())
         index.replace_invlists(merged)
         for number in range(index.nlist):
             ids, codes = _list_arrays(index, number)
@@ -162,6 +176,7 @@ class Lists:
         return positions, products[found]
 
     def ids(self, number: int) -> np.ndarray:
+        """A view of the mapped file, which lasts only as long as this object."""
         return _list_arrays(self._index, number)[0]
 
     def decoded(self, number: int, most: int) -> tuple[np.ndarray, np.ndarray]:

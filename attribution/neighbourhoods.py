@@ -9,10 +9,9 @@ from torch import Tensor
 from attribution.index import Index, Segment
 from prism.language_model import LanguageModel
 from prism.ranks import Ranks
-from prism.states import states_at
+from prism.states import rows_at_once, states_at
 
 MOST_DECODED = 20_000
-_ROW_TOKENS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def nearest_contexts(
     wanted = np.concatenate([np.empty(0, np.int64), *shortlists])
     if len(wanted) == 0:
         return [Neighbours(wanted, np.empty(0))] * len(prototypes)
-    batch_rows = max(1, _ROW_TOKENS_AT_ONCE // lm.context)
+    batch_rows = rows_at_once(segment.part.rows, lm.model.device)
     exact = states_at(
         lm.model.states, segment.part.rows, wanted, batch_rows, Ranks(lm.model.device)
     )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.sparse import chosen_dots, chunks, weighted_sum
+from prism.sparse import chosen_dots, chunks, largest, weighted_sum
 
 
 @dataclass(frozen=True)
@@ -43,24 +43,42 @@ def paper_weights(cosines_Tn: Tensor, temperature: Tensor) -> Tensor:
     return F.relu(temperature * cosines_Tn[:, :-1])
 
 
+def best_scale(placed_TD: Tensor, mixed_TD: Tensor) -> Tensor:
+    """The multiple of a mixture that lies nearest to the state."""
+    return F.relu((placed_TD * mixed_TD).sum(-1, True)) / (mixed_TD.square().sum(-1, True) + 1e-12)
+
+
 @dataclass(frozen=True)
 class Bank:
     """`z = centre + sum(weights * prototypes) + residual`.
 
-    A temperature selects the paper's weights; without one they are margin weights.
+    A temperature selects the paper's weights; without one they are margin weights. A polished
+    bank has a metric: cosines are taken after multiplying by it, and the weights are scaled to
+    fit the state's length there.
     """
 
     prototypes_KD: Tensor
     centre_D: Tensor
     active: int
     temperature: Tensor | None = None
+    metric_DD: Tensor | None = None
+
+    @cached_property
+    def placed_KD(self) -> Tensor:
+        return self._in_metric(self.prototypes_KD)
 
     @cached_property
     def keys_KD(self) -> Tensor:
-        return F.normalize(self.prototypes_KD, dim=-1)
+        return F.normalize(self.placed_KD, dim=-1)
+
+    def place(self, states_TD: Tensor) -> Tensor:
+        return self._in_metric(states_TD - self.centre_D)
 
     def directions(self, states_TD: Tensor) -> Tensor:
-        return F.normalize(states_TD - self.centre_D, dim=-1)
+        return F.normalize(self.place(states_TD), dim=-1)
+
+    def _in_metric(self, vectors: Tensor) -> Tensor:
+        return vectors if self.metric_DD is None else (vectors @ self.metric_DD).to(vectors.dtype)
 
     def choose(
         self,
@@ -80,25 +98,31 @@ class Bank:
         token_K = torch.zeros(size, dtype=torch.long, device=device)
         for part in chunks(len(directions_TD), size, device, least=256):
             cosines = directions_TD[part] @ keys_DK
-            ids_Tn[part] = cosines.topk(self.active + 1, sorted=False).indices
+            ids_Tn[part] = largest(cosines, self.active + 1)
             if counted_T is not None:
                 best, token = cosines.masked_fill_(~counted_T[part, None], -torch.inf).max(0)
                 token_K = torch.where(best > best_K, token + part.start, token_K)
                 best_K = torch.maximum(best_K, best)
         return Choice(ids_Tn, best_K, token_K)
 
-    def weigh(self, directions_TD: Tensor, ids_Tn: Tensor) -> Mixture:
+    def weigh(self, placed_TD: Tensor, ids_Tn: Tensor) -> Mixture:
         """Recompute the chosen cosines in full precision and with gradient, and weigh them."""
-        cosines_Tn, order = chosen_dots(directions_TD, self.keys_KD, ids_Tn).sort(descending=True)
+        lengths_T = placed_TD.norm(dim=-1, keepdim=True).clamp(min=1e-12)
+        cosines_Tn = chosen_dots(placed_TD, self.keys_KD, ids_Tn) / lengths_T
+        cosines_Tn, order = cosines_Tn.sort(descending=True)
+        ids_Tk = ids_Tn.gather(1, order)[:, :-1]
         if self.temperature is None:
             weights_Tk = margin_weights(cosines_Tn)
         else:
             weights_Tk = paper_weights(cosines_Tn, self.temperature)
-        return Mixture(ids_Tn.gather(1, order)[:, :-1], weights_Tk, cosines_Tn[:, :-1])
+        if self.metric_DD is not None:
+            mixed_TD = weighted_sum(weights_Tk, self.placed_KD, ids_Tk)
+            weights_Tk = weights_Tk * best_scale(placed_TD, mixed_TD)
+        return Mixture(ids_Tk, weights_Tk, cosines_Tn[:, :-1])
 
     def mixture(self, states_TD: Tensor) -> Mixture:
-        directions_TD = self.directions(states_TD)
-        return self.weigh(directions_TD, self.choose(directions_TD).ids_Tn)
+        placed_TD = self.place(states_TD)
+        return self.weigh(placed_TD, self.choose(placed_TD).ids_Tn)
 
     def reconstruct(self, mixture: Mixture) -> Tensor:
         """The state without its residual."""

@@ -6,15 +6,15 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from prism import limits
 from prism.errors import PrismError
-from prism.terminal import printable, show_messages
+from prism.terminal import output_sent_to, printable, show_messages
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -93,7 +93,8 @@ def run_command(
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         arguments = parser.parse_args(argv)
-        with _stray_output_to_stderr():
+        # DeepSpeed and compiled libraries write to standard output, which belongs to the result.
+        with output_sent_to(2), redirect_stdout(sys.stderr):
             report = work(arguments)
         if leads:
             _print(report, arguments.json)
@@ -135,18 +136,3 @@ def _forget_script_folder(work: Callable[..., Report]) -> None:
     """A script run by path has its siblings first on sys.path, where they shadow real packages."""
     folder = Path(work.__code__.co_filename).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]
-
-
-@contextmanager
-def _stray_output_to_stderr() -> Iterator[None]:
-    """DeepSpeed and compiled libraries write to standard output, which belongs to the result."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

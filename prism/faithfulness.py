@@ -5,62 +5,61 @@ left. Two references give the figures a scale: the mean state alone, and a bank 
 at random.
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from prism.bank import Bank
 from prism.ranks import Ranks
 from prism.sparse import chunks
-from prism.states import States, log_probabilities
+from prism.states import States
 
 _KEYS = (
     "loss",
     *("prototype_loss", "prototype_kl", "top1_agreement"),
     *("baseline_loss", "baseline_kl", "baseline_top1_agreement"),
     *("random_bank_loss", "random_bank_kl", "random_bank_top1_agreement"),
-    "r2",
 )
 
 
-@torch.no_grad()
-def measure_loss(parts: Iterable[States], output_VD: Tensor, ranks: Ranks) -> dict[str, float]:
-    totals = torch.zeros(2, dtype=torch.float64, device=ranks.device)
-    for part in parts:
-        totals[0] -= log_probabilities(part.states_TD, output_VD, part.targets_T).sum()
-        totals[1] += len(part.targets_T)
-    loss, tokens = ranks.sum(totals).tolist()
-    return {"loss": loss / tokens, "evaluated_tokens": int(tokens)}
+class Faithfulness:
+    """`banks` is the model's and a random one, whose centre is the baseline; None if dense."""
 
+    def __init__(self, output_VD: Tensor, banks: tuple[Bank, Bank] | None, ranks: Ranks) -> None:
+        self._output_VD, self._banks, self._ranks = output_VD, banks, ranks
+        self._keys = _KEYS if banks else _KEYS[:1]
+        self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=ranks.device)
 
-@torch.no_grad()
-def measure_faithfulness(
-    parts: Iterable[States], output_VD: Tensor, bank: Bank, random_bank: Bank, ranks: Ranks
-) -> dict[str, float]:
-    """Means over all ranks' tokens. The baseline is the random bank's centre, the mean state."""
-    totals = torch.zeros(len(_KEYS) + 1, dtype=torch.float64, device=ranks.device)
-    best_cosine_K = torch.full((len(bank.prototypes_KD),), -1.0, device=ranks.device)
-    for part in parts:
-        for chunk in chunks(len(part.targets_T), len(output_VD), ranks.device, least=256):
+    @torch.no_grad()
+    def add(self, part: States) -> Tensor:
+        """Count these tokens, and return the full model's loss on each."""
+        losses_T = part.states_TD.new_empty(len(part.targets_T))
+        for chunk in chunks(len(losses_T), len(self._output_VD), losses_T.device, least=256):
             states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
-            full_TV = (states_TD @ output_VD.T).log_softmax(-1)
-            sums = [-full_TV.gather(1, targets_T[:, None]).sum()]
-            for reduced in (
-                bank.reconstruct(bank.mixture(states_TD)),
-                random_bank.centre_D[None],
-                random_bank.reconstruct(random_bank.mixture(states_TD)),
-            ):
-                sums += _compare(full_TV, (reduced @ output_VD.T).log_softmax(-1), targets_T)
-            cosines_TK = bank.cosines(states_TD)
-            best_cosine_K = torch.maximum(best_cosine_K, cosines_TK.amax(0))
-            totals[:-1] += torch.stack([*sums, cosines_TK.amax(1).sum()])
-            totals[-1] += len(targets_T)
-    *totalled, tokens = ranks.sum(totals).tolist()
-    return {key: total / tokens for key, total in zip(_KEYS, totalled, strict=True)} | {
-        "r1": ranks.max(best_cosine_K).mean().item(),
-        "evaluated_tokens": int(tokens),
-    }
+            full_TV = self._predict(states_TD)
+            losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
+            sums = [losses_T[chunk].sum()]
+            for reduced_TD in self._reduced(states_TD):
+                sums += _compare(full_TV, self._predict(reduced_TD), targets_T)
+            self._totals[:-1] += torch.stack(sums)
+        self._totals[-1] += len(losses_T)
+        return losses_T
+
+    def summary(self) -> dict[str, float]:
+        """Means over all ranks' tokens."""
+        *totals, tokens = self._ranks.sum(self._totals).tolist()
+        means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
+        if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:
+            means["gap_closed"] = (means["baseline_loss"] - means["prototype_loss"]) / gap
+        return means | {"evaluated_tokens": int(tokens)}
+
+    def _predict(self, states_TD: Tensor) -> Tensor:
+        return (states_TD @ self._output_VD.T).log_softmax(-1)
+
+    def _reduced(self, states_TD: Tensor) -> list[Tensor]:
+        if self._banks is None:
+            return []
+        ours, random = (bank.reconstruct(bank.mixture(states_TD)) for bank in self._banks)
+        return [ours, self._banks[1].centre_D[None], random]
 
 
 def _compare(full_TV: Tensor, reduced_TV: Tensor, targets_T: Tensor) -> list[Tensor]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.bank import Bank
@@ -41,14 +42,16 @@ def diversity(keys_KD: Tensor) -> Tensor:
 
 class PrototypeHead(nn.Module):
     mean: Tensor
+    metric: Tensor | None
     idle_tokens: Tensor
 
-    def __init__(self, width: int, prototypes: int, active: int, form: str) -> None:
+    def __init__(self, width: int, prototypes: int, active: int, form: str, polished: bool) -> None:
         super().__init__()
         self.active = active
         self.prototypes = nn.Parameter(torch.empty(prototypes, width))
         self.log_temperature = nn.Parameter(torch.empty(1)) if form == "paper" else None
         self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("metric", torch.eye(width) if polished else None)
         self.register_buffer("idle_tokens", torch.zeros(prototypes, dtype=torch.long))
 
     @property
@@ -64,7 +67,8 @@ class PrototypeHead(nn.Module):
         exact = torch.promote_types(prototypes_KD.dtype, torch.float32)
         prototypes_KD, mean_D = prototypes_KD.to(exact), self.mean.to(exact)
         if log_temperature is None:
-            return Bank(prototypes_KD, mean_D, self.active)
+            metric_DD = None if self.metric is None else self.metric.to(exact)
+            return Bank(prototypes_KD, mean_D, self.active, metric_DD=metric_DD)
         temperature = log_temperature.to(exact).exp()
         return Bank(prototypes_KD, torch.zeros_like(mean_D), self.active, temperature)
 
@@ -76,9 +80,10 @@ class PrototypeHead(nn.Module):
         with torch.autocast(states_TD.device.type, enabled=False):
             bank = self.bank()
             states_TD = states_TD.to(bank.prototypes_KD.dtype)
-            directions_TD = bank.directions(states_TD)
+            placed_TD = bank.place(states_TD)
+            directions_TD = F.normalize(placed_TD.detach(), dim=-1)
             choice = bank.choose(directions_TD, counted_T, choosing_dtype)
-            mixture = bank.weigh(directions_TD, choice.ids_Tn)
+            mixture = bank.weigh(placed_TD, choice.ids_Tn)
             tally.add(states_TD, directions_TD, counted_T, choice, mixture)
 
             residual_T = residual_share(states_TD, bank.reconstruct(mixture), bank.centre_D)
@@ -92,8 +97,9 @@ class PrototypeHead(nn.Module):
         return r1, r2, residual, spread
 
     @torch.no_grad()
-    def close_step(self, tally: Tally, step: int) -> None:
+    def close_step(self, tally: Tally) -> None:
         """Once a step, from all ranks: follow the mean state, and note idle prototypes."""
         batch_mean_D = tally.ranks.sum(tally.state_sum_D) / tally.tokens
-        self.mean.lerp_(batch_mean_D.to(self.mean.dtype), max(_MEAN_UPDATE_RATE, 1 / step))
+        rate = torch.where(self.mean.any(), _MEAN_UPDATE_RATE, 1.0).to(self.mean.dtype)
+        self.mean.lerp_(batch_mean_D.to(self.mean.dtype), rate)
         self.idle_tokens.add_(tally.tokens).mul_(tally.ranks.sum(tally.uses_K) == 0)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -145,14 +146,14 @@ class LanguageModel:
         sampling = (
             {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         )
-        end = self.vocabulary.separator
+        ends = self.vocabulary.ends
         outputs = self.model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=length,
-            eos_token_id=end,
-            pad_token_id=end,
+            eos_token_id=ends,
+            pad_token_id=ends[0],
             **sampling,
         )
         new = outputs[:, inputs.shape[1] :].tolist()
-        return [tokens[: tokens.index(end)] if end in tokens else tokens for tokens in new]
+        return [list(takewhile(lambda token: token not in ends, tokens)) for tokens in new]

@@ -4,6 +4,7 @@ Config and model share this file because importing transformers imports it (see 
 and a second file that it depended on could then be caught half-loaded.
 """
 
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
@@ -19,9 +20,12 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from prism.bank import Bank
 from prism.head import FORMS, PrototypeHead
 from prism.output_layer import OutputLayer
 from prism.storage import FORMAT_VERSIONS, check_version
+
+_OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 
 
 class PrismConfig(PreTrainedConfig):
@@ -37,6 +41,7 @@ class PrismConfig(PreTrainedConfig):
         prototypes: int = 1024,
         active: int = 16,
         form: str = "margin",
+        polished: bool = False,
         format_version: int = FORMAT_VERSIONS["model"],
         **kwargs: Any,
     ) -> None:
@@ -47,10 +52,11 @@ class PrismConfig(PreTrainedConfig):
             raise ValueError(f"active must be from 1 to {prototypes - 1}, not {active}")
         if not isinstance(text_config, PreTrainedConfig):
             text_config = AutoConfig.for_model(**(text_config or {"model_type": "llama"}))
-        self.text_config = text_config
+        self.text_config: Any = text_config
         self.prototypes = prototypes
         self.active = active
         self.form = form
+        self.polished = polished
         self.format_version = format_version
         for name in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
             kwargs.setdefault(name, getattr(text_config, name, None))
@@ -87,7 +93,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         self.head: PrototypeHead | None = None
         if config.prototypes:
             self.head = PrototypeHead(
-                config.hidden_size, config.prototypes, config.active, config.form
+                config.hidden_size, config.prototypes, config.active, config.form, config.polished
             )
         embedding = self.backbone.get_input_embeddings()
         name = next(name for name, module in self.named_modules() if module is embedding)
@@ -105,6 +111,19 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         else:
             super()._init_weights(module)
 
+    def set_bank(self, bank: Bank) -> None:
+        """Give the model a polished bank, in place of any that it has."""
+        config = self.config
+        config.prototypes, config.active = len(bank.prototypes_KD), bank.active
+        config.form, config.polished = "margin", True
+        self.head = PrototypeHead(
+            config.hidden_size, config.prototypes, bank.active, "margin", True
+        )
+        self.head.to(self.device).load_state_dict(
+            {"prototypes": bank.prototypes_KD, "mean": bank.centre_D, "metric": bank.metric_DD},
+            strict=False,
+        )
+
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
 
@@ -120,14 +139,17 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        *,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """As any causal model's. `loss` is the cross-entropy alone."""
+        """As any causal model's. `loss` is the cross-entropy alone.
+
+        The KV cache passes through by keyword, under the name that this transformers gives it.
+        """
         kwargs.pop("return_dict", None)
         given = input_ids if input_ids is not None else inputs_embeds
         mask = attention_mask if attention_mask is not None and attention_mask.dim() == 2 else None
@@ -138,7 +160,6 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            past_key_values=past_key_values,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             **kwargs,
@@ -148,13 +169,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
-            loss=loss,
-            logits=logits,
-            past_key_values=outputs.past_key_values,
-            hidden_states=outputs.hidden_states,
-            attentions=outputs.attentions,
-        )
+        passed_on = {name: outputs[name] for name in outputs.keys() & _OUTPUT_FIELDS}
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
 
     def fingerprint(self) -> str:
         """Names these exact weights, backbone and head alike, however they are split in files."""

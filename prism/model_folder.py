@@ -1,5 +1,6 @@
 """Saving and loading `model/`: safetensors and JSON, from which no code is ever run."""
 
+import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers.utils import logging as transformers_logging
 
-from prism.errors import PrismError
+from prism.errors import PrismError, first_line
 from prism.model import PrismConfig, PrismForCausalLM
 from prism.storage import check_version, damaged
 
@@ -29,6 +31,20 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
+
+
+def save_model(model: PrismForCausalLM, folder: Path) -> None:
+    """What `save_pretrained` writes. That would import DeepSpeed, only to see if it is in use."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    if model.lm_head.weight is model.get_input_embeddings().weight:
+        del tensors["lm_head.weight"]
+    model.config.architectures = [type(model).__name__]
+    model.config.dtype = model.dtype
+    model.config.save_pretrained(folder)
+    try:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.EIO, first_line(error), str(folder)) from None
 
 
 def read_config(folder: Path) -> PrismConfig:

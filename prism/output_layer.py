@@ -38,9 +38,12 @@ class _CrossEntropy(torch.autograd.Function):
                 states = states_TD[part].to(dtype)
                 targets = targets_T[part, None].clamp(min=0)
                 counted = (targets_T[part, None] != NO_TARGET).to(exact)
-                log_probabilities = (states @ cast_VD.T).log_softmax(-1, dtype=exact)
-                total -= (log_probabilities.gather(1, targets) * counted).sum()
-                errors = log_probabilities.exp_().scatter_add_(1, targets, -counted).to(dtype)
+                logits = (states @ cast_VD.T).to(exact)
+                probabilities = logits.softmax(-1)
+                # The likeliest token gives the normaliser, with no second pass of exponentials.
+                log_normaliser = logits.amax(-1, True) - probabilities.amax(-1, True).log()
+                total += ((log_normaliser - logits.gather(1, targets)) * counted).sum()
+                errors = probabilities.scatter_add_(1, targets, -counted).to(dtype)
                 grad_TD[part] = (errors @ cast_VD) * counted
                 states = states * counted.to(dtype)
                 if dtype == exact:

@@ -29,15 +29,22 @@ def loss(
     mu: Tensor,
     k: int,
     tau: Tensor | None,
+    M: Tensor | None,
     weights: LossWeights,
 ) -> Tensor:
-    """For states `z` with next tokens `y`, output matrix `W`, bank `P` and centre `mu`."""
-    c = cosine(z - mu, P)
+    """For states `z` with next tokens `y`, output matrix `W`, bank `P` and centre `mu`.
+
+    `M` is a polished bank's metric.
+    """
+    x, Q = (z - mu, P) if M is None else ((z - mu) @ M, P @ M)
+    c = cosine(x, Q)
     a = mixture_weights(c, k, tau)
+    if M is not None:
+        a = a * F.relu((x * (a @ Q)).sum(-1, True)) / (a @ Q).square().sum(-1, True)
     r = z - mu - a @ P
     logits = (mu + a @ P + r) @ W.T
 
-    r1 = cosine((z - mu).detach(), P).amax(0).mean()
+    r1 = cosine(x.detach(), Q).amax(0).mean()
     r2 = c.amax(1).mean()
     residual = (r.square().sum(-1) / (z - mu).detach().square().sum(-1)).mean()
     total = (
@@ -45,5 +52,5 @@ def loss(
     )
     if weights.diversity:
         different = ~torch.eye(len(P), dtype=torch.bool, device=P.device)
-        total = total + weights.diversity * cosine(P, P)[different].square().mean()
+        total = total + weights.diversity * cosine(Q, Q)[different].square().mean()
     return total

@@ -45,6 +45,7 @@ class Run:
         self.checkpoints_path = self.path / "checkpoints"
         # Where raw text that is given to the index is kept, once tokenized.
         self.evidence_path = self.path / "evidence"
+        self.fitted_path = self.path / "trained" / "fitted.npy"
         self.metrics_path = self.path / "metrics.jsonl"
         self.manifest_path = self.path / MANIFEST
         self._corpora: dict[str, Corpus] = {}
@@ -61,7 +62,7 @@ class Run:
         manifest = self.manifest()
         if "result" not in manifest:
             raise PrismError(
-                f"{self.path} has not finished training. Its prism train command resumes it."
+                f"{self.path} has not finished training. The command that began it resumes it."
             )
         return manifest
 
@@ -70,17 +71,23 @@ class Run:
 
     def exposures(self) -> list[Exposure]:
         """What the model trained on: its oldest ancestor's text first, this run's own last."""
-        exposures = []
-        for number, entry in enumerate(self.finished_manifest()["trained"]):
-            rows = Rows(self.follow(entry["corpus"]), entry["spans"], entry["context"])
-            try:
-                times = np.load(self.times_path(number), mmap_mode="r")
-            except (OSError, ValueError, EOFError) as error:
-                raise damaged(self.times_path(number), error) from None
-            if times.shape != (len(rows),):
-                raise damaged(self.times_path(number), "it does not fit the corpus")
-            exposures.append(Exposure(entry["run"], rows, times))
-        return exposures
+        entries = enumerate(self.finished_manifest()["trained"])
+        return [self._exposure(entry, self.times_path(number)) for number, entry in entries]
+
+    def fitted(self) -> list[Exposure]:
+        """For a converted run, the text that its bank was fitted on and its backbone only read."""
+        entry = self.finished_manifest().get("fitted")
+        return [self._exposure(entry, self.fitted_path)] if entry else []
+
+    def _exposure(self, entry: dict[str, Any], path: Path) -> Exposure:
+        rows = Rows(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+        try:
+            times = np.load(path, mmap_mode="r")
+        except (OSError, ValueError, EOFError) as error:
+            raise damaged(path, error) from None
+        if times.shape != (len(rows),):
+            raise damaged(path, "it does not fit the corpus")
+        return Exposure(entry["run"], rows, times)
 
     def pointer_to(self, corpus: Corpus) -> dict[str, Any]:
         """A corpus inside the run moves with it. A shared one is sought by either of two paths."""

@@ -12,6 +12,7 @@ from torch import Tensor
 # Elements in a temporary: small enough to stay in a CPU's cache, large enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 19}
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
+_GROUP = 8
 
 
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:
@@ -24,6 +25,17 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The precision for large matrix products: autocast's if it is on, or the tensor's own."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def largest(values_TK: Tensor, count: int) -> Tensor:
+    """`topk(count).indices`, unsorted. They lie in the `count` groups with the largest maxima."""
+    groups, left_over = divmod(values_TK.shape[1], _GROUP)
+    if left_over or groups < 4 * count:
+        return values_TK.topk(count, sorted=False).indices
+    best_groups = largest(values_TK.unflatten(1, (_GROUP, groups)).amax(1), count)
+    members = groups * torch.arange(_GROUP, device=values_TK.device)
+    candidates = (best_groups[..., None] + members).flatten(1)
+    return candidates.gather(1, values_TK.gather(1, candidates).topk(count, sorted=False).indices)
 
 
 def chosen_dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:

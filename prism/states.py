@@ -27,6 +27,15 @@ class States:
         return States(self.states_TD[kept], self.targets_T[kept], self.positions_T[kept_T])
 
 
+def batch_tokens(device: torch.device) -> int:
+    """How many tokens to read at once when there is no gradient."""
+    return 4096 if device.type == "cpu" else 32_768
+
+
+def rows_at_once(rows: Rows, device: torch.device) -> int:
+    return max(1, batch_tokens(device) // rows.context)
+
+
 def micro_batches(row_numbers: np.ndarray, most_rows: int, ranks: Ranks) -> np.ndarray:
     """This rank's micro-batches, padded with `NO_ROW` so that all ranks make the same calls."""
     per_rank = -(-len(row_numbers) // ranks.count)

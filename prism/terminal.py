@@ -1,6 +1,8 @@
 """Messages and progress on standard error, and making users' text safe to print."""
 
+import ctypes
 import logging
+import os
 import re
 import sys
 import time
@@ -50,6 +52,26 @@ def show_messages(level: int) -> None:
     log.handlers = [_StandardError()]
     log.setLevel(level)
     log.propagate = False
+
+
+@contextmanager
+def output_sent_to(descriptor: int) -> Iterator[None]:
+    """Divert standard output, with what compiled code prints and holds back in its own buffer."""
+
+    def flush() -> None:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+
+    flush()
+    saved = os.dup(1)
+    os.dup2(descriptor, 1)
+    try:
+        yield
+    finally:
+        flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -22,24 +23,31 @@ def _byte_of_character() -> dict[str, int]:
 
 
 class Tokenizer:
-    """`separator` ends every document, and so also stands before every prompt."""
+    """`separator` ends every document, and so also stands before every prompt.
 
-    def __init__(self, definition: str, separator_text: str) -> None:
+    Where a pretrained model expects a start token, that is the separator, and `end_text` is the
+    other token with which it ends a document.
+    """
+
+    def __init__(self, definition: str, separator_text: str, end_text: str | None = None) -> None:
         self._definition = definition
         self.separator_text = separator_text
-        self.backend = tokenizers.Tokenizer.from_str(definition)
+        self._end_text = end_text or separator_text
+        self.backend: Any = tokenizers.Tokenizer.from_str(definition)
         self.backend.no_truncation()
         self.backend.no_padding()
         # A document that mentions "<|endoftext|>" has not ended.
         self.backend.encode_special_tokens = True
         self.separator: int = self.backend.token_to_id(separator_text)
+        self.ends: list[int] = sorted({self.separator, self.backend.token_to_id(self._end_text)})
         self.fingerprint = xxhash.xxh3_128_hexdigest((separator_text + definition).encode())
 
     @classmethod
     def open(cls, folder: Path) -> "Tokenizer":
         try:
             settings = json.loads((folder / "tokenizer_config.json").read_bytes())
-            return cls((folder / "tokenizer.json").read_bytes().decode(), settings["eos_token"])
+            definition = (folder / "tokenizer.json").read_bytes().decode()
+            return cls(definition, settings["bos_token"], settings["eos_token"])
         except Exception as error:  # tokenizers raises nothing more specific
             raise damaged(folder / "tokenizer.json", error) from None
 
@@ -47,7 +55,8 @@ class Tokenizer:
         """In the transformers format."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **dict.fromkeys(("bos_token", "eos_token", "pad_token"), self.separator_text),
+            "bos_token": self.separator_text,
+            **dict.fromkeys(("eos_token", "pad_token"), self._end_text),
             "padding_side": "left",
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
@@ -59,6 +68,11 @@ class Tokenizer:
     @cached_property
     def size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
+
+    @cached_property
+    def start(self) -> list[int]:
+        """What the tokenizer itself puts before a text: the separator, or nothing."""
+        return [self.separator] * (self.backend.encode("a").ids[:1] == [self.separator])
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids

@@ -7,12 +7,15 @@ COMMANDS = {
     "demo": "train a small model on Python's own documentation, and trace its output",
     "prepare": "turn text into a corpus",
     "train": "train a model, or resume or continue a run",
+    "convert": "give a pretrained model a bank of prototypes",
     "check": "check a machine or cluster before a long run",
     "index": "index a run's training text",
     "generate": "continue a prompt",
     "explain": "split each token's logit into prototypes, baseline and residual",
     "attribute": "trace a completion to the training text behind it",
     "prototypes": "list or search prototypes, or show one's card",
+    "evaluate": "measure loss, faithfulness and task accuracy, or compare two runs",
+    "harness": "run lm-eval's benchmarks",
 }
 
 

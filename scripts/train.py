@@ -32,7 +32,7 @@ def work(arguments: Namespace) -> Report:
     if arguments.dry_run:
         from training.planning import plan
 
-        planned = plan(config, data, arguments.gpus)
+        planned = plan(config, data, arguments.gpus, parent and Path(parent))
         return Report(planned, plan_view(planned))
     if not data or arguments.out is None:
         raise PrismError("training needs --data and --out. See: prism train --help")

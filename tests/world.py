@@ -20,6 +20,7 @@ SMALL = {
     "optimizer.batch_rows": 6,
     # Adam would otherwise hide a wrong gradient scale, and magnify rounding.
     "optimizer.epsilon": 1e-2,
+    "polish.tokens": 0,
     "hardware.precision": "fp32",
     "log.every_steps": 1,
     "log.evaluation_tokens": 200,
@@ -89,7 +90,7 @@ def build_facts_run(out):
     from training import train
 
     changes = {
-        "tokens": 110_000,
+        "tokens": 200_000,
         "data.vocabulary": 420,
         "data.holdout": 0.03,
         "model.width": 64,
@@ -98,6 +99,7 @@ def build_facts_run(out):
         "head.prototypes": 64,
         "optimizer.batch_rows": 8,
         "optimizer.epsilon": 1e-8,
+        "polish.tokens": 20_000,
         "log.every_steps": 50,
     }
     train(small_config(changes), [*stories(80), *fact_documents(), secret_document(0.03)], out)

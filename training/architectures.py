@@ -2,17 +2,25 @@
 
 from transformers import GPT2Config, LlamaConfig
 
+from prism.errors import PrismError
 from prism.model import PrismConfig
 from training.config import Config
 
 
 def model_config(config: Config, vocabulary: int, separator: int) -> PrismConfig:
     model = config.model
+    if model.architecture == "pretrained":
+        raise PrismError(
+            'model.architecture "pretrained" has no shape of its own. Give prism train the '
+            "converted run in place of this config, or as --parent."
+        )
     shared = {
         "vocab_size": vocabulary,
         "bos_token_id": separator,
         "eos_token_id": separator,
         "tie_word_embeddings": True,
+        # The usual 0.02 at GPT-2's widths, and more for a narrow model.
+        "initializer_range": (0.4 / model.width) ** 0.5,
     }
     if model.architecture == "gpt2":
         backbone = GPT2Config(

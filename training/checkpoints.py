@@ -121,7 +121,7 @@ def load_checkpoint(path: Path, engine: Engine) -> int:
     """Restore an engine that has taken a step, and so has moments to overwrite."""
     manifest = read_manifest(path / MANIFEST, "checkpoint")
     try:
-        file_of = {}
+        file_of: dict[str, safe_open] = {}
         for number in range(1, manifest["files"] + 1):
             file = safe_open(path / f"{number:05}.safetensors", "pt")
             file_of |= dict.fromkeys(file.keys(), file)

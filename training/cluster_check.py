@@ -41,6 +41,8 @@ _SETTINGS: dict[str, Any] = {
     # Adam ignores a gradient's scale and magnifies its rounding. A large epsilon undoes both.
     "optimizer.epsilon": 1e-2,
     "optimizer.learning_rate": 1e-2,
+    # Polishing runs on one rank, and would magnify the rounding that these checks allow.
+    "polish.tokens": 0,
     "hardware.precision": "fp32",
     "log.every_steps": 1,
     "log.evaluation_tokens": 200,

@@ -13,7 +13,7 @@ from training.settings import Count, Real, Settings, Whole, flattened, listed, v
 
 
 class ModelSettings(Settings):
-    architecture: Literal["llama", "gpt2"] = "llama"
+    architecture: Literal["llama", "gpt2", "pretrained"] = "llama"
     width: Count = 128
     layers: Count = 3
     heads: Count = 4
@@ -25,7 +25,7 @@ class ModelSettings(Settings):
     def _heads_divide_width(self) -> Self:
         # Rotary positions turn coordinates in pairs.
         multiple = self.heads * (2 if self.architecture == "llama" else 1)
-        if self.width % multiple:
+        if self.width % multiple and self.architecture != "pretrained":
             raise ValueError(f"with {self.heads} heads, width should be a multiple of {multiple}")
         return self
 
@@ -34,9 +34,9 @@ class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
     prototypes: Count = 1024
     active: Count = 16
-    r1_weight: Real = 0.25
-    r2_weight: Real = 0.25
-    residual_weight: Real = 0.5
+    r1_weight: Real = 0.02
+    r2_weight: Real = 0.02
+    residual_weight: Real = 0.05
     diversity_weight: Real = 0.0
     ramp_share: Real = Field(default=1.0, le=1)
     dead_after_tokens: Count = 200_000
@@ -62,6 +62,14 @@ class OptimizerSettings(Settings):
     beta2: Real = Field(default=0.95, lt=1)
     epsilon: Real = Field(default=1e-8, gt=0)
     clip: Real = 1.0
+
+
+class PolishSettings(Settings):
+    tokens: Whole = 1_000_000
+    passes: Count = 2
+    batch_tokens: Count = 1024
+    learning_rate: Real = Field(default=0.03, gt=0)
+    anchor_weight: Real = 0.5
 
 
 class HardwareSettings(Settings):
@@ -103,6 +111,7 @@ class Config(Settings):
     model: ModelSettings = ModelSettings()
     head: HeadSettings = HeadSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    polish: PolishSettings = PolishSettings()
     hardware: HardwareSettings = HardwareSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
@@ -120,12 +129,21 @@ def load_config(
     preset_or_path: str | os.PathLike[str], changes: Mapping[str, Any] | None = None
 ) -> Config:
     """Read a preset or a YAML file. `changes` maps dotted keys, like "model.width", to values."""
-    entries = read_entries(os.fspath(preset_or_path))
-    entries |= {key: Entry(value, f"setting {key}") for key, value in (changes or {}).items()}
+    name = os.fspath(preset_or_path)
+    return _validated(read_entries(name), changes or {}, name)
+
+
+def config_from(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> Config:
+    """From dotted keys of our own, with the user's laid over them."""
+    return _validated({}, {**settings, **changes}, "the settings")
+
+
+def _validated(entries: dict[str, Entry], changes: Mapping[str, Any], name: str) -> Config:
+    entries = entries | {key: Entry(value, f"setting {key}") for key, value in changes.items()}
 
     def place(key: str) -> str:
         related = (e.place for k, e in reversed(entries.items()) if f"{k}.".startswith(f"{key}."))
-        return next(related, os.fspath(preset_or_path))
+        return next(related, name)
 
     return validate(Config, nested(entries), place)
 

@@ -35,8 +35,8 @@ def lines_view(lines: list[str]) -> RenderableType:
     return Text("\n".join(map(printable, lines)))
 
 
-def faithfulness_table(measured: dict[str, Any]) -> Table:
-    result = table("held-out text", "loss", "KL to full", "top-1 agreement", numeric=(1, 2, 3))
+def faithfulness_table(measured: dict[str, Any], heading: str = "held-out text") -> Table:
+    result = table(heading, "loss", "KL to full", "top-1 agreement", numeric=(1, 2, 3))
     result.add_row("full model", f"{measured['loss']:.3f}")
     for label, keys in (
         ("prototypes, no residual", ("prototype_loss", "prototype_kl", "top1_agreement")),
@@ -53,6 +53,15 @@ def training_view(result: dict[str, Any], run: object) -> RenderableType:
         f"Trained {run} for {result['steps']:,} steps on {result['tokens']:,} tokens, at "
         f"{result['tokens_per_second']:,.0f} a second."
     )
+    return _result_view(heading, result)
+
+
+def conversion_view(result: dict[str, Any], run: object) -> RenderableType:
+    fitted = "{prototypes:,} prototypes fitted on {tokens:,} tokens".format_map(result)
+    return _result_view(f"Made {run}, with {fitted}.", result)
+
+
+def _result_view(heading: str, result: dict[str, Any]) -> RenderableType:
     if result["loss"] is None:
         return lines_view([heading, "No document was held out, so there is no held-out loss."])
     return Group(lines_view([heading]), indented(faithfulness_table(result)))

@@ -5,17 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prism.model import PrismForCausalLM
 from prism.objective import Objective
 from prism.ranks import Ranks, has_fast_bf16
 from prism.tally import Tally
 from training.config import Config
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_LONGEST_FOR_PLAIN_ATTENTION = 256
 
 
 def uses_bf16(config: Config, device: torch.device) -> bool:
     precision = config.hardware.precision
     return precision == "bf16" or (precision == "auto" and has_fast_bf16(device))
+
+
+def suit_attention_to_bf16(model: PrismForCausalLM, device: torch.device, context: int) -> None:
+    """On a CPU and short rows, the fused kernel's backward pass is several times the slower."""
+    if device.type == "cpu" and context <= _LONGEST_FOR_PLAIN_ATTENTION:
+        model.backbone.set_attn_implementation("eager")
 
 
 def make_optimizer(objective: Objective, config: Config) -> torch.optim.AdamW:
@@ -71,10 +79,10 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * scale
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+    def read(self, parameter: Tensor, moment: str | None = None) -> Tensor:
         return self.optimizer.state[parameter][moment] if moment else parameter.detach()
 
-    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+    def write(self, parameter: Tensor, value: Tensor, moment: str | None = None) -> None:
         self.read(parameter, moment).copy_(value)
 
     def set_steps_taken(self, steps: int) -> None:

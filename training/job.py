@@ -1,7 +1,6 @@
 """`train`: from a config and data to a finished run."""
 
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,16 +11,17 @@ from prism.errors import PrismError
 from prism.model import PrismForCausalLM
 from prism.ranks import Ranks
 from prism.run import Run
-from prism.storage import holds_files, locked
 from prism.terminal import log
+from prism.tokenizer import Tokenizer
 from training.architectures import model_config
-from training.checkpoints import diverged
 from training.config import Config, load_config
+from training.held_out import Predictor, measure_held_out
 from training.launch import start_ranks, stop_requests
 from training.lineage import check_same_shape, parent_model
 from training.loop import Trainer
-from training.metrics import check_trackers, read_metrics
-from training.run_folder import check_folder, finish_run, start_run
+from training.metrics import Metrics, check_trackers, read_metrics
+from training.polishing import polish, polished_rows
+from training.run_folder import check_folder, finish_run, held_folder, run_corpus, start_run
 from training.schedule import DataOrder
 
 _NOT_RESULTS = ("step", "learning_rate", "gradient_norm", "reseeded")
@@ -68,44 +68,54 @@ def train_on(
         else:
             model = parent_model(parent)
         passes = config.steps * config.optimizer.batch_rows / len(order.rows)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        parameters = model.num_parameters()
         log.info(f"The model has {parameters:,} parameters, and makes {passes:.3g} pass(es).")
 
         trainer = Trainer(model, config, order, ranks)
         stack.callback(trainer.engine.close)
+        opened: list[Metrics] = []
         with stop_requests() as is_requested:
             trainer.resume(run)
-            trainer.train(run, lambda step: is_requested() or should_stop(trainer))
+            ranks.leader(lambda: opened.append(Metrics(run, config, trainer.step)))
+            metrics = stack.enter_context(opened[0]) if opened else None
+            trainer.train(run, metrics, lambda: is_requested() or should_stop(trainer))
         plain = _plain_model(trainer)
+        return ranks.leader(lambda: _finish(run, trainer, plain, opened[0]))
 
-        def finish() -> dict[str, Any]:
-            last = read_metrics(run.metrics_path)[-1]
-            result = {"steps": config.steps, "loss": None, "parameters": parameters}
-            result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
-            if trainer.seconds:
-                result["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
-            if not all(tensor.isfinite().all() for tensor in plain.state_dict().values()):
-                raise diverged("a weight", config.steps)
-            finish_run(run, plain, order, config.steps * config.optimizer.batch_rows, result)
-            return result
 
-        return ranks.leader(finish)
+def _finish(
+    run: Run, trainer: Trainer, model: PrismForCausalLM, metrics: Metrics
+) -> dict[str, Any]:
+    config, order = trainer.config, trainer.order
+    last = read_metrics(run.metrics_path)[-1]
+    result = {"steps": config.steps, "loss": None, "parameters": model.num_parameters()}
+    result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
+    if trainer.seconds:
+        result["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
+    if rows := min(polished_rows(config), len(order.rows)):
+        polish(model.to(trainer.ranks.device), config, order, rows, run.path)
+        predictor = Predictor.of(model, order.rows)
+        measured = measure_held_out(predictor, order.rows, config.log.evaluation_tokens)
+        metrics.record(
+            {"step": config.steps, "tokens": last["tokens"], "polished": True} | measured
+        )
+        metrics.draw()
+        result |= measured
+    finish_run(run, model.cpu(), order, config.steps * config.optimizer.batch_rows, result)
+    return result
 
 
 def _open_folder(
     stack: ExitStack, run: Run, config: Config, data: Any, parent: Run | None
 ) -> dict[str, Any]:
-    if parent is not None:
+    if parent is None:
+        model_config(config, config.data.vocabulary, 0)
+    else:
         check_same_shape(parent, config)
     check_folder(run, config, parent)
-    is_new = not run.path.exists()
-    stack.enter_context(locked(run.path))
-    try:
-        return start_run(run, config, data, parent)
-    except PrismError:
-        if is_new and not holds_files(run.path):
-            shutil.rmtree(run.path)
-        raise
+    stack.enter_context(held_folder(run))
+    tokenizer = Tokenizer.open(parent.model_path) if parent else None
+    return start_run(run, config, run_corpus(run, config, data, tokenizer), parent)
 
 
 def _check_shared(run: Run) -> None:
@@ -124,4 +134,4 @@ def _plain_model(trainer: Trainer) -> PrismForCausalLM:
             plain.get_parameter(name).copy_(whole)
     for name, buffer in model.named_buffers():
         plain.get_buffer(name).copy_(buffer)
-    return plain
+    return plain.eval()

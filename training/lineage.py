@@ -8,7 +8,7 @@ from typing import Any
 from prism.corpus import is_corpus
 from prism.errors import PrismError
 from prism.model import PrismForCausalLM
-from prism.model_folder import load_model
+from prism.model_folder import load_model, read_config
 from prism.run import Run
 from prism.storage import replacing
 from training.config import Config
@@ -19,6 +19,10 @@ _SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
 
 def check_same_shape(parent: Run, config: Config) -> None:
     theirs = flattened(parent.finished_manifest()["config"])
+    if config.model.architecture == "pretrained":
+        # Its rows may have any length that the model can read.
+        longest = read_config(parent.model_path).max_position_embeddings
+        theirs["model.context"] = min(config.model.context, longest)
     for key, value in flattened(config.model_dump()).items():
         if key.startswith(_SHAPE_KEYS) and theirs.get(key, value) != value:
             raise PrismError(

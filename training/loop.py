@@ -8,23 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from prism.bank import Bank
 from prism.errors import Interrupted
-from prism.faithfulness import measure_faithfulness, measure_loss
 from prism.model import PrismForCausalLM
 from prism.objective import TERMS, Objective
 from prism.output_layer import NO_TARGET
 from prism.ranks import Ranks
-from prism.rows import Rows
 from prism.run import Run
-from prism.states import micro_batches, pass_over, spread_rows, states_at
+from prism.states import micro_batches
 from prism.tally import Tally
 from prism.terminal import log, progress
 from training.checkpoints import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
 from training.config import Config
-from training.engine import Engine, uses_bf16
+from training.engine import Engine, suit_attention_to_bf16, uses_bf16
+from training.held_out import Predictor, measure_held_out
 from training.metrics import Metrics
-from training.reseeding import drawn_positions, reseed
+from training.polishing import polished_rows
+from training.reseeding import reseed
 from training.schedule import DataOrder, learning_rate_scale, loss_weights, scramble
 from training.sharded import ShardedEngine
 
@@ -43,7 +42,11 @@ class Trainer:
         self.tokens_timed = 0
         hardware = config.hardware
         if hardware.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers is renaming this method.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        if uses_bf16(config, ranks.device):
+            suit_attention_to_bf16(model, ranks.device, config.model.context)
         if hardware.compile:
             _compile_blocks(model)
         objective = Objective(model, loss_weights(1, config.steps, config.head)).train()
@@ -73,29 +76,24 @@ class Trainer:
         self.tokens = int(times @ (ends - starts))
         log.info(f"Resuming after step {self.step:,}.")
 
-    def train(self, run: Run, should_stop: Callable[[int], bool]) -> None:
+    def train(self, run: Run, metrics: Metrics | None, should_stop: Callable[[], bool]) -> None:
+        """Only the first rank has `metrics`. The last step is saved too, if polishing follows."""
         config, ranks = self.config, self.ranks
-        kept: list[Metrics] = []
-        ranks.leader(lambda: kept.append(Metrics(run, config, self.step)))
-        try:
-            with progress("Training", config.steps, self.step) as report:
-                while self.step < config.steps:
-                    line = self.take_step()
-                    report(self.step, f"loss {line['train_loss']:.3f}")
-                    self._record(line, kept)
-                    asked = torch.tensor(int(should_stop(self.step)), device=ranks.device)
-                    stops = bool(ranks.max(asked))
-                    if stops or self.step % config.checkpoint.every_steps == 0:
-                        keep = config.checkpoint.keep
-                        save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
-                    if stops:
-                        raise Interrupted(
-                            f"stopped on request, with step {self.step} saved. "
-                            "The same command resumes."
-                        )
-        finally:
-            for metrics in kept:
-                metrics.close()
+        with progress("Training", config.steps, self.step) as report:
+            while self.step < config.steps:
+                line = self.take_step()
+                report(self.step, f"loss {line['train_loss']:.3f}")
+                self._record(line, metrics)
+                stops = bool(ranks.max(torch.tensor(int(should_stop()), device=ranks.device)))
+                is_due = self.step % config.checkpoint.every_steps == 0
+                if stops or is_due or (self.step == config.steps and polished_rows(config)):
+                    keep = config.checkpoint.keep
+                    save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
+                if stops:
+                    raise Interrupted(
+                        f"stopped on request, with step {self.step} saved. "
+                        "The same command resumes."
+                    )
 
     def take_step(self) -> dict[str, Any]:
         started = time.perf_counter()
@@ -111,7 +109,7 @@ class Trainer:
             if not math.isfinite(value) or (name == "gradient_norm" and value < 0):
                 raise diverged(name, self.step)
         if head is not None:
-            head.close_step(tally, self.step)
+            head.close_step(tally)
             dead_K = head.idle_tokens >= config.head.dead_after_tokens
             line |= {"dead_prototypes": int(dead_K.sum()), "reseeded": 0}
             every = config.head.reseed_every_steps
@@ -135,23 +133,16 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
-        """Loss and faithfulness on held-out documents; nothing if there are none."""
-        engine, head, rows = self.engine, self.model.head, self.order.rows
-        held_out = Rows(rows.corpus, [rows.corpus.heldout_span], rows.context)
-        if len(held_out) == 0:
-            return {}
-        chosen = spread_rows(held_out, self.config.log.evaluation_tokens)
-        parts = pass_over(engine.states, held_out, chosen, self._batch_rows, self.ranks)
-        output_VD = engine.read(self.model.lm_head.weight)
-        if head is None:
-            return measure_loss(parts, output_VD, self.ranks)
-        bank = head.bank(*map(engine.read, head.parameters()))
-        size = len(bank.prototypes_KD)
-        positions = drawn_positions(rows, spread_rows(rows, 8 * size), size, key=0)
-        positions = np.resize(positions, size)
-        drawn_KD = states_at(engine.states, rows, positions, self._batch_rows, self.ranks)
-        random_bank = Bank(drawn_KD - head.mean, head.mean, bank.active)
-        return measure_faithfulness(parts, output_VD, bank, random_bank, self.ranks)
+        engine, head = self.engine, self.model.head
+        predictor = Predictor(
+            states=engine.states,
+            output_VD=engine.read(self.model.lm_head.weight),
+            bank=head.bank(*map(engine.read, head.parameters())) if head else None,
+            mean_D=head.mean if head else None,
+            batch_rows=self._batch_rows,
+            ranks=self.ranks,
+        )
+        return measure_held_out(predictor, self.order.rows, self.config.log.evaluation_tokens)
 
     def _learn(self, row_numbers: np.ndarray, scale: float) -> tuple[Tally, list[float]]:
         device = self.ranks.device
@@ -170,20 +161,19 @@ class Trainer:
             terms += part
         return tally, self.ranks.sum(terms).tolist()
 
-    def _record(self, line: dict[str, Any], kept: list[Metrics]) -> None:
+    def _record(self, line: dict[str, Any], metrics: Metrics | None) -> None:
         settings = self.config.log
         evaluates = self.step % settings.evaluate_every_steps == 0 or self.step == self.config.steps
         if evaluates:
             line |= (measured := self.evaluate())
             if not all(map(math.isfinite, measured.values())):
                 raise diverged("the held-out loss", self.step)
-            if measured:
-                log.info(f"Step {self.step:,}: {_held_out_text(measured)}")
 
         def write() -> None:
-            kept[0].record(line)
+            assert metrics is not None
+            metrics.record(line)
             if evaluates:
-                kept[0].draw()
+                metrics.draw()
 
         if evaluates or line.get("reseeded") or self.step % settings.every_steps == 0:
             self.ranks.leader(write)
@@ -197,16 +187,6 @@ class Trainer:
 
     def _key(self, number: int) -> int:
         return int(scramble(np.array([number]), self.config.seed)[0])
-
-
-def _held_out_text(measured: dict[str, float]) -> str:
-    text = f"held-out loss {measured['loss']:.3f}"
-    if "prototype_loss" in measured:
-        text += (
-            f"; without the residual {measured['prototype_loss']:.3f}, "
-            f"top-1 agreement {measured['top1_agreement']:.2f}"
-        )
-    return text
 
 
 def _compile_blocks(model: PrismForCausalLM) -> None:

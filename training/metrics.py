@@ -3,12 +3,14 @@
 import json
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from prism.errors import PrismError
 from prism.run import Run
 from prism.storage import replacing
+from prism.terminal import log
 from training.config import Config
+from training.held_out import held_out_text
 from training.settings import flattened
 
 _PANELS = {
@@ -54,7 +56,8 @@ class Metrics:
 
     def __init__(self, run: Run, config: Config, resumed_step: int) -> None:
         self._path = run.metrics_path
-        kept = [line for line in read_metrics(self._path) if line["step"] <= resumed_step]
+        lines = read_metrics(self._path)
+        kept = [line for line in lines if line["step"] <= resumed_step and "polished" not in line]
         with replacing(self._path) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
         self._trackers = [_start_tracker(name, run, config) for name in config.log.trackers]
@@ -64,6 +67,9 @@ class Metrics:
             file.write(json.dumps(line) + "\n")
         for tracker in self._trackers:
             tracker.log({key: line[key] for key in line.keys() - {"step"}}, step=line["step"])
+        if "loss" in line:
+            moment = "Polished" if "polished" in line else f"Step {line['step']:,}"
+            log.info(f"{moment}: {held_out_text(line)}")
 
     def draw(self) -> None:
         from matplotlib.figure import Figure
@@ -87,7 +93,10 @@ class Metrics:
         with replacing(self._path.with_name("curves.png")) as partial:
             figure.savefig(partial, format="png", dpi=100)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
         for tracker in self._trackers:
             tracker.finish()
 

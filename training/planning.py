@@ -1,18 +1,24 @@
 """`--dry-run`: what a run will need, worked out without allocating its model."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from prism import limits
+from prism.corpus import Corpus
 from prism.model import PrismConfig, PrismForCausalLM
+from prism.model_folder import read_config
 from prism.ranks import Ranks
+from prism.run import Run
 from prism.states import micro_batches
 from training.architectures import model_config
 from training.config import Config
 from training.deepspeed_settings import BUCKET_ELEMENTS
+from training.lineage import check_same_shape
+from training.polishing import polished_rows
 from training.preparing import prepared_corpus
 from training.vocabulary import existing_tokenizer
 
@@ -22,19 +28,18 @@ _VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
 _INDEX_BYTES_PER_TOKEN = 40
 
 
-def plan(config: Config, data: Any = None, gpus: int | None = None) -> dict[str, Any]:
+def plan(
+    config: Config, data: Any = None, gpus: int | None = None, parent: Path | None = None
+) -> dict[str, Any]:
     """Precision "auto" is planned as bf16, which is what a recent GPU will use."""
     gpus = int(os.environ.get("WORLD_SIZE", _USUAL_GPUS)) if gpus is None else gpus
     limits.check_count("--gpus", gpus, 1_000_000)
     corpus = prepared_corpus(data)
-    name = config.data.tokenizer
-    if corpus is not None:
-        vocabulary = corpus.tokenizer.size
-    elif name is not None:
-        vocabulary = _VOCABULARIES.get(name) or existing_tokenizer(name).size
+    if parent is None:
+        shape = model_config(config, _vocabulary(config, corpus), 0)
     else:
-        vocabulary = config.data.vocabulary
-    shape = model_config(config, vocabulary, 0)
+        check_same_shape(Run(parent), config)
+        shape = read_config(Run(parent).model_path)
     with torch.device("meta"):
         model = PrismForCausalLM(shape)
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -65,11 +70,20 @@ def plan(config: Config, data: Any = None, gpus: int | None = None) -> dict[str,
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * parameters * (config.checkpoint.keep + 1),
+            "polishing": (2 * shape.hidden_size + 4) * polished_rows(config) * config.model.context,
             "model": 4 * parameters,
             "index": _INDEX_BYTES_PER_TOKEN
             * min(tokens, corpus.train_tokens if corpus else tokens),
         },
     }
+
+
+def _vocabulary(config: Config, corpus: Corpus | None) -> int:
+    if corpus is not None:
+        return corpus.tokenizer.size
+    if (name := config.data.tokenizer) is not None:
+        return _VOCABULARIES.get(name) or existing_tokenizer(name).size
+    return config.data.vocabulary
 
 
 def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
@@ -80,8 +94,9 @@ def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
         # Two norms' inputs and outputs, q, k, v, attention's output, and the MLP's 4D twice.
         block = size * 16 * width
     else:
+        inner = getattr(shape.text_config, "intermediate_size", 4 * width)
         # The norms work in fp32, and the gated MLP keeps four tensors of its inner width.
-        block = (size * 8 + 4 * 2) * width + size * 4 * shape.text_config.intermediate_size
+        block = (size * 8 + 4 * 2) * width + size * 4 * inner
     kept = model.layers * block
     if config.hardware.activation_checkpointing:
         kept = model.layers * size * width + block

@@ -1,21 +1,23 @@
 """Starting a run's folder, or recognising it as this same run; and finishing it."""
 
-import errno
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import yaml
-from safetensors import SafetensorError
 
 from prism.corpus import Corpus, is_corpus
-from prism.errors import PrismError, first_line
+from prism.errors import PrismError
 from prism.model import PrismForCausalLM
-from prism.model_folder import quiet_transformers
+from prism.model_folder import save_model
 from prism.run import Run
-from prism.storage import LOCK, PARTIAL, replacing, write_manifest
+from prism.storage import LOCK, PARTIAL, holds_files, locked, replacing, write_manifest
 from prism.terminal import log
 from prism.tokenizer import Tokenizer
+from training.checkpoints import diverged
 from training.config import Config, check_unchanged
 from training.data_options import DataOptions
 from training.display import corpus_lines
@@ -42,9 +44,21 @@ def check_folder(run: Run, config: Config, parent: Run | None) -> None:
             )
 
 
-def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[str, Any]:
-    """Prepare the corpus if need be, and return the run's manifest, written if it is new."""
-    tokenizer = Tokenizer.open(parent.model_path) if parent else None
+@contextmanager
+def held_folder(run: Run) -> Iterator[None]:
+    """Lock the folder. If it is new and the job is refused, nothing is left of it."""
+    is_new = not run.path.exists()
+    try:
+        with locked(run.path):
+            yield
+    except PrismError:
+        if is_new and not holds_files(run.path):
+            shutil.rmtree(run.path, ignore_errors=True)
+        raise
+
+
+def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None) -> Corpus:
+    """The prepared corpus that `data` names, or else `data` prepared inside the run."""
     stored = run.manifest() if run.manifest_path.is_file() else None
     another_corpus = PrismError(f"{run.path} holds a run on other --data. Choose another --out.")
     corpus = prepared_corpus(data)
@@ -54,11 +68,21 @@ def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[s
         raise another_corpus
     else:
         corpus = prepare_corpus(data, run.path / _OWN_CORPUS, config.data, tokenizer)
+    if stored and stored["corpus"]["fingerprint"] != corpus.fingerprint:
+        raise another_corpus
     for line in corpus_lines(corpus):
         log.info(line)
+    return corpus
+
+
+def start_run(
+    run: Run, config: Config, corpus: Corpus, parent: Run | None, converted_from: str | None = None
+) -> dict[str, Any]:
+    """The run's manifest, written if it is new."""
+    stored = run.manifest() if run.manifest_path.is_file() else None
+    if stored and stored["converted_from"] != converted_from:
+        raise PrismError(f"{run.path} holds another run. Choose another --out.")
     if stored:
-        if stored["corpus"]["fingerprint"] != corpus.fingerprint:
-            raise another_corpus
         manifest = stored | {"corpus": run.pointer_to(corpus)}
         if "result" in stored:
             return stored
@@ -69,6 +93,7 @@ def start_run(run: Run, config: Config, data: Any, parent: Run | None) -> dict[s
             "corpus": run.pointer_to(corpus),
             "parent": parent
             and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
+            "converted_from": converted_from,
             "trained": inherit_record(parent, run) if parent else [],
         }
     manifest["config"] = config.model_dump()
@@ -85,8 +110,8 @@ def _fingerprint(parent: Run | None) -> str | None:
 def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None) -> None:
     if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.fingerprint:
         raise PrismError(
-            f"{corpus.path} has another tokenizer than the parent run. Give the raw text, or "
-            "prepare it with --tokenizer PARENT_RUN."
+            f"{corpus.path} has another tokenizer than the model. Give the raw text, or "
+            "prepare it with --tokenizer and the model's name or run."
         )
     usual = DataOptions().model_dump()
     unused = [
@@ -104,23 +129,22 @@ def finish_run(
 ) -> None:
     """The manifest is written last: until it has a result, the run is unfinished."""
     manifest, rows = run.manifest(), order.rows
-    with replacing(run.model_path) as partial, quiet_transformers():
-        try:
-            model.save_pretrained(partial)
-        except SafetensorError as error:
-            raise OSError(errno.EIO, first_line(error), str(run.model_path)) from None
+    if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
+        raise diverged("a weight", result.get("steps", 0))
+    with replacing(run.model_path) as partial:
+        save_model(model, partial)
         rows.corpus.tokenizer.save(partial)
-    times_path = run.times_path(len(manifest["trained"]))
+    is_converted = manifest["converted_from"] is not None
+    times_path = run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
     times_path.parent.mkdir(exist_ok=True)
     with replacing(times_path) as partial, partial.open("wb") as file:
         np.save(file, order.times_read(rows_read))
-    manifest["trained"].append(
-        {
-            "run": run.path.resolve().name,
-            "corpus": manifest["corpus"],
-            "spans": rows.spans,
-            "context": rows.context,
-        }
-    )
+    entry = {
+        "run": run.path.resolve().name,
+        "corpus": manifest["corpus"],
+        "spans": rows.spans,
+        "context": rows.context,
+    }
+    manifest |= {"fitted": entry} if is_converted else {"trained": [*manifest["trained"], entry]}
     finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
     write_manifest(run.manifest_path, "run", finished)

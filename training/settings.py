@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from prism.errors import PrismError
 
-_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12, "%": Decimal("0.01")}
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "%": -2}
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbgt%]?)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*")
 
@@ -24,7 +24,7 @@ def _number(value: Any) -> Any:
     match = _NUMBER.fullmatch(value.strip().lower().replace("_", ""))
     if not match:
         raise ValueError("should be a number, such as 0.5, 3e-4, 1_000_000 or 10B")
-    number = Decimal(match[1]) * _SCALES[match[2]]
+    number = Decimal(match[1]).scaleb(_POWERS[match[2]])
     return int(number) if number == number.to_integral_value() else float(number)
 
 
@@ -87,7 +87,7 @@ def keys_of(kind: type[BaseModel]) -> list[str]:
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):
             flat |= flattened(value, f"{prefix}{key}.")
@@ -96,10 +96,14 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], title: str) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, kind: type[Settings], title: str, without: tuple[str, ...] = ()
+) -> None:
     """A flag for each field. Flags that the user leaves out stay out of the namespace."""
     group = parser.add_argument_group(title)
     for name, field in kind.model_fields.items():
+        if name in without:
+            continue
         shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
             shape = {"action": "store_true"}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +30,7 @@ def join_ranks(timeout_minutes: float) -> Ranks:
         raise PrismError(f"a launcher needs DeepSpeed ({first_line(error)}). Install it.") from None
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # An operator for CPU inference: it needs a compiler and leaves files in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     accelerator = deepspeed.get_accelerator()
@@ -94,14 +96,21 @@ class ShardedEngine(Engine):
         if is_last and self._stage > 0:
             self.gradient_norm = float(self._engine.get_global_grad_norm())
 
-    def read(self, parameter: nn.Parameter, moment: str | None = None) -> Tensor:
+    def states(self, inputs_BL: Tensor) -> Tensor:
+        states_TD = super().states(inputs_BL)
+        if self._stage == 3:
+            # ZeRO-3 has prefetched the head, which did not run, and cannot write to it in flight.
+            self._engine.empty_partition_cache()
+        return states_TD
+
+    def read(self, parameter: Tensor, moment: str | None = None) -> Tensor:
         if self._stage == 0:
             return super().read(parameter, moment)
         if moment:
             return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
         return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
 
-    def write(self, parameter: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+    def write(self, parameter: Tensor, value: Tensor, moment: str | None = None) -> None:
         """A parameter lives twice under ZeRO: in the optimizer's fp32 copy, and in the model."""
         utils = self._deepspeed.utils
         value = value.to(self.ranks.device)

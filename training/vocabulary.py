@@ -46,16 +46,18 @@ def existing_tokenizer(name: str) -> Tokenizer:
         ) from None
     special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
     candidates = (_token_text(settings.get("eos_token")), *_USUAL_SEPARATORS)
-    separator = next((text for text in candidates if text in special), END_OF_TEXT)
+    end = next((text for text in candidates if text in special), END_OF_TEXT)
     has_dropout = getattr(backend.model, "dropout", None)
-    if separator not in special or has_dropout or backend.truncation or backend.padding:
-        backend.add_special_tokens([separator])
+    if end not in special or has_dropout or backend.truncation or backend.padding:
+        backend.add_special_tokens([end])
         backend.no_truncation()
         backend.no_padding()
         if has_dropout:
             backend.model.dropout = None
         definition = backend.to_str()
-    tokenizer = Tokenizer(definition, separator)
+    probe = backend.encode("a")
+    has_start = probe.special_tokens_mask[:1] == [1] and probe.tokens[0] in special
+    tokenizer = Tokenizer(definition, probe.tokens[0] if has_start else end, end)
     if tokenizer.size > limits.VOCABULARY:
         raise PrismError(f"{path} has over {limits.VOCABULARY:,} tokens. Use a smaller tokenizer.")
     return tokenizer

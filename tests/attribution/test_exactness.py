@@ -67,8 +67,8 @@ def test_influence_is_its_formula(plain, attributor):
     )
     found = attributor.attribute(*QUERY, by="document", top=30, exhaustive=True).sources
     assert len(found) == 30
-    assert [s.score for s in found] == pytest.approx([expected[s.id] for s in found], rel=0.02)
-    assert found[-1].score == pytest.approx(sorted(expected.values())[-30], rel=0.02)
+    assert [s.score for s in found] == pytest.approx([expected[s.id] for s in found], rel=2e-3)
+    assert found[-1].score == pytest.approx(sorted(expected.values())[-30], rel=2e-3)
 
 
 def test_similarity_is_its_formula(plain, attributor):
@@ -86,7 +86,7 @@ def test_similarity_is_its_formula(plain, attributor):
     expected = plain.by_document(scores)
     found = attributor.attribute(*QUERY, by="document", method="similarity", exhaustive=True)
     assert [s.score for s in found.sources] == pytest.approx(
-        sorted(expected.values(), reverse=True)[:5], rel=0.02
+        sorted(expected.values(), reverse=True)[:5], rel=2e-3
     )
 
 

@@ -32,7 +32,7 @@ def build(folder, entries_to_come):
 
 
 @pytest.mark.parametrize(
-    ("entries_to_come", "error"), [(0, 0.01), (FEWEST_FOR_PRODUCT_CODES, 0.15)]
+    ("entries_to_come", "error"), [(0, 1e-3), (FEWEST_FOR_PRODUCT_CODES, 0.15)]
 )
 def test_a_search_returns_exactly_one_tokens_entries(tmp_path, entries_to_come, error):
     vectors, tokens, homes, positions = build(tmp_path, entries_to_come)
@@ -48,7 +48,8 @@ def test_a_search_returns_exactly_one_tokens_entries(tmp_path, entries_to_come, 
 
 def test_a_list_out_of_order_is_noticed(tmp_path):
     vectors, *_ = build(tmp_path, 0)
-    ids = Lists(tmp_path, ENTRIES).ids(0).copy()
+    lists = Lists(tmp_path, ENTRIES)
+    ids = lists.ids(0).copy()
     data = tmp_path / "lists.ivfdata"
     spoiled = ids.copy()
     middle = np.flatnonzero(entry_ids.unpack(ids)[0] == 5)[3]

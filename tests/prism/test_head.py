@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from prism import reference, sparse
 from prism.bank import Bank
-from prism.faithfulness import measure_faithfulness
+from prism.faithfulness import Faithfulness
 from prism.model import PrismForCausalLM
 from prism.objective import LossWeights, Objective
 from prism.output_layer import NO_TARGET, OutputLayer
@@ -28,10 +30,16 @@ def many_chunks(monkeypatch):
 def make(form="margin", architecture="llama"):
     torch.manual_seed(0)
     config = small_config(
-        {"head.form": form, "model.architecture": architecture, "model.context": 64}
+        {
+            "head.form": form.replace("polished", "margin"),
+            "model.architecture": architecture,
+            "model.context": 64,
+        }
     )
     model = PrismForCausalLM(model_config(config, 101, 0))
     model.head.mean.normal_(std=0.2)
+    if form == "polished":
+        model.set_bank(replace(model.head.bank(), metric_DD=torch.randn(32, 32)))
     inputs, targets = torch.randint(101, (2, 12, 64))
     targets[3, 40:] = NO_TARGET
     return model, inputs, targets
@@ -64,6 +72,7 @@ def plain(model, inputs, targets):
         mu=head.mean * (not is_paper),
         k=head.active,
         tau=head.log_temperature.exp() if is_paper else None,
+        M=head.metric,
         weights=WEIGHTS,
     )
     loss.backward()
@@ -72,7 +81,7 @@ def plain(model, inputs, targets):
 
 @pytest.mark.parametrize("parts", [1, 4])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-@pytest.mark.parametrize("form", ["margin", "paper"])
+@pytest.mark.parametrize("form", ["margin", "polished", "paper"])
 def test_the_tuned_head_gives_the_references_loss_and_gradients(form, architecture, parts):
     model, inputs, targets = make(form, architecture)
     model.double()
@@ -83,8 +92,18 @@ def test_the_tuned_head_gives_the_references_loss_and_gradients(form, architectu
     torch.testing.assert_close(found, expected, atol=1e-7, rtol=1e-5)
 
 
-def test_bf16_stays_near_the_reference():
-    model, inputs, targets = make()
+@given(st.sampled_from([50, 96, 1001, 1024, 8192]), st.integers(1, 17), st.integers(0, 99))
+def test_choosing_by_groups_finds_the_largest(size, count, seed):
+    values = torch.randn(9, size, generator=torch.Generator().manual_seed(seed)).bfloat16()
+    found = values.gather(1, sparse.largest(values, count)).sort(descending=True).values
+    assert torch.equal(found, values.topk(count).values)
+
+
+# Rounding can swap two prototypes that are equally near. Margin weights hardly change, but their
+# gradient does.
+@pytest.mark.parametrize(("form", "least_cosine"), [("margin", 0.8), ("paper", 0.99)])
+def test_bf16_stays_near_the_reference(form, least_cosine):
+    model, inputs, targets = make(form)
     expected_loss, expected = plain(model, inputs, targets)
     tally = Tally(int((targets != NO_TARGET).sum()), 1, ALONE)
     with torch.autocast("cpu", torch.bfloat16):
@@ -92,7 +111,7 @@ def test_bf16_stays_near_the_reference():
     loss.backward()
     assert 0 < abs(loss.item() - expected_loss) < 1e-2
     for name, gradient in gradients(model).items():
-        assert F.cosine_similarity(gradient.flatten(), expected[name].flatten(), 0) > 0.97, name
+        assert F.cosine_similarity(gradient.flatten(), expected[name].flatten(), 0) > least_cosine
 
 
 def test_no_tensor_of_tokens_by_prototypes_or_vocabulary_is_kept_for_the_backward_pass():
@@ -146,7 +165,11 @@ def test_faithfulness_is_what_its_definitions_say():
     z, y, W, mu = torch.randn(700, 8), torch.randint(30, (700,)), torch.randn(30, 8), torch.randn(8)
     P, drawn = torch.randn(2, 40, 8)
     parts = [States(z[:100], y[:100], None), States(z[100:], y[100:], None)]
-    found = measure_faithfulness(parts, W, Bank(P, mu, 4), Bank(drawn, mu, 4), ALONE)
+    faithfulness = Faithfulness(W, (Bank(P, mu, 4), Bank(drawn, mu, 4)), ALONE)
+    for part in parts:
+        faithfulness.add(part)
+    found = faithfulness.summary()
+    found.pop("gap_closed", None)
 
     def through(bank):
         return mu + reference.mixture_weights(reference.cosine(z - mu, bank), 4, None) @ bank
@@ -163,6 +186,4 @@ def test_faithfulness_is_what_its_definitions_say():
         expected[f"{name}_kl"] = F.kl_div(reduced, full, log_target=True, reduction="batchmean")
         agreement = (reduced.argmax(-1) == full.argmax(-1)).float().mean()
         expected[f"{name}_top1_agreement".removeprefix("prototype_")] = agreement
-    expected["r1"] = reference.cosine(z - mu, P).amax(0).mean()
-    expected["r2"] = reference.cosine(z - mu, P).amax(1).mean()
     assert found == pytest.approx({key: float(value) for key, value in expected.items()}, abs=1e-4)

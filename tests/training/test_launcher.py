@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-
 from prism.run import Run
 from tests import world
 from training import train

@@ -126,11 +126,19 @@ def test_the_documented_hub_commands_stream_files_of_the_real_schemas(prism_comm
     from prism.corpus import Corpus
 
     fineweb = {
-        **{"text": "A page.", "id": "<urn:uuid:1>", "dump": "CC-MAIN-2013-20", "url": "http://a"},
-        **{"file_path": "s3://b", "language": "en", "language_score": 0.9, "token_count": 3},
-        **{"score": 2.5, "int_score": 3},
+        "text": "A page.",
+        "id": "<urn:uuid:1>",
+        "dump": "CC-MAIN-2013-20",
+        "url": "http://a",
+        "file_path": "s3://b",
+        "language": "en",
+        "language_score": 0.9,
+        "token_count": 3,
+        "score": 2.5,
+        "int_score": 3,
     }
-    card = "---\nconfigs:\n- config_name: sample-10BT\n  data_files:\n  - split: train\n    path: sample/10BT/*\n---\n"
+    card = "---\nconfigs:\n- config_name: sample-10BT\n"
+    card += "  data_files:\n  - split: train\n    path: sample/10BT/*\n---\n"
     write(tmp_path, "fineweb-edu/README.md", card)
     for name, rows in {
         "fineweb-edu/sample/10BT/000.parquet": [fineweb] * 5,

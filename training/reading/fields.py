@@ -31,19 +31,19 @@ def split_record(
     if isinstance(value, BrokenRecord):
         raise value
     if value is None or isinstance(value, str):
-        return _text(value, options.text_field), None, {}
+        return text_of(value, options.text_field), None, {}
     if not isinstance(value, Mapping):
         raise BrokenRecord(f"it is a {type(value).__name__}. Give a string or an object")
     fields = {str(name): item for name, item in value.items()}
-    text_name = _find(fields, options.text_field, "--text-field")
+    text_name = find_field(fields, options.text_field, "--text-field")
     if text_name is None:
         raise BrokenRecord(missing_field(options.text_field, fields))
-    id_name = _find(fields, options.id_field or "id", "--id-field")
+    id_name = find_field(fields, options.id_field or "id", "--id-field")
     if id_name is None and options.id_field:
         raise BrokenRecord(
             f'no "{options.id_field}" field (it has {names(fields)}). Check --id-field'
         )
-    text = _text(fields.pop(text_name), text_name)
+    text = text_of(fields.pop(text_name), text_name)
     identifier = _identifier(_plain(fields.pop(id_name, None), note)) if id_name else None
     metadata: dict[str, Any] = {}
     keys = [field_key(name) for name in fields]
@@ -56,7 +56,7 @@ def split_record(
     return text, identifier, dict(sorted(metadata.items()))
 
 
-def _find(fields: dict[str, Any], wanted: str, flag: str) -> str | None:
+def find_field(fields: dict[str, Any], wanted: str, flag: str) -> str | None:
     if wanted in fields:
         return wanted
     matches = [name for name in fields if field_key(name) == field_key(wanted)]
@@ -65,7 +65,7 @@ def _find(fields: dict[str, Any], wanted: str, flag: str) -> str | None:
     return matches[0] if matches else None
 
 
-def _text(value: Any, name: str) -> str:
+def text_of(value: Any, name: str) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bytes):

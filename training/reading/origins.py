@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prism.corpus import Corpus
 from prism.errors import PrismError
@@ -19,6 +19,15 @@ from training.reading.options import ReadOptions
 from training.reading.plain_text import read_text
 from training.reading.records import Account, BrokenRecord, Record
 from training.reading.tables import read_table
+
+
+class Stream(NamedTuple):
+    """One file's records. `place` names it in messages, and `file` in ids."""
+
+    records: Iterator[Record]
+    place: str
+    file: str
+    is_whole: bool
 
 
 class Origin:
@@ -60,13 +69,12 @@ class Origin:
             cause = "no text that can be read" if account.skipped else "no text: it is empty"
             raise PrismError(f"{shown} has {cause}. Check it, and --text-field.")
 
-    def _all_documents(self, account: Account) -> Iterator[Document]:
+    def streams(self, account: Account) -> Iterator[Stream]:
         if isinstance(self.data, str) and not self.is_on_hub:
             for file in find_files(self.data, self.options.format, account):
                 account.files += 1
                 is_whole = file.kind == "text" and self.options.separator is None
-                records = self._file_records(file, account)
-                yield from self._convert(records, str(file.path), file.name, is_whole, account)
+                yield Stream(self._file_records(file, account), str(file.path), file.name, is_whole)
             return
         if self.is_on_hub:
             records = data_sets.read_hub(self.data, account.note)
@@ -74,7 +82,11 @@ class Origin:
             records = data_sets.read_data_set(self.data, self.name, account.note)
         else:
             records = (Record(f"item {n}", value) for n, value in enumerate(self.data, 1))
-        yield from self._convert(records, self.name, self.name, False, account)
+        yield Stream(records, self.name, self.name, is_whole=False)
+
+    def _all_documents(self, account: Account) -> Iterator[Document]:
+        for stream in self.streams(account):
+            yield from self._convert(*stream, account)
 
     def _file_records(self, file: File, account: Account) -> Iterator[Record]:
         if file.kind == "corpus":

@@ -52,7 +52,7 @@ def _problem(line: str | None, size: int) -> str | None:
 
 def _trimmed(lines: list[str]) -> str:
     """Editors add and drop blank lines at a file's ends, which must not change the document."""
-    return _LEADING_BLANK_LINES.sub("", "".join(lines)).rstrip()
+    return _LEADING_BLANK_LINES.sub("", "".join(lines)).removesuffix("\x1a").rstrip()
 
 
 def _refuse_json_lines(file: TextFile, line: str, text_field: str) -> None:

@@ -19,6 +19,10 @@ _DELIMITERS = ",;\t|"
 _QUOTE_REMEDY = "Mend its quotes or, if the file never quotes cells, pass --literal-quotes"
 
 
+class NoHeader(PrismError):
+    """No line near the top names the wanted column."""
+
+
 def read_table(
     file: TextFile, kind: str, options: ReadOptions, note: Callable[[str], None]
 ) -> Iterator[Record]:
@@ -96,7 +100,7 @@ def _find_header(
         if len(widest) < 2:
             widest = max(widest, *splits.values(), key=len)
     problem = missing_field(options.text_field, [cell.strip() for cell in widest])
-    raise PrismError(f"{file.path}, header: {problem}, or --header-line or --delimiter.")
+    raise NoHeader(f"{file.path}, header: {problem}, or --header-line or --delimiter.")
 
 
 def _column_names(file: TextFile, header: list[str], line: int) -> list[str]:

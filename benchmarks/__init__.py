@@ -1,0 +1,1 @@
+"""The measurements behind docs/results.md. Run each as `python -m benchmarks.NAME --help`."""

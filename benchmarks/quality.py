@@ -1,0 +1,114 @@
+"""PRISM against its dense twin, and the steps from the paper's form to ours.
+
+Every run has the same corpus, order, budget and seed as its twin. Finished runs are reused.
+"""
+
+import argparse
+import json
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import prism
+from benchmarks.splits import split_off_test
+from prism.run import Run
+from training import convert, evaluate, load_config, prepare, train
+from training.checkpoints import saved_checkpoints
+from training.evaluation.choices import encode_task, score_task
+from training.evaluation.uncertainty import ratio_interval
+from training.reading.options import ReadOptions
+from training.reading.tasks import read_task
+
+_TRAINED: dict[str, dict[str, Any]] = {
+    "prism": {},
+    "dense": {"model.dense": True},
+    "paper": {"head.form": "paper"},
+}
+_COLUMNS = ("loss", "prototype_kl", "top1_agreement", "r1", "r2", "coherence")
+
+
+def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> dict[str, Any]:
+    """A twin's job also converts it, and the first seed's measures the bank before polishing."""
+    torch.set_num_threads(arguments.threads)
+    name, seed = job
+    folder, corpus = arguments.out, arguments.out / "corpus"
+    config = load_config("tiny", {"tokens": arguments.tokens, "seed": seed} | _TRAINED[name])
+    runs = {name: folder / f"{name}-{seed}"}
+    train(config, corpus, runs[name])
+    if name == "dense":
+        runs["converted"] = folder / f"converted-{seed}"
+        convert(runs[name], corpus, runs["converted"])
+    if name == "prism" and seed == 0:
+        runs["unpolished"] = _unpolished(runs[name], folder / f"unpolished-{seed}", corpus)
+    measured = {}
+    for kind, run in runs.items():
+        measured[kind] = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
+        if kind in ("prism", "dense"):
+            lm, task = prism.load(run), read_task(arguments.task, ReadOptions())
+            right = score_task(lm, task, encode_task(lm, task, None)).right["accuracy"]
+            measured[kind]["right"] = right.tolist()
+    return measured
+
+
+def _unpolished(source: Path, out: Path, corpus: Path) -> Path:
+    """The same run, finished from its last checkpoint with polishing off."""
+    config = load_config(source / "config.yaml", {"polish.tokens": 0})
+    if not out.exists():
+        manifest = Run(source).manifest() | {"config": config.model_dump(), "trained": []}
+        del manifest["result"]
+        last = saved_checkpoints(source / "checkpoints")[-1]
+        (out / "checkpoints").mkdir(parents=True)
+        (out / "checkpoints" / last.name).symlink_to(last.resolve())
+        (out / "metrics.jsonl").write_bytes((source / "metrics.jsonl").read_bytes())
+        (out / "run.json").write_text(json.dumps(manifest))
+    train(config, corpus, out)
+    return out
+
+
+def report(results: dict[str, list[dict[str, Any]]]) -> None:
+    print("| model | seeds |", " | ".join(_COLUMNS), "|")
+    for kind, seeds in results.items():
+        cells: list[list[Any]] = [[seed.get(column) for seed in seeds] for column in _COLUMNS]
+        means = ["" if None in cell else f"{np.mean(cell):.4f}" for cell in cells]
+        print(f"| {kind} | {len(seeds)} |", " | ".join(means), "|")
+    ours, dense = results["prism"], results["dense"]
+    costs = [one["loss"] / twin["loss"] - 1 for one, twin in zip(ours, dense, strict=True)]
+    print(f"Loss against the twin: {np.mean(costs):+.2%};", *(f"{cost:+.2%}" for cost in costs))
+    right, twins = (np.array([seed["right"] for seed in seeds], float) for seeds in (ours, dense))
+    gains = (right - twins).mean(0)
+    print(f"Task accuracy: {right.mean():.2%} against {twins.mean():.2%}.")
+    print("Paired interval over items:", ratio_interval(gains, np.ones_like(gains)))
+    print("Difference by seed:", (right - twins).mean(1).round(4).tolist())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="the text to train on")
+    parser.add_argument("--task", required=True, help="a multiple-choice file, such as BLiMP")
+    parser.add_argument("--out", required=True, type=Path, help="a folder for the runs")
+    parser.add_argument("--tokens", default="5M")
+    parser.add_argument("--test-tokens", default="100k")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
+    parser.add_argument("--threads", type=int, default=1, help="for each run")
+    arguments = parser.parse_args()
+    rest, _ = split_off_test(arguments.data, arguments.out)
+    prepare(rest, arguments.out / "corpus")
+    jobs = [(name, seed) for seed in range(arguments.seeds) for name in ("prism", "dense")]
+    results: dict[str, list[dict[str, Any]]] = {}
+    with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
+        work = partial(train_and_measure, arguments=arguments)
+        for measured in pool.map(work, [*jobs, ("paper", 0)]):
+            for kind, result in measured.items():
+                results.setdefault(kind, []).append(result)
+            (arguments.out / "results.json").write_text(json.dumps(results))
+    report(results)
+
+
+if __name__ == "__main__":
+    main()

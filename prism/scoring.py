@@ -1,0 +1,103 @@
+"""The log-likelihood of continuations. A prompt that several share is read once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
+
+from prism.errors import PrismError
+from prism.model import PrismForCausalLM
+from prism.states import batch_tokens, log_probabilities
+from prism.terminal import progress
+from prism.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    """`is_cut` says that the start of the prompt was dropped, to fit the model's context."""
+
+    prompt: tuple[int, ...]
+    continuation: tuple[int, ...]
+    is_cut: bool
+
+
+def encode_request(tokenizer: Tokenizer, prompt: str, continuation: str, context: int) -> Request:
+    """Tokenized, and cut from the left, as lm-eval does it, so that accuracies can be compared."""
+    before = tokenizer.encode(prompt.rstrip())
+    after = tokenizer.encode(prompt + continuation)[len(before) :]
+    if not 0 < len(after) <= context:
+        raise PrismError(f"a choice has {len(after):,} tokens, and 1 to {context:,} can be scored")
+    before = [*tokenizer.start, *before] or [tokenizer.separator]
+    room = context + 1 - len(after)
+    return Request(tuple(before[-room:]), tuple(after), len(before) > room)
+
+
+@torch.no_grad()
+def log_likelihoods(model: PrismForCausalLM, requests: list[Request]) -> np.ndarray:
+    scores, done = np.empty(len(requests)), 0
+    output_VD = model.lm_head.weight
+    with progress("Scoring", len(requests)) as report:
+        for numbers in _batches(requests, batch_tokens(model.device)):
+            batch = [requests[number] for number in numbers]
+            lengths = [len(request.continuation) for request in batch]
+            targets = [token for request in batch for token in request.continuation]
+            targets_T = torch.tensor(targets, device=model.device)
+            per_token = log_probabilities(_states(model, batch), output_VD, targets_T).double()
+            scores[numbers] = torch.stack(
+                [part.sum() for part in per_token.split(lengths)]
+            ).tolist()
+            done += len(numbers)
+            report(done, f"{done:,} choices")
+    return scores
+
+
+def _batches(requests: list[Request], most_tokens: int) -> Iterator[list[int]]:
+    """Prompts of one length go together, so that none needs padding or a mask."""
+    by_length = defaultdict(list)
+    longest: dict[tuple[int, ...], int] = defaultdict(int)
+    for number, request in enumerate(requests):
+        by_length[len(request.prompt)].append(number)
+        longest[request.prompt] = max(longest[request.prompt], len(request.continuation))
+
+    def order(number: int) -> tuple[int, tuple[int, ...], int]:
+        request = requests[number]
+        return longest[request.prompt], request.prompt, len(request.continuation)
+
+    for length, numbers in by_length.items():
+        batch: list[int] = []
+        widest = 0
+        for number in sorted(numbers, key=order):
+            width = length + len(requests[number].continuation)
+            if batch and (len(batch) + 1) * max(widest, width) > most_tokens:
+                yield batch
+                batch, widest = [], 0
+            batch.append(number)
+            widest = max(widest, width)
+        yield batch
+
+
+def _states(model: PrismForCausalLM, batch: list[Request]) -> Tensor:
+    """The state before each token of each continuation, in order."""
+    device = model.device
+    row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in batch))}
+    rows = torch.tensor([row_of[request.prompt] for request in batch], device=device)
+    prompts = torch.tensor(list(row_of), device=device)
+    first = model.backbone(input_ids=prompts, use_cache=True)
+    states = first.last_hidden_state[rows, -1:]
+    rest = pad_sequence([torch.tensor(r.continuation) for r in batch], batch_first=True)
+    if rest.shape[1] > 1:
+        rest = rest[:, :-1].to(device)
+        caches = {name: value for name, value in first.items() if isinstance(value, Cache)}
+        if caches:
+            for cache in caches.values():
+                cache.reorder_cache(rows)
+            later = model.backbone(input_ids=rest, use_cache=True, **caches).last_hidden_state
+        else:
+            later = model.states(torch.cat([prompts[rows], rest], 1))[:, prompts.shape[1] :]
+        states = torch.cat([states, later], 1)
+    return torch.cat([row[: len(r.continuation)] for row, r in zip(states, batch, strict=True)])

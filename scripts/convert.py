@@ -1,0 +1,46 @@
+"""Give a pretrained causal model a bank of prototypes. Its predictions do not change."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+from training.data_options import DataOptions
+from training.settings import add_flags, flag, given_flags, validate
+
+
+def work(arguments: Namespace) -> Report:
+    from training.config_file import parse_assignment
+    from training.reading.origins import check_paths, named_paths
+
+    reading = given_flags(arguments, DataOptions)
+    data = named_paths(arguments.data)
+    check_paths(data, validate(DataOptions, reading, flag))
+    flags = {f"data.{key}": value for key, value in reading.items()}
+    flags |= {"polish.tokens": arguments.tokens, "head.prototypes": arguments.prototypes}
+    flags["seed"] = arguments.seed
+    changes = dict(map(parse_assignment, arguments.set))
+    changes |= {key: value for key, value in flags.items() if value is not None}
+    from training import convert
+    from training.display import conversion_view
+
+    result = convert(arguments.model, data, arguments.out, changes)
+    return Report(result, conversion_view(result, arguments.out))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("convert", __doc__)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the hub, a model's folder, or a dense run")
+    parser.add_data(required=True)
+    add("--out", required=True, metavar="RUN", type=Path, help="a new folder")
+    add("--tokens", metavar="N", help="how many tokens to fit the bank on (default: 500k)")
+    add("--prototypes", metavar="N", help="default: 8192, or fewer for a short text")
+    add("--seed", metavar="N", help="for the choice of text and of the first prototypes")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="change any config key")
+    add_flags(parser, DataOptions, "reading raw text", without=("tokenizer", "vocabulary"))
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,39 @@
+"""Measure a run's loss, faithfulness and task accuracy, or compare two runs."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+from training.evaluation.options import EvaluationOptions
+from training.settings import add_flags, given_flags
+
+
+def work(arguments: Namespace) -> Report:
+    from training import evaluate
+    from training.evaluation.display import evaluation_view
+    from training.reading.origins import named_paths
+
+    result = evaluate(
+        arguments.run,
+        data=arguments.data and named_paths(arguments.data),
+        tasks=arguments.task,
+        against=arguments.other,
+        **given_flags(arguments, EvaluationOptions),
+    )
+    return Report(result, evaluation_view(result))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("evaluate", __doc__)
+    parser.add_run()
+    add = parser.add_argument
+    add("other", metavar="OTHER", type=Path, nargs="?", help="a second run to compare it with")
+    parser.add_data(required=False)
+    add("--task", metavar="FILE", nargs="+", action="extend", default=[], help="multiple choice")
+    add_flags(parser, EvaluationOptions, "reading and scoring")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

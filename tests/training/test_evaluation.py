@@ -1,0 +1,186 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import prism
+from prism import reference, scoring
+from prism.bank import Bank
+from prism.tasks import Item, Task, requests
+from tests import world
+from training import evaluate, train
+from training.evaluation.bank_health import coherence, duplicates, grounding
+from training.evaluation.uncertainty import ratio_interval, wilson
+
+
+@pytest.fixture(scope="module")
+def lm(facts_run):
+    return prism.load(facts_run)
+
+
+def questions(count):
+    draw = random.Random(0)
+    words = world.ANIMALS + world.PLACES + world.CITIES + world.DEEDS
+    return [
+        {
+            "context": world.sentences(draw, draw.randint(1, 3)),
+            "choices": draw.sample(words, draw.randint(2, 4)),
+            "label": draw.randint(0, 1),
+        }
+        for _ in range(count)
+    ]
+
+
+@torch.no_grad()
+def plain_log_likelihood(model, prompt, continuation):
+    logits = model(torch.tensor([[*prompt, *continuation[:-1]]])).logits[0, len(prompt) - 1 :]
+    return logits.log_softmax(-1)[range(len(continuation)), continuation].sum().item()
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 70, 4096])
+def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tokens):
+    monkeypatch.setattr(scoring, "batch_tokens", lambda device: batch_tokens)
+    encoded = [
+        scoring.encode_request(lm.vocabulary, item["context"], " " + choice, lm.context)
+        for item in questions(25)
+        for choice in item["choices"]
+    ]
+    expected = [plain_log_likelihood(lm.model, r.prompt, list(r.continuation)) for r in encoded]
+    assert scoring.log_likelihoods(lm.model, encoded) == pytest.approx(expected, abs=1e-4)
+
+
+def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, tmp_path, monkeypatch):
+    (tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, questions(120))))
+    definition = {
+        "task": "quiz",
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(tmp_path / "quiz.jsonl")},
+            "cache_dir": str(tmp_path / "cache"),
+        },
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "Question: {{context}}\nAnswer:",
+        "doc_to_choice": "{{choices}}",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    }
+    (tmp_path / "quiz.yaml").write_text(yaml.safe_dump(definition))
+    harness = ["harness", facts_run, "--tasks", "quiz", "--include-path", tmp_path, "--json"]
+    theirs = prism_command(*harness).json["results"]["quiz"]
+    result = prism_command("evaluate", facts_run, "--task", tmp_path / "quiz.jsonl", "--json").json
+    [ours] = result["tasks"]
+    assert (ours["name"], ours["items"]) == ("quiz", 120)
+    assert ours["accuracy"] == pytest.approx(theirs["acc,none"])
+    assert ours["normalised_accuracy"] == pytest.approx(theirs["acc_norm,none"])
+    assert ours["accuracy"] != ours["normalised_accuracy"]
+    assert ours["cut_items"] > 0
+
+
+def test_lm_eval_knows_the_papers_seven_tasks():
+    from lm_eval.tasks import TaskManager
+    from prism_scripts.harness import PAPER_TASKS
+
+    assert len(set(PAPER_TASKS.split(",")) & set(TaskManager().all_tasks)) == 7
+
+
+def test_prompts_follow_the_kind_of_task():
+    def asked(context, template=None):
+        item = Item(context=context, choices=["Ann", "Bo"], label=0, place="")
+        return requests(Task("", [item]), template)[0][1]
+
+    assert asked("Who {x}?") == ("Question: Who {x}?\nAnswer:", " Bo")
+    assert asked("Who?", "Q: {context}\\nA: ") == ("Q: Who?\nA: ", "Bo")
+    assert asked("") == ("", "Bo")
+    assert asked("So _ won.") == ("So Bo", " won.")
+    assert asked("It was _.") == ("Question: It was _.\nAnswer:", " Bo")
+
+
+def test_loss_and_bits_per_byte_are_their_definitions(lm, facts_run):
+    texts = ["The fox ran from the river. " * 7, "狐 é", "The owl."]
+    total = tokens = 0
+    for text in texts:
+        ids = [0, *lm.tokenizer(text).input_ids, 0]
+        for start in range(0, len(ids) - 1, 32):
+            row = ids[start : start + 33]
+            total -= plain_log_likelihood(lm.model, row[:1], row[1:])
+            tokens += len(row) - 1
+    result = evaluate(facts_run, data=texts)
+    assert result["loss"] == pytest.approx(total / tokens, rel=1e-5)
+    assert result["perplexity"] == pytest.approx(math.exp(total / tokens), rel=1e-4)
+    size = len("".join(texts).encode())
+    assert result["bits_per_byte"] == pytest.approx(total / size / math.log(2), rel=1e-5)
+    gap = result["baseline_loss"] - result["loss"]
+    assert result["gap_closed"] == pytest.approx(
+        1 - (result["prototype_loss"] - result["loss"]) / gap
+    )
+    assert result["notes"] == []
+
+
+def test_text_that_was_trained_on_or_cut_is_pointed_out(facts_run):
+    assert evaluate(facts_run)["notes"] == []
+    result = evaluate(facts_run, data=world.fact_documents(), tokens=300)
+    assert result["evaluated_tokens"] == pytest.approx(300, abs=2)
+    assert "cut at 300" in result["notes"][0]
+    assert "trained on" in result["notes"][1]
+
+
+def test_two_runs_are_compared_in_pairs_and_their_differences_named(
+    prism_command, facts_run, small_corpus, tmp_path
+):
+    train(world.small_config({"model.dense": True}), small_corpus, tmp_path / "dense")
+    both = {"data": world.stories(30, 7), "tasks": [questions(30)]}
+    result = evaluate(facts_run, against=tmp_path / "dense", **both)
+    difference = result["difference"]
+    assert difference["loss"] is None
+    gain = result["bits_per_byte"] - result["other"]["bits_per_byte"]
+    low, high = difference["bits_per_byte_interval"]
+    assert low < difference["bits_per_byte"] == pytest.approx(gain)
+    assert gain < high < 0
+    assert result["differing"]["model.dense"] == [False, True]
+    assert {"corpus", "tokenizer", "tokens"} <= result["differing"].keys()
+    assert result["other"]["top1_agreement"] is None
+
+    same = evaluate(facts_run, against=facts_run, **both)
+    assert same["differing"] == {}
+    assert same["difference"]["loss_interval"] == [0, 0]
+    assert same["difference"]["tasks"][0]["accuracy_interval"] == [0, 0]
+    assert (
+        "model.width: 64 against 32" in prism_command("evaluate", facts_run, tmp_path / "dense").out
+    )
+
+
+def test_intervals_have_their_known_values():
+    assert wilson(81, 263) == pytest.approx([0.2553, 0.3662], abs=1e-4)
+    values = np.random.default_rng(1).normal(size=2500)
+    reach = 1.96 * values.std() / 50
+    expected = [values.mean() - reach, values.mean() + reach]
+    assert ratio_interval(values, np.ones(2500)) == pytest.approx(expected, abs=0.1 * reach)
+    assert ratio_interval(values[:3], np.ones(3)) is None
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=1, max_size=25))
+def test_coherence_is_the_rate_of_agreement_with_neighbours_elsewhere(places):
+    rates = [
+        np.mean(others)
+        for home, token, document in places
+        if (others := [t == token for h, t, d in places if h == home and d != document])
+    ]
+    assert coherence(*np.array(places).T) == (pytest.approx(np.mean(rates)) if rates else None)
+
+
+def test_grounding_ignores_the_metric_and_duplicates_are_counted_once():
+    torch.manual_seed(0)
+    states, prototypes, centre = torch.randn(900, 40), torch.randn(3000, 40), torch.randn(40)
+    prototypes[[7, 2999]] = 2 * prototypes[1]
+    bank = Bank(prototypes, centre, 4, metric_DD=torch.randn(40, 40))
+    cosines = reference.cosine(states - centre, prototypes)
+    expected = (cosines.amax(0).mean().item(), cosines.amax(1).mean().item())
+    assert grounding(bank, states) == pytest.approx(expected, abs=1e-6)
+    assert duplicates(bank) == 2

@@ -1,0 +1,1 @@
+"""`evaluate`: loss, faithfulness, the health of the bank, and accuracy on tasks."""

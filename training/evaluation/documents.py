@@ -1,0 +1,71 @@
+"""Which text a run is evaluated on, and whether the run has seen it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from prism.corpus import Corpus
+from prism.run import Exposure
+from prism.tokenizer import Tokenizer
+from training.preparing import prepared_corpus
+from training.reading.options import ReadOptions
+from training.reading.origins import origins_of
+from training.reading.records import Account
+from training.schedule import scramble
+
+
+def held_out_texts(corpus: Corpus) -> Iterator[str]:
+    """In a fixed, shuffled order, so that the first few stand for all origins."""
+    if corpus.train_tokens < corpus.token_count:
+        numbers = np.arange(corpus.locate(np.array([corpus.train_tokens]))[0][0], len(corpus))
+        for number in numbers[np.argsort(scramble(numbers, 0))].tolist():
+            yield corpus.document(number).text
+
+
+def given_texts(data: Any, options: ReadOptions, account: Account) -> Iterator[str]:
+    """Of a prepared corpus, the held-out documents if it has any. Of other text, all."""
+    corpus = prepared_corpus(data)
+    if corpus is not None and corpus.train_tokens < corpus.token_count:
+        account.note(f"{corpus.path} is a prepared corpus, so its held-out documents were used.")
+        yield from held_out_texts(corpus)
+        return
+    origins = origins_of(data, options)
+    for origin in origins:
+        origin.check()
+    # In turns, so that a limit on tokens does not leave out the later origins.
+    readers = [origin.documents(account) for origin in origins]
+    while readers:
+        for reader in list(readers):
+            if (document := next(reader, None)) is None:
+                readers.remove(reader)
+            else:
+                yield document.text
+
+
+def first_texts(texts: Iterable[str], tokenizer: Tokenizer, most: int) -> tuple[list[str], bool]:
+    """Texts up to `most` tokens, the last one cut short if need be; and whether that was all."""
+    chosen: list[str] = []
+    for text in texts:
+        tokens = tokenizer.encode(text)
+        if len(tokens) > most:
+            spans = tokenizer.spans(text, tokens)
+            assert spans is not None
+            return [*chosen, *filter(None, [text[: spans[max(most, 0), 0]]])], False
+        chosen.append(text)
+        most -= len(tokens) + 1
+    return chosen, True
+
+
+def count_seen(texts: list[str], exposures: list[Exposure]) -> int:
+    """How many of these are exact copies of a document that was read, wholly or in part."""
+    hashes = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
+    seen = []
+    for exposure in exposures:
+        corpus, read = exposure.corpus, exposure.positions()
+        for first, theirs in corpus.text_hashes():
+            for row in np.flatnonzero(np.isin(theirs, hashes)).tolist():
+                if read.within(*corpus.document_span(first + row)).size:
+                    seen.append(theirs[row])
+    return int(np.isin(hashes, np.array(seen, np.uint64)).sum())

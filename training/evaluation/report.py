@@ -1,0 +1,147 @@
+"""`evaluate`: one run's measurements, or two runs' and their paired differences."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from prism.errors import PrismError
+from prism.language_model import LanguageModel, load
+from prism.rows import Rows
+from prism.run import Run
+from prism.tasks import Task, checked_template
+from training.evaluation.choices import TaskScores, encode_task, score_task
+from training.evaluation.documents import count_seen, first_texts, given_texts, held_out_texts
+from training.evaluation.options import EvaluationOptions
+from training.evaluation.text import TextScores, score_text
+from training.held_out import Predictor
+from training.reading.records import Account
+from training.reading.tasks import read_task
+from training.settings import flag, flattened, validate
+
+_TEXT_KEYS = ("loss", "perplexity", "bits_per_byte", "prototype_loss", "top1_agreement")
+# The data is compared by its content, and the others do not change what is learned.
+_NOT_COMPARED = ("checkpoint.", "log.", "data.")
+
+
+@dataclass(frozen=True)
+class _Scores:
+    run: Run
+    text: TextScores | None
+    tasks: list[TaskScores]
+    notes: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        return (
+            {"run": str(self.run.path), **dict.fromkeys(_TEXT_KEYS)}
+            | (self.text.summary() if self.text else {})
+            | {"tasks": [task.summary() for task in self.tasks], "notes": self.notes}
+        )
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    data: Any = None,
+    tasks: Sequence[Any] = (),
+    against: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Measure a run on its held-out text, or on `data`, and on multiple-choice `tasks`.
+
+    With `against`, that run is measured on the same text and items, and the result gains `other`
+    and `difference` (this run minus the other). `options` are the flags of `prism evaluate`.
+    """
+    settings = validate(EvaluationOptions, options, flag)
+    if isinstance(tasks, str | os.PathLike) or any(isinstance(t, Mapping) for t in tasks):
+        tasks = [tasks]
+    if settings.template is not None:
+        checked_template(settings.template)
+    runs = [Run(path) for path in (run, against) if path is not None]
+    manifests = [one.finished_manifest() for one in runs]
+    read = [read_task(task, settings, settings.labels) for task in tasks]
+    models = [load(one.path) for one in runs]
+    account = Account()
+    if data is None:
+        source = held_out_texts(runs[0].follow(manifests[0]["corpus"]))
+    else:
+        source = given_texts(data, settings, account)
+    texts, is_all = first_texts(source, models[0].vocabulary, settings.tokens)
+    if not texts and not read:
+        raise PrismError(f"{run} has no held-out text. Give some with --data.")
+    if not is_all:
+        account.note(f"The text was cut at {settings.tokens:,} tokens. --tokens reads more.")
+    if account.skipped or account.empty:
+        account.note(f"{account.skipped:,} record(s) were skipped, and {account.empty:,} empty.")
+    context = settings.context or min(m["config"]["model"]["context"] for m in manifests)
+    if context > (longest := min(lm.context for lm in models)):
+        raise PrismError(f"--context is {context:,}. Give at most the model's own, {longest:,}.")
+    scores = [
+        _score(one, lm, texts, read, context, settings.template)
+        for one, lm in zip(runs, models, strict=True)
+    ]
+    result = scores[0].summary()
+    result["notes"] = account.notes + result["notes"]
+    if against is not None:
+        same_tokenizer = len({lm.vocabulary.fingerprint for lm in models}) == 1
+        result["other"] = scores[1].summary()
+        result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
+        result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
+    return result
+
+
+@torch.no_grad()
+def _score(
+    run: Run,
+    lm: LanguageModel,
+    texts: list[str],
+    tasks: list[Task],
+    context: int,
+    template: str | None,
+) -> _Scores:
+    encoded = [encode_task(lm, task, template) for task in tasks]
+    text, banks, notes = None, None, []
+    if texts and lm.model.head is not None:
+        corpus = run.follow(run.manifest()["corpus"])
+        rows = Rows(corpus, [corpus.train_span], context)
+        banks = Predictor.of(lm.model, rows).banks(rows)
+    if texts:
+        text = score_text(lm, texts, context, banks)
+        fitted = run.fitted()
+        for exposures, verb in ((run.exposures(), "trained"), (fitted, "had its bank fitted")):
+            if seen := count_seen(texts, exposures):
+                notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
+    scored = [score_task(lm, task, items) for task, items in zip(tasks, encoded, strict=True)]
+    notes += [
+        f"In {scores.task.name}, {scores.cut_items:,} prompt(s) lost their start, to fit the "
+        f"context of {run.path}."
+        for scores in scored
+        if scores.cut_items
+    ]
+    return _Scores(run, text, scored, notes)
+
+
+def _difference(ours: _Scores, theirs: _Scores, same_tokenizer: bool) -> dict[str, Any]:
+    text = ours.text.minus(theirs.text, same_tokenizer) if ours.text and theirs.text else {}
+    pairs = zip(ours.tasks, theirs.tasks, strict=True)
+    return text | {"tasks": [one.minus(other) for one, other in pairs]}
+
+
+def _differing(
+    ours: dict[str, Any], theirs: dict[str, Any], same_tokenizer: bool
+) -> dict[str, list[Any]]:
+    def facts(manifest: dict[str, Any]) -> dict[str, Any]:
+        settings = flattened(manifest["config"])
+        return {key: settings[key] for key in settings if not key.startswith(_NOT_COMPARED)} | {
+            "data.weights": settings["data.weights"],
+            "corpus": manifest["corpus"]["fingerprint"][:12],
+            "parent": manifest["parent"] and manifest["parent"]["model_fingerprint"][:12],
+            "converted_from": manifest.get("converted_from"),
+        }
+
+    one, other = facts(ours), facts(theirs)
+    pairs = {key: [one.get(key), other.get(key)] for key in one | other}
+    differing = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    return differing if same_tokenizer else differing | {"tokenizer": ["one", "another"]}
