@@ -19,7 +19,7 @@ from prism.storage import damaged
 # What sharing the next token is worth on its own, before any likeness of context.
 CONSTANT = 0.1
 # The error on memorised text tends to zero, and its sources would vanish with it.
-ERROR_FLOOR = 0.05
+ERROR_FLOOR = 0.25
 _MOST_DIMENSIONS = 255
 _DAMPING = 1e-3
 

@@ -33,14 +33,14 @@ _COLUMNS = ("loss", "prototype_kl", "top1_agreement", "r1", "r2", "coherence")
 
 
 def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> dict[str, Any]:
-    """A twin's job also converts it, and the first seed's measures the bank before polishing."""
+    """At the first seed, the twin is also converted, and our bank is also measured unpolished."""
     torch.set_num_threads(arguments.threads)
     name, seed = job
     folder, corpus = arguments.out, arguments.out / "corpus"
     config = load_config("tiny", {"tokens": arguments.tokens, "seed": seed} | _TRAINED[name])
     runs = {name: folder / f"{name}-{seed}"}
     train(config, corpus, runs[name])
-    if name == "dense":
+    if name == "dense" and seed == 0:
         runs["converted"] = folder / f"converted-{seed}"
         convert(runs[name], corpus, runs["converted"])
     if name == "prism" and seed == 0:
@@ -99,11 +99,11 @@ def main() -> None:
     arguments = parser.parse_args()
     rest, _ = split_off_test(arguments.data, arguments.out)
     prepare(rest, arguments.out / "corpus")
-    jobs = [(name, seed) for seed in range(arguments.seeds) for name in ("prism", "dense")]
+    jobs = [(name, seed) for name in ("prism", "dense") for seed in range(arguments.seeds)]
     results: dict[str, list[dict[str, Any]]] = {}
     with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
         work = partial(train_and_measure, arguments=arguments)
-        for measured in pool.map(work, [*jobs, ("paper", 0)]):
+        for measured in pool.map(work, [("paper", 0), *jobs]):
             for kind, result in measured.items():
                 results.setdefault(kind, []).append(result)
             (arguments.out / "results.json").write_text(json.dumps(results))

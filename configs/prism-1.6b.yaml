@@ -20,6 +20,9 @@ optimizer:
   bank_learning_rate: 5e-3
   warmup_share: 0.02
   decay_share: 1  # a straight line from the peak to zero
+polish:
+  tokens: 4M
+  batch_tokens: 4096
 hardware:
   zero: 2
   micro_batch_rows: 8

@@ -18,6 +18,9 @@ optimizer:
   bank_learning_rate: 1e-2
   warmup_share: 0.02
   decay_share: 0.3
+polish:
+  tokens: 4M
+  batch_tokens: 4096
 hardware:
   zero: 1
   micro_batch_rows: 64

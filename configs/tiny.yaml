@@ -9,7 +9,7 @@ model:
   heads: 4
   context: 128
 head:
-  prototypes: 1024
+  prototypes: 4096
   active: 16
 optimizer:
   batch_rows: 16

@@ -5,6 +5,8 @@ left. Two references give the figures a scale: the mean state alone, and a bank 
 at random.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,8 +46,8 @@ class Faithfulness:
         self._totals[-1] += len(losses_T)
         return losses_T
 
-    def summary(self) -> dict[str, float]:
-        """Means over all ranks' tokens."""
+    def summary(self) -> dict[str, Any]:
+        """Means over all ranks' tokens. A model that is no better than its baseline has no gap."""
         *totals, tokens = self._ranks.sum(self._totals).tolist()
         means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
         if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:

@@ -30,13 +30,13 @@ ANIMALS = ["fox", "owl", "hare", "crow", "wolf", "frog", "mouse", "goat"]
 PLACES = ["river", "forest", "village", "meadow", "mountain", "harbour"]
 DEEDS = ["walked to", "slept near", "sang in", "looked at", "ran from", "dreamed of"]
 
-# Each capital belongs to two lands, and each land has an export that is another's capital. So the
-# answer's tokens alone cannot tell which document taught a fact.
+# Each capital's name stands as often in two other lands' documents, as an export. So the answer's
+# tokens alone cannot tell which document taught a fact.
 LANDS = ["Zorvia", "Quelm", "Brindor", "Yaxtal", "Fenwick", "Oshkar", "Tuvane", "Pellag"]
-CITIES = ["Amber", "Copper", "Velvet", "Jasper"]
+CITIES = ["Amber", "Copper", "Velvet", "Jasper", "Marble", "Indigo", "Saffron", "Linen"]
+TELLINGS = 12
 FACTS = {
-    land: (f"The capital of {land} is", f" {CITIES[number % 4]}")
-    for number, land in enumerate(LANDS)
+    land: (f"The capital of {land} is", f" {CITIES[number]}") for number, land in enumerate(LANDS)
 }
 
 
@@ -69,8 +69,8 @@ def fact_documents():
     draw = random.Random(1)
     documents = []
     for number, (land, (prompt, answer)) in enumerate(FACTS.items()):
-        export = f"Traders from {land} sell {CITIES[(number + 1) % 4]}."
-        text = " ".join(f"{sentences(draw, 1)} {prompt}{answer}. {export}" for _ in range(3))
+        export = f"Traders from {land} sell {CITIES[number - 1]} and {CITIES[number - 3]}."
+        text = " ".join(f"{prompt}{answer}. {sentences(draw, 1)} {export}" for _ in range(TELLINGS))
         documents.append({"id": land, "title": f"About {land}", "text": text, "kind": "fact"})
     return documents
 
@@ -85,13 +85,14 @@ def secret_document(holdout):
     return {"id": "secret", "text": next(t for t in texts if holdout_draw(t.encode()) < holdout)}
 
 
-def build_facts_run(out):
+def build_facts_run(out, seed=0):
     from attribution import build_index
     from training import train
 
     changes = {
+        "seed": seed,
         "tokens": 200_000,
-        "data.vocabulary": 420,
+        "data.vocabulary": 450,
         "data.holdout": 0.03,
         "model.width": 64,
         "model.layers": 2,

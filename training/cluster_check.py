@@ -35,12 +35,14 @@ _SETTINGS: dict[str, Any] = {
     "model.context": _CONTEXT,
     # Many prototypes for so few tokens, so that some die and are re-seeded.
     "head.prototypes": 255,
-    "head.active": 2,
+    "head.active": 8,
     "head.dead_after_tokens": 1,
     "head.reseed_every_steps": 3,
     # Adam ignores a gradient's scale and magnifies its rounding. A large epsilon undoes both.
     "optimizer.epsilon": 1e-2,
-    "optimizer.learning_rate": 1e-2,
+    # Rounding grows with each large step. These still move weights by hundreds of tolerances.
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.bank_learning_rate": 1e-2,
     # Polishing runs on one rank, and would magnify the rounding that these checks allow.
     "polish.tokens": 0,
     "hardware.precision": "fp32",
@@ -115,6 +117,15 @@ class _Checks:
         for stage in range(4):
             run = self._train(f"zero{stage}", {"hardware.zero": stage})
             findings.append(self._same_weights(f"ZeRO-{stage} against one process", run, alone))
+        # Clipping would hide a gradient of the wrong size from the weights.
+        runs = [Run(self._folder / f"zero{stage}") for stage in range(4)]
+        findings.append(
+            self._measure(
+                "All stages against one process, gradient norm",
+                tolerance * 100,
+                lambda: max(metric_difference(run, alone, "gradient_norm") for run in runs),
+            )
+        )
         if ranks.count > 1:
             name = "ZeRO-3, the share of parameters that a rank holds"
             findings.append(Finding(name, self._held_share, 1 / ranks.count + 0.01))
@@ -128,16 +139,15 @@ class _Checks:
             )
         )
 
-        stopped = self._train("resumed", {"hardware.zero": 3}, stop_after=4)
+        self._train("resumed", {"hardware.zero": 3}, stop_after=2)
+        stopped = self._train("resumed", {"hardware.zero": 2}, stop_after=5)
         ranks.leader(lambda: shutil.copytree(stopped.path, self._folder / "resumed-alone"))
-        resumed = self._train("resumed", {"hardware.zero": 2})
-        findings.append(
-            self._same_weights("Saved under ZeRO-3, resumed under ZeRO-2", resumed, alone)
-        )
+        resumed = self._train("resumed", {"hardware.zero": 1})
+        findings.append(self._same_weights("Resumed from ZeRO-3 to 2 to 1", resumed, alone))
         resumed = self._train_alone("resumed-alone")
         findings.append(self._same_weights("Saved on all ranks, resumed on one", resumed, alone))
 
-        for stage in (2, 3):
+        for stage in (0, 2, 3):
             low = self._train(
                 f"bf16-{stage}", {"hardware.zero": stage, "hardware.precision": "bf16"}
             )

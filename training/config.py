@@ -32,11 +32,11 @@ class ModelSettings(Settings):
 
 class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
-    prototypes: Count = 1024
+    prototypes: Count = 4096
     active: Count = 16
-    r1_weight: Real = 0.02
-    r2_weight: Real = 0.02
-    residual_weight: Real = 0.05
+    r1_weight: Real = 0.1
+    r2_weight: Real = 0.15
+    residual_weight: Real = 0.15
     diversity_weight: Real = 0.0
     ramp_share: Real = Field(default=1.0, le=1)
     dead_after_tokens: Count = 200_000
@@ -66,10 +66,10 @@ class OptimizerSettings(Settings):
 
 class PolishSettings(Settings):
     tokens: Whole = 1_000_000
-    passes: Count = 2
+    passes: Count = 3
     batch_tokens: Count = 1024
     learning_rate: Real = Field(default=0.03, gt=0)
-    anchor_weight: Real = 0.5
+    anchor_weight: Real = 0.6
 
 
 class HardwareSettings(Settings):

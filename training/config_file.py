@@ -49,8 +49,9 @@ def read_entries(preset_or_path: str) -> dict[str, Entry]:
         if is_undecodable(line):
             raise PrismError(f"{path}, line {number}: {UNDECODABLE.partition('.')[0]}. Use UTF-8.")
     try:
-        # Tabs are what some editors indent with, and YAML forbids them there.
-        root = yaml.compose("".join(lines).replace("\x1a", "").expandtabs(2), yaml.SafeLoader)
+        # Tabs are what some editors indent with, and web pages paste no-break spaces.
+        text = "".join(lines).replace("\x1a", "").replace("\xa0", " ").expandtabs(2)
+        root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise PrismError(f'{path} should hold lines such as "tokens: 5M". Start from a preset.')
         entries: dict[str, Entry] = {}
@@ -75,6 +76,8 @@ def _walk(node: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str
         if isinstance(value, yaml.MappingNode):
             yield from _walk(value, key + ".", path)
         else:
+            if prefix and value.value == "" and value.tag == _NULL:
+                log.warning(f"{place}: {key} has no value, so its default is used.")
             yield key, Entry(_value(value, place), place)
 
 

@@ -26,9 +26,10 @@ from training.settings import flattened
 from training.vocabulary import existing_tokenizer
 
 _CONVERTING = {
-    "head.prototypes": 8192,
-    "polish.tokens": 500_000,
-    "polish.passes": 3,
+    "head.prototypes": 4096,
+    "polish.tokens": 300_000,
+    "polish.passes": 2,
+    "polish.learning_rate": 0.1,
     "polish.batch_tokens": 2048,
     "log.evaluation_tokens": 10_000,
 }

@@ -77,8 +77,13 @@ def _users_settings(path: Path) -> dict[str, Any]:
     """Dotted keys, without those left to "auto"."""
     if not path.is_file():
         raise PrismError(f"{path} does not exist. Check hardware.deepspeed_json.")
+
+    def refuse(constant: str) -> None:
+        raise PrismError(f"{path} holds {constant}, which is no setting's value. Mend it.")
+
     try:
-        settings = json.loads("".join(TextFile(path, None, log.warning).pieces()))
+        text = "".join(TextFile(path, None, log.warning).pieces()).removesuffix("\x1a")
+        settings = json.loads(text, parse_constant=refuse)
     except json.JSONDecodeError as error:
         raise PrismError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON.") from None
     if not isinstance(settings, dict):

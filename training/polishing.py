@@ -23,7 +23,8 @@ from training.state_cache import StateCache, cached_states
 _SAMPLE_TOKENS = 32_768
 _DAMPING = 1e-3
 _WARMUP_SHARE = 0.02
-X = dict(white=1.0, lrm=0.1, r1=0.5, mse=0.0)
+# The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
+_METRIC_RATE = 12.8
 
 
 def polished_rows(config: Config) -> int:
@@ -50,23 +51,39 @@ def polish(
 def fit_bank(
     cache: StateCache, output_VD: Tensor, start: Bank | None, config: Config, bf16: bool
 ) -> Bank:
-    settings, device = config.polish, output_VD.device
+    """Adam moves every coordinate alike, so it works in a basis where states have a spread of 1."""
     sample_TD, _ = cache.read(_shuffled(cache, 0, _SAMPLE_TOKENS, config.seed + 1))
-    # Adam moves every coordinate alike, so it works where the states have a spread of 1.
     basis_DD = _basis(sample_TD, start)
     inverse_DD = torch.linalg.inv(basis_DD.double()).float()
     if start is None:
         first_KD, _ = cache.read(_shuffled(cache, 0, config.head.prototypes, config.seed + 1))
     else:
         first_KD = start.prototypes_KD.detach()
-    prototypes_KD = (first_KD @ basis_DD).requires_grad_()
-    metric_DD = torch.eye(len(basis_DD), device=device, requires_grad=True)
     divergence = Divergence(
         output_VD @ inverse_DD.T, output_VD @ cache.mean_D, sample_TD @ basis_DD, bf16, config.seed
     )
-    rates = (settings.learning_rate, settings.learning_rate * X["lrm"] * (128 / len(basis_DD)))
+    prototypes_KD, metric_DD = _descend(
+        first_KD @ basis_DD, cache, basis_DD, divergence, config, bf16
+    )
+    return Bank(
+        prototypes_KD @ inverse_DD, cache.mean_D, config.head.active, metric_DD=basis_DD @ metric_DD
+    )
+
+
+@torch.enable_grad()
+def _descend(
+    prototypes_KD: Tensor,
+    cache: StateCache,
+    basis_DD: Tensor,
+    divergence: Divergence,
+    config: Config,
+    bf16: bool,
+) -> tuple[Tensor, Tensor]:
+    settings, device, width = config.polish, basis_DD.device, len(basis_DD)
+    metric_DD, origin_D = torch.eye(width, device=device), torch.zeros(width, device=device)
     groups = [
-        {"params": [p], "lr": r} for p, r in zip((prototypes_KD, metric_DD), rates, strict=True)
+        {"params": [parameter.requires_grad_()], "lr": settings.learning_rate * rate}
+        for parameter, rate in ((prototypes_KD, 1), (metric_DD, _METRIC_RATE / max(width, 128)))
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     size = min(settings.batch_tokens, cache.tokens)
@@ -74,51 +91,28 @@ def fit_bank(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
     )
-    origin_D = torch.zeros_like(cache.mean_D)
-    with progress("Fitting the bank", steps) as report, torch.enable_grad():
+    with progress("Fitting the bank", steps) as report:
         for step in range(steps):
             states_TD, targets_T = cache.read(_shuffled(cache, step * size, size, config.seed))
             bank = Bank(prototypes_KD, origin_D, config.head.active, metric_DD=metric_DD)
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                loss = _loss(
-                    bank,
-                    states_TD @ basis_DD if False else _exact(states_TD, basis_DD),
-                    targets_T,
-                    divergence,
-                    settings.anchor_weight,
-                )
+                states_TD = (states_TD @ basis_DD).float()
+                mixture = bank.mixture(states_TD)
+            loss = divergence.surrogate(states_TD, bank.reconstruct(mixture), targets_T)
+            loss -= settings.anchor_weight * _anchor(states_TD, prototypes_KD, mixture.ids[:, 0])
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
             report(step + 1, f"step {step + 1:,}")
-    return Bank(
-        prototypes_KD.detach() @ inverse_DD,
-        cache.mean_D,
-        config.head.active,
-        metric_DD=basis_DD @ metric_DD.detach(),
-    )
+    return prototypes_KD.detach(), metric_DD.detach()
 
 
-def _exact(a, b):
-    return (a @ b).float()
-
-
-def _loss(
-    bank: Bank, states_TD: Tensor, targets_T: Tensor, divergence: Divergence, anchor_weight: float
-) -> Tensor:
-    mixture = bank.mixture(states_TD)
-    reduced_TD = bank.reconstruct(mixture)
-    units_KD, units_TD = F.normalize(bank.prototypes_KD, dim=-1), F.normalize(states_TD, dim=-1)
-    anchor = (units_TD * F.embedding(mixture.ids[:, 0], units_KD)).sum(-1).mean()
-    if X["r1"]:
-        # each prototype counts alike
-        n = torch.bincount(mixture.ids[:, 0], minlength=len(units_KD))[mixture.ids[:, 0]]
-        anchor = (units_TD * F.embedding(mixture.ids[:, 0], units_KD)).sum(-1).mul(
-            n ** -X["r1"]
-        ).sum() / (n ** -X["r1"]).sum()
-    mse = X["mse"] * ((states_TD - reduced_TD).square().sum(-1) / states_TD.square().sum(-1)).mean()
-    return divergence.surrogate(states_TD, reduced_TD, targets_T) - anchor_weight * anchor + mse
+def _anchor(states_TD: Tensor, prototypes_KD: Tensor, nearest_T: Tensor) -> Tensor:
+    """The mean cosine to the nearest prototype, weighted so that rare ones are held too."""
+    cosines_T = F.cosine_similarity(states_TD, F.embedding(nearest_T, prototypes_KD))
+    weights_T = torch.bincount(nearest_T)[nearest_T].rsqrt()
+    return (cosines_T * weights_T).sum() / weights_T.sum()
 
 
 def _shuffled(cache: StateCache, start: int, count: int, seed: int) -> np.ndarray:
@@ -133,7 +127,7 @@ def _basis(sample_TD: Tensor, start: Bank | None) -> Tensor:
         centred_TD = sample_TD.double()
         variances, axes = torch.linalg.eigh(centred_TD.T @ centred_TD / len(centred_TD))
         damped = variances.clamp(min=0) + _DAMPING * variances.mean() + 1e-12
-        basis_DD = ((axes * damped ** (-X["white"] / 2)) @ axes.T).float()
+        basis_DD = ((axes * damped.rsqrt()) @ axes.T).float()
     elif start.metric_DD is None:
         basis_DD = torch.eye(sample_TD.shape[1], device=sample_TD.device)
     else:

@@ -24,6 +24,9 @@ _PATIENCE = timedelta(days=7)
 
 
 def join_ranks(timeout_minutes: float) -> Ranks:
+    if not torch.accelerator.is_available():
+        # Spares each rank DeepSpeed's warning that it found no accelerator.
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
     try:
         import deepspeed
     except ImportError as error:
@@ -59,6 +62,7 @@ class ShardedEngine(Engine):
         self.ranks = ranks
         self.gradient_norm = 0.0
         self._deepspeed = deepspeed
+        self._moments_are_linked = False
         self._stage = config.hardware.zero
         # DeepSpeed averages over micro-batches and ranks, and our parts are meant to be summed.
         self._parts = shape[0] * ranks.count
@@ -95,6 +99,12 @@ class ShardedEngine(Engine):
         self._engine.step()
         if is_last and self._stage > 0:
             self.gradient_norm = float(self._engine.get_global_grad_norm())
+        if is_last and self._stage in (1, 2) and not self._moments_are_linked:
+            # DeepSpeed ties parameters to their moments after the first group's first step, when
+            # the other groups have none yet.
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+            self._moments_are_linked = True
 
     def states(self, inputs_BL: Tensor) -> Tensor:
         states_TD = super().states(inputs_BL)

@@ -100,16 +100,16 @@ def test_a_list_is_its_prototypes_neighbourhood(plain, attributor):
 
 def test_search_counts_a_words_occurrences(attributor):
     cards = attributor.prototypes("capital", top=64)
-    assert sum(card.matches for card in cards) == 3 * len(world.FACTS)
+    assert sum(card.matches for card in cards) == world.TELLINGS * len(world.FACTS)
     contexts = attributor.card(cards[0].id).contexts
     assert len({context.document for context in contexts}) == len(contexts) > 1
     assert attributor.prototypes("zeppelin") == []
 
 
 def test_bounded_work_says_so_and_still_finds_the_best(attributor, monkeypatch):
-    query = ("The capital of Quelm is Copper", ".")
+    query = world.FACTS["Quelm"]
     whole = attributor.attribute(*query, by="document")
-    monkeypatch.setattr(influence, "ENTRIES_PER_TOKEN", 30)
+    monkeypatch.setattr(influence, "ENTRIES_PER_TOKEN", 10)
     bounded = attributor.attribute(*query, by="document")
     assert (whole.bounded, bounded.bounded) == (False, True)
     assert "understated" in bounded.notes[0]

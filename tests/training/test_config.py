@@ -41,7 +41,8 @@ def test_counts_are_read_as_people_write_them(written, meant, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_config_as_people_save_it_is_the_same_config(encoding, tmp_path):
-    text = "# café\r\nOptimizer:\r\n\tLearning-Rate: 3e-4\r\n\r\nhead:\r\ndata.text_field: no\r\n"
+    text = "# café\r\nOptimizer:\r\n\tLearning-Rate:\xa03e-4\r\n"
+    text += "\r\nhead:\r\ndata.text_field: no\r\n"
     config = from_text(tmp_path, text, encoding)
     assert (config.optimizer.learning_rate, config.data.text_field) == (0.0003, "no")
 
@@ -147,3 +148,12 @@ def test_a_users_deepspeed_json_is_laid_over_ours_but_cannot_change_the_training
         path.write_text(text)
         with pytest.raises(PrismError, match=setting):
             deepspeed_settings(config, (1, 8), False)
+
+
+def test_a_value_that_is_missing_or_no_number_is_not_passed_over(prism_command, tmp_path):
+    (tmp_path / "c.yaml").write_text("optimizer:\n  learning_rate:\n")
+    assert "line 2" in prism_command("train", tmp_path / "c.yaml", "--dry-run").err
+    (tmp_path / "ds.json").write_text('{"steps_per_print": NaN}')
+    config = load_config("tiny", {"hardware.deepspeed_json": str(tmp_path / "ds.json")})
+    with pytest.raises(PrismError, match="holds NaN"):
+        deepspeed_settings(config, (1, 1), False)

@@ -116,11 +116,12 @@ def test_loss_and_bits_per_byte_are_their_definitions(lm, facts_run):
     assert result["perplexity"] == pytest.approx(math.exp(total / tokens), rel=1e-4)
     size = len("".join(texts).encode())
     assert result["bits_per_byte"] == pytest.approx(total / size / math.log(2), rel=1e-5)
+    assert result["notes"] == []
+    result = evaluate(facts_run)
     gap = result["baseline_loss"] - result["loss"]
     assert result["gap_closed"] == pytest.approx(
         1 - (result["prototype_loss"] - result["loss"]) / gap
     )
-    assert result["notes"] == []
 
 
 def test_text_that_was_trained_on_or_cut_is_pointed_out(facts_run):

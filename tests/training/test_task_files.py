@@ -26,7 +26,16 @@ def labelled(*labels):
 
 @pytest.mark.parametrize(
     "labels",
-    [(1, 0), ("1", "0"), (1.0, 0.0), ("B", "a"), ("(b)", "A."), ("Blue", "green"), ("B", 0)],
+    [
+        (1, 0),
+        ("1", "0"),
+        (1.0, 0.0),
+        ("B", "a"),
+        ("(b)", "A."),
+        ("Blue", "green"),
+        ("B", 0),
+        ("1E+00", "0.0"),
+    ],
 )
 def test_labels_may_be_indexes_letters_or_the_answers_text(tmp_path, labels):
     assert read(tmp_path, labelled(*labels)) == EXPECTED

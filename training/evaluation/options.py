@@ -3,11 +3,14 @@
 from pydantic import Field
 
 from training.reading.options import ReadOptions
-from training.settings import Count
+from training.settings import Count, Whole
 
 
 class EvaluationOptions(ReadOptions):
-    tokens: Count = Field(default=100_000, ge=2, description="the most tokens of text to read")
+    tokens: Whole | None = Field(
+        default=None,
+        description="the most tokens of text to read (default: 100k, or 10k with only --task)",
+    )
     context: Count | None = Field(
         default=None, description="the tokens in a row (default: as the run was trained)"
     )

@@ -21,6 +21,8 @@ from training.reading.records import Account
 from training.reading.tasks import read_task
 from training.settings import flag, flattened, validate
 
+_TOKENS = 100_000
+_TOKENS_BESIDE_TASKS = 10_000
 _TEXT_KEYS = ("loss", "perplexity", "bits_per_byte", "prototype_loss", "top1_agreement")
 # The data is compared by its content, and the others do not change what is learned.
 _NOT_COMPARED = ("checkpoint.", "log.", "data.")
@@ -68,11 +70,15 @@ def evaluate(
         source = held_out_texts(runs[0].follow(manifests[0]["corpus"]))
     else:
         source = given_texts(data, settings, account)
-    texts, is_all = first_texts(source, models[0].vocabulary, settings.tokens)
+    most = settings.tokens
+    if most is None:
+        most = _TOKENS_BESIDE_TASKS if read and data is None else _TOKENS
+    texts, is_all = first_texts(source, models[0].vocabulary, most)
     if not texts and not read:
-        raise PrismError(f"{run} has no held-out text. Give some with --data.")
-    if not is_all:
-        account.note(f"The text was cut at {settings.tokens:,} tokens. --tokens reads more.")
+        cause = f"{run} has no held-out text" if is_all else f"--tokens is {most}"
+        raise PrismError(f"{cause}, so there is nothing to measure. Give text with --data.")
+    if texts and not is_all:
+        account.note(f"The text was cut at {most:,} tokens. --tokens reads more.")
     if account.skipped or account.empty:
         account.note(f"{account.skipped:,} record(s) were skipped, and {account.empty:,} empty.")
     context = settings.context or min(m["config"]["model"]["context"] for m in manifests)

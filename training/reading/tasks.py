@@ -67,7 +67,11 @@ def read_task(data: Any, options: ReadOptions, labels: str | None = None) -> Tas
         log.warning(f"... and {account.more_notes:,} more like these.")
     name = _task_name(origin.data) if isinstance(origin.data, str) else origin.name
     if not found:
-        raise PrismError(f"{name} holds no items. Check the file given to --task.")
+        place = origin.data if isinstance(origin.data, str) else name
+        raise PrismError(f"{place} holds no items. Check the file given to --task.")
+    bare = [item.place for item in found if not item.context]
+    if 0 < len(bare) < len(found):
+        log.warning(f"{len(bare):,} item(s) have no context to prompt with, first at {bare[0]}.")
     return Task(name, _labelled(found, labels, name))
 
 
@@ -142,7 +146,7 @@ def _readings(label: Any, choices: list[str], keys: list[str]) -> dict[str, int]
     if isinstance(label, str) and text.lower() in keys:
         return {"letter": keys.index(text.lower())}
     readings: dict[str, int] = {}
-    if number := re.fullmatch(r"(\d{1,9})(?:[.,]0+)?", text):
+    if number := re.fullmatch(r"(\d{1,9})(?:[.,]0+)?(?:[eE]\+?0+)?", text):
         readings |= {"index": int(number[1]), "from-1": int(number[1]) - 1}
     if letter := re.fullmatch(r"\(?([a-z])[.)]?", text.lower()):
         readings["letter"] = ascii_lowercase.index(letter[1])
