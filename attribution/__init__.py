@@ -1,7 +1,8 @@
 """The index that ties prototypes to training text, and the questions that it answers."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from prism.lazy import exports
 
 if TYPE_CHECKING:
     from attribution.attributor import Attributor
@@ -18,9 +19,4 @@ _HOMES = {
     "Source": "attribution.results",
     "build_index": "attribution.building",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'attribution' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = exports(__name__, _HOMES)

@@ -3,11 +3,11 @@
 Importing this package is instant: torch and transformers load when a model is first asked for.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from prism.auto_classes import register_when_transformers_loads
 from prism.errors import PrismError
+from prism.lazy import exports
 
 if TYPE_CHECKING:
     from prism.explanation import Explanation
@@ -23,12 +23,7 @@ _HOMES = {
     "PrismConfig": "prism.model",
     "PrismForCausalLM": "prism.model",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'prism' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = exports(__name__, _HOMES)
 
 
 register_when_transformers_loads()

@@ -17,6 +17,9 @@ SMALL = {
     "model.context": 16,
     "head.prototypes": 63,
     "head.active": 4,
+    "head.least_ramp_steps": 1,
+    "optimizer.learning_rate": 1e-3,
+    "optimizer.bank_learning_rate": 1e-2,
     "optimizer.batch_rows": 6,
     # Adam would otherwise hide a wrong gradient scale, and magnify rounding.
     "optimizer.epsilon": 1e-2,
@@ -100,6 +103,8 @@ def build_facts_run(out, seed=0):
         "head.prototypes": 64,
         "optimizer.batch_rows": 8,
         "optimizer.epsilon": 1e-8,
+        "head.least_ramp_steps": 2000,
+        "optimizer.learning_rate": 4e-3,
         "polish.tokens": 20_000,
         "log.every_steps": 50,
     }

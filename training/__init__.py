@@ -1,7 +1,8 @@
 """From text to a corpus, and from a corpus to a run."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from prism.lazy import exports
 
 if TYPE_CHECKING:
     from training.config import load_config
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
 __all__ = ["convert", "evaluate", "load_config", "prepare", "train"]
 
-# Loaded on first use, so that preparing text does not import torch.
 _HOMES = {
     "convert": "training.converting",
     "evaluate": "training.evaluation.report",
@@ -20,9 +20,4 @@ _HOMES = {
     "prepare": "training.preparing",
     "train": "training.job",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'training' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = exports(__name__, _HOMES)

@@ -39,6 +39,7 @@ class HeadSettings(Settings):
     residual_weight: Real = 0.15
     diversity_weight: Real = 0.0
     ramp_share: Real = Field(default=1.0, le=1)
+    least_ramp_steps: Count = 2000
     dead_after_tokens: Count = 200_000
     reseed_every_steps: Whole = 50
 

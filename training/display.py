@@ -14,13 +14,14 @@ from prism.terminal import printable, size_text
 def corpus_lines(corpus: Corpus) -> list[str]:
     summary = corpus.manifest["summary"]
     lines = [
-        "Read {read:,} records from {files:,} file(s): {documents:,} documents, {skipped:,} "
-        "skipped, {empty:,} empty. {duplicates:,} duplicate(s) kept, {ignored_files:,} file(s) "
-        "left out.".format_map(summary),
+        "Read {read:,} records: {documents:,} documents, {skipped:,} skipped, {empty:,} empty, "
+        "{duplicates:,} duplicate(s) kept.".format_map(summary),
         "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
         "document(s), {heldout_tokens:,} tokens.".format_map(summary),
     ]
     notes = list(summary["notes"])
+    if summary["ignored_files"]:
+        notes.insert(0, "{files:,} file(s) read, {ignored_files:,} left out.".format_map(summary))
     if summary["more_notes"]:
         notes.append(f"... and {summary['more_notes']:,} more like these.")
     if summary["repeated_ids"]:

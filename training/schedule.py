@@ -28,7 +28,7 @@ def loss_weights(step: int, steps: int, settings: HeadSettings) -> LossWeights:
     At full weight from the start they make all states alike, which satisfies them and is a trap
     that cross-entropy does not escape. The bank still learns early: Adam ignores the scale.
     """
-    scale = min(1.0, step / max(1.0, settings.ramp_share * steps))
+    scale = min(1.0, step / max(settings.least_ramp_steps, settings.ramp_share * steps))
     return LossWeights(
         r1=scale * settings.r1_weight,
         r2=scale * settings.r2_weight,

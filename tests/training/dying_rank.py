@@ -1,4 +1,4 @@
-"""`prism train`, in which one rank sends itself SIGKILL at `step:N` or midway through `save:N`."""
+"""`prism train`, where one rank gets SIGKILL in `step:N` or `save:N`, or SIGTERM in `stop:N`."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from prism_scripts.train import main
 
 from training import checkpoints, loop
 
-[moment] = [argument for argument in sys.argv if argument.startswith(("step:", "save:"))]
+[moment] = [argument for argument in sys.argv if argument.startswith(("step:", "save:", "stop:"))]
 sys.argv.remove(moment)
 learn, write = loop.Trainer._learn, checkpoints._write
 
@@ -16,6 +16,8 @@ learn, write = loop.Trainer._learn, checkpoints._write
 def dying_learn(trainer, *arguments):
     if moment == f"step:{trainer.step}" and trainer.ranks.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
+    if moment == f"stop:{trainer.step}" and trainer.ranks.rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
     return learn(trainer, *arguments)
 
 

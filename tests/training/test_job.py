@@ -179,7 +179,7 @@ def test_a_changed_config_or_corpus_is_refused_and_nothing_is_touched(small_corp
     with pytest.raises(Interrupted):
         train_until(2, world.small_config(), small_corpus, tmp_path)
     before = world.snapshot(tmp_path)
-    with pytest.raises(PrismError, match=r"optimizer\.learning_rate is 0\.004, not 0\.1"):
+    with pytest.raises(PrismError, match=r"optimizer\.learning_rate is 0\.001, not 0\.1"):
         train(world.small_config({"optimizer.learning_rate": 0.1}), small_corpus, tmp_path)
     with pytest.raises(PrismError, match="other --data"):
         train(world.small_config(), world.stories(30, 5), tmp_path)

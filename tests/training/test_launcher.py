@@ -12,7 +12,11 @@ from training import train
 from training.checkpoints import saved_checkpoints
 
 DYING = Path(__file__).with_name("dying_rank.py")
-SAVING = {"checkpoint.every_steps": 3, "head.dead_after_tokens": 1, "head.reseed_every_steps": 2}
+SAVING = {
+    "checkpoint.every_steps": 3,
+    "head.dead_after_tokens": 1,
+    "head.reseed_every_steps": 2,
+}
 
 
 def finish(process):
@@ -58,9 +62,11 @@ def test_a_run_killed_in_a_step_and_in_a_save_resumes_to_the_unbroken_weights(
     assert list(run.glob("checkpoints/*.partial/*"))
 
     shutil.copytree(run, tmp_path / "on-one")
+    status, output = finish(launch(DYING, "stop:10", *flags))
+    assert saved() == [9, 10], output
     status, output = finish(launch("scripts/train.py", *flags))
     assert status == 0, output
-    assert "Resuming after step 6" in output
+    assert "Resuming after step 10" in output
     config = world.small_config(SAVING)
     train(config, small_corpus, tmp_path / "on-one")
     train(config, small_corpus, tmp_path / "unbroken")

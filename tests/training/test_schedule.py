@@ -47,6 +47,8 @@ def test_the_learning_rate_warms_up_holds_and_decays_in_a_line():
 
 
 def test_the_heads_terms_grow_from_zero_and_then_hold():
-    settings = HeadSettings(ramp_share=0.5, residual_weight=2)
+    settings = HeadSettings(ramp_share=0.5, least_ramp_steps=1, residual_weight=2)
     assert [loss_weights(step, 8, settings).residual for step in (1, 2, 4, 8)] == [0.5, 1, 2, 2]
-    assert loss_weights(1, 8, HeadSettings(ramp_share=0, r2_weight=3)).r2 == 3
+    assert loss_weights(1, 8, HeadSettings(least_ramp_steps=30, r2_weight=3)).r2 == pytest.approx(
+        0.1
+    )
