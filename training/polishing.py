@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.bank import Bank
+from prism.bank import Bank, Choice, Mixture
 from prism.model import PrismForCausalLM
 from prism.terminal import progress
 from training.config import Config
@@ -23,6 +23,7 @@ from training.state_cache import StateCache, cached_states
 _SAMPLE_TOKENS = 32_768
 _DAMPING = 1e-3
 _WARMUP_SHARE = 0.02
+_R1_SHARE = 0.15
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
 _METRIC_RATE = 12.8
 
@@ -97,9 +98,11 @@ def _descend(
             bank = Bank(prototypes_KD, origin_D, config.head.active, metric_DD=metric_DD)
             with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
                 states_TD = (states_TD @ basis_DD).float()
-                mixture = bank.mixture(states_TD)
+                placed_TD = bank.place(states_TD)
+                choice = bank.choose(F.normalize(placed_TD, dim=-1), targets_T >= 0)
+                mixture = bank.weigh(placed_TD, choice.ids_Tn)
             loss = divergence.surrogate(states_TD, bank.reconstruct(mixture), targets_T)
-            loss -= settings.anchor_weight * _anchor(states_TD, prototypes_KD, mixture.ids[:, 0])
+            loss -= settings.anchor_weight * _anchor(states_TD, prototypes_KD, mixture, choice)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -108,11 +111,12 @@ def _descend(
     return prototypes_KD.detach(), metric_DD.detach()
 
 
-def _anchor(states_TD: Tensor, prototypes_KD: Tensor, nearest_T: Tensor) -> Tensor:
-    """The mean cosine to the nearest prototype, weighted so that rare ones are held too."""
-    cosines_T = F.cosine_similarity(states_TD, F.embedding(nearest_T, prototypes_KD))
-    weights_T = torch.bincount(nearest_T)[nearest_T].rsqrt()
-    return (cosines_T * weights_T).sum() / weights_T.sum()
+def _anchor(states_TD: Tensor, prototypes_KD: Tensor, mixture: Mixture, choice: Choice) -> Tensor:
+    """R2 and R1, in plain cosines. Without R1, prototypes that are never the nearest drift away."""
+    units_TD, units_KD = F.normalize(states_TD, dim=-1), F.normalize(prototypes_KD, dim=-1)
+    r2 = (units_TD * F.embedding(mixture.ids[:, 0], units_KD)).sum(-1).mean()
+    r1 = (units_TD[choice.best_token_K] * units_KD).sum(-1).mean()
+    return r2 + _R1_SHARE * r1
 
 
 def _shuffled(cache: StateCache, start: int, count: int, seed: int) -> np.ndarray:
