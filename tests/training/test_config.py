@@ -93,7 +93,7 @@ def llama(vocabulary, width, inner, layers):
 
 
 SIZES = {
-    "tiny": (llama(4096, 128, 352, 3), 1024 * 128),
+    "tiny": (llama(4096, 128, 352, 3), 4096 * 128),
     "small": (llama(16384, 512, 1376, 8), 2048 * 512),
     "prism-130m": (gpt2(768, 12), 8192 * 768),
     "prism-360m": (gpt2(1024, 24), 8192 * 1024),
