@@ -35,6 +35,12 @@ _PANELS = {
     "Learning rate": {"learning_rate": "backbone"},
     "Prototypes": {"dead_prototypes": "dead", "reseeded": "re-seeded"},
 }
+# What appears in two panels has one colour in both.
+_COLOURS = {
+    **dict.fromkeys(("prototype_loss", "top1_agreement"), "C2"),
+    **dict.fromkeys(("random_bank_loss", "random_bank_top1_agreement"), "C3"),
+    **dict.fromkeys(("baseline_loss", "baseline_top1_agreement"), "C4"),
+}
 
 
 def check_trackers(config: Config) -> None:
@@ -86,7 +92,12 @@ class Metrics:
             for key, label in series.items():
                 if points := [(line["tokens"] / 1e6, line[key]) for line in lines if key in line]:
                     style = "o-" if len(points) < 30 else "-"
-                    axes.plot(*zip(*points, strict=True), style, markersize=4, label=label)
+                    look: dict[str, Any] = {
+                        "markersize": 4,
+                        "label": label,
+                        "color": _COLOURS.get(key),
+                    }
+                    axes.plot(*zip(*points, strict=True), style, **look)
             axes.set_xlim(left=0)
             axes.grid(alpha=0.3)
             axes.legend(fontsize="small")
