@@ -30,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="the text to prepare")
     parser.add_argument("--tokenizer", required=True, type=Path, help="a tokenizer.json")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=4)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -50,7 +50,9 @@ def main() -> None:
         for repeat in range(arguments.repeats):
             bare.append(bare_seconds(arguments.tokenizer, [record["text"] for record in records]))
             ours.append(prepare(once, f"once-{repeat}"))
-        large = prepare(tenfold, "tenfold")
+            # In the middle, since a shared machine's speed drifts over minutes.
+            if repeat == (arguments.repeats - 1) // 2:
+                large = prepare(tenfold, "tenfold")
     seconds, peak = median(c.seconds for c in ours), median(c.peak_bytes for c in ours)
     ratios = [round(alone / cost.seconds, 2) for alone, cost in zip(bare, ours, strict=True)]
     print(f"Bare {median(bare):.1f} s, prepare {seconds:.1f} s and {peak / 1e6:.0f} MB.")

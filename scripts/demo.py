@@ -17,7 +17,7 @@ def work(arguments: Namespace) -> Report:
     from attribution.display import attribution_view
     from prism.run import Run
     from training import load_config, train
-    from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, python_documentation
+    from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, first_clause, python_documentation
     from training.display import lines_view, training_view
 
     run = arguments.out
@@ -28,7 +28,10 @@ def work(arguments: Namespace) -> Report:
     if not Run(run).index_path.exists():
         build_index(run)
     attributor = Attributor.open(run)
-    traces = [attributor.attribute(prompt, by="document", top=3) for prompt in DEMO_PROMPTS]
+    traces = []
+    for prompt in DEMO_PROMPTS:
+        completion = first_clause(attributor.lm.generate(prompt, max_new_tokens=6, temperature=0))
+        traces.append(attributor.attribute(prompt, completion, by="document", top=3))
     views: list[RenderableType] = [training_view(result, run)]
     for trace in traces:
         views += [Rule(style="dim"), attribution_view(trace, with_notes=trace is traces[-1])]
@@ -47,11 +50,8 @@ def work(arguments: Namespace) -> Report:
 
 def _command() -> str:
     """`make demo` runs us from an environment that the user has not activated."""
-    return (
-        shlex.quote(sys.argv[0])
-        if Path(sys.argv[0]).name == "prism" and not shutil.which("prism")
-        else "prism"
-    )
+    is_off_the_path = Path(sys.argv[0]).name == "prism" and not shutil.which("prism")
+    return shlex.quote(sys.argv[0]) if is_off_the_path else "prism"
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -19,14 +19,20 @@ DEMO_SETTINGS = {
     "log.evaluation_tokens": "10k",
 }
 DEMO_PROMPTS = (
-    "If the file does not",
-    "Return a new list containing the",
-    "The message is sent to the",
+    "The coroutine runs in the event",
+    "Match the text against a regular",
+    "Convert the string to a floating",
 )
 
 _NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _FEWEST_CHARACTERS = 500
+
+
+def first_clause(text: str) -> str | None:
+    """After its first full stop, a model this small wanders off."""
+    match = re.match(r"\W*\w[\w ]*", text)
+    return match[0].rstrip() if match else None
 
 
 def python_documentation() -> Iterator[dict[str, str]]:
