@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tokenizers
@@ -33,14 +32,20 @@ class Tokenizer:
         self._definition = definition
         self.separator_text = separator_text
         self._end_text = end_text or separator_text
-        self.backend: Any = tokenizers.Tokenizer.from_str(definition)
+        self.backend = tokenizers.Tokenizer.from_str(definition)
         self.backend.no_truncation()
         self.backend.no_padding()
         # A document that mentions "<|endoftext|>" has not ended.
         self.backend.encode_special_tokens = True
-        self.separator: int = self.backend.token_to_id(separator_text)
-        self.ends: list[int] = sorted({self.separator, self.backend.token_to_id(self._end_text)})
+        self.separator = self._token_named(separator_text)
+        self.ends = sorted({self.separator, self._token_named(self._end_text)})
         self.fingerprint = xxhash.xxh3_128_hexdigest((separator_text + definition).encode())
+
+    def _token_named(self, text: str) -> int:
+        token = self.backend.token_to_id(text)
+        if token is None:
+            raise ValueError(f"it has no token {text}")
+        return token
 
     @classmethod
     def open(cls, folder: Path) -> "Tokenizer":
