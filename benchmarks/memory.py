@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.processes import measure
 from training import load_config
+from training.launch import free_port
 from training.planning import plan
 
 _RANKS = 2
@@ -28,7 +29,8 @@ def main() -> None:
         changes = _SHORT | {"hardware.zero": stage, "hardware.precision": arguments.precision}
         changes["tokens"] = 2 * 4 * load_config(preset).model.context
         launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", _RANKS]
-        launcher += ["--master_addr", "127.0.0.1", "--module", "prism_scripts.train", preset]
+        launcher += ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+        launcher += ["--module", "prism_scripts.train", preset]
         with tempfile.TemporaryDirectory() as out:
             flags = [f"--set={key}={value}" for key, value in changes.items()]
             cost = measure([*launcher, "--data", arguments.corpus, "--out", out, *flags])

@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -113,15 +112,14 @@ def prism_command(capfd, monkeypatch):
 @pytest.fixture(scope="session")
 def launch():
     """Starts a script under the real `deepspeed` launcher, on two CPU ranks."""
+    from training.launch import free_port
+
     started = []
 
-    def start(script, *arguments, launcher=("--num_gpus", "2"), port=None):
-        if port is None:
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                port = probe.getsockname()[1]
-        command = [Path(sys.executable).with_name("deepspeed"), *launcher]
-        command += ["--master_addr", "127.0.0.1", "--master_port", port, script, *arguments]
+    def start(script, *arguments, ranks=2, port=None):
+        command = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", ranks]
+        command += ["--master_addr", "127.0.0.1", "--master_port", port or free_port()]
+        command += [script, *arguments]
         process = subprocess.Popen(
             list(map(str, command)),
             stdout=subprocess.PIPE,

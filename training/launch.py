@@ -57,13 +57,16 @@ def require_gpu() -> None:
         )
 
 
-def run_on_local_ranks(module: str, flags: list[str]) -> dict[str, Any]:
-    """Run a command under DeepSpeed's launcher, on every GPU or on two CPU ranks, for its JSON."""
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def run_on_local_ranks(module: str, flags: list[str]) -> dict[str, Any]:
+    """Run a command under DeepSpeed's launcher, on every GPU or on two CPU ranks, for its JSON."""
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner"]
-    launcher += ["--master_addr", "127.0.0.1", "--master_port", str(port)]
+    launcher += ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     environment = dict(os.environ)
     if not torch.cuda.is_available():
         launcher += ["--num_gpus", "2"]

@@ -41,7 +41,14 @@ def join_ranks(timeout_minutes: float) -> Ranks:
     if accelerator.device_name() != "cpu":
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
         device = torch.device(accelerator.current_device_name())
-    deepspeed.init_distributed(auto_mpi_discovery=False, timeout=timedelta(minutes=timeout_minutes))
+    timeout = timedelta(minutes=timeout_minutes)
+    try:
+        deepspeed.init_distributed(auto_mpi_discovery=False, timeout=timeout)
+    except dist.DistError as error:
+        raise PrismError(
+            f"the ranks could not meet at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
+            f"({first_line(error)}). Give the launcher a free --master_port that all nodes reach."
+        ) from None
     if dist.get_world_size() != int(os.environ["WORLD_SIZE"]):
         raise PrismError(
             f"{dist.get_world_size()} processes joined, but WORLD_SIZE is "

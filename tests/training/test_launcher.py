@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -91,3 +92,13 @@ def test_accelerate_launch_is_refused(small_corpus, tmp_path):
     assert finished.returncode != 0
     assert "accelerate launch is not supported" in finished.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_port_that_is_taken_gets_one_message(launch, small_corpus, tmp_path):
+    flags = ["tiny", "--data", small_corpus, "--out", tmp_path]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        process = launch("scripts/train.py", *flags, ranks=1, port=taken.getsockname()[1])
+        status, output = finish(process)
+    assert status == 2
+    assert "free --master_port" in output
+    assert "Traceback" not in output
