@@ -56,7 +56,7 @@ def main() -> None:
     seconds, peak = median(c.seconds for c in ours), median(c.peak_bytes for c in ours)
     ratios = [round(alone / cost.seconds, 2) for alone, cost in zip(bare, ours, strict=True)]
     print(f"Bare {median(bare):.1f} s, prepare {seconds:.1f} s and {peak / 1e6:.0f} MB.")
-    print(f"Speed against the bare tokenizer: {median(ratios)}, of {ratios}.")
+    print(f"Speed against the bare tokenizer: {median(ratios):.2f}, of {ratios}.")
     print(
         f"Tenfold: {large.seconds / seconds:.1f}x the time, {large.peak_bytes / peak:.2f}x memory."
     )
