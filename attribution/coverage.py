@@ -77,12 +77,13 @@ def _copies(corpus: Corpus, marked: Intervals, text: Corpus) -> tuple[Intervals,
 
 
 def _same_documents(corpus: Corpus, text: Corpus) -> Iterator[tuple[int, int]]:
-    hashes = np.concatenate([hashes for _, hashes in text.text_hashes()])
+    hashes = np.concatenate([hashes for hashes, _ in text.hashes_and_edges()])
     order = hashes.argsort()
-    hashes = hashes[order]
-    for first, theirs in corpus.text_hashes():
+    hashes, first = hashes[order], 0
+    for theirs, _ in corpus.hashes_and_edges():
         lows, highs = np.searchsorted(hashes, theirs), np.searchsorted(hashes, theirs, "right")
         for row in np.flatnonzero(highs > lows).tolist():
             for ours in order[lows[row] : highs[row]].tolist():
                 if corpus.document(first + row).text == text.document(ours).text:
                     yield first + row, ours
+        first += len(theirs)

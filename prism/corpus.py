@@ -119,10 +119,15 @@ class Corpus:
             raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
         return np.concatenate([spans, [[len(document.text)] * 2]])
 
-    def text_hashes(self) -> Iterator[tuple[int, np.ndarray]]:
-        """For each shard, its first document's number and its documents' hashes."""
+    def hashes_and_edges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each shard: its documents' hashes, and their first positions followed by its end."""
         for number in range(len(self._files)):
-            yield int(self._first_document[number]), self._shard(number).text_hashes
+            shard = self._shard(number)
+            yield shard.text_hashes, shard.starts + self._first_position[number]
+
+    def text_hash(self, number: int) -> int:
+        shard, row = self._find(number)
+        return int(self._shard(shard).text_hashes[row])
 
     def _find(self, document: int) -> tuple[int, int]:
         if not 0 <= document < len(self):

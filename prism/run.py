@@ -1,6 +1,7 @@
 """A run: the folder that holds a model, and the record of exactly what it trained on."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,12 @@ class Exposure:
 
     def positions(self) -> Intervals:
         return Intervals.of(*self.rows.bounds(np.flatnonzero(self.times)))
+
+    def text_hashes(self) -> Iterator[np.ndarray]:
+        """Of the documents that were read, wholly or in part, a shard at a time."""
+        read = self.positions()
+        for hashes, edges in self.corpus.hashes_and_edges():
+            yield hashes[read.touches(edges[:-1], edges[1:])]
 
     def times_at(self, positions: np.ndarray) -> np.ndarray:
         in_split = positions < self.corpus.train_tokens

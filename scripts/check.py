@@ -15,7 +15,8 @@ def work(arguments: Namespace) -> Report:
     from training.cluster_check import Finding, check_training, summary
     from training.config import HardwareSettings
     from training.display import check_view
-    from training.launch import is_launched, require_gpu, run_on_local_ranks, start_ranks
+    from prism.launcher import is_launched
+    from training.launch import require_gpu, run_on_local_ranks, start_ranks
 
     if arguments.gpu:
         require_gpu()

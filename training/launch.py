@@ -14,15 +14,9 @@ from typing import Any
 import torch
 
 from prism.errors import JobFailed, PrismError
-from prism.ranks import Ranks, default_device
+from prism.launcher import is_launched, lone_rank
+from prism.ranks import Ranks
 from training.config import HardwareSettings
-
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_TASK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-
-
-def is_launched() -> bool:
-    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
 def start_ranks(hardware: HardwareSettings) -> Ranks:
@@ -35,18 +29,13 @@ def start_ranks(hardware: HardwareSettings) -> Ranks:
         from training.sharded import join_ranks
 
         return join_ranks(hardware.timeout_minutes)
-    for name in _TASK_COUNTS:
-        if os.environ.get(name, "1") not in ("", "1"):
-            raise PrismError(
-                f"{name} is {os.environ[name]}, but no launcher joined these processes, so each "
-                "would train alone. Start them with deepspeed or torchrun."
-            )
+    ranks = lone_rank()
     if hardware.offload != "none" or hardware.deepspeed_json:
         raise PrismError(
             "hardware.offload and hardware.deepspeed_json need DeepSpeed. Start the job with: "
             "deepspeed --num_gpus 1 --module prism_scripts.train ..."
         )
-    return Ranks(default_device())
+    return ranks
 
 
 def require_gpu() -> None:

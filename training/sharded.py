@@ -12,15 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.errors import PrismError, first_line
+from prism.launcher import PATIENCE, could_not_meet
 from prism.objective import Objective
 from prism.ranks import Ranks
 from prism.tally import Tally
 from training.config import Config
 from training.deepspeed_settings import deepspeed_settings
 from training.engine import Engine, make_optimizer, uses_bf16
-
-# Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
-_PATIENCE = timedelta(days=7)
 
 
 def join_ranks(timeout_minutes: float) -> Ranks:
@@ -45,16 +43,13 @@ def join_ranks(timeout_minutes: float) -> Ranks:
     try:
         deepspeed.init_distributed(auto_mpi_discovery=False, timeout=timeout)
     except dist.DistError as error:
-        raise PrismError(
-            f"the ranks could not meet at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
-            f"({first_line(error)}). Give the launcher a free --master_port that all nodes reach."
-        ) from None
+        raise could_not_meet(error) from None
     if dist.get_world_size() != int(os.environ["WORLD_SIZE"]):
         raise PrismError(
             f"{dist.get_world_size()} processes joined, but WORLD_SIZE is "
             f"{os.environ['WORLD_SIZE']}. Check the launcher's arguments."
         )
-    patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    patient_group = dist.new_group(backend="gloo", timeout=PATIENCE)
     return Ranks(device, dist.get_rank(), dist.get_world_size(), patient_group)
 
 

@@ -228,6 +228,6 @@ def test_metrics_reach_the_file_the_picture_and_both_trackers(small_corpus, tmp_
 @pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_processes_that_would_each_train_alone_are_refused(tmp_path, monkeypatch, variable):
     monkeypatch.setenv(variable, "4")
-    with pytest.raises(PrismError, match="each would train alone"):
+    with pytest.raises(PrismError, match="each would work alone"):
         train(world.small_config(), world.stories(20), tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -61,11 +61,8 @@ def first_texts(texts: Iterable[str], tokenizer: Tokenizer, most: int) -> tuple[
 def count_seen(texts: list[str], exposures: list[Exposure]) -> int:
     """How many of these are exact copies of a document that was read, wholly or in part."""
     hashes = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
-    seen = []
+    seen = np.zeros(len(hashes), bool)
     for exposure in exposures:
-        corpus, read = exposure.corpus, exposure.positions()
-        for first, theirs in corpus.text_hashes():
-            for row in np.flatnonzero(np.isin(theirs, hashes)).tolist():
-                if read.within(*corpus.document_span(first + row)).size:
-                    seen.append(theirs[row])
-    return int(np.isin(hashes, np.array(seen, np.uint64)).sum())
+        for theirs in exposure.text_hashes():
+            seen |= np.isin(hashes, theirs)
+    return int(seen.sum())

@@ -1,0 +1,1 @@
+"""Judging attribution by retraining."""

@@ -1,0 +1,1 @@
+"""Attribution beside EK-FAC, a stored gradient index and BM25."""

@@ -1,0 +1,102 @@
+"""kronfluence's EK-FAC. It stores factors only, so each query reads all the training rows again."""
+
+import logging
+from typing import Any
+
+import torch
+from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes, summed_loss
+
+LAYERS = {"all": ("",), "blocks": ("layers.",), "mlp": ("mlp.",), "mlp+output": ("mlp.", "lm_head")}
+_FITTING_ROWS = 1024
+_BATCH_ROWS = 16
+
+
+class NextToken(Task):
+    def __init__(self, layers: list[str]) -> None:
+        self._layers = layers
+
+    def compute_train_loss(self, batch: Any, model: Any, sample: bool = False) -> Tensor:
+        return summed_loss(model, batch[0], batch[1], sample)
+
+    def compute_measurement(self, batch: Any, model: Any) -> Tensor:
+        return summed_loss(model, batch[0], batch[1])
+
+    def get_influence_tracked_modules(self) -> list[str]:
+        return self._layers
+
+    def get_attention_mask(self, batch: Any) -> Tensor:
+        return batch[1][:, 1:] != NO_LABEL
+
+
+def _chosen(names: Any, layers: str) -> list[str]:
+    return [name for name in names if any(part in name for part in LAYERS[layers])]
+
+
+def main() -> None:
+    job = Job()
+    request, model = job.request, job.model()
+    setting = request.get("setting", {"layers": "all"})
+    linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
+    task = NextToken(_chosen(linear, setting["layers"]))
+    analyzer = Analyzer(
+        "ekfac",
+        prepare_model(model, task),
+        task,
+        cpu=True,
+        log_level=logging.ERROR,
+        disable_tqdm=True,
+        output_dir=str(job.folder),
+    )
+    training = TensorDataset(*job.part("training"))
+
+    def fit(empirical: bool) -> str:
+        name = f"{setting['layers']}-{empirical}"
+        arguments = FactorArguments(
+            use_empirical_fisher=empirical,
+            covariance_max_examples=_FITTING_ROWS,
+            lambda_max_examples=_FITTING_ROWS,
+        )
+        analyzer.fit_all_factors(name, training, _BATCH_ROWS, factor_args=arguments)
+        return name
+
+    def score(factors: str, queries: int | None, **arguments: Any) -> dict[str, Tensor]:
+        asked = TensorDataset(*job.part("query", queries))
+        # All the queries' gradients are held, so that the training rows are read once.
+        batches = -(-len(asked) // _BATCH_ROWS)
+        return analyzer.compute_pairwise_scores(
+            "scores",
+            factors,
+            asked,
+            training,
+            _BATCH_ROWS,
+            4 * _BATCH_ROWS if len(asked) > _BATCH_ROWS else _BATCH_ROWS,
+            score_args=ScoreArguments(query_gradient_accumulation_steps=batches, **arguments),
+            overwrite_output_dir=True,
+        ) or analyzer.load_pairwise_scores("scores")
+
+    if "setting" not in request:
+        factors = fit(False)
+        for damping in (None, 1.0, 30.0, 1000.0):
+            parts = score(
+                factors, request["queries"], damping_factor=damping, compute_per_module_scores=True
+            )
+            for layers in LAYERS:
+                total = sum(parts[name] for name in _chosen(parts, layers))
+                job.keep({"layers": layers, "damping": damping}, total)
+    else:
+        with job.timing("build_seconds"):
+            factors = fit(False)
+        job.facts["bytes"] = folder_bytes(analyzer.factors_output_dir(factors))
+        for queries in request.get("timed", [None]):
+            with job.timing(f"seconds_for_{queries}"):
+                scores = score(factors, queries, damping_factor=setting["damping"])["all_modules"]
+        job.keep(setting, scores)
+    job.finish()
+
+
+if __name__ == "__main__":
+    main()

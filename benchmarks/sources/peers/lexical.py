@@ -1,0 +1,54 @@
+"""BM25, by bm25s, over words or over the model's tokens. A query has its context and its answer."""
+
+from itertools import product
+from typing import Any
+
+import bm25s
+import numpy as np
+from tokenizers import Tokenizer
+
+from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes
+
+
+def terms(job: Job, part: str, unit: str) -> list[list[str]]:
+    tokens, labels = job.rows[f"{part}_tokens"], job.rows[f"{part}_labels"]
+    ends = labels.shape[1] - (labels != NO_LABEL)[:, ::-1].argmax(1)
+    rows = [row[1:end].tolist() for row, end in zip(tokens, ends, strict=True)]
+    if unit == "tokens":
+        return [list(map(str, row)) for row in rows]
+    if unit == "tokens+pairs":
+        return [[*map(str, row), *map(str, zip(row, row[1:], strict=False))] for row in rows]
+    texts = Tokenizer.from_file(str(job.folder / "tokenizer.json")).decode_batch(rows)
+    return bm25s.tokenize(texts, stopwords="en", return_ids=False, show_progress=False)
+
+
+def build(job: Job, setting: dict[str, Any]) -> Any:
+    index = bm25s.BM25(k1=setting["k1"], b=setting["b"])
+    index.index(terms(job, "training", setting["unit"]), show_progress=False)
+    return index
+
+
+def main() -> None:
+    job = Job()
+    grid = product(("tokens", "tokens+pairs", "words"), (0.9, 1.5, 3.0, 8.0), (0.3, 0.75))
+    settings = [dict(zip(("unit", "k1", "b"), values, strict=True)) for values in grid]
+    for setting in [job.request["setting"]] if "setting" in job.request else settings:
+        with job.timing("build_seconds"):
+            index = build(job, setting)
+        queries = [query or [""] for query in terms(job, "query", setting["unit"])]
+        if "timed" not in job.request:
+            asked = queries[: job.request.get("queries")]
+            job.keep(setting, np.stack([index.get_scores(query) for query in asked]))
+    for count in job.request.get("timed", []):
+
+        def work(turn: int, count: int = count) -> None:
+            index.retrieve(queries[turn : turn + count], k=10, show_progress=False)
+
+        job.time_repeatedly(f"seconds_for_{count}", work, max(3, 30 // count))
+        index.save(job.folder / "bm25")
+        job.facts["bytes"] = folder_bytes(job.folder / "bm25")
+    job.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Whether a launcher started this process, and joining its other ranks for work without ZeRO."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from prism.errors import PrismError, first_line
+from prism.ranks import Ranks, default_device
+
+# Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
+PATIENCE = timedelta(days=7)
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_TASK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_TIME_TO_MEET = timedelta(minutes=15)
+
+
+def is_launched() -> bool:
+    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+def lone_rank() -> Ranks:
+    for name in _TASK_COUNTS:
+        if os.environ.get(name, "1") not in ("", "1"):
+            raise PrismError(
+                f"{name} is {os.environ[name]}, but no launcher joined these processes, so each "
+                "would work alone. Start them with deepspeed or torchrun."
+            )
+    return Ranks(default_device())
+
+
+def could_not_meet(error: Exception) -> PrismError:
+    return PrismError(
+        f"the ranks could not meet at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']} "
+        f"({first_line(error)}). Give the launcher a free --master_port that all nodes reach."
+    )
+
+
+def independent_ranks() -> Ranks:
+    """Each has its own device, and they exchange only messages (`each` and `leader`)."""
+    if not is_launched():
+        return lone_rank()
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    try:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_TIME_TO_MEET)
+    except dist.DistError as error:
+        raise could_not_meet(error) from None
+    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return Ranks(default_device(), dist.get_rank(), dist.get_world_size(), group)
