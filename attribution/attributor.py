@@ -1,25 +1,35 @@
 """A run's model and index, opened together for questions."""
 
+import math
 import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from attribution.answering import Answer, Reporter, answers
+from attribution.audit.auditor import Auditor, held_out_controls
+from attribution.audit.results import Audit
+from attribution.audit.streaming import check_stream
 from attribution.cards import Card, make_card, neighbourhood_sizes, word_counts
-from attribution.hits import Findings
-from attribution.index import Index, index_manifest
-from attribution.influence import ENTRIES_PER_TOKEN, influence
+from attribution.fields import Fields
+from attribution.index.stored import Index, index_manifest
+from attribution.methods.asking import Reader
+from attribution.methods.influence import Scope
+from attribution.methods.named import Method, check_method, make_method
+from attribution.questions import Posed, Question, Span, pose
 from attribution.results import Attribution
-from attribution.similarity import similarity
-from attribution.totals import rank
+from attribution.threads import in_batches
+from attribution.totals import Grouping
 from prism import limits
 from prism.errors import PrismError
 from prism.language_model import LanguageModel, load
-from prism.query import Query
 from prism.run import Run
-from prism.terminal import quoted
 
-_METHODS = {"influence": influence, "similarity": similarity}
+Conditions = Mapping[str, Any] | None
 
 
 class Attributor:
@@ -27,8 +37,12 @@ class Attributor:
 
     def __init__(self, run: Run, lm: LanguageModel) -> None:
         self.lm = lm
-        self._index = Index(run, lm)
+        self._index = Index.of(run, lm)
         self._exposures = run.exposures()
+        self._reader = Reader(lm, self._index)
+        self._fields = Fields(self._index)
+        self._methods: dict[str, Method] = {}
+        self._lock = threading.Lock()
 
     @classmethod
     def open(cls, run: str | os.PathLike[str], *, device: str | None = None) -> "Attributor":
@@ -40,38 +54,92 @@ class Attributor:
         prompt: str,
         completion: str | None = None,
         *,
+        span: Span | None = None,
+        against: str | None = None,
+        max_new_tokens: int | None = None,
         by: str = "passage",
         top: int = 5,
         method: str = "influence",
+        where: Conditions = None,
+        exclude: Conditions = None,
+        entries: int | None = None,
         exhaustive: bool = False,
     ) -> Attribution:
         """The text behind a completion; by default, behind the model's own likeliest one.
 
-        `by` is "passage", "document", "origin", "file" or a metadata field. A score is an
-        estimate from the last layer, not proof of copying. `exhaustive` reads every matching
-        entry, which is slower.
+        `span` and `against` are as in `Question`. `by` is "passage", "document", "origin", "file"
+        or a metadata field. `where` and `exclude` map fields to a value or a list of values.
+        `entries` is how much of the index to read, and `exhaustive` reads all that could score.
+        A score is an estimate from the last layer, not proof of copying.
         """
-        limits.check_count("--top", top, limits.RESULTS)
-        if method not in _METHODS:
-            raise PrismError(f'there is no method "{method}". Choose from {", ".join(_METHODS)}.')
-        query = self.lm.query(prompt, completion)
-        states_TD = self.lm.states(query)
-        findings = _METHODS[method](self.lm, self._index, states_TD, query.targets, exhaustive)
-        return Attribution(
-            method=method,
-            by=by,
-            prompt=prompt,
-            completion=query.completion,
-            sources=rank(self._index, self._exposures, findings.hits, True, by, top),
-            evidence=rank(self._index, self._exposures, findings.hits, False, by, top),
-            bounded=bool(findings.bounded),
-            notes=query.notes + self._notes(query, findings),
-        )
+        reporter, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
+        posed = pose(self.lm, Question(prompt, completion, against, span), max_new_tokens)
+        [answer] = self._answers(method, scope, [posed])
+        return reporter.report(answer, reporter.totals(answer))
+
+    def attribute_many(
+        self,
+        questions: Iterable[Any],
+        *,
+        max_new_tokens: int | None = None,
+        by: str = "passage",
+        top: int = 5,
+        method: str = "influence",
+        where: Conditions = None,
+        exclude: Conditions = None,
+        entries: int | None = None,
+        exhaustive: bool = False,
+    ) -> Iterator[Attribution]:
+        """As `attribute`, for `Question`s, prompts, (prompt, completion) pairs or mappings.
+
+        All are checked first. The results come in order, as they are found.
+        """
+        reporter, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
+
+        def results(batch: list[Posed]) -> Iterator[Attribution]:
+            for answer in self._answers(method, scope, batch):
+                yield reporter.report(answer, reporter.totals(answer))
+
+        return in_batches(results, self._posed(questions, max_new_tokens, "question"))
+
+    def audit(
+        self,
+        questions: Iterable[Any],
+        *,
+        controls: Iterable[Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        max_new_tokens: int | None = None,
+        by: str = "document",
+        top: int = 20,
+        method: str = "influence",
+        where: Conditions = None,
+        exclude: Conditions = None,
+        entries: int | None = None,
+        exhaustive: bool = False,
+    ) -> Audit:
+        """Total many questions by document or by a field. `out` gets each one's own result.
+
+        `controls` are ordinary questions to compare with; by default, stretches of held-out text.
+        `out` is a new .jsonl or .csv file.
+        """
+        if by == "passage":
+            raise PrismError("an audit totals by document or by a field. Choose another --by.")
+        check_stream(out)
+        reporter, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
+        posed = self._posed(questions, max_new_tokens, "question")
+        if not posed:
+            raise PrismError("there are no questions. Give at least one.")
+        if controls is None:
+            usual = held_out_controls(self._index, posed)
+        else:
+            usual = self._posed(controls, max_new_tokens, "control")
+        auditor = Auditor(reporter, partial(self._answers, method, scope))
+        return auditor.audit(posed, usual, controls is None, out)
 
     def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
         limits.check_count("--top", contexts, limits.RESULTS)
-        return make_card(self.lm, self._index, prototype, contexts)
+        return make_card(self._reader, prototype, contexts)
 
     def prototypes(self, search: str | None = None, *, top: int = 20) -> list[Card]:
         """Cards without contexts: the most used, or those under which these words were written."""
@@ -79,27 +147,53 @@ class Attributor:
         sizes = neighbourhood_sizes(self._index)
         if search is None:
             largest = np.argsort(-sizes, kind="stable")[:top].tolist()
-            return [make_card(self.lm, self._index, prototype, 0) for prototype in largest]
+            return [make_card(self._reader, prototype, 0) for prototype in largest]
         counts = word_counts(self.lm, self._index, search)
         # The count alone favours large neighbourhoods, and the rate alone favours chance.
         best = np.argsort(-(counts**2) / sizes.clip(min=1), kind="stable")[:top].tolist()
         return [
-            replace(make_card(self.lm, self._index, prototype, 0), matches=round(counts[prototype]))
+            replace(make_card(self._reader, prototype, 0), matches=round(counts[prototype]))
             for prototype in best
             if counts[prototype]
         ]
 
-    def _notes(self, query: Query, findings: Findings) -> list[str]:
-        def tokens(places: set[int]) -> str:
-            labels = (self.lm.vocabulary.label(query.targets[place]) for place in sorted(places))
-            return ", ".join(map(quoted, dict.fromkeys(labels)))
+    def _settings(
+        self,
+        by: str,
+        top: int,
+        method: str,
+        where: Conditions,
+        exclude: Conditions,
+        entries: int | None,
+        exhaustive: bool,
+    ) -> tuple[Reporter, Scope]:
+        limits.check_count("--top", top, limits.RESULTS)
+        check_method(method)
+        if entries is not None:
+            limits.check_count("--entries", entries, limits.POSITIONS)
+            if method != "influence" or exhaustive:
+                raise PrismError("--entries bounds influence alone, and not with --exhaustive.")
+        field = None if by in ("passage", "document") else self._fields.field(by, "--by")
+        scope = Scope(math.inf if exhaustive else entries, self._fields.filter(where, exclude))
+        grouping, is_filtered = Grouping(by, field), scope.filter is not None
+        return Reporter(self._reader, self._exposures, method, grouping, top, is_filtered), scope
 
-        notes = []
-        if findings.unmatched:
-            notes.append(f"The index holds nothing for {tokens(findings.unmatched)}.")
-        if findings.bounded:
-            notes.append(
-                f"For {tokens(findings.bounded)}, only the nearest {ENTRIES_PER_TOKEN:,} or so "
-                "entries were read, so totals are understated. --exhaustive reads all."
-            )
-        return notes
+    def _posed(self, questions: Iterable[Any], new_tokens: int | None, kind: str) -> list[Posed]:
+        if isinstance(questions, str | Mapping | os.PathLike) or hasattr(questions, "iterrows"):
+            raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
+        posed = []
+        for number, value in enumerate(questions, 1):
+            name = str(number)
+            try:
+                question = Question.of(value)
+                name = name if question.id is None else str(question.id)
+                posed.append(pose(self.lm, replace(question, id=name), new_tokens))
+            except PrismError as error:
+                raise PrismError(f"{kind} {name}: {error}") from None
+        return posed
+
+    def _answers(self, method: str, scope: Scope, posed: list[Posed]) -> Iterator[Answer]:
+        with self._lock:
+            if method not in self._methods:
+                self._methods[method] = make_method(method, self._reader)
+        return answers(self._reader, self._methods[method], scope, posed)

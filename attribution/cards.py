@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from attribution import entry_ids
-from attribution.index import Index, Segment
-from attribution.neighbourhoods import nearest_contexts
+from attribution.index import entry_ids
+from attribution.index.lists import spread_over
+from attribution.index.stored import Index, Segment
+from attribution.methods.asking import Reader
+from attribution.methods.neighbourhoods import nearest_contexts
 from attribution.passages import excerpt
 from prism.errors import PrismError
 from prism.explanation import signature_tokens
@@ -17,7 +19,7 @@ from prism.limits import check_text
 
 _TOKENS_SHOWN = 10
 _SHORTLIST_PER_CONTEXT = 8
-_MOST_CHECKED_PER_LIST = 5000
+_MOST_CHECKED_PER_LIST = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +59,9 @@ def neighbourhood_sizes(index: Index) -> np.ndarray:
 
 
 @torch.no_grad()
-def make_card(lm: LanguageModel, index: Index, prototype: int, contexts: int) -> Card:
-    bank, sizes = lm.bank(), neighbourhood_sizes(index)
+def make_card(reader: Reader, prototype: int, contexts: int) -> Card:
+    lm, index, bank = reader.lm, reader.index, reader.bank
+    sizes = neighbourhood_sizes(index)
     if not 0 <= prototype < len(sizes):
         raise PrismError(f"there is no prototype {prototype}. Ids run from 0 to {len(sizes) - 1}.")
     ids = np.concatenate([segment.lists.ids(prototype) for segment in index.segments])
@@ -71,18 +74,18 @@ def make_card(lm: LanguageModel, index: Index, prototype: int, contexts: int) ->
         share=float(sizes[prototype] / sizes.sum()),
         signature=signature_tokens(bank, lm.output_VD, chosen, lm.vocabulary, _TOKENS_SHOWN)[0],
         next_tokens=[(lm.vocabulary.label(int(tokens[i])), int(counts[i])) for i in commonest],
-        contexts=_contexts(lm, index, prototype, contexts) if contexts else [],
+        contexts=_contexts(reader, prototype, contexts) if contexts else [],
     )
 
 
-def _contexts(lm: LanguageModel, index: Index, prototype: int, count: int) -> list[Context]:
+def _contexts(reader: Reader, prototype: int, count: int) -> list[Context]:
     """The nearest context of each of the nearest documents."""
-    bank = lm.bank()
+    index, bank = reader.index, reader.bank
     state = (bank.centre_D + bank.prototypes_KD[prototype])[None]
     candidates = []
     for number, segment in enumerate(index.segments):
         shortlist = count * _SHORTLIST_PER_CONTEXT
-        [near] = nearest_contexts(lm, index, segment, [prototype], state, shortlist)
+        [near] = nearest_contexts(reader, segment, [prototype], state, shortlist)
         documents, _ = segment.corpus.locate(near.positions)
         columns = (near.cosines.tolist(), documents.tolist(), near.positions.tolist())
         candidates += [(*row, number) for row in zip(*columns, strict=True)]
@@ -90,11 +93,10 @@ def _contexts(lm: LanguageModel, index: Index, prototype: int, count: int) -> li
     for cosine, document_number, position, number in sorted(candidates, reverse=True):
         if len(contexts) < count and (number, document_number) not in contexts:
             segment = index.segments[number]
-            document = segment.corpus.document(document_number)
             shown = excerpt(segment.corpus, document_number, np.array([position]))
             contexts[number, document_number] = Context(
-                document=document.id,
-                title=document.title,
+                document=shown.document.id,
+                title=shown.document.title,
                 text=shown.text,
                 marks=shown.marks,
                 cosine=cosine,
@@ -114,18 +116,20 @@ def word_counts(lm: LanguageModel, index: Index, words: str) -> np.ndarray:
     counts = np.zeros(len(neighbourhood_sizes(index)))
     for segment in index.segments:
         for tokens in spellings:
-            if tokens and segment.counts_V[tokens[0]]:
-                counts += [_occurrences(segment, n, tokens) for n in range(len(counts))]
+            if tokens:
+                stretches = segment.lists.stretches(tokens[0])
+                counts[stretches["list"]] += stretches["size"] * _followed(
+                    segment, stretches, tokens
+                )
     return counts
 
 
-def _occurrences(segment: Segment, prototype: int, tokens: tuple[int, ...]) -> float:
-    """Entries of the first token that the corpus follows with the others."""
-    ids = segment.lists.ids(prototype)
-    first, last = np.searchsorted(ids, entry_ids.token_range(tokens[0]))
-    if first == last or len(tokens) == 1:
-        return float(last - first)
-    stride = -(-(last - first) // _MOST_CHECKED_PER_LIST)
-    positions = entry_ids.unpack(ids[first:last:stride])[1][:, None] + np.arange(len(tokens))
-    following = segment.corpus.tokens(positions.clip(max=segment.corpus.token_count - 1))
-    return float((following == tokens).all(1).mean() * (last - first))
+def _followed(segment: Segment, stretches: np.ndarray, tokens: tuple[int, ...]) -> np.ndarray:
+    """In each stretch of the first token, the share that the corpus follows with the others."""
+    if len(tokens) == 1 or len(stretches) == 0:
+        return np.ones(len(stretches))
+    taken = np.minimum(stretches["size"].astype(int), _MOST_CHECKED_PER_LIST)
+    owners, lists, places = spread_over(stretches, taken)
+    positions, _ = segment.lists.read(lists, places, np.array(tokens[0]))
+    wanted = (positions[:, None] + np.arange(len(tokens))).clip(max=segment.corpus.token_count - 1)
+    return np.bincount(owners, (segment.corpus.tokens(wanted) == tokens).all(1)) / taken

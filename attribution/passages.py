@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from prism.corpus import Corpus
+from prism.shard import Document
 
 PASSAGE_TOKENS = 48
 _TOKENS_BEFORE = 16
@@ -16,16 +17,17 @@ _LONGEST_WORD = 20
 class Excerpt:
     """`text` is the document's text from character `start`; `marks` are [start, end) in `text`."""
 
+    document: Document
     text: str
     start: int
     marks: list[tuple[int, int]]
 
 
-def excerpt(corpus: Corpus, document: int, marked: np.ndarray) -> Excerpt:
+def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> Excerpt:
     """The text around these positions: more of it before, since that is what predicted them."""
-    text = corpus.document(document).text
-    spans = corpus.character_spans(document)
-    offsets = np.sort(marked) - corpus.document_span(document)[0]
+    document = corpus.document(number)
+    text, spans = document.text, corpus.character_spans(number, document)
+    offsets = np.sort(marked) - corpus.document_span(number)[0]
     start = int(spans[max(0, offsets[0] - _TOKENS_BEFORE), 0])
     end = int(spans[min(len(spans) - 1, offsets[-1] + _TOKENS_AFTER), 1])
     start, end = _word_start(text, start), _word_end(text, end)
@@ -35,7 +37,7 @@ def excerpt(corpus: Corpus, document: int, marked: np.ndarray) -> Excerpt:
             marks[-1] = (marks[-1][0], max(last, marks[-1][1]))
         else:
             marks.append((first, last))
-    return Excerpt(text[start:end], start, marks)
+    return Excerpt(document, text[start:end], start, marks)
 
 
 def _word_start(text: str, at: int) -> int:

@@ -1,23 +1,28 @@
 """What `attribute` returns."""
 
-import csv
-import json
 import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from prism.errors import PrismError
-from prism.terminal import printable
+from attribution.tables import CsvRows, frame, new_file
+
+_SOURCE_COLUMNS = (
+    *("id", "score", "share", "document", "title", "origin", "start", "text", "metadata"),
+    *("copies", "verbatim_tokens"),
+)
+COLUMNS = ("kind", "method", *_SOURCE_COLUMNS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
     """A passage, a document or a metadata value, shown by its best passage.
 
-    `score` is the sum over its tokens, and `share` its part of all the positive scores in its
-    list. `text` is the document's own, from character `start`; `marks` are the [start, end) in
-    `text` of the tokens that matched. `times_trained` counts how often the best one was trained on.
+    `score` is the sum over its tokens, and `by_token` splits it by the result's `tokens`. `share`
+    is its part of all the scores of its sign. `text` is the document's own, from character
+    `start`; `marks` are the [start, end) in `text` of the tokens that scored. `times_trained`
+    counts how often the best one was trained on. `copies` names other documents with the same
+    text, whose scores are included. `verbatim_tokens` is its longest verbatim match, or 0.
+    `place` is the corpus's fingerprint and the document's number in it.
     """
 
     id: str
@@ -32,52 +37,102 @@ class Source:
     metadata: dict[str, Any]
     trained: bool
     times_trained: int
+    by_token: list[float]
+    copies: list[str]
+    verbatim_tokens: int
+    place: tuple[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenScore:
+    """One token that was asked about. `against` marks those of the other completion.
+
+    `support` and `opposition` sum its positive and its negative scores, over the sources if the
+    index has any, or else over the evidence. `occurrences` counts its entries there.
+    `residual_share` is `|residual| / (|residual| + |prototypes' contributions|)` in its logit.
+    """
+
+    token: str
+    token_id: int
+    against: bool
+    probability: float
+    residual_share: float
+    support: float
+    opposition: float
+    occurrences: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verbatim:
+    """A run of `tokens` tokens that stands in a document as it does in the question.
+
+    `completion_tokens` of them are in the completion. The rest are as in `Source`.
+    """
+
+    tokens: int
+    completion_tokens: int
+    text: str
+    marks: list[tuple[int, int]]
+    start: int
+    document: str
+    title: str | None
+    trained: bool
+    place: tuple[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attribution:
-    """`sources` holds only text that the model trained on; other indexed text is `evidence`.
+    """`sources` and `opposing` hold only text that the model trained on, strongest first.
 
-    Both are best first. `bounded` says that not every matching entry was read, so that totals
-    are understated.
+    Other indexed text is in `evidence` and `opposing_evidence`. `meaning` says how to read the
+    scores. `bounded` says that not everything which could score was read, so that totals are
+    understated. `indexed_share` is the part of the training tokens that the index holds.
     """
 
     method: str
     by: str
+    id: str | None
     prompt: str
     completion: str
+    against: str | None
     sources: list[Source]
+    opposing: list[Source]
     evidence: list[Source]
+    opposing_evidence: list[Source]
+    verbatim: list[Verbatim]
+    tokens: list[TokenScore]
+    residual_share: float
+    indexed_share: float | None
     bounded: bool
+    meaning: str
     notes: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each result."""
+        return frame(result_rows(self), COLUMNS)
+
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """A new file with a row for each result. No cell can be taken for a formula."""
-        rows = [
-            {"kind": "source" if result.trained else "evidence", "method": self.method}
-            | {name: _cell(getattr(result, name)) for name in _CSV_FIELDS}
-            for result in (*self.sources, *self.evidence)
-        ]
-        if Path(path).exists():
-            raise PrismError(f"{path} already exists. Choose another name, or remove it.")
-        # Without the byte-order mark, Excel reads UTF-8 as the local code page.
-        with Path(path).open("x", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, ["kind", "method", *_CSV_FIELDS], quoting=csv.QUOTE_ALL)
-            writer.writeheader()
-            writer.writerows(rows)
+        with new_file(path, is_csv=True) as file:
+            CsvRows(file, COLUMNS).write(result_rows(self))
+
+    def _repr_html_(self) -> str:
+        from attribution.notebook import attribution_html
+
+        return attribution_html(self)
 
 
-_CSV_FIELDS = ("id", "score", "share", "document", "title", "origin", "start", "text", "metadata")
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict):
-        value = json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str):
-        return value
-    text = "\n".join(map(printable, value.split("\n")))
-    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
+def result_rows(result: Attribution) -> list[dict[str, Any]]:
+    return [
+        {"kind": "source" if found.trained else "evidence", "method": result.method}
+        | {name: getattr(found, name) for name in _SOURCE_COLUMNS}
+        for found in (
+            *result.sources,
+            *result.opposing,
+            *result.evidence,
+            *result.opposing_evidence,
+        )
+    ]

@@ -1,113 +1,161 @@
-"""Adding up tokens' scores into passages, documents or values of a metadata field."""
+"""Adding up tokens' scores into passages, documents or values of a metadata field.
 
-import json
+Documents with the same text are one group: their scores are that text's.
+"""
+
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from attribution.hits import Hits
-from attribution.index import Index
+from attribution.fields import Field
+from attribution.methods.hits import Hits, Match
 from attribution.passages import PASSAGE_TOKENS, excerpt
 from attribution.results import Source
 from prism.corpus import Corpus
-from prism.errors import PrismError
 from prism.run import Exposure
 
-NO_VALUE = "(none)"
 # A token is marked if it scores at least this share of its passage's best token.
 _MARKED_SHARE = 0.1
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-@dataclass
-class _Passage:
-    corpus: Corpus
-    document: int
-    number: int
-    scores: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+@dataclass(frozen=True)
+class Grouping:
+    """`by` is "passage", "document", or the name of `field`."""
 
-    @property
-    def score(self) -> float:
-        return sum(self.scores.values())
+    by: str
+    field: Field | None
 
-
-def rank(
-    index: Index, exposures: list[Exposure], hits: list[Hits], trained: bool, by: str, top: int
-) -> list[Source]:
-    """The best groups among the sources, or among the evidence."""
-    mine = [found for found in hits if index.segments[found.segment].part.trained == trained]
-    groups: dict[Any, list[_Passage]] = defaultdict(list)
-    passages = _passages(index, mine)
-    for passage in passages:
-        groups[_group_of(passage, by)].append(passage)
-    if list(groups) == [NO_VALUE]:
-        fields = {name for p in passages[:200] for name in p.corpus.document(p.document).metadata}
-        choices = ", ".join(["passage", "document", "origin", "file", *sorted(fields)])
-        raise PrismError(f'no matching document has a "{by}" field. --by takes: {choices}.')
-    scores = {key: sum(passage.score for passage in members) for key, members in groups.items()}
-    total = sum(score for score in scores.values() if score > 0)
-    best = sorted((key for key in scores if scores[key] > 0), key=lambda key: -scores[key])[:top]
-    return [
-        _source(groups[key], key, by, scores[key], total, exposures if trained else None)
-        for key in best
-    ]
+    def keys(self, corpus: Corpus, documents: np.ndarray, passages: np.ndarray) -> np.ndarray:
+        if self.field:
+            return self.field.numbers(corpus, documents).astype(np.uint64)
+        hashes = corpus.hashes(documents)
+        return hashes + passages.astype(np.uint64) * _ODD if self.by == "passage" else hashes
 
 
-def _passages(index: Index, hits: list[Hits]) -> list[_Passage]:
-    """In corpus order, so that ties fall the same way each time."""
-    passages: dict[tuple[str, int, int], _Passage] = {}
-    for found in hits:
-        corpus = index.segments[found.segment].corpus
-        documents, offsets = corpus.locate(found.positions)
-        columns = (documents, offsets // PASSAGE_TOKENS, found.positions, found.scores)
-        for document, number, position, score in zip(*(c.tolist() for c in columns), strict=True):
-            key = (corpus.fingerprint, document, number)
-            if key not in passages:
-                passages[key] = _Passage(corpus, document, number)
-            passages[key].scores[position] += score
-    return [passages[key] for key in sorted(passages)]
+class _Passages:
+    """The passages of one corpus that have hits. Passage i has those from `edges[i]` on."""
+
+    def __init__(self, parts: list[Hits]) -> None:
+        self.hits = hits = Hits.joined(parts)
+        self.corpus = hits.segment.corpus
+        numbers = hits.offsets // PASSAGE_TOKENS
+        starts = hits.positions - hits.offsets + numbers * PASSAGE_TOKENS
+        self.edges = np.flatnonzero(np.concatenate([[True], starts[1:] != starts[:-1], [True]]))
+        firsts = self.edges[:-1]
+        self.starts, self.numbers, self.documents = (
+            column.take(firsts) for column in (starts, numbers, hits.documents)
+        )
+        self.scores = np.add.reduceat(hits.scores, firsts, dtype=np.float64)
+
+    def by_token(self, chosen: np.ndarray, columns: int) -> np.ndarray:
+        ends = self.edges[chosen + 1]
+        lengths = ends - self.edges[chosen]
+        within = (ends - lengths.cumsum()).repeat(lengths) + np.arange(lengths.sum())
+        return np.bincount(self.hits.columns[within], self.hits.scores[within], columns)
+
+    def by_position(self, passage: int) -> np.ndarray:
+        part = slice(*self.edges[passage : passage + 2])
+        return np.bincount(self.hits.positions[part] - self.starts[passage], self.hits.scores[part])
+
+    def touches(self, chosen: np.ndarray, match: Match) -> bool:
+        documents = self.documents[chosen] == match.document
+        starts = self.starts[chosen] - match.position
+        return bool((documents & (starts > -PASSAGE_TOKENS) & (starts < match.length)).any())
 
 
-def _group_of(passage: _Passage, by: str) -> Any:
-    # By number, not by id: two documents may share an id.
-    if by == "passage":
-        return passage.corpus.fingerprint, passage.document, passage.number
-    if by == "document":
-        return passage.corpus.fingerprint, passage.document
-    value = passage.corpus.field(passage.document, by)
-    if value is None:
-        return NO_VALUE
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+class Totals:
+    """Of hits that are all sources or all evidence. `keys` and `scores` are by group."""
 
+    def __init__(self, hits: list[Hits], grouping: Grouping, columns: int) -> None:
+        by_corpus = defaultdict(list)
+        for some in hits:
+            if len(some.scores):
+                by_corpus[some.segment.corpus].append(some)
+        self._parts = list(map(_Passages, by_corpus.values()))
+        self._grouping, self._columns = grouping, columns
+        self.keys, self.scores = np.empty(0, np.uint64), np.empty(0)
+        if self._parts:
+            keys = [
+                grouping.keys(part.corpus, part.documents, part.numbers) for part in self._parts
+            ]
+            self.keys, groups = np.unique(np.concatenate(keys), return_inverse=True)
+            self.scores = np.bincount(groups, np.concatenate([part.scores for part in self._parts]))
+            self._groups = np.split(groups, np.cumsum(list(map(len, keys)))[:-1])
 
-def _source(
-    members: list[_Passage],
-    key: Any,
-    by: str,
-    score: float,
-    total: float,
-    exposures: list[Exposure] | None,
-) -> Source:
-    passage = max(members, key=lambda member: member.score)
-    corpus, scores = passage.corpus, passage.scores
-    document = corpus.document(passage.document)
-    strongest = max(scores, key=scores.__getitem__)
-    marked = [at for at in scores if scores[at] >= _MARKED_SHARE * scores[strongest]]
-    shown = excerpt(corpus, passage.document, np.array(marked))
-    names = {"passage": f"{document.id}#{passage.number}", "document": document.id}
-    same_corpus = [e for e in exposures or [] if e.corpus.fingerprint == corpus.fingerprint]
-    return Source(
-        id=names.get(by, key),
-        score=score,
-        share=score / total,
-        text=shown.text,
-        marks=shown.marks,
-        start=shown.start,
-        document=document.id,
-        title=document.title,
-        origin=document.origin,
-        metadata=document.metadata,
-        trained=exposures is not None,
-        times_trained=sum(int(e.times_at(np.array([strongest]))[0]) for e in same_corpus),
-    )
+    def best(self, sign: int, top: int) -> np.ndarray:
+        """The groups that score most, for or against."""
+        scores = sign * self.scores
+        least = np.partition(scores, -top)[-top] if len(scores) > top else 0
+        groups = np.flatnonzero(scores >= least if least > 0 else scores > 0)
+        return groups[np.argsort(-scores[groups], kind="stable")[:top]]
+
+    def sources(
+        self, sign: int, top: int, exposures: list[Exposure], matches: list[Match]
+    ) -> list[Source]:
+        total = sign * float(np.maximum(sign * self.scores, 0).sum())
+        return [self._source(group, total, exposures, matches) for group in self.best(sign, top)]
+
+    def _source(
+        self, group: int, total: float, exposures: list[Exposure], matches: list[Match]
+    ) -> Source:
+        score, sign, field = float(self.scores[group]), np.sign(total), self._grouping.field
+        members = [
+            (part, chosen)
+            for part, groups in zip(self._parts, self._groups, strict=True)
+            if len(chosen := (groups == group).nonzero()[0])
+        ]
+        leaders = [
+            (part, chosen[(sign * part.scores[chosen]).argmax()]) for part, chosen in members
+        ]
+        best, passage = max(leaders, key=lambda leader: sign * leader[0].scores[leader[1]])
+        corpus, number, trained = (
+            best.corpus,
+            int(best.documents[passage]),
+            best.hits.segment.part.trained,
+        )
+        scores = sign * best.by_position(passage)
+        marked = best.starts[passage] + (scores >= _MARKED_SHARE * scores.max()).nonzero()[0]
+        strongest = best.starts[passage] + scores.argmax(keepdims=True)
+        shown = excerpt(corpus, number, marked)
+        document = shown.document
+        name = document.id + f"#{best.numbers[passage]}" * (self._grouping.by == "passage")
+        return Source(
+            id=field.values[int(self.keys[group])] if field else name,
+            score=score,
+            share=score / total,
+            text=shown.text,
+            marks=shown.marks,
+            start=shown.start,
+            document=document.id,
+            title=document.title,
+            origin=document.origin,
+            metadata=document.metadata,
+            trained=trained,
+            times_trained=sum(
+                int(exposure.times_at(strongest)[0])
+                for exposure in exposures
+                if trained and exposure.corpus.fingerprint == corpus.fingerprint
+            ),
+            by_token=np.sum(
+                [p.by_token(chosen, self._columns) for p, chosen in members], 0
+            ).tolist(),
+            copies=[
+                part.corpus.document(other).id
+                for part, chosen in ([] if field else members)
+                for other in dict.fromkeys(part.documents[chosen].tolist())
+                if (part, other) != (best, number)
+            ],
+            verbatim_tokens=max(
+                (
+                    match.length
+                    for match in matches
+                    for part, chosen in members
+                    if (match.segment.corpus, match.segment.part.trained) == (part.corpus, trained)
+                    and part.touches(chosen, match)
+                ),
+                default=0,
+            ),
+            place=(corpus.fingerprint, number),
+        )

@@ -3,7 +3,7 @@
 Shape suffixes: T tokens, K prototypes, D width, k active prototypes, n chosen ones (k + 1).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -127,6 +127,10 @@ class Bank:
     def reconstruct(self, mixture: Mixture) -> Tensor:
         """The state without its residual."""
         return self.centre_D + weighted_sum(mixture.weights, self.prototypes_KD, mixture.ids)
+
+    def detached(self) -> "Bank":
+        temperature = None if self.temperature is None else self.temperature.detach()
+        return replace(self, prototypes_KD=self.prototypes_KD.detach(), temperature=temperature)
 
     def cosines(self, states_TD: Tensor) -> Tensor:
         """All tokens x K cosines, for a few tokens."""

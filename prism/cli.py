@@ -19,6 +19,8 @@ from prism.terminal import output_sent_to, printable, show_messages
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+METHODS = ("influence", "curvature", "similarity")
+
 
 @dataclass(frozen=True)
 class Report:
@@ -27,6 +29,23 @@ class Report:
     data: dict[str, Any]
     view: "RenderableType"
     status: int = 0
+
+
+class _Conditions(argparse.Action):
+    def __call__(
+        self, parser: Any, arguments: argparse.Namespace, text: Any, flag: Any = None
+    ) -> None:
+        field, equals, value = text.partition("=")
+        if not (field.strip() and equals):
+            raise PrismError(f'{flag} is "{text}". Give FIELD=VALUE, such as subject=Music.')
+        conditions = getattr(arguments, self.dest) or {}
+        conditions.setdefault(field.strip(), []).append(value)
+        setattr(arguments, self.dest, conditions)
+
+
+def search_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("by", "top", "method", "where", "exclude", "max_new_tokens", "entries", "exhaustive")
+    return {name: getattr(arguments, name) for name in names}
 
 
 class Parser(argparse.ArgumentParser):
@@ -64,6 +83,31 @@ class Parser(argparse.ArgumentParser):
 
         text = f"how many {what} (default: {default})"
         self.add_argument("--top", metavar="N", type=count, default=default, help=text)
+
+    def add_conditions(self, flag: str, text: str) -> None:
+        """Repeated FIELD=VALUE, gathered into a mapping from each field to its values."""
+        self.add_argument(flag, metavar="FIELD=VALUE", action=_Conditions, help=text)
+
+    def add_search(self, by: str) -> None:
+        """The flags that `search_settings` hands to an `Attributor`."""
+        add = self.add_argument
+        add("--by", default=by, help=f"passage, document, origin, file or a field (default: {by})")
+        add(
+            "--method",
+            choices=METHODS,
+            default="influence",
+            help="see the manual (default: influence)",
+        )
+        self.add_conditions("--where", "only documents with this value; may be repeated")
+        self.add_conditions("--exclude", "leave out documents with this value; may be repeated")
+        add(
+            "--max-new-tokens",
+            metavar="N",
+            type=int,
+            help="of a completion that is left to the model (default: 8)",
+        )
+        add("--entries", metavar="N", type=int, help="how much of the index to read for a question")
+        add("--exhaustive", action="store_true", help="read all that could score; slower")
 
     def add_prompt(self) -> None:
         def text(prompt: str) -> str:

@@ -81,20 +81,33 @@ class Corpus:
         return list(zip([0, *ends], ends, strict=False))
 
     def tokens(self, positions: np.ndarray) -> np.ndarray:
-        tokens = np.empty(positions.shape, np.int64)
-        for number, where, local in self._by_shard(positions):
+        tokens = np.empty(positions.size, np.int64)
+        for number, where, local in _by_shard(positions.ravel(), self._first_position):
             tokens[where] = self._shard(number).tokens[local]
-        return tokens
+        return tokens.reshape(positions.shape)
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each position's document, and how many tokens into it the position is."""
-        numbers, offsets = np.empty((2, *positions.shape), np.int64)
-        for number, where, local in self._by_shard(positions):
+        numbers, offsets = np.empty((2, positions.size), np.int64)
+        for number, where, local in _by_shard(positions.ravel(), self._first_position):
             starts = self._shard(number).starts
-            rows = np.searchsorted(starts, local, "right") - 1
+            rows = starts.searchsorted(local, "right") - 1
             numbers[where] = self._first_document[number] + rows
             offsets[where] = local - starts[rows]
-        return numbers, offsets
+        return numbers.reshape(positions.shape), offsets.reshape(positions.shape)
+
+    def tokens_before(self, positions: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
+        """The `count` tokens before each position. Separators stand in before its document."""
+        before = np.empty((len(positions), count), np.int64)
+        for number, where, local in _by_shard(positions, self._first_position):
+            before[where] = self._shard(number).windows(np.maximum(local - count, 0), count)
+        if len(early := np.flatnonzero(offsets < count)):
+            steps = np.arange(-count, 0)
+            tokens = self.tokens(np.maximum(positions[early, None] + steps, 0))
+            before[early] = np.where(
+                offsets[early, None] >= -steps, tokens, self.tokenizer.separator
+            )
+        return before
 
     def field(self, number: int, name: str) -> Any:
         """One field of a document, without reading its text; None if it has no such field."""
@@ -110,11 +123,11 @@ class Corpus:
         start, end = self._shard(shard).starts[row : row + 2] + self._first_position[shard]
         return int(start), int(end)
 
-    def character_spans(self, number: int) -> np.ndarray:
+    def character_spans(self, number: int, document: Document | None = None) -> np.ndarray:
         """[start, end) in the document's text for each of its tokens; the separator's is empty."""
-        document = self.document(number)
-        tokens = self.tokens(np.arange(*self.document_span(number)))[:-1]
-        spans = self.tokenizer.spans(document.text, tokens.tolist())
+        document = document or self.document(number)
+        shard, row = self._find(number)
+        spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1])
         if spans is None:
             raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
         return np.concatenate([spans, [[len(document.text)] * 2]])
@@ -125,9 +138,11 @@ class Corpus:
             shard = self._shard(number)
             yield shard.text_hashes, shard.starts + self._first_position[number]
 
-    def text_hash(self, number: int) -> int:
-        shard, row = self._find(number)
-        return int(self._shard(shard).text_hashes[row])
+    def hashes(self, documents: np.ndarray) -> np.ndarray:
+        hashes = np.empty(len(documents), np.uint64)
+        for number, where, rows in _by_shard(documents, self._first_document):
+            hashes[where] = self._shard(number).text_hashes[rows]
+        return hashes
 
     def _find(self, document: int) -> tuple[int, int]:
         if not 0 <= document < len(self):
@@ -135,10 +150,14 @@ class Corpus:
         shard = int(np.searchsorted(self._first_document, document, "right")) - 1
         return shard, document - int(self._first_document[shard])
 
-    def _by_shard(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        if positions.size and not 0 <= positions.min() <= positions.max() < self.token_count:
-            raise IndexError(f"a position is outside {self.path}")
-        shards = np.searchsorted(self._first_position, positions, "right") - 1
-        for number in np.unique(shards).tolist():
-            where = shards == number
-            yield number, where, positions[where] - self._first_position[number]
+
+def _by_shard(numbers: np.ndarray, firsts: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
+    """Each shard that holds any of these: where they stand in `numbers`, and in the shard."""
+    order = None if (numbers[1:] >= numbers[:-1]).all() else numbers.argsort()
+    ordered = numbers if order is None else numbers[order]
+    if len(ordered) and not 0 <= ordered[0] <= ordered[-1] < firsts[-1]:
+        raise IndexError("a position or document is outside the corpus")
+    cuts = ordered.searchsorted(firsts)
+    for shard in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist():
+        part = slice(cuts[shard], cuts[shard + 1])
+        yield shard, part if order is None else order[part], ordered[part] - firsts[shard]

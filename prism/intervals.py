@@ -44,6 +44,19 @@ class Intervals:
         crosses = np.searchsorted(self.edges, starts, "right") < np.searchsorted(self.edges, ends)
         return crosses | self.contains(starts)
 
+    def at(self, ranks: np.ndarray) -> np.ndarray:
+        """The set's positions with these ranks, counted from 0."""
+        totals = (self.ends - self.starts).cumsum()
+        which = np.searchsorted(totals, ranks, "right")
+        return self.ends[which] - (totals[which] - ranks)
+
+    def count_before(self, positions: np.ndarray) -> np.ndarray:
+        """How many of the set's positions lie before each of these."""
+        whole = np.searchsorted(self.ends, positions, "right")
+        sizes = np.concatenate([[0], (self.ends - self.starts).cumsum()])
+        starts = np.append(self.starts, np.iinfo(np.int64).max)
+        return sizes[whole] + (positions - starts[whole]).clip(min=0)
+
     def within(self, start: int, end: int) -> "Intervals":
         first, last = np.searchsorted(self.edges, [start, end], "right")
         nearby = self.edges[first - first % 2 : last + last % 2]

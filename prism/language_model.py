@@ -45,6 +45,7 @@ class LanguageModel:
     """Made by `prism.load`. `model` and `tokenizer` are ordinary transformers objects."""
 
     def __init__(self, model: PrismForCausalLM, folder: Path) -> None:
+        """`folder` holds the tokenizer."""
         self.model = model.eval()
         self.folder = folder
         self.vocabulary = Tokenizer.open(folder)
@@ -65,7 +66,7 @@ class LanguageModel:
             raise PrismError(
                 f"{self.folder} is a dense model and has no prototypes. Train without --dense."
             )
-        return self.model.head.bank()
+        return self.model.head.bank().detached()
 
     def generate(
         self,
@@ -120,12 +121,14 @@ class LanguageModel:
         query = self.query(prompt, completion)
         return explain(query, self.states(query), bank, self.output_VD, self.vocabulary)
 
-    def query(self, prompt: str, completion: str | None) -> Query:
+    def query(self, prompt: str, completion: str | None, new_tokens: int | None = None) -> Query:
         """Tokenize a question. With no completion, it is about the model's likeliest one."""
         query = encode_query(self.vocabulary, prompt, completion, self.context)
         if completion is not None:
             return query
-        length = min(_DEFAULT_COMPLETION_TOKENS, self._room_after(query))
+        if new_tokens is not None and new_tokens < 1:
+            raise PrismError(f"--max-new-tokens is {new_tokens}. Give 1 or more.")
+        length = min(new_tokens or _DEFAULT_COMPLETION_TOKENS, self._room_after(query))
         targets = self._continue(query, 1, length, 0)[0] or [self.vocabulary.separator]
         text = self.vocabulary.continuation(query.context, targets)
         return replace(query, completion=text, targets=targets)

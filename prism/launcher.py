@@ -2,6 +2,8 @@
 
 import os
 from datetime import timedelta
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,16 +39,21 @@ def could_not_meet(error: Exception) -> PrismError:
     )
 
 
+@cache
+def _joined_group() -> Any:
+    if not dist.is_initialized():
+        try:
+            dist.init_process_group("gloo", timeout=_TIME_TO_MEET)
+        except dist.DistError as error:
+            raise could_not_meet(error) from None
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
 def independent_ranks() -> Ranks:
     """Each has its own device, and they exchange only messages (`each` and `leader`)."""
     if not is_launched():
         return lone_rank()
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    try:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_TIME_TO_MEET)
-    except dist.DistError as error:
-        raise could_not_meet(error) from None
-    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    group = _joined_group()
     return Ranks(default_device(), dist.get_rank(), dist.get_world_size(), group)

@@ -49,6 +49,7 @@ class Run:
         self.path = Path(path)
         self.model_path = self.path / "model"
         self.index_path = self.path / "index"
+        self.indexing_path = self.path / "indexing"
         self.checkpoints_path = self.path / "checkpoints"
         # Where raw text that is given to the index is kept, once tokenized.
         self.evidence_path = self.path / "evidence"

@@ -74,6 +74,16 @@ class Shard:
         if (len(self._batch), len(self.tokens)) != (documents, tokens):
             raise damaged(path, "its size is not the one in corpus.json")
 
+    def tokens_of(self, row: int) -> np.ndarray:
+        return self.tokens[self.starts[row] : self.starts[row + 1]]
+
+    def windows(self, starts: np.ndarray, count: int) -> np.ndarray:
+        """`count` tokens from each start, copied as one item each, which is several times faster."""
+        tokens = self.tokens if len(self.tokens) >= count else np.resize(self.tokens, count)
+        window = np.dtype((np.void, count * tokens.itemsize))
+        at_token = np.ndarray(len(tokens) - count + 1, window, tokens, strides=tokens.itemsize)
+        return at_token[starts].view(tokens.dtype).reshape(-1, count)
+
     def field(self, row: int, name: str) -> Any:
         """A field of the document's own comes before one of ours with the same name."""
         metadata = json.loads(self._batch["metadata"][row].as_py())

@@ -84,6 +84,10 @@ def replacing(path: Path) -> Iterator[Path]:
     remove(outdated)
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def holds_files(folder: Path) -> bool:
     """Whether a folder has anything in it besides our lock and our unfinished writes."""
     return folder.is_dir() and any(

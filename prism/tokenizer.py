@@ -95,10 +95,9 @@ class Tokenizer:
 
     def label(self, token: int) -> str:
         """One token for display. Part of a character is shown as its bytes."""
-        text = self.continuation([self.separator], [token])
-        if "\ufffd" in text and token in self._token_bytes:
+        if token in self._token_bytes:
             return self._token_bytes[token].decode(errors="backslashreplace")
-        return text
+        return self.continuation([self.separator], [token])
 
     @cached_property
     def _token_bytes(self) -> dict[int, bytes]:
@@ -111,18 +110,24 @@ class Tokenizer:
             if byte_of.keys() >= set(spelling)
         }
 
-    def spans(self, text: str, tokens: Sequence[int]) -> np.ndarray | None:
-        """Each token's [start, end) in characters; None if `tokens` is not what `text` gives.
+    @cached_property
+    def _token_sizes(self) -> np.ndarray:
+        """For each token: its bytes, the characters that it begins, and 1 if it starts within one."""
+        sizes = np.zeros((3, self.size), np.int32)
+        for token, piece in self._token_bytes.items():
+            continuing = [byte & 0xC0 == 0x80 for byte in piece]
+            sizes[:, token] = len(piece), continuing.count(False), continuing[0]
+        return sizes
+
+    def spans(self, text: str, tokens: Sequence[int] | np.ndarray) -> np.ndarray | None:
+        """Each token's [start, end) in characters; None if `tokens` do not add up to `text`.
 
         Tokens that split a character each span the whole of it.
         """
-        pieces = [self._token_bytes.get(token, b"") for token in tokens]
-        utf8 = text.encode()
-        if all(pieces) and b"".join(pieces) == utf8:
-            lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-            ends = lengths.cumsum()
-            characters_so_far = np.cumsum(np.frombuffer(utf8, np.uint8) & 0xC0 != 0x80)
-            return np.stack([characters_so_far[ends - lengths] - 1, characters_so_far[ends - 1]], 1)
+        lengths, begun, is_within = self._token_sizes.take(np.asarray(tokens, int), 1, mode="clip")
+        ends = begun.cumsum()
+        if len(ends) and ends[-1] == len(text) and lengths.sum() == len(text.encode()):
+            return np.stack([ends - begun - is_within, ends], 1)
         encoding = self.backend.encode(text, add_special_tokens=False)
         if encoding.ids != list(tokens):
             return None

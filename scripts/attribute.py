@@ -1,44 +1,59 @@
 """Trace a completion to the training text behind it."""
 
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from prism.cli import Parser, Report, run_command
+from prism.cli import Parser, Report, run_command, search_settings
+from prism.errors import PrismError
 
 
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
     from attribution.display import attribution_view
+    from attribution.tables import check_new
 
+    if arguments.csv:
+        check_new(arguments.csv)
     result = Attributor.open(arguments.run).attribute(
         arguments.prompt,
         arguments.completion,
-        by=arguments.by,
-        top=arguments.top,
-        method=arguments.method,
-        exhaustive=arguments.exhaustive,
+        span=arguments.span,
+        against=arguments.against,
+        **search_settings(arguments),
     )
     if arguments.csv:
         result.to_csv(arguments.csv)
-    return Report(result.to_dict(), attribution_view(result))
+    return Report(result.to_dict(), attribution_view(result, per_token=arguments.per_token))
+
+
+def _token_numbers(text: str) -> int | tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", text.strip())):
+        raise PrismError(f'--tokens is "{text}". Give a number, such as 0, or START:END.')
+    return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("attribute", __doc__)
     parser.add_run()
     parser.add_query()
-    add = parser.add_argument
-    add("--by", default="passage", help="passage (default), document, origin, file or a field")
-    parser.add_top(5, "results")
-    add(
-        "--method",
-        choices=("influence", "similarity"),
-        default="influence",
-        help="the text that made the tokens likelier (default), or the contexts most like this one",
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--span", metavar="TEXT", help="ask only about this part of the completion")
+    either(
+        "--tokens",
+        dest="span",
+        metavar="N[:END]",
+        type=_token_numbers,
+        help="the same, by tokens' numbers from 0",
     )
-    add("--exhaustive", action="store_true", help="read every matching entry; slower")
-    add("--csv", metavar="FILE", type=Path, help="also write the results to this new file")
+    either("--against", metavar="TEXT", help="ask why the completion, rather than this one")
+    parser.add_top(5, "results")
+    parser.add_search(by="passage")
+    parser.add_argument("--per-token", action="store_true", help="show each token's scores too")
+    parser.add_argument(
+        "--csv", metavar="FILE", type=Path, help="also write the results to this new file"
+    )
     return run_command(parser, work, argv)
 
 

@@ -11,11 +11,11 @@ from prism.cli import Parser, Report, run_command
 
 
 def work(arguments: Namespace) -> Report:
-    from attribution.faiss_check import missed_neighbours
+    from attribution.index.faiss_check import missed_neighbours
+    from prism.launcher import is_launched
     from training.cluster_check import Finding, check_training, summary
     from training.config import HardwareSettings
     from training.display import check_view
-    from prism.launcher import is_launched
     from training.launch import require_gpu, run_on_local_ranks, start_ranks
 
     if arguments.gpu:

@@ -1,7 +1,12 @@
-"""Index the tokens that a run trained on. Any other text is indexed as evidence."""
+"""Index the tokens that a run trained on. Any other text is indexed as evidence.
+
+Under deepspeed or torchrun the ranks share the work. The same command resumes it.
+"""
 
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
 
 from prism.cli import Parser, Report, run_command
 from training.reading.options import ReadOptions
@@ -11,21 +16,35 @@ from training.settings import add_flags, given_flags
 def work(arguments: Namespace) -> Report:
     from prism.errors import PrismError
     from prism.run import Run
-    from training.preparing import corpus_for_run
+    from training.preparing import corpus_for_run, passing_corpus
     from training.reading.origins import named_paths
 
     run = Run(arguments.run)
     run.finished_manifest()
     if arguments.data and arguments.add:
         raise PrismError("--data replaces the index and --add extends it. Choose one.")
-    text = {}
-    if paths := arguments.data or arguments.add:
-        options = given_flags(arguments, ReadOptions)
-        text["data" if arguments.data else "add"] = corpus_for_run(run, named_paths(paths), options)
     from attribution import build_index
     from attribution.display import index_view
+    from attribution.index.budget import parse_size
+    from prism.launcher import independent_ranks
 
-    summary = build_index(run.path, batch_rows=arguments.batch_rows, **text)
+    settings = {
+        "budget": None if arguments.budget is None else parse_size(arguments.budget),
+        "code_bytes": arguments.code_bytes,
+        "batch_rows": arguments.batch_rows,
+        "dry_run": arguments.dry_run,
+    }
+    with ExitStack() as stack:
+
+        def tokenized() -> Path:
+            options = given_flags(arguments, ReadOptions)
+            if arguments.dry_run:
+                return stack.enter_context(passing_corpus(run, named_paths(paths), options)).path
+            return corpus_for_run(run, named_paths(paths), options).path
+
+        if paths := arguments.data or arguments.add:
+            settings["data" if arguments.data else "add"] = independent_ranks().leader(tokenized)
+        summary = build_index(run.path, **settings)
     return Report(summary, index_view(summary))
 
 
@@ -34,6 +53,16 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_run()
     parser.add_data(required=False)
     parser.add_argument("--add", nargs="+", action="extend", metavar="DATA", help="add this text")
+    parser.add_argument(
+        "--budget", metavar="SIZE", help="the most bytes for the index, such as 2GB"
+    )
+    parser.add_argument(
+        "--code-bytes",
+        metavar="N",
+        type=int,
+        help="more give more exact scores (default: 16 or 24)",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="estimate the size, and stop")
     parser.add_argument("--batch-rows", metavar="N", type=int, help="rows in each model pass")
     add_flags(parser, ReadOptions, "reading raw text")
     return run_command(parser, work, argv)

@@ -13,6 +13,8 @@ COMMANDS = {
     "generate": "continue a prompt",
     "explain": "split each token's logit into prototypes, baseline and residual",
     "attribute": "trace a completion to the training text behind it",
+    "audit": "trace many completions from a file, and total them by any field",
+    "validate": "measure how well attribution predicts retraining",
     "prototypes": "list or search prototypes, or show one's card",
     "evaluate": "measure loss, faithfulness and task accuracy, or compare two runs",
     "harness": "run lm-eval's benchmarks",

@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from training.evaluation.report import evaluate
     from training.job import train
     from training.preparing import prepare
+    from training.retraining import retrainer
 
-__all__ = ["convert", "evaluate", "load_config", "prepare", "train"]
+__all__ = ["convert", "evaluate", "load_config", "prepare", "retrainer", "train"]
 
 _HOMES = {
     "convert": "training.converting",
     "evaluate": "training.evaluation.report",
     "load_config": "training.config",
     "prepare": "training.preparing",
+    "retrainer": "training.retraining",
     "train": "training.job",
 }
 __getattr__ = exports(__name__, _HOMES)

@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -89,15 +91,22 @@ def prepared_corpus(data: Any) -> Corpus | None:
     return Corpus(data) if is_corpus(data) else None
 
 
-def corpus_for_run(run: Run, data: Any, options: dict[str, Any]) -> Corpus:
+def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | None = None) -> Corpus:
     """Text for a run's model to read: as it is if prepared, or else tokenized into the run."""
     corpus = prepared_corpus(data)
     if corpus is None:
-        out = run.evidence_path / f"text-{uuid.uuid4().hex[:12]}"
+        out = out or run.evidence_path / f"text-{uuid.uuid4().hex[:12]}"
         corpus = prepare(data, out, tokenizer=str(run.model_path), holdout=0, **options)
     for line in corpus_lines(corpus):
         log.info(line)
     return corpus
+
+
+@contextmanager
+def passing_corpus(run: Run, data: Any, options: dict[str, Any]) -> Iterator[Corpus]:
+    """The same, for text that the run does not keep."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield corpus_for_run(run, data, options, Path(folder) / "corpus")
 
 
 def check_weights(weights: list[float], origins: int) -> None:

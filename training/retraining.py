@@ -1,29 +1,86 @@
 """Training a copy of a model on a few rows, as validation does many times over."""
 
 import copy
+import os
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from prism.errors import PrismError
+from prism.language_model import load
 from prism.model import PrismForCausalLM
 from prism.output_layer import NO_TARGET
 from prism.rows import Rows
-from training.config import OptimizerSettings
+from prism.run import Run
+from training.config import Config, HeadSettings, OptimizerSettings, PolishSettings
+from training.polishing import fit_bank
 from training.schedule import learning_rate_scale, permute, scramble
+from training.settings import flag, validate
+from training.state_cache import cached_states
+
+_TOKENS_PER_PROTOTYPE = 64
+_POLISHING_PASSES = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Retrainer:
-    """AdamW on the cross-entropy alone, from `start`. The bank stays as it is.
+def retrainer(
+    run: str | os.PathLike[str],
+    *,
+    from_scratch: bool = False,
+    passes: int | None = None,
+    learning_rate: float | None = None,
+) -> "Retrainer":
+    """For `attribution.validate`: it fine-tunes the run's model, or trains a new one of its shape.
 
-    The seed decides the order of the rows, and nothing else.
+    By default it makes 2 passes at a quarter of the run's learning rate, or at a converted run's
+    own rate; from scratch, 4 passes at three quarters.
     """
+    config = Config.model_validate(Run(run).finished_manifest()["config"])
+    model = load(run).model
+    is_pretrained = config.model.architecture == "pretrained"
+    if from_scratch and is_pretrained:
+        raise PrismError("a converted run has no recipe for training from scratch. Fine-tune it.")
+    if from_scratch:
+        with torch.random.fork_rng([]):
+            torch.manual_seed(config.seed)
+            model = PrismForCausalLM(model.config).to(model.device)
+    if learning_rate is None:
+        share = 0.75 if from_scratch else 1 if is_pretrained else 0.25
+        learning_rate = share * config.optimizer.learning_rate
+    if passes is not None and passes < 1:
+        raise PrismError(f"--passes is {passes}. Give 1 or more.")
+    return Retrainer(
+        start=model.eval(),
+        passes=passes or (4 if from_scratch else 2),
+        settings=validate(OptimizerSettings, {"learning_rate": learning_rate}, flag),
+        from_scratch=from_scratch,
+    )
+
+
+@dataclass(kw_only=True)
+class Retrainer:
+    """AdamW on the cross-entropy alone, from `start`. The seed decides only the order of rows."""
 
     start: PrismForCausalLM
     passes: int
     settings: OptimizerSettings
+    from_scratch: bool = False
+
+    def on_all(self, rows: Rows) -> PrismForCausalLM:
+        """A fine-tuned model keeps its bank. A new one has a bank fitted to it, on the same rows."""
+        numbers = np.arange(len(rows))
+        model = self(rows, numbers, 0)
+        if self.from_scratch:
+            active, most = model.config.active, rows.token_count(numbers) // _TOKENS_PER_PROTOTYPE
+            head = HeadSettings(
+                active=active, prototypes=max(2 * active, min(model.config.prototypes, most))
+            )
+            config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
+            with cached_states(model, rows, numbers, Path(tempfile.gettempdir()), False) as cache:
+                model.set_bank(fit_bank(cache, model.lm_head.weight.detach(), None, config, False))
+        return model
 
     @torch.enable_grad()
     def __call__(self, rows: Rows, numbers: np.ndarray, seed: int) -> PrismForCausalLM:

@@ -1,7 +1,7 @@
 """The rows of a retraining trial, the halves drawn from them, and what each half teaches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,11 +15,22 @@ from prism.rows import Rows
 from prism.run import Exposure
 from prism.states import log_probabilities, pass_over, rows_at_once
 
-# Trains a fresh copy of the model on these rows, in the order that the seed gives.
-Retrain = Callable[[Rows, np.ndarray, int], PrismForCausalLM]
-
 # Rows are drawn in stretches, so that a query has relatives among the training rows.
 _STRETCH_ROWS = 10
+
+
+class Retrain(Protocol):
+    """Trains fresh copies of `start`, for `passes` over the rows."""
+
+    start: PrismForCausalLM
+    passes: int
+    from_scratch: bool
+
+    def __call__(self, rows: Rows, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
+        """On these rows, in the order that the seed gives."""
+
+    def on_all(self, rows: Rows) -> PrismForCausalLM:
+        """The model whose outputs are attributed. Its bank must be usable."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ class Setting:
             torch.manual_seed(0)
             model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
         settings = OptimizerSettings(learning_rate=self.learning_rate)
-        return Retrainer(start=model, passes=self.passes, settings=settings)
+        return Retrainer(
+            start=model, passes=self.passes, settings=settings, from_scratch=not self.start
+        )
 
     def outcomes(self, out: Path) -> np.ndarray:
         """Each retraining is kept as it finishes, so a stopped benchmark goes on."""

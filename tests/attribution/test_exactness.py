@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attribution import Attributor, build_index, influence
-from attribution.whitening import ERROR_FLOOR
+from attribution.index.whitening import ERROR_FLOOR
 from prism.run import Run
 from tests import world
 

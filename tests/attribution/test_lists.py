@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attribution import entry_ids
-from attribution.lists import FEWEST_FOR_PRODUCT_CODES, Lists, ListWriter, train_template
+from attribution.index import entry_ids
+from attribution.index.lists import FEWEST_FOR_PRODUCT_CODES, Lists, ListWriter, train_template
 from prism import limits
 from prism.errors import PrismError
 

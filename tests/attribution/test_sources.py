@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from attribution import Attributor, build_index
-from attribution.lists import Lists
+from attribution.index.lists import Lists
 from prism.corpus import Corpus
 from prism.errors import PrismError
 from prism.run import Run

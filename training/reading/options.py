@@ -59,3 +59,13 @@ class ReadOptions(Settings):
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError('should be one character, or "tab"')
         return delimiter
+
+
+class QuestionOptions(ReadOptions):
+    text_field: str = Field(default="prompt", description="the field that holds the prompt")
+    id_field: str | None = Field(
+        default=None, description='the field that names a question (default: "id", if present)'
+    )
+    separator: str | None = Field(
+        default=None, min_length=1, description="in text files (default: a prompt per line)"
+    )

@@ -80,7 +80,7 @@ def main() -> None:
 
     if "setting" not in request:
         factors = fit(False)
-        for damping in (None, 1.0, 30.0, 1000.0):
+        for damping in (None, 0.003, 0.03, 0.3):
             parts = score(
                 factors, request["queries"], damping_factor=damping, compute_per_module_scores=True
             )

@@ -20,6 +20,9 @@ class Part:
     positions: Intervals
     trained: bool
 
+    def row_numbers(self) -> np.ndarray:
+        return np.flatnonzero(self.positions.touches(*self.rows.bounds(np.arange(len(self.rows)))))
+
 
 def plan_parts(
     exposures: list[Exposure],

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attribution.lists import nearest_neighbours
+from attribution.index.codebook import nearest_neighbours
 
 _NEIGHBOURS = 10
 

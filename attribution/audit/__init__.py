@@ -1,0 +1,1 @@
+"""Many questions totalled by one field, against control questions, with intervals."""

@@ -1,0 +1,153 @@
+"""The model's pass over the text, cut into blocks that ranks share and that survive a kill."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from attribution.index import entry_ids
+from attribution.index.codebook import Codebook
+from attribution.index.coverage import Part
+from attribution.index.geometry import Geometry, fit_geometry, sample_tokens
+from attribution.index.merging import entry_dtype
+from attribution.index.stored import Index
+from attribution.index.weights import floored_errors
+from prism.language_model import LanguageModel
+from prism.ranks import Ranks
+from prism.states import States, log_probabilities, pass_over, rows_at_once
+from prism.storage import FORMAT_VERSIONS, damaged, remove, replacing
+from prism.terminal import log, progress
+
+_PLAN = "plan.json"
+_CODEBOOK = "codebook.faiss"
+# A block is what a rank holds in memory, and what a kill can lose.
+_BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
+_FEWEST_BLOCKS, _MOST_BLOCKS = 16, 16_384
+
+
+@dataclass(frozen=True)
+class Block:
+    part: int
+    rows: np.ndarray
+    path: Path
+
+
+def _block_tokens(tokens: int) -> int:
+    least, usual, most = _BLOCK_TOKENS
+    return min(max(least, min(usual, tokens // _FEWEST_BLOCKS), tokens // _MOST_BLOCKS), most)
+
+
+class Blocks:
+    """Kept in `folder`. They do not depend on the number of ranks, or on the budget."""
+
+    def __init__(
+        self, folder: Path, lm: LanguageModel, parts: list[Part], batch_rows: int | None = None
+    ) -> None:
+        self.folder, self.lm, self.parts, self._batch_rows = folder, lm, parts, batch_rows
+        self.tokens = sum(part.positions.size for part in parts)
+        self._rows = [part.row_numbers() for part in parts]
+        self._blocks = []
+        for number, (part, rows) in enumerate(zip(parts, self._rows, strict=True)):
+            step = max(1, _block_tokens(self.tokens) // part.rows.context)
+            self._blocks += [
+                Block(number, rows[start : start + step], folder / f"block-{number}-{start}.npy")
+                for start in range(0, len(rows), step)
+            ]
+
+    def begin(self, code_bytes: int, extended: Index | None) -> None:
+        """Keep what an interrupted attempt at the same job left, or else start afresh."""
+        plan = self._plan(code_bytes, extended)
+        if (self.folder / _PLAN).is_file() and (self.folder / _PLAN).read_text() == plan:
+            done = len(self._blocks) - len(self._missing())
+            log.info(f"Resuming, with {done:,} of {len(self._blocks):,} blocks done.")
+            return
+        remove(self.folder)
+        with replacing(self.folder) as folder:
+            folder.mkdir()
+            if extended:
+                geometry, codebook = extended.geometry, extended.segments[0].lists.codebook
+            else:
+                bank, output_VD = self.lm.bank(), self.lm.output_VD
+                geometry, codebook = fit_geometry(self._sample(), bank, output_VD, code_bytes)
+            geometry.save(folder)
+            codebook.save(folder / _CODEBOOK)
+            (folder / _PLAN).write_text(plan)
+
+    def encode(self, ranks: Ranks) -> None:
+        missing = ranks.leader(self._missing)
+        mine = [self._blocks[number] for number in missing[ranks.rank :: ranks.count]]
+        ranks.each(lambda: self._encode(mine, ranks.count))
+
+    def coding(self) -> tuple[Geometry, Codebook]:
+        geometry = Geometry.load(self.folder, self.lm.model.device)
+        return geometry, Codebook.open(self.folder / _CODEBOOK, geometry.shrinkage)
+
+    def entries(self, part: int) -> Iterator[np.ndarray]:
+        for block in self._blocks:
+            if block.part == part:
+                try:
+                    yield np.load(block.path)
+                except (ValueError, EOFError) as error:
+                    block.path.unlink()
+                    raise damaged(block.path, error) from None
+
+    def _missing(self) -> list[int]:
+        return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
+
+    def _plan(self, code_bytes: int, extended: Index | None) -> str:
+        def name(part: Part) -> list[object]:
+            rows, edges = part.rows, xxhash.xxh3_128_hexdigest(part.positions.edges.tobytes())
+            return [rows.corpus.fingerprint, rows.spans, rows.context, edges]
+
+        plan = {
+            "version": FORMAT_VERSIONS["index"],
+            "model": self.lm.model.fingerprint(),
+            "code_bytes": code_bytes,
+            "block_tokens": _block_tokens(self.tokens),
+            "extends": extended and extended.manifest,
+            "parts": list(map(name, self.parts)),
+        }
+        return json.dumps(plan)
+
+    def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
+        model = self.lm.model
+        batch_rows = self._batch_rows or rows_at_once(part.rows, model.device)
+        for states in pass_over(model.states, part.rows, numbers, batch_rows, Ranks(model.device)):
+            yield states.where(part.positions.contains(states.positions_T))
+
+    def _sample(self) -> list[States]:
+        share, sample = sample_tokens(self.lm.bank()) / self.tokens, []
+        for part, rows in zip(self.parts, self._rows, strict=True):
+            count = min(len(rows), math.ceil(share * len(rows)))
+            sample += self._states(part, rows[np.arange(count) * len(rows) // count])
+        return sample
+
+    @torch.no_grad()
+    def _encode(self, blocks: list[Block], ranks: int) -> None:
+        geometry, codebook = self.coding()
+        bank, output_VD, device = self.lm.bank(), self.lm.output_VD, self.lm.model.device
+        total, done = sum(self.parts[b.part].rows.token_count(b.rows) for b in blocks), 0
+        with progress("Indexing", total) as report:
+            for block in blocks:
+                pieces = []
+                for states in self._states(self.parts[block.part], block.rows):
+                    states_TD, targets_T = states.states_TD, states.targets_T
+                    errors_T = floored_errors(
+                        log_probabilities(states_TD, output_VD, targets_T).exp()
+                    )
+                    directions_TE = geometry.whitening.directions(states_TD).cpu().numpy()
+                    codes = codebook.encode(directions_TE, errors_T.cpu().numpy(), device)
+                    entries = np.empty(len(codes), entry_dtype(codebook.code_bytes))
+                    entries["id"] = entry_ids.pack(targets_T.cpu().numpy(), states.positions_T)
+                    entries["code"] = codes.view(np.int64)
+                    entries["list"] = bank.nearest(states_TD).cpu().numpy()
+                    pieces.append(entries)
+                    done += len(entries)
+                    report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
+                with replacing(block.path) as partial, partial.open("wb") as file:
+                    np.save(file, np.concatenate(pieces))

@@ -1,0 +1,185 @@
+"""The FAISS index that describes a segment's lists, and its codes. Only this module imports FAISS.
+
+A code is a product code of a state's direction. Its last byte is the model's error, on an even
+scale, so an entry with a small error keeps as good a direction as any other.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from prism.errors import PrismError
+from prism.storage import damaged
+from prism.terminal import output_sent_to
+
+_LEVELS = 256
+_MOST_DIMENSIONS_PER_BYTE = 8
+_K_MEANS_ROUNDS = 8
+_K_MEANS_POINTS_PER_CENTROID = 64
+
+
+def _faiss() -> Any:
+    # On macOS the two libraries clash over OpenMP unless torch comes first, as it does above.
+    import faiss
+
+    return faiss
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """FAISS announces what it does with files on disk, and cannot be asked not to."""
+    with Path(os.devnull).open("w") as nowhere, output_sent_to(nowhere.fileno()):
+        yield
+
+
+def dimensions_kept(width: int, code_bytes: int) -> int:
+    return min(width, _MOST_DIMENSIONS_PER_BYTE * (code_bytes - 1))
+
+
+def _exact_index(width: int, metric: int, gpu: int | None) -> Any:
+    faiss = _faiss()
+    index = faiss.IndexFlat(width, metric)
+    if gpu is None:
+        return index
+    if gpu >= faiss.get_num_gpus():
+        raise PrismError(f"FAISS sees no GPU {gpu}. Install faiss-gpu, and check the driver.")
+    return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), gpu, index)
+
+
+def _gpu_for_faiss(device: torch.device) -> int | None:
+    is_seen = device.type == "cuda" and (device.index or 0) < _faiss().get_num_gpus()
+    return device.index or 0 if is_seen else None
+
+
+class Codebook:
+    """Decoded directions are shorter than the true ones, by `shrinkage`. Cosines undo that."""
+
+    def __init__(self, index: Any, shrinkage: float) -> None:
+        self._index, self.shrinkage = index, shrinkage
+        self.code_bytes: int = index.code_size
+        centroids = _faiss().vector_to_array(index.pq.centroids)
+        self._centroids_MLs = torch.from_numpy(centroids).view(self.code_bytes, _LEVELS, -1)[:-1]
+
+    @classmethod
+    def train(
+        cls, prototypes_KE: np.ndarray, sample_TE: np.ndarray, code_bytes: int, device: torch.device
+    ) -> "Codebook":
+        faiss = _faiss()
+        step = -(-sample_TE.shape[1] // (code_bytes - 1))
+        centroids = np.zeros((code_bytes, _LEVELS, step), np.float32)
+        centroids[-1, :, 0] = np.linspace(0, 1, _LEVELS)
+        if step == 1:
+            # Denser near zero, where most coordinates of a direction lie, and zero is exact.
+            even = np.arange(-_LEVELS // 2, _LEVELS // 2) / (_LEVELS // 2 - 1)
+            centroids[:-1, :, 0] = np.sinh(3 * even) / np.sinh(3)
+        else:
+            quantiser = faiss.ProductQuantizer((code_bytes - 1) * step, code_bytes - 1, 8)
+            quantiser.cp.niter = _K_MEANS_ROUNDS
+            quantiser.cp.min_points_per_centroid = 1
+            quantiser.cp.max_points_per_centroid = _K_MEANS_POINTS_PER_CENTROID
+            assigner = _exact_index(step, faiss.METRIC_L2, _gpu_for_faiss(device))
+            quantiser.assign_index = assigner
+            repeats = -(-_LEVELS // len(sample_TE))
+            quantiser.train(_padded(np.tile(sample_TE, (repeats, 1)), quantiser.d))
+            centroids[:-1] = faiss.vector_to_array(quantiser.centroids).reshape(-1, _LEVELS, step)
+        coarse = faiss.IndexFlatIP(code_bytes * step)
+        coarse.add(_padded(prototypes_KE, coarse.d))
+        metric = faiss.METRIC_INNER_PRODUCT
+        index = faiss.IndexIVFPQ(coarse, coarse.d, coarse.ntotal, code_bytes, 8, metric)
+        index.by_residual, index.is_trained = False, True
+        faiss.copy_array_to_vector(centroids.flatten(), index.pq.centroids)
+        codebook, sample_TE = cls(index, 1.0), sample_TE[:: -(-len(sample_TE) // 4096)]
+        codes = codebook.encode(sample_TE, np.ones(len(sample_TE)), device)
+        decoded_TE = codebook.decode(codes)[:, : sample_TE.shape[1]]
+        if (size := float(np.square(sample_TE).sum())) > 0:
+            codebook.shrinkage = float((decoded_TE * sample_TE).sum()) / size
+        return codebook
+
+    @classmethod
+    def open(cls, path: Path, shrinkage: float) -> "Codebook":
+        faiss = _faiss()
+        try:
+            with _hushed():
+                flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY
+                return cls(faiss.read_index(str(path), flags), shrinkage)
+        except RuntimeError as error:
+            raise damaged(path, str(error).rpartition("failed: ")[2].strip()[:120]) from None
+
+    def save(self, path: Path) -> None:
+        """Through Python, so that a full disk is an ordinary OSError."""
+        path.write_bytes(_faiss().serialize_index(self._index).data)
+
+    def save_with_lists(self, path: Path, data: Path, sizes_K: np.ndarray) -> None:
+        """As the index of the lists in `data`: each list's codes and then its ids, with no gaps."""
+        faiss, ours = _faiss(), self._index
+        index = faiss.IndexIVFPQ(ours.quantizer, ours.d, ours.nlist, ours.pq.M, 8, ours.metric_type)
+        index.by_residual, index.is_trained, index.pq = False, True, ours.pq
+        lists = faiss.OnDiskInvertedLists(index.nlist, self.code_bytes, data.name)
+        sizes = sizes_K.astype(np.uint64)
+        lists.set_all_lists_sizes(faiss.swig_ptr(sizes))
+        lists.totsize, index.ntotal = data.stat().st_size, int(sizes.sum())
+        index.replace_invlists(lists)
+        path.write_bytes(faiss.serialize_index(index).data)
+
+    def list_sizes(self) -> np.ndarray:
+        return np.fromiter(map(self._index.invlists.list_size, range(self._index.nlist)), np.int64)
+
+    def encode(
+        self, directions_TE: np.ndarray, errors_T: np.ndarray, device: torch.device
+    ) -> np.ndarray:
+        faiss, quantiser = _faiss(), self._index.pq
+        vectors = _padded(directions_TE, quantiser.d)
+        vectors[:, -quantiser.dsub] = errors_T
+        if (gpu := _gpu_for_faiss(device)) is None:
+            return quantiser.compute_codes(vectors)
+        if not hasattr(self, "_assigner"):
+            self._assigner = quantiser.assign_index = _exact_index(
+                quantiser.dsub, faiss.METRIC_L2, gpu
+            )
+        codes = np.empty((len(vectors), self.code_bytes), np.uint8)
+        quantiser.compute_codes_with_assign_index(
+            faiss.swig_ptr(vectors), faiss.swig_ptr(codes), len(vectors)
+        )
+        return codes
+
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        """The directions, padded with zeros."""
+        quantiser = self._index.pq
+        return quantiser.decode(np.ascontiguousarray(codes))[:, : -quantiser.dsub]
+
+    @staticmethod
+    def errors(codes: np.ndarray) -> np.ndarray:
+        return codes[:, -1] * np.float32(1 / (_LEVELS - 1))
+
+    def cosines(
+        self, directions_TE: np.ndarray, places: np.ndarray, codes: np.ndarray
+    ) -> np.ndarray:
+        """Between each code and the direction at its place, by tables of partial products."""
+        parts, _, step = self._centroids_MLs.shape
+        pieces = torch.from_numpy(_padded(directions_TE / self.shrinkage, parts * step))
+        tables_MTL = pieces.view(-1, parts, step).transpose(0, 1) @ self._centroids_MLs.mT
+        lookups = codes[:, :-1] + np.arange(parts, dtype=np.int32) * (len(pieces) * _LEVELS)
+        lookups += (places.astype(np.int32) * _LEVELS)[:, None]
+        sums = F.embedding_bag(torch.from_numpy(lookups), tables_MTL.view(-1, 1), mode="sum")
+        return sums.numpy()[:, 0]
+
+
+def _padded(vectors: np.ndarray, width: int) -> np.ndarray:
+    padded = np.zeros((len(vectors), width), np.float32)
+    padded[:, : vectors.shape[1]] = vectors
+    return padded
+
+
+def nearest_neighbours(
+    vectors: np.ndarray, queries: np.ndarray, count: int, gpu: int | None
+) -> np.ndarray:
+    """Exact search by inner product, on the CPU or on one GPU."""
+    index = _exact_index(vectors.shape[1], _faiss().METRIC_INNER_PRODUCT, gpu)
+    index.add(vectors)
+    return index.search(queries, count)[1]

@@ -1,0 +1,129 @@
+"""`influence`: which text made this token more likely, and which less?
+
+For an asked token q, and an entry t whose next token is y:
+
+    score = e_q(y) · error_t · (output_y · (0.5 + 0.35 cos)²
+                                + reach_y · (0.25 (cos₊ + overlap)² + 0.6 input_x · same))
+
+`e_q(y)` is the model's error if y is the asked token, and `−0.8 p(y)` if y is one of its rivals.
+`same` is 1 if both come straight after the same token x. The three terms imitate a damped
+influence function on the output layer, on the layers between, and on the input embeddings.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from attribution.fields import Filter
+from attribution.index.stored import Index, Segment
+from attribution.index.weights import TokenWeights
+from attribution.methods.asking import Prediction, Reader
+from attribution.methods.hits import Findings, Hits, Match
+from attribution.methods.probing import Terms, probe, usual_entries
+from attribution.methods.verbatim import SEED_TOKENS, verbatim_matches
+from attribution.methods.wording import WINDOW, Wording
+
+_LEAST_RIVAL_PROBABILITY = 0.02
+_RIVAL_WEIGHT = 0.8
+_ENTRIES_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a question may read. `entries` is its bound in each segment; None is the usual one."""
+
+    entries: float | None = None
+    filter: Filter | None = None
+
+    @property
+    def is_exhaustive(self) -> bool:
+        return self.entries == np.inf
+
+
+def kernel(
+    output: np.ndarray,
+    reach: np.ndarray,
+    cosines: np.ndarray,
+    overlaps: np.ndarray,
+    inputs: np.ndarray,
+) -> np.ndarray:
+    """The bracket of the formula. `inputs` is `input_x · same`."""
+    between = np.square(np.maximum(cosines, 0) + overlaps)
+    return output * np.square(0.5 + 0.35 * cosines) + reach * (0.25 * between + 0.6 * inputs)
+
+
+def terms_of(prediction: Prediction, index: Index) -> Terms:
+    columns, slots = np.nonzero(prediction.rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
+    tokens = np.concatenate([prediction.asked.targets, prediction.rivals_TR[columns, slots]])
+    errors = np.concatenate(
+        [prediction.errors_T, -_RIVAL_WEIGHT * prediction.rival_probabilities_TR[columns, slots]]
+    )
+    own = np.arange(len(prediction.errors_T))
+    return Terms(np.concatenate([own, columns]), tokens, errors, index.weights.typical(tokens))
+
+
+def influence(reader: Reader, prediction: Prediction, scope: Scope) -> Findings:
+    index, asked = reader.index, prediction.asked
+    terms, cosines_TK = terms_of(prediction, index), prediction.cosines_TK.cpu().numpy()
+    wording = Wording(asked, index.weights.rarity_V, reader.lm.vocabulary.separator)
+    hits, matches, is_bounded = [], [], False
+    for segment in index.segments:
+        entries = scope.entries or usual_entries(len(asked.places))
+        if scope.filter:
+            entries *= scope.filter.widening(segment)
+        owners, lists, places = probe(segment.lists, terms, cosines_TK, entries)
+        is_bounded |= len(owners) < segment.lists.counts_V[terms.tokens].sum()
+        found: set[Match] = set()
+        for start in range(0, len(owners), _ENTRIES_AT_ONCE):
+            part = slice(start, start + _ENTRIES_AT_ONCE)
+            read = segment.lists.read(lists[part], places[part], terms.tokens.take(owners[part]))
+            some, seeds = _score(
+                segment, index.weights, prediction, terms, wording, scope, owners[part], *read
+            )
+            hits.append(some)
+            seed_places = asked.places[some.columns[seeds]]
+            found.update(verbatim_matches(segment, asked, some.positions[seeds], seed_places))
+        matches += sorted(found, key=lambda match: (match.position, match.place))
+    return Findings(hits, matches, bool(is_bounded))
+
+
+def _score(
+    segment: Segment,
+    weights: TokenWeights,
+    prediction: Prediction,
+    terms: Terms,
+    wording: Wording,
+    scope: Scope,
+    owners: np.ndarray,
+    positions: np.ndarray,
+    codes: np.ndarray,
+) -> tuple[Hits, np.ndarray]:
+    """The entries' hits, and those of them that may lie in a verbatim match."""
+    corpus, codebook = segment.corpus, segment.lists.codebook
+    order = _sorting(positions)
+    documents, offsets = corpus.locate(positions.take(order))
+    if scope.filter:
+        kept = scope.filter.passes(corpus, documents)
+        order, documents, offsets = order[kept], documents[kept], offsets[kept]
+    owners, positions, codes = owners.take(order), positions.take(order), codes.take(order, 0)
+    columns, errors, tokens = (a.take(owners) for a in (terms.columns, terms.errors, terms.tokens))
+    windows_NW = corpus.tokens_before(positions, offsets, WINDOW)
+    same = windows_NW[:, -1] == wording.windows_TW[:, -1].take(columns)
+    bracket = kernel(
+        weights.output_V.take(tokens),
+        weights.reach_V.take(tokens),
+        codebook.cosines(prediction.directions_TE, columns, codes).clip(-1, 1),
+        wording.overlaps(columns, windows_NW),
+        weights.input_V.take(windows_NW[:, -1]) * same,
+    )
+    scores = errors * codebook.errors(codes) * bracket
+    seeds = np.flatnonzero(same & (errors > 0))
+    agree = windows_NW[seeds, -SEED_TOKENS:] == wording.windows_TW[columns[seeds], -SEED_TOKENS:]
+    return Hits(segment, positions, documents, offsets, columns, scores), seeds[agree.all(1)]
+
+
+def _sorting(positions: np.ndarray) -> np.ndarray:
+    """A stable `argsort`, by way of a plain sort, which is several times faster."""
+    keys = positions * _ENTRIES_AT_ONCE + np.arange(len(positions))
+    keys.sort()
+    return keys & (_ENTRIES_AT_ONCE - 1)

@@ -1,0 +1,38 @@
+"""The methods, by name."""
+
+from collections.abc import Callable
+
+from attribution.methods.asking import Prediction, Reader
+from attribution.methods.curvature import Curvature
+from attribution.methods.hits import Findings
+from attribution.methods.influence import Scope, influence
+from attribution.methods.similarity import similarity
+from prism.errors import PrismError
+
+Method = Callable[[Reader, Prediction, Scope], Findings]
+
+_SIGNED = (
+    "A positive score says that training on the text made the completion likelier, and a negative "
+    "one less likely. Sizes have no unit: compare them within one result. They are estimates from "
+    "the last layer, not proof of copying."
+)
+MEANINGS = {
+    "influence": _SIGNED,
+    "curvature": _SIGNED,
+    "similarity": (
+        "A score is the share of the prediction that rests on contexts like this one, at most 1 "
+        "for each token. It shows resemblance, not cause or copying."
+    ),
+}
+
+
+def check_method(name: str) -> None:
+    if name not in MEANINGS:
+        raise PrismError(f'there is no method "{name}". Choose from {", ".join(MEANINGS)}.')
+
+
+def make_method(name: str, reader: Reader) -> Method:
+    check_method(name)
+    if name == "curvature":
+        return Curvature(reader)
+    return influence if name == "influence" else similarity

@@ -1,0 +1,43 @@
+"""Trace many completions from a file, and total them by document or by any field."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command, search_settings
+from training.reading.options import QuestionOptions
+from training.settings import add_flags, flag, given_flags, validate
+
+
+def work(arguments: Namespace) -> Report:
+    from training.reading.questions import read_questions
+
+    options = validate(QuestionOptions, given_flags(arguments, QuestionOptions), flag)
+    questions = read_questions(arguments.questions, options)
+    controls = arguments.controls and read_questions(arguments.controls, options)
+    from attribution import Attributor
+    from attribution.display import audit_view
+
+    audit = Attributor.open(arguments.run).audit(
+        questions, controls=controls, out=arguments.out, **search_settings(arguments)
+    )
+    return Report(audit.to_dict(), audit_view(audit))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("audit", __doc__)
+    parser.add_run()
+    add = parser.add_argument
+    add(
+        "--questions", metavar="FILE", required=True, help='each with a "prompt" and a "completion"'
+    )
+    add("--controls", metavar="FILE", help="ordinary questions (default: held-out text)")
+    add("--out", metavar="FILE", type=Path, help="a new .jsonl or .csv for each question's result")
+    parser.add_top(20, "totals, and results for each question")
+    parser.add_search(by="document")
+    add_flags(parser, QuestionOptions, "reading questions", without=("max_documents",))
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
