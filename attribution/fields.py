@@ -86,7 +86,7 @@ class Fields:
         if len(field.values) > 1:
             some = ", ".join(quoted(value[:40]) for value in field.values[1:13])
             raise PrismError(
-                f"no document has {name} {quoted(missing()[0])}. {flag} takes values such as {some}."
+                f"no document has {name} {quoted(missing()[0])}. Give {flag} one such as {some}."
             )
         names = {
             name

@@ -137,5 +137,13 @@ class Bank:
         return self.directions(states_TD) @ self.keys_KD.T
 
     def nearest(self, states_TD: Tensor) -> Tensor:
-        parts = chunks(len(states_TD), len(self.keys_KD), states_TD.device, least=256)
-        return torch.cat([self.cosines(states_TD[part]).argmax(-1) for part in parts])
+        placed_TD = self.place(states_TD).detach()
+        parts = chunks(len(states_TD), len(self.keys_KD), states_TD.device, least=512)
+        return torch.cat([_argmax(placed_TD[part] @ self.keys_KD.detach().T) for part in parts])
+
+
+def _argmax(values_TK: Tensor) -> Tensor:
+    """On a CPU, NumPy's is vectorised and torch's is not."""
+    return (
+        torch.from_numpy(values_TK.numpy().argmax(-1)) if values_TK.is_cpu else values_TK.argmax(-1)
+    )

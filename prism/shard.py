@@ -78,7 +78,7 @@ class Shard:
         return self.tokens[self.starts[row] : self.starts[row + 1]]
 
     def windows(self, starts: np.ndarray, count: int) -> np.ndarray:
-        """`count` tokens from each start, copied as one item each, which is several times faster."""
+        """`count` tokens from each start, copied as one item, which is several times faster."""
         tokens = self.tokens if len(self.tokens) >= count else np.resize(self.tokens, count)
         window = np.dtype((np.void, count * tokens.itemsize))
         at_token = np.ndarray(len(tokens) - count + 1, window, tokens, strides=tokens.itemsize)

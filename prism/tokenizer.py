@@ -112,7 +112,7 @@ class Tokenizer:
 
     @cached_property
     def _token_sizes(self) -> np.ndarray:
-        """For each token: its bytes, the characters that it begins, and 1 if it starts within one."""
+        """Each token's bytes, the characters that it begins, and 1 if it starts within one."""
         sizes = np.zeros((3, self.size), np.int32)
         for token, piece in self._token_bytes.items():
             continuing = [byte & 0xC0 == 0x80 for byte in piece]

@@ -69,7 +69,7 @@ class Retrainer:
     from_scratch: bool = False
 
     def on_all(self, rows: Rows) -> PrismForCausalLM:
-        """A fine-tuned model keeps its bank. A new one has a bank fitted to it, on the same rows."""
+        """A fine-tuned model keeps its bank. A new one has a bank fitted on the same rows."""
         numbers = np.arange(len(rows))
         model = self(rows, numbers, 0)
         if self.from_scratch:

@@ -66,7 +66,7 @@ class Auditor:
     def _enter(
         self, label: str, posed: list[Posed], out: str | os.PathLike[str] | None
     ) -> tuple[list[Ledger], int, bool]:
-        """The ledgers of sources and of evidence, the verbatim count, and whether any was bounded."""
+        """Ledgers of sources and of evidence, the verbatim count, and whether any was bounded."""
 
         def outcomes(batch: list[Posed]) -> Iterator[_Outcome]:
             for answer in self.answers(batch):

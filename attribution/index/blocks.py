@@ -68,7 +68,7 @@ class Blocks:
             return
         remove(self.folder)
         with replacing(self.folder) as folder:
-            folder.mkdir()
+            folder.mkdir(parents=True)
             if extended:
                 geometry, codebook = extended.geometry, extended.segments[0].lists.codebook
             else:

@@ -88,7 +88,7 @@ class Lists:
     def read(
         self, lists: np.ndarray, places: np.ndarray, tokens: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and codes at these places in these lists, which should hold these tokens."""
+        """The positions and codes at these places in the lists, which should hold these tokens."""
         layout = self._layout
         ids = self._words.take(layout.ids_K.take(lists, mode="clip") + places, mode="clip")
         found, positions = entry_ids.unpack(ids)

@@ -23,7 +23,7 @@ RIVALS = 3
 
 @dataclass(frozen=True)
 class Asked:
-    """`places` are the indices in `tokens` that are asked about. The first token is only context."""
+    """`places` are the indices in `tokens` that are asked about. The first is only context."""
 
     tokens: np.ndarray
     places: np.ndarray

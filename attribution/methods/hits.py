@@ -38,7 +38,7 @@ class Hits:
 
 @dataclass(frozen=True)
 class Match:
-    """`length` tokens from `position` in a segment's corpus are those from `place` in a question."""
+    """`length` tokens from `position` in the corpus are those from `place` in the question."""
 
     segment: Segment
     document: int

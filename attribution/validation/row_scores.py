@@ -29,7 +29,7 @@ def index_rows(
     code_bytes: int | None = None,
     budget: int | None = None,
 ) -> Reader:
-    """However few the rows, the codes are as short as a large index's, so that LDS pays for them."""
+    """However few the rows, the codes are as short as a large index's, so LDS pays for them."""
     part = Part(rows, Intervals.of(*rows.bounds(np.arange(len(rows)))), trained=True)
     blocks = Blocks(folder / "blocks", lm, [part])
     blocks.begin(code_bytes or usual_code_bytes(lm.model.config.hidden_size), None)

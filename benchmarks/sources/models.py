@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 
 from prism.corpus import Corpus, is_corpus
-from prism.storage import replacing
 from training import load_config, prepare, train
 from training.reading.options import ReadOptions
 from training.reading.origins import origins_of
 from training.reading.records import Account
 from training.sharding import holdout_draw
 
-# Of the schools Wikipedia, this is about the 5M tokens that `tiny` trains on.
+# Of the schools Wikipedia, this is about 5M tokens.
 _PRETRAINING_SHARE = 0.2
 
 
@@ -21,12 +20,11 @@ def split_corpora(data: str, out: Path) -> tuple[Corpus, Corpus]:
         out.mkdir(parents=True, exist_ok=True)
         [origin] = origins_of(data, ReadOptions())
         paths = out / "pretraining.jsonl", out / "unseen.jsonl"
-        with replacing(paths[0]) as one, replacing(paths[1]) as other:
-            with one.open("w") as pretraining, other.open("w") as unseen:
-                for document in origin.documents(Account()):
-                    is_unseen = holdout_draw(document.text.encode()) >= _PRETRAINING_SHARE
-                    record = {"id": document.id, "text": document.text} | document.metadata
-                    print(json.dumps(record), file=unseen if is_unseen else pretraining)
+        with paths[0].open("w") as pretraining, paths[1].open("w") as unseen:
+            for document in origin.documents(Account()):
+                is_unseen = holdout_draw(document.text.encode()) >= _PRETRAINING_SHARE
+                record = {"id": document.id, "text": document.text} | document.metadata
+                print(json.dumps(record), file=unseen if is_unseen else pretraining)
         prepare(paths[0], out / "pretraining")
         prepare(paths[1], out / "unseen", tokenizer=str(out / "pretraining/tokenizer"), holdout=0)
     return Corpus(out / "pretraining"), Corpus(out / "unseen")

@@ -1,4 +1,4 @@
-"""The retraining trials. Each is retrained once, and every method is judged on the same outcomes."""
+"""The retraining trials. Each is retrained once, and all methods are judged on its outcomes."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,6 +1,6 @@
 """BM25, by bm25s, over words or over the model's tokens. A query has its context and its answer."""
 
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import bm25s
@@ -17,7 +17,7 @@ def terms(job: Job, part: str, unit: str) -> list[list[str]]:
     if unit == "tokens":
         return [list(map(str, row)) for row in rows]
     if unit == "tokens+pairs":
-        return [[*map(str, row), *map(str, zip(row, row[1:], strict=False))] for row in rows]
+        return [[*map(str, row), *map(str, pairwise(row))] for row in rows]
     texts = Tokenizer.from_file(str(job.folder / "tokenizer.json")).decode_batch(rows)
     return bm25s.tokenize(texts, stopwords="en", return_ids=False, show_progress=False)
 
