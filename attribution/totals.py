@@ -75,7 +75,8 @@ class Totals:
                 by_corpus[some.segment.corpus].append(some)
         self._parts = list(map(_Passages, by_corpus.values()))
         self._grouping, self._columns = grouping, columns
-        self.keys, self.scores = np.empty(0, np.uint64), np.empty(0)
+        self.keys: np.ndarray = np.empty(0, np.uint64)
+        self.scores: np.ndarray = np.empty(0)
         if self._parts:
             keys = [
                 grouping.keys(part.corpus, part.documents, part.numbers) for part in self._parts

@@ -121,7 +121,8 @@ class Blocks:
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
-        share, sample = sample_tokens(self.lm.bank()) / self.tokens, []
+        share = sample_tokens(self.lm.bank()) / self.tokens
+        sample: list[States] = []
         for part, rows in zip(self.parts, self._rows, strict=True):
             count = min(len(rows), math.ceil(share * len(rows)))
             sample += self._states(part, rows[np.arange(count) * len(rows) // count])

@@ -113,13 +113,19 @@ class Codebook:
 
     def save(self, path: Path) -> None:
         """Through Python, so that a full disk is an ordinary OSError."""
-        path.write_bytes(_faiss().serialize_index(self._index).data)
+        path.write_bytes(_faiss().serialize_index(self._without_lists()).data)
+
+    def _without_lists(self) -> Any:
+        ours = self._index
+        index = _faiss().IndexIVFPQ(
+            ours.quantizer, ours.d, ours.nlist, ours.pq.M, 8, ours.metric_type
+        )
+        index.by_residual, index.is_trained, index.pq = False, True, ours.pq
+        return index
 
     def save_with_lists(self, path: Path, data: Path, sizes_K: np.ndarray) -> None:
         """As the index of the lists in `data`: each list's codes and then its ids, with no gaps."""
-        faiss, ours = _faiss(), self._index
-        index = faiss.IndexIVFPQ(ours.quantizer, ours.d, ours.nlist, ours.pq.M, 8, ours.metric_type)
-        index.by_residual, index.is_trained, index.pq = False, True, ours.pq
+        faiss, index = _faiss(), self._without_lists()
         lists = faiss.OnDiskInvertedLists(index.nlist, self.code_bytes, data.name)
         sizes = sizes_K.astype(np.uint64)
         lists.set_all_lists_sizes(faiss.swig_ptr(sizes))

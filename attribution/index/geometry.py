@@ -89,7 +89,7 @@ def fit_geometry(
     )
     codebook = Codebook.train(prototypes_KE, sample_TE, code_bytes, states_TD.device)
     mixture = bank.mixture(states_TD)
-    some = slice(None, None, max(1, len(states_TD) // (_GRADIENTS_PER_DIMENSION * width)))
+    some = slice(None, None, max(1, len(states_TD) // (_GRADIENTS_PER_DIMENSION * max(width, 128))))
     gradients_TD = loss_gradients(states_TD[some], output_VD, targets_T[some])
     covariance_DD = gradients_TD.T @ gradients_TD / len(gradients_TD)
     reach_V = _reach(output_VD, covariance_DD, targets_T).cpu().numpy()

@@ -36,7 +36,7 @@ class Writer:
         self._earlier = extended.manifest["segments"] if extended else []
         self._statistics = [self._count(number) for number in range(len(blocks.parts))]
         counts_V, squares_V = (
-            sum(s[key] for s in self._statistics) for key in ("counts", "squared_errors")
+            np.sum([s[key] for s in self._statistics], 0) for key in ("counts", "squared_errors")
         )
         weights = TokenWeights.of(counts_V, squares_V, self._geometry.reach_V)
         self._weights_V = weights.typical(slice(None))

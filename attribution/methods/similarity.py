@@ -27,7 +27,7 @@ def similarity(reader: Reader, prediction: Prediction, scope: Scope) -> Findings
     shortlist = MOST_DECODED if scope.is_exhaustive else _SHORTLIST
     hits = []
     for segment in reader.index.segments:
-        passes = scope.filter and partial(scope.filter.passes_at, segment.corpus)
+        passes = partial(scope.filter.passes_at, segment.corpus) if scope.filter else None
         found = nearest_contexts(reader, segment, prototypes, states_TD, shortlist, passes)
         pieces = []
         for column, share, near in zip(columns.tolist(), shares, found, strict=True):

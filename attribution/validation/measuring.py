@@ -36,6 +36,7 @@ from prism.terminal import duration_text, log, progress
 
 BASELINES = ("bm25", "no_context")
 _LEAST = {"rows": 8, "queries": 4, "halves": 8, "row_tokens": 4, "seed": 0}
+_ROW_TOKENS = 64
 _TIMED_ROWS = 16
 
 
@@ -48,7 +49,7 @@ def validate(
     rows: int = 512,
     queries: int = 128,
     halves: int = 48,
-    row_tokens: int = 64,
+    row_tokens: int | None = None,
     seed: int = 0,
     dry_run: bool = False,
 ) -> dict[str, Any]:
@@ -57,6 +58,10 @@ def validate(
     `retrain` comes from `training.retrainer`. The rows are drawn from `data`, a prepared corpus,
     or else from the run's own. `dry_run` only gives the cost. The run is not changed.
     """
+    home = Run(run)
+    manifest, lm = home.finished_manifest(), load(run)
+    lm.bank()
+    row_tokens = min(_ROW_TOKENS, lm.context) if row_tokens is None else row_tokens
     sizes = {
         "rows": rows,
         "queries": queries,
@@ -69,9 +74,6 @@ def validate(
             raise PrismError(f"--{name.replace('_', '-')} is {sizes[name]}. Give {least} or more.")
     for method in methods:
         check_method(method)
-    home = Run(run)
-    manifest, lm = home.finished_manifest(), load(run)
-    lm.bank()
     if row_tokens > lm.context:
         raise PrismError(
             f"--row-tokens is {row_tokens}, and the model reads {lm.context}. Lower it."
@@ -85,8 +87,8 @@ def validate(
     trial = draw_trial(corpus, positions, **sizes)
     retrainings = halves + max(4, halves // 8)
     is_pretrained = manifest["config"]["model"]["architecture"] == "pretrained"
-    result = {"validated": _what_is_validated(retrain, sizes, is_pretrained)} | sizes
-    result |= _cost(trial, retrain, retrainings)
+    result: dict[str, Any] = {"validated": _what_is_validated(retrain, sizes, is_pretrained)}
+    result |= sizes | _cost(trial, retrain, retrainings)
     log.info(
         f"This takes {result['retrainings']} retrainings, on {result['training_tokens']:,} tokens "
         f"in all: about {duration_text(result['estimated_seconds'])} on this machine."

@@ -1,12 +1,15 @@
 """FAISS's answers against the formulas, computed plainly."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from attribution import Attributor, build_index, influence
-from attribution.index.whitening import ERROR_FLOOR
+from attribution import Attributor, build_index
+from attribution.index.geometry import loss_gradients
+from attribution.methods import curvature
 from prism.run import Run
 from tests import world
 
@@ -17,30 +20,34 @@ class Plain:
     """Every trained token's state, error and document, from the model's ordinary forward pass."""
 
     def __init__(self, run, attributor):
-        self.lm, self.whitening = attributor.lm, attributor._index.whitening
+        self.lm, self.geometry = attributor.lm, attributor._index.geometry
         [exposure] = Run(run).exposures()
-        batch = exposure.rows.read(np.flatnonzero(exposure.times))
-        self.z, self.error = self.read(batch.inputs, batch.targets, batch.counted)
+        corpus, batch = exposure.corpus, exposure.rows.read(np.flatnonzero(exposure.times))
+        self.z, self.p = self.read(batch.inputs, batch.counted)
         self.y = torch.from_numpy(batch.targets[batch.counted])
-        numbers, _ = exposure.corpus.locate(batch.positions[batch.counted])
-        self.documents = [exposure.corpus.document(number).id for number in numbers.tolist()]
+        self.error = (1 - self.p.gather(1, self.y[:, None])[:, 0]).clamp(min=0.4)
+        positions = batch.positions[batch.counted]
+        numbers, offsets = corpus.locate(positions)
+        self.documents = [corpus.document(number).id for number in numbers.tolist()]
+        everything = corpus.tokens(np.arange(corpus.token_count)).tolist()
+        self.before = [everything[at - n : at] for at, n in zip(positions, offsets, strict=True)]
 
     @torch.no_grad()
-    def read(self, inputs, targets, kept):
+    def read(self, inputs, kept):
         output = self.lm.model(torch.tensor(inputs), output_hidden_states=True)
-        p = output.logits.softmax(-1).gather(2, torch.tensor(targets)[..., None])[..., 0]
-        return output.hidden_states[-1][kept], (1 - p[kept]).clamp(min=ERROR_FLOOR)
+        return output.hidden_states[-1][kept], output.logits.softmax(-1)[kept]
 
     def query(self, prompt, completion):
+        """For each token of the completion: its state, the prediction, itself and its context."""
         tokens = self.lm.tokenizer(prompt + completion).input_ids
         first = len(self.lm.tokenizer(prompt).input_ids)
         inputs = [[self.lm.tokenizer.eos_token_id, *tokens[:-1]]]
-        z, error = self.read(inputs, [tokens], np.arange(len(tokens))[None] >= first)
-        return zip(z, error, tokens[first:], strict=True)
+        z, p = self.read(inputs, np.arange(len(tokens))[None] >= first)
+        return [(z[n], p[n], y, tokens[: first + n]) for n, y in enumerate(tokens[first:])]
 
     def cosines(self, z):
         def white(states):
-            return (states - self.whitening.mean_D) @ self.whitening.projection_DE
+            return (states - self.geometry.whitening.mean_D) @ self.geometry.whitening.projection_DE
 
         return F.cosine_similarity(white(self.z), white(z)[None])
 
@@ -50,32 +57,134 @@ class Plain:
             totals[document] += score
         return totals
 
+    def influence(self, prompt, completion):
+        size = self.p.shape[1]
+        v = torch.zeros(size).index_add(0, self.y, self.error**2)
+        v = (v / v.mean() + 0.1).tolist()
+        counts = self.y.bincount(minlength=size).tolist()
+
+        def bag(before):
+            weights = [
+                (token, math.log((len(self.y) + 2) / (counts[token] + 1)) ** 1.5 * 0.9**distance)
+                for distance, token in enumerate(before[::-1][:12])
+            ]
+            length = math.hypot(*(weight for _, weight in weights))
+            return [(token, weight / length) for token, weight in weights]
+
+        scores = torch.zeros(len(self.y))
+        for z, p, y, context in self.query(prompt, completion):
+            rivals = [t for t in p.topk(4).indices.tolist() if t != y][:3]
+            errors = {y: max(1 - p[y], 0.4)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
+            cosines, ours = self.cosines(z).tolist(), bag(context)
+            for token, error in errors.items():
+                for t in (self.y == token).nonzero()[:, 0].tolist():
+                    theirs, cos = bag(self.before[t]), cosines[t]
+                    overlap = min(
+                        1, sum(a * b for x, a in ours for other, b in theirs if x == other)
+                    )
+                    same = self.before[t][-1:] == context[-1:]
+                    below = (
+                        0.25 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
+                    )
+                    bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + self.geometry.reach_V[
+                        token
+                    ] * below
+                    scores[t] += error * self.error[t] * float(bracket)
+        return self.by_document(scores)
+
 
 @pytest.fixture(scope="module")
 def plain(facts_run, attributor):
     return Plain(facts_run, attributor)
 
 
-def test_influence_is_its_formula(plain, attributor):
-    v = torch.zeros(plain.lm.model.config.vocab_size).index_add(0, plain.y, plain.error**2)
-    w = (v + 0.1 * v.mean()) ** -0.5
-    expected = plain.by_document(
-        sum(
-            (plain.y == y) * error * plain.error * w[y] * (0.1 + plain.cosines(z))
-            for z, error, y in plain.query(*QUERY)
+def assert_is(result, expected, top):
+    """Both ends of the ranking, with the right scores."""
+    tolerance = 4e-3 * max(map(abs, expected.values()))
+    for found, sign in ((result.sources, 1), (result.opposing, -1)):
+        ranked = sorted((s for s in expected.values() if sign * s > 0), key=lambda s: -sign * s)
+        assert len(ranked) > 3
+        assert [s.score for s in found] == pytest.approx(ranked[:top], abs=tolerance)
+        assert [s.score for s in found] == pytest.approx(
+            [expected[s.id] for s in found], abs=tolerance
         )
+
+
+def test_influence_is_its_formula_for_and_against(plain, attributor):
+    result = attributor.attribute(*QUERY, by="document", top=5, exhaustive=True)
+    assert_is(result, plain.influence(*QUERY), 5)
+
+
+def test_one_answer_against_another_is_the_difference_of_their_scores(plain, attributor):
+    prompt, one, other = "The wolf sang in the", " forest", " river"
+    ours, theirs = plain.influence(prompt, one), plain.influence(prompt, other)
+    result = attributor.attribute(prompt, one, against=other, by="document", exhaustive=True)
+    assert_is(result, {name: ours[name] - theirs[name] for name in ours}, 5)
+    assert "".join(t.token for t in result.tokens if t.against) == other
+
+
+def test_reach_is_a_rows_length_under_the_damped_covariance(plain):
+    covariance, rows = plain.geometry.gradient_covariance_DD, plain.lm.output_VD
+    inverse = torch.linalg.inv(
+        covariance + 0.3 * covariance.diag().mean() * torch.eye(len(covariance))
     )
-    found = attributor.attribute(*QUERY, by="document", top=30, exhaustive=True).sources
-    assert len(found) == 30
-    assert [s.score for s in found] == pytest.approx([expected[s.id] for s in found], rel=2e-3)
-    assert found[-1].score == pytest.approx(sorted(expected.values())[-30], rel=2e-3)
+    centred = rows - rows[plain.y].mean(0)
+    squares = (centred @ inverse * centred).sum(-1)
+    assert plain.geometry.reach_V == pytest.approx(squares / squares[plain.y].mean(), rel=1e-3)
+
+
+def autograd_gradients(z, output, y):
+    z = z.clone().requires_grad_()
+    return torch.autograd.grad(F.cross_entropy(z @ output.T, y, reduction="sum"), z)[0]
+
+
+def test_curvatures_gradients_are_autograds(plain):
+    expected = autograd_gradients(plain.z, plain.lm.output_VD, plain.y)
+    assert torch.allclose(loss_gradients(plain.z, plain.lm.output_VD, plain.y), expected, atol=1e-5)
+    covariance = expected.T @ expected / len(expected)
+    assert (plain.geometry.gradient_covariance_DD - covariance).norm() < 1e-3 * covariance.norm()
+
+
+def test_curvature_is_its_formula(plain, attributor):
+    bank, output = plain.lm.bank(), plain.lm.output_VD
+
+    def dense(z):
+        mixture = bank.mixture(z)
+        return torch.zeros(len(z), 64).scatter(1, mixture.ids, mixture.weights)
+
+    def inverse(matrix, damping):
+        return torch.linalg.inv(matrix + damping * matrix.diag().mean() * torch.eye(len(matrix)))
+
+    z, _, y, _ = zip(*plain.query(*QUERY), strict=True)
+    a_q, u_q = dense(torch.stack(z)), autograd_gradients(torch.stack(z), output, torch.tensor(y))
+    a_t, u_t = dense(plain.z), autograd_gradients(plain.z, output, plain.y)
+    usage = a_q @ inverse(a_t.T @ a_t / len(a_t), 10) @ a_t.T
+    gradients = u_q @ inverse(plain.geometry.gradient_covariance_DD, 1) @ u_t.T
+    result = attributor.attribute(*QUERY, by="document", method="curvature", exhaustive=True)
+    assert_is(result, plain.by_document((usage * gradients).sum(0)), 5)
+    assert not result.bounded
+
+
+def test_curvature_on_a_shortlist_says_so_and_scores_its_rows_in_full(attributor, monkeypatch):
+    def scores(**settings):
+        result = attributor.attribute(
+            *world.FACTS["Quelm"], method="curvature", top=9999, **settings
+        )
+        return result.bounded, {source.id: source.score for source in result.sources}
+
+    _, whole = scores(exhaustive=True)
+    monkeypatch.setattr(curvature, "SHORTLIST_TOKENS", 2048)
+    is_bounded, some = scores()
+    assert is_bounded
+    assert len(some) < len(whole)
+    assert any(score == pytest.approx(whole[name]) for name, score in some.items())
 
 
 def test_similarity_is_its_formula(plain, attributor):
     bank, output = plain.lm.bank(), plain.lm.output_VD
     home = bank.cosines(plain.z).argmax(-1)
     scores = torch.zeros(len(home))
-    for z, _, y in plain.query(*QUERY):
+    for z, _, y, _ in plain.query(*QUERY):
         mixture = bank.mixture(z[None])
         signatures = bank.prototypes_KD[mixture.ids[0]] @ output.T
         raised = (mixture.weights[0] * (signatures[:, y] - signatures.mean(-1))).clamp(min=0)
@@ -106,11 +215,10 @@ def test_search_counts_a_words_occurrences(attributor):
     assert attributor.prototypes("zeppelin") == []
 
 
-def test_bounded_work_says_so_and_still_finds_the_best(attributor, monkeypatch):
+def test_bounded_work_says_so_and_still_finds_the_best(attributor):
     query = world.FACTS["Quelm"]
     whole = attributor.attribute(*query, by="document")
-    monkeypatch.setattr(influence, "ENTRIES_PER_TOKEN", 10)
-    bounded = attributor.attribute(*query, by="document")
+    bounded = attributor.attribute(*query, by="document", entries=10)
     assert (whole.bounded, bounded.bounded) == (False, True)
     assert "understated" in bounded.notes[0]
     assert bounded.sources[0].id == whole.sources[0].id

@@ -1,14 +1,21 @@
+import faiss
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attribution.index import codebook as codebooks
 from attribution.index import entry_ids
-from attribution.index.lists import FEWEST_FOR_PRODUCT_CODES, Lists, ListWriter, train_template
+from attribution.index.codebook import Codebook
+from attribution.index.lists import Lists, spread_over
+from attribution.index.merging import entry_dtype, merge
+from attribution.methods.probing import Terms, probe, quotas
 from prism import limits
 from prism.errors import PrismError
 
-ENTRIES, LISTS, TOKENS = 3000, 8, np.array([0, 5, 70_000, limits.VOCABULARY - 1])
+ENTRIES, LISTS, WIDTH, CPU = 3000, 8, 56, torch.device("cpu")
+TOKENS = np.array([0, 5, 70_000])
 
 
 @given(st.integers(0, limits.VOCABULARY - 1), st.integers(0, limits.POSITIONS - 1))
@@ -17,51 +24,109 @@ def test_an_id_keeps_its_token_and_position(token, position):
     assert [int(part[0]) for part in entry_ids.unpack(ids)] == [token, position]
 
 
-def build(folder, entries_to_come):
-    """Shuffled entries in several shards: merging these is what breaks a list's order."""
-    draw = np.random.default_rng(0)
-    vectors = draw.standard_normal((ENTRIES, 64), np.float32) / 8
-    tokens, homes = draw.choice(TOKENS, ENTRIES), draw.integers(LISTS - 1, size=ENTRIES)
-    positions = draw.permutation(ENTRIES) + 2**33
-    train_template(folder / "template", vectors[:LISTS], vectors, entries_to_come)
-    writer = ListWriter(folder / "template", folder, spill_at=500)
-    for part in np.array_split(np.arange(ENTRIES), 10):
-        writer.add(vectors[part], entry_ids.pack(tokens[part], positions[part]), homes[part])
-    writer.finish()
-    return vectors, tokens, homes, positions
+class Built:
+    """Shuffled entries in several blocks. The last list stays empty."""
+
+    def __init__(self, folder, code_bytes):
+        draw = np.random.default_rng(0)
+        vectors = draw.standard_normal((ENTRIES, WIDTH), np.float32)
+        self.vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        self.tokens, self.homes = (
+            draw.choice(TOKENS, ENTRIES),
+            draw.integers(LISTS - 1, size=ENTRIES),
+        )
+        self.errors, self.positions = draw.random(ENTRIES), draw.permutation(ENTRIES) + 2**33
+        self.codebook = Codebook.train(self.vectors[:LISTS], self.vectors, code_bytes, CPU)
+        entries = np.empty(ENTRIES, entry_dtype(code_bytes))
+        entries["id"], entries["list"] = entry_ids.pack(self.tokens, self.positions), self.homes
+        entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
+        merge(lambda: iter(np.array_split(entries, 10)), self.codebook, 70_001, folder)
+        self.folder, self.row_of = folder, self.positions.argsort()
+
+    def lists(self):
+        return Lists(self.folder, ENTRIES, self.codebook.shrinkage)
+
+    def read(self, token):
+        lists = self.lists()
+        stretches = lists.stretches(token)
+        _, numbers, places = spread_over(stretches, stretches["size"].astype(int))
+        positions, codes = lists.read(numbers, places, np.array(token))
+        return positions, codes, lists.codebook.cosines(self.vectors[:1], 0 * places, codes)
 
 
-@pytest.mark.parametrize(
-    ("entries_to_come", "error"), [(0, 1e-3), (FEWEST_FOR_PRODUCT_CODES, 0.15)]
-)
-def test_a_search_returns_exactly_one_tokens_entries(tmp_path, entries_to_come, error):
-    vectors, tokens, homes, positions = build(tmp_path, entries_to_come)
-    lists, probed = Lists(tmp_path, ENTRIES), np.array([6, 7, 1, 3])
+@pytest.mark.parametrize(("code_bytes", "error"), [(64, 0.01), (16, 0.25)])
+def test_a_token_has_exactly_its_own_entries_and_their_cosines(tmp_path, code_bytes, error):
+    built = Built(tmp_path, code_bytes)
     for token in TOKENS:
-        found, products = lists.search(vectors[0], probed, token, ENTRIES)
-        wanted = (tokens == token) & np.isin(homes, probed)
-        exact = dict(zip(positions[wanted], vectors[wanted] @ vectors[0], strict=True))
-        assert sorted(found) == sorted(exact)
-        assert products == pytest.approx([exact[position] for position in found], abs=error)
-    assert len(lists.search(vectors[0], probed, 6, 10)[0]) == 0
+        positions, codes, cosines = built.read(token)
+        assert sorted(positions) == sorted(built.positions[built.tokens == token])
+        rows = built.row_of[positions - 2**33]
+        exact = built.vectors[rows] @ built.vectors[0]
+        assert cosines == pytest.approx(exact, abs=error)
+        assert np.polyfit(exact, cosines, 1)[0] == pytest.approx(1, abs=0.05)
+        assert Codebook.errors(codes) == pytest.approx(built.errors[rows], abs=0.5 / 255 + 1e-6)
+    assert len(built.lists().stretches(6)) == 0
+
+
+def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
+    built = Built(tmp_path, 16)
+    index = faiss.read_index(str(tmp_path / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+    selector = faiss.IDSelectorRange(5 << 40, 6 << 40, True)
+    query = np.pad(built.vectors[:1] / built.codebook.shrinkage, ((0, 0), (0, index.d - WIDTH)))
+    parameters = faiss.SearchParametersIVF(sel=selector, nprobe=LISTS)
+    [products], [ids] = index.search(query.astype(np.float32), ENTRIES, params=parameters)
+    theirs = dict(zip(entry_ids.unpack(ids[ids >= 0])[1], products[ids >= 0], strict=True))
+    positions, _, cosines = built.read(5)
+    assert dict(zip(positions, cosines, strict=True)) == pytest.approx(theirs, abs=1e-5)
+
+
+def test_encoding_through_another_index_as_on_a_gpu_gives_the_same_codes(tmp_path, monkeypatch):
+    built = Built(tmp_path, 16)
+    expected = built.codebook.encode(built.vectors, built.errors, CPU)
+    monkeypatch.setattr(codebooks, "_gpu_for_faiss", lambda device: 0)
+    monkeypatch.setattr(
+        codebooks, "_exact_index", lambda width, kind, gpu: faiss.IndexFlat(width, kind)
+    )
+    codes = built.codebook.encode(built.vectors, built.errors, CPU)
+    assert (codes[:, -1] == expected[:, -1]).mean() > 0.99
+    assert np.isclose(*map(built.codebook.decode, (codes, expected)), atol=1e-6).mean() > 0.999
+
+
+def test_a_bounded_probe_takes_the_nearest_lists_first(tmp_path):
+    built = Built(tmp_path, 16)
+    terms = Terms(np.array([0, 0]), np.array([5, 0]), np.array([1.0, -0.5]), np.ones(2))
+    nearness = np.array([[3, 7, 1, 6, 0, 5, 2, 9]], np.float32)
+    owners, lists, places = probe(built.lists(), terms, nearness, 300)
+    assert np.bincount(owners).tolist() == [200, 100]
+    assert len({*zip(lists, places, strict=True)}) == 300
+    in_nearest = ((built.tokens == 5) & (built.homes == 1)).sum()
+    assert lists[owners == 0].tolist() == [1] * in_nearest + [3] * (200 - in_nearest)
+    built.lists().read(lists, places, terms.tokens[owners])
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5000), st.floats(0.01, 9)), min_size=1), st.integers(1, 9999)
+)
+def test_quotas_use_the_bound_and_never_ask_for_more_than_there_is(terms, entries):
+    counts, weights = map(np.array, zip(*terms, strict=True))
+    allowed = quotas(counts, weights, entries)
+    assert (allowed <= counts).all()
+    assert (allowed > 0).tolist() == (counts > 0).tolist()
+    assert min(entries, counts.sum()) - len(terms) <= allowed.sum() <= entries + 16 * len(terms)
 
 
 def test_a_list_out_of_order_is_noticed(tmp_path):
-    vectors, *_ = build(tmp_path, 0)
-    lists = Lists(tmp_path, ENTRIES)
-    ids = lists.ids(0).copy()
-    data = tmp_path / "lists.ivfdata"
-    spoiled = ids.copy()
-    middle = np.flatnonzero(entry_ids.unpack(ids)[0] == 5)[3]
+    built = Built(tmp_path, 16)
+    ids, data = built.lists().ids(0).copy(), tmp_path / "lists.ivfdata"
+    spoiled, middle = ids.copy(), np.flatnonzero(entry_ids.unpack(ids)[0] == 5)[3]
     spoiled[[0, middle]] = spoiled[[middle, 0]]
     data.write_bytes(data.read_bytes().replace(ids.tobytes(), spoiled.tobytes()))
     with pytest.raises(PrismError, match="out of order"):
-        Lists(tmp_path, ENTRIES).search(vectors[0], np.array([0]), 5, ENTRIES)
+        built.read(5)
 
 
 def test_a_cut_off_file_is_refused(tmp_path):
-    build(tmp_path, 0)
-    data = tmp_path / "lists.ivfdata"
+    built, data = Built(tmp_path, 16), tmp_path / "lists.ivfdata"
     data.write_bytes(data.read_bytes()[:1000])
     with pytest.raises(PrismError, match="cut off"):
-        Lists(tmp_path, ENTRIES)
+        built.lists()

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from attribution import Attributor, build_index
-from attribution.index.lists import Lists
+from attribution.methods import influence
 from prism.corpus import Corpus
 from prism.errors import PrismError
 from prism.run import Run
@@ -35,13 +35,8 @@ def test_each_planted_fact_is_traced_to_its_own_document_first(attributor):
 
 
 def test_shuffled_scores_do_not_find_the_facts(attributor, monkeypatch):
-    search, draw = Lists.search, np.random.default_rng(0)
-
-    def shuffled(*arguments):
-        positions, products = search(*arguments)
-        return positions, draw.permutation(products)
-
-    monkeypatch.setattr(Lists, "search", shuffled)
+    kernel, draw = influence.kernel, np.random.default_rng(0)
+    monkeypatch.setattr(influence, "kernel", lambda *parts: draw.permutation(kernel(*parts)))
     assert facts_found_first(attributor) < len(world.FACTS) - 1
 
 
@@ -57,21 +52,21 @@ def test_the_marked_text_is_the_documents_own_and_holds_the_answer(attributor):
 def test_totals_agree_however_they_are_grouped(attributor):
     def scores(by):
         result = attributor.attribute("The fox slept near", " the river", by=by, top=10_000)
-        return result.sources
+        assert sum(source.share for source in result.sources) == pytest.approx(1)
+        return result.sources + result.opposing[::-1]
 
     passages, documents, kinds = scores("passage"), scores("document"), scores("kind")
-    assert sum(source.share for source in documents) == pytest.approx(1)
     assert [s.score for s in documents] == sorted((s.score for s in documents), reverse=True)
     best = documents[0]
     own = [source.score for source in passages if source.document == best.id]
     assert best.score == pytest.approx(sum(own))
     assert ids(kinds) == {"story", "fact"}
-    # A document whose total is negative is not listed, but counts in its group.
     stories = sum(source.score for source in documents if source.id.startswith("story"))
-    assert 0.8 * stories < kinds[0].score <= stories + 1e-9
+    assert {kind.id: kind.score for kind in kinds}["story"] == pytest.approx(stories)
+    assert all(sum(kind.by_token) == pytest.approx(kind.score, rel=1e-5) for kind in kinds)
 
 
-@pytest.mark.parametrize("method", ["influence", "similarity"])
+@pytest.mark.parametrize("method", ["influence", "curvature", "similarity"])
 def test_a_held_out_fact_is_evidence_at_most(copy_of_run, attributor, method):
     result = attributor.attribute(*SECRET, by="document", top=1000, method=method)
     assert "secret" not in ids(result.sources)

@@ -31,7 +31,9 @@ def build(job: Job, setting: dict[str, Any]) -> Any:
 def main() -> None:
     job = Job()
     grid = product(("tokens", "tokens+pairs", "words"), (0.9, 1.5, 3.0, 8.0), (0.3, 0.75))
-    settings = [dict(zip(("unit", "k1", "b"), values, strict=True)) for values in grid]
+    settings: list[dict[str, Any]] = [
+        dict(zip(("unit", "k1", "b"), values, strict=True)) for values in grid
+    ]
     for setting in [job.request["setting"]] if "setting" in job.request else settings:
         with job.timing("build_seconds"):
             index = build(job, setting)

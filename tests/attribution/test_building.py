@@ -1,0 +1,125 @@
+"""Building on several ranks, after a kill, and within a budget."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from attribution import Attributor, build_index
+from attribution.index import blocks
+from attribution.index.budget import parse_size
+from prism.errors import PrismError
+from tests import world
+from training import prepare
+
+KILLED_IN_THE_FOURTH_BLOCK = """
+import os, signal, sys
+import numpy
+from attribution import build_index
+
+save, saved = numpy.save, []
+
+def dying(file, array):
+    saved.append(file)
+    save(file, array[: len(array) // 2] if len(saved) == 4 else array)
+    if len(saved) == 4:
+        file.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+numpy.save = dying
+build_index(sys.argv[1])
+"""
+
+
+def index_files(run):
+    return {path.relative_to(run): data for path, data in world.snapshot(run / "index").items()}
+
+
+def test_two_ranks_under_the_launcher_build_the_index_of_one(copy_of_run, facts_run, launch):
+    (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
+    process = launch("scripts/index.py", copy_of_run, "--json")
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    assert output.count('{"tokens"') == 1
+    assert index_files(copy_of_run) == index_files(facts_run)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, monkeypatch):
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_FOURTH_BLOCK, copy_of_run])
+    assert killed.returncode == -signal.SIGKILL
+    assert index_files(copy_of_run) == index_files(facts_run)
+    done = {path.name for path in (copy_of_run / "indexing").glob("block-*.npy")}
+    assert len(done) == 3
+
+    encode, encoded = blocks.Blocks._encode, []
+
+    def noting(self, some, ranks):
+        encoded.extend(block.path.name for block in some)
+        encode(self, some, ranks)
+
+    monkeypatch.setattr(blocks.Blocks, "_encode", noting)
+    (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
+    build_index(copy_of_run)
+    assert encoded
+    assert done.isdisjoint(encoded)
+    assert index_files(copy_of_run) == index_files(facts_run)
+    assert not (copy_of_run / "indexing").exists()
+
+
+def test_the_blocks_of_another_job_are_not_used(copy_of_run, facts_run):
+    with pytest.raises(PrismError, match="before any new entry"):
+        build_index(copy_of_run, budget="1kB", code_bytes=8)
+    assert any((copy_of_run / "indexing").glob("block-*"))
+    assert index_files(copy_of_run) == index_files(facts_run)
+    build_index(copy_of_run)
+    assert index_files(copy_of_run) == index_files(facts_run)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.5])
+def test_a_budget_is_kept_and_nearly_used_and_drops_the_least_first(copy_of_run, attributor, share):
+    size = sum(map(len, index_files(copy_of_run).values()))
+    summary = build_index(copy_of_run, budget=int(share * size))
+    assert 0.9 * share * size < summary["bytes"] <= share * size
+    assert summary["entries"] / summary["tokens"] < summary["worth_kept"] < 1
+
+    def scores(one):
+        result = one.attribute("The fox", " ran", span=0, top=9999, exhaustive=True)
+        return [token.support for token in result.tokens]
+
+    assert scores(Attributor.open(copy_of_run)) <= scores(attributor)
+
+
+def test_added_text_fits_the_budget_and_rebuilds_nothing(copy_of_run, tmp_path):
+    before = index_files(copy_of_run)
+    more = prepare(world.stories(200, 5), tmp_path / "more", tokenizer=str(copy_of_run / "model"))
+    budget = sum(map(len, before.values())) + 250_000
+    summary = build_index(copy_of_run, add=more, budget=budget)
+    assert summary["bytes"] <= budget
+    assert summary["trained_tokens"] < summary["entries"] < summary["tokens"]
+    after = index_files(copy_of_run)
+    assert all(after[path] == data for path, data in before.items() if path.name != "index.json")
+
+
+def test_a_dry_run_estimates_the_size_and_writes_nothing(copy_of_run, prism_command, tmp_path):
+    before = world.snapshot(copy_of_run)
+    estimate = prism_command("index", copy_of_run, "--dry-run", "--json").json
+    assert estimate["bytes"] == pytest.approx(
+        sum(map(len, index_files(copy_of_run).values())), rel=0.2
+    )
+    (tmp_path / "more.txt").write_text("The owl.")
+    assert (
+        "would take"
+        in prism_command("index", copy_of_run, "--add", tmp_path / "more.txt", "--dry-run").out
+    )
+    assert world.snapshot(copy_of_run) == before
+
+
+def test_sizes_are_read_as_people_write_them():
+    sizes = ["500MB", "1.5 gb", "2GiB", "64k", 1000]
+    assert list(map(parse_size, sizes)) == [500_000_000, 1_500_000_000, 2 << 30, 64_000, 1000]
+    for size in ("1,5GB", "-1", "big", ""):
+        with pytest.raises(PrismError, match="Give a size"):
+            parse_size(size)
