@@ -8,7 +8,12 @@ if TYPE_CHECKING:
     from attribution.attributor import Attributor
     from attribution.audit.results import Audit
     from attribution.cards import Card
+    from attribution.editing.calibrating import calibrate
+    from attribution.editing.suppressing import suppress
+    from attribution.editing.tracing import trace_edit
+    from attribution.explorer.serving import explore, trace_page
     from attribution.index.building import build_index
+    from attribution.labels.labelling import label
     from attribution.questions import Question
     from attribution.results import Attribution, Source
     from attribution.validation.measuring import validate
@@ -21,6 +26,12 @@ __all__ = [
     "Question",
     "Source",
     "build_index",
+    "calibrate",
+    "explore",
+    "label",
+    "suppress",
+    "trace_edit",
+    "trace_page",
     "validate",
 ]
 
@@ -32,6 +43,12 @@ _HOMES = {
     "Question": "attribution.questions",
     "Source": "attribution.results",
     "build_index": "attribution.index.building",
+    "calibrate": "attribution.editing.calibrating",
+    "suppress": "attribution.editing.suppressing",
+    "trace_edit": "attribution.editing.tracing",
+    "explore": "attribution.explorer.serving",
+    "label": "attribution.labels.labelling",
+    "trace_page": "attribution.explorer.serving",
     "validate": "attribution.validation.measuring",
 }
 __getattr__ = exports(__name__, _HOMES)

@@ -16,6 +16,10 @@ from attribution.totals import Grouping, Totals
 from prism.run import Exposure
 from prism.terminal import quoted
 
+EDITED = (
+    "The edit changes the question alone: the completion, if it is the model's, and the "
+    "probabilities in its scores. The index and the residual are the unedited model's."
+)
 _TOKENS_NAMED = 12
 
 
@@ -144,6 +148,8 @@ class Reporter:
                 "Only the nearest part of the index was read, so totals are understated, most of "
                 "all for frequent tokens. --exhaustive reads all."
             )
+        if self.reader.lm.edits:
+            notes.append(EDITED)
         if index.is_thinned:
             notes.append("The index was thinned to a budget, so text with small scores is missing.")
         if (hidden := len(answer.findings.matches) - self.top) > 0:

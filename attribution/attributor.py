@@ -1,5 +1,6 @@
 """A run's model and index, opened together for questions."""
 
+import copy
 import math
 import os
 import threading
@@ -14,7 +15,7 @@ from attribution.answering import Answer, Reporter, answers
 from attribution.audit.auditor import Auditor, held_out_controls
 from attribution.audit.results import Audit
 from attribution.audit.streaming import check_stream
-from attribution.cards import Card, make_card, neighbourhood_sizes, word_counts
+from attribution.cards import Card, by_words, make_card, neighbourhood_sizes
 from attribution.fields import Fields
 from attribution.index.stored import Index, index_manifest
 from attribution.methods.asking import Reader
@@ -25,6 +26,7 @@ from attribution.results import Attribution
 from attribution.threads import in_batches
 from attribution.totals import Grouping
 from prism import limits
+from prism.edit import Edit
 from prism.errors import PrismError
 from prism.language_model import LanguageModel, load
 from prism.run import Run
@@ -48,6 +50,14 @@ class Attributor:
     def open(cls, run: str | os.PathLike[str], *, device: str | None = None) -> "Attributor":
         index_manifest(Run(run))
         return cls(Run(run), load(run, device=device))
+
+    def with_edits(self, *edits: Edit | str | os.PathLike[str]) -> "Attributor":
+        """The same index, asked by an edited model. This one is not changed."""
+        twin = copy.copy(self)
+        twin.lm = self.lm.with_edits(*edits)
+        twin._reader = copy.copy(self._reader)
+        twin._reader.lm = twin.lm
+        return twin
 
     def attribute(
         self,
@@ -148,14 +158,8 @@ class Attributor:
         if search is None:
             largest = np.argsort(-sizes, kind="stable")[:top].tolist()
             return [make_card(self._reader, prototype, 0) for prototype in largest]
-        counts = word_counts(self.lm, self._index, search)
-        # The count alone favours large neighbourhoods, and the rate alone favours chance.
-        best = np.argsort(-(counts**2) / sizes.clip(min=1), kind="stable")[:top].tolist()
-        return [
-            replace(make_card(self._reader, prototype, 0), matches=round(counts[prototype]))
-            for prototype in best
-            if counts[prototype]
-        ]
+        found = by_words(self._reader, search, top).items()
+        return [replace(make_card(self._reader, one, 0), matches=count) for one, count in found]
 
     def _settings(
         self,

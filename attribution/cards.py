@@ -1,16 +1,18 @@
 """A prototype's card: what it predicts, and the text in its neighbourhood."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from attribution.index import entry_ids
 from attribution.index.lists import spread_over
 from attribution.index.stored import Index, Segment
 from attribution.methods.asking import Reader
-from attribution.methods.neighbourhoods import nearest_contexts
+from attribution.methods.neighbourhoods import Neighbours, nearest_contexts
 from attribution.passages import excerpt
 from prism.errors import PrismError
 from prism.explanation import signature_tokens
@@ -18,6 +20,7 @@ from prism.language_model import LanguageModel
 from prism.limits import check_text
 
 _TOKENS_SHOWN = 10
+_MOST_CODED = 10_000
 _SHORTLIST_PER_CONTEXT = 8
 _MOST_CHECKED_PER_LIST = 1000
 
@@ -30,8 +33,10 @@ class Context:
     title: str | None
     text: str
     marks: list[tuple[int, int]]
+    start: int
     cosine: float
     trained: bool
+    place: tuple[str, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +64,9 @@ def neighbourhood_sizes(index: Index) -> np.ndarray:
 
 
 @torch.no_grad()
-def make_card(reader: Reader, prototype: int, contexts: int) -> Card:
+def make_card(
+    reader: Reader, prototype: int, contexts: int, shortlist: int = _SHORTLIST_PER_CONTEXT
+) -> Card:
     lm, index, bank = reader.lm, reader.index, reader.bank
     sizes = neighbourhood_sizes(index)
     if not 0 <= prototype < len(sizes):
@@ -68,59 +75,110 @@ def make_card(reader: Reader, prototype: int, contexts: int) -> Card:
     tokens, counts = np.unique(entry_ids.unpack(ids)[0], return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:_TOKENS_SHOWN]
     chosen = torch.tensor([prototype], device=lm.model.device)
+    state_D = bank.centre_D + bank.prototypes_KD[prototype]
     return Card(
         id=prototype,
         size=int(sizes[prototype]),
         share=float(sizes[prototype] / sizes.sum()),
         signature=signature_tokens(bank, lm.output_VD, chosen, lm.vocabulary, _TOKENS_SHOWN)[0],
         next_tokens=[(lm.vocabulary.label(int(tokens[i])), int(counts[i])) for i in commonest],
-        contexts=_contexts(reader, prototype, contexts) if contexts else [],
+        contexts=contexts_near(reader, prototype, state_D, contexts, shortlist) if contexts else [],
     )
 
 
-def _contexts(reader: Reader, prototype: int, count: int) -> list[Context]:
-    """The nearest context of each of the nearest documents."""
-    index, bank = reader.index, reader.bank
-    state = (bank.centre_D + bank.prototypes_KD[prototype])[None]
+def contexts_near(
+    reader: Reader,
+    prototype: int,
+    state_D: Tensor,
+    count: int,
+    shortlist: int = _SHORTLIST_PER_CONTEXT,
+) -> list[Context]:
+    """In a neighbourhood: the nearest context of each of the documents nearest to a state."""
+    found = {
+        segment: nearest_contexts(reader, segment, [prototype], state_D[None], count * shortlist)[0]
+        for segment in reader.index.segments
+    }
+    return _from_different_documents(found, count, lambda near: -near.cosines)
+
+
+def _coded_neighbours(reader: Reader, prototype: int) -> dict[Segment, Neighbours]:
+    bank, found = reader.bank, {}
+    direction_1E = reader.index.whitening.directions(
+        bank.centre_D + bank.prototypes_KD[[prototype]]
+    )
+    for segment in reader.index.segments:
+        positions, codes = segment.lists.sample(prototype, _MOST_CODED)
+        cosines = segment.lists.codebook.cosines(direction_1E.cpu().numpy(), 0 * positions, codes)
+        found[segment] = Neighbours(positions, cosines.clip(-1, 1))
+    return found
+
+
+def coded_contexts(reader: Reader, prototype: int, count: int) -> list[Context]:
+    """The nearest by the stored codes: approximate, and with no pass of the model."""
+    return _from_different_documents(
+        _coded_neighbours(reader, prototype), count, lambda near: -near.cosines
+    )
+
+
+def typical_contexts(reader: Reader, prototype: int, count: int) -> list[Context]:
+    """Drawn at random from the neighbourhood, the same each time. The nearest flatter a label."""
+    draw = np.random.default_rng(prototype)
+    found = _coded_neighbours(reader, prototype)
+    return _from_different_documents(found, count, lambda near: draw.random(len(near.positions)))
+
+
+def _from_different_documents(
+    found: dict[Segment, Neighbours], count: int, ranks: Callable[[Neighbours], np.ndarray]
+) -> list[Context]:
     candidates = []
-    for number, segment in enumerate(index.segments):
-        shortlist = count * _SHORTLIST_PER_CONTEXT
-        [near] = nearest_contexts(reader, segment, [prototype], state, shortlist)
-        documents, _ = segment.corpus.locate(near.positions)
-        columns = (near.cosines.tolist(), documents.tolist(), near.positions.tolist())
-        candidates += [(*row, number) for row in zip(*columns, strict=True)]
-    contexts: dict[tuple[int, int], Context] = {}
-    for cosine, document_number, position, number in sorted(candidates, reverse=True):
-        if len(contexts) < count and (number, document_number) not in contexts:
-            segment = index.segments[number]
-            shown = excerpt(segment.corpus, document_number, np.array([position]))
-            contexts[number, document_number] = Context(
-                document=shown.document.id,
-                title=shown.document.title,
-                text=shown.text,
-                marks=shown.marks,
-                cosine=cosine,
-                trained=segment.part.trained,
-            )
-    return list(contexts.values())
+    for segment, near in found.items():
+        order = (keys := ranks(near)).argsort(kind="stable")
+        documents = segment.corpus.locate(near.positions[order])[0]
+        firsts = np.sort(np.unique(segment.corpus.hashes(documents), return_index=True)[1])[:count]
+        candidates += [(keys[order[n]], segment, int(documents[n]), order[n]) for n in firsts]
+    contexts = []
+    for _, segment, number, at in sorted(candidates, key=lambda candidate: candidate[0])[:count]:
+        shown = excerpt(segment.corpus, number, found[segment].positions[[at]])
+        context = Context(
+            document=shown.document.id,
+            title=shown.document.title,
+            text=shown.text,
+            marks=shown.marks,
+            start=shown.start,
+            cosine=float(found[segment].cosines[at]),
+            trained=segment.part.trained,
+            place=(segment.corpus.fingerprint, number),
+        )
+        contexts.append(context)
+    return contexts
 
 
-def word_counts(lm: LanguageModel, index: Index, words: str) -> np.ndarray:
-    """For each prototype, how often one of the words came next in its neighbourhood."""
+def by_words(reader: Reader, words: str, top: int) -> dict[int, int]:
+    """The prototypes under which these words were written most, with how often."""
+    counts, sizes = word_counts(reader.lm, reader.index, words), neighbourhood_sizes(reader.index)
+    # The count alone favours large neighbourhoods, and the rate alone favours chance.
+    best = np.argsort(-(counts**2) / sizes.clip(min=1), kind="stable")[:top].tolist()
+    return {prototype: round(counts[prototype]) for prototype in best if counts[prototype]}
+
+
+def spellings(lm: LanguageModel, words: str) -> list[tuple[int, ...]]:
+    """The tokens of each word after a space, in each of the usual cases."""
     check_text("search", words)
-    spellings = {
+    spelled = {
         tuple(lm.vocabulary.encode(" " + spelling))
         for word in words.replace(",", " ").split()
         for spelling in (word, word.lower(), word.capitalize(), word.upper())
     }
+    return sorted(spelled - {()})
+
+
+def word_counts(lm: LanguageModel, index: Index, words: str) -> np.ndarray:
+    """For each prototype, how often one of the words came next in its neighbourhood."""
     counts = np.zeros(len(neighbourhood_sizes(index)))
-    for segment in index.segments:
-        for tokens in spellings:
-            if tokens:
-                stretches = segment.lists.stretches(tokens[0])
-                counts[stretches["list"]] += stretches["size"] * _followed(
-                    segment, stretches, tokens
-                )
+    for tokens in spellings(lm, words):
+        for segment in index.segments:
+            stretches = segment.lists.stretches(tokens[0])
+            counts[stretches["list"]] += stretches["size"] * _followed(segment, stretches, tokens)
     return counts
 
 

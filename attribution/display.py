@@ -166,6 +166,16 @@ def cards_view(cards: list[Card], searched: bool) -> RenderableType:
     return rows
 
 
+def labels_view(summary: dict[str, Any]) -> RenderableType:
+    rows = table("prototypes", "category", numeric=(0,))
+    for name, count in summary["categories"].items():
+        rows.add_row(f"{count:,}", Text(shown(name)))
+    authors = "; ".join(f"{count:,} by {by}" for by, count in summary["by"].items())
+    unusable = summary["unusable_answers"]
+    notes = [f"{unusable:,} answer(s) held no label. The same command asks again."] * bool(unusable)
+    return Group(rows, Text(printable(f"\nLabels: {authors}.")), *note_lines(notes))
+
+
 def index_view(summary: dict[str, Any]) -> RenderableType:
     tokens, size = summary["tokens"], size_text(summary["bytes"])
     if summary.get("estimate"):

@@ -120,9 +120,16 @@ class Attribution:
             CsvRows(file, COLUMNS).write(result_rows(self))
 
     def _repr_html_(self) -> str:
-        from attribution.notebook import attribution_html
+        from attribution.explorer.page import framed_html
 
-        return attribution_html(self)
+        tokens = [{"text": token.token} for token in self.tokens if not token.against]
+        if self.against:
+            tokens.append({"text": f" (rather than{self.against})"})
+        traces = {f"0:{len(tokens)}": {"by": {"passage": self.to_dict()}}}
+        asked = "".join(token.token for token in self.tokens)
+        before = self.completion[: max(0, self.completion.find(asked))]
+        shown = {"prompt": self.prompt + before, "tokens": tokens, "traces": traces}
+        return framed_html({"run": {"fields": []}, "cards": {}} | shown)
 
 
 def result_rows(result: Attribution) -> list[dict[str, Any]]:

@@ -7,17 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from prism.errors import PrismError
+from prism.storage import check_new
 from prism.terminal import printable
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
-
-
-def check_new(path: str | os.PathLike[str]) -> None:
-    if Path(path).exists():
-        raise PrismError(f"{path} already exists. Choose another name, or remove it.")
-    if not Path(path).absolute().parent.is_dir():
-        raise PrismError(f"there is no folder {Path(path).parent}. Make it, or choose another.")
 
 
 def new_file(path: str | os.PathLike[str], is_csv: bool) -> IO[str]:

@@ -17,12 +17,13 @@ import torch
 import prism
 from benchmarks.splits import split_off_test
 from prism.run import Run
+from prism.scoring import encode_task
+from prism.uncertainty import ratio_interval
 from training import convert, evaluate, load_config, prepare, train
 from training.checkpoints import saved_checkpoints
-from training.evaluation.choices import encode_task, score_task
-from training.evaluation.uncertainty import ratio_interval
+from training.evaluation.choices import score_task
 from training.reading.options import ReadOptions
-from training.reading.tasks import read_task
+from training.reading.tasks import task_of
 
 _TRAINED: dict[str, dict[str, Any]] = {
     "prism": {},
@@ -49,7 +50,7 @@ def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> di
     for kind, run in runs.items():
         measured[kind] = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
         if kind in ("prism", "dense"):
-            lm, task = prism.load(run), read_task(arguments.task, ReadOptions())
+            lm, task = prism.load(run), task_of(arguments.task, ReadOptions())
             right = score_task(lm, task, encode_task(lm, task, None)).right["accuracy"]
             measured[kind]["right"] = right.tolist()
     return measured

@@ -10,13 +10,26 @@ from prism.errors import PrismError
 from prism.lazy import exports
 
 if TYPE_CHECKING:
+    from prism.edit import Edit
     from prism.explanation import Explanation
+    from prism.exporting import export
     from prism.language_model import LanguageModel, load
     from prism.model import PrismConfig, PrismForCausalLM
 
-__all__ = ["Explanation", "LanguageModel", "PrismConfig", "PrismError", "PrismForCausalLM", "load"]
+__all__ = [
+    "Edit",
+    "Explanation",
+    "LanguageModel",
+    "PrismConfig",
+    "PrismError",
+    "PrismForCausalLM",
+    "export",
+    "load",
+]
 
 _HOMES = {
+    "Edit": "prism.edit",
+    "export": "prism.exporting",
     "Explanation": "prism.explanation",
     "LanguageModel": "prism.language_model",
     "load": "prism.language_model",

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from prism import limits
 from prism.errors import PrismError
+from prism.storage import check_new
 from prism.terminal import output_sent_to, printable, show_messages
 
 if TYPE_CHECKING:
@@ -37,10 +38,17 @@ class _Conditions(argparse.Action):
     ) -> None:
         field, equals, value = text.partition("=")
         if not (field.strip() and equals):
-            raise PrismError(f'{flag} is "{text}". Give FIELD=VALUE, such as subject=Music.')
+            raise PrismError(f'{flag} is "{text}". Give {self.metavar}.')
         conditions = getattr(arguments, self.dest) or {}
         conditions.setdefault(field.strip(), []).append(value)
         setattr(arguments, self.dest, conditions)
+
+
+def prototype_ids(text: str) -> list[int]:
+    ids = text.replace(",", " ").split()
+    if not ids or not all(one.isascii() and one.isdigit() for one in ids):
+        raise PrismError(f'"{text}" is not a list of prototypes. Give their ids, such as 12,340.')
+    return list(map(int, ids))
 
 
 def search_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -84,9 +92,32 @@ class Parser(argparse.ArgumentParser):
         text = f"how many {what} (default: {default})"
         self.add_argument("--top", metavar="N", type=count, default=default, help=text)
 
-    def add_conditions(self, flag: str, text: str) -> None:
+    def add_edits(self, text: str = "apply this edit; may be repeated") -> None:
+        def file(name: str) -> Path:
+            if not Path(name).is_file():
+                raise PrismError(f"{name} is not a file. Check the path given to --edit.")
+            return Path(name)
+
+        self.add_argument(
+            "--edit", metavar="FILE", type=file, action="append", default=[], help=text
+        )
+
+    def add_new_edit(self, required: bool = True) -> None:
+        def file(name: str) -> Path:
+            check_new(name)
+            return Path(name)
+
+        self.add_argument(
+            "--out", metavar="EDIT", type=file, required=required, help="a new JSON file"
+        )
+
+    def add_text_tokens(self) -> None:
+        text = "of ordinary text, to measure on (default: 12000)"
+        self.add_argument("--text-tokens", metavar="N", type=int, default=12_000, help=text)
+
+    def add_conditions(self, flag: str, text: str, form: str = "FIELD=VALUE") -> None:
         """Repeated FIELD=VALUE, gathered into a mapping from each field to its values."""
-        self.add_argument(flag, metavar="FIELD=VALUE", action=_Conditions, help=text)
+        self.add_argument(flag, metavar=form, action=_Conditions, help=text)
 
     def add_search(self, by: str) -> None:
         """The flags that `search_settings` hands to an `Attributor`."""

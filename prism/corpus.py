@@ -114,6 +114,10 @@ class Corpus:
         shard, row = self._find(number)
         return self._shard(shard).field(row, name)
 
+    def origin(self, number: int) -> str:
+        shard, row = self._find(number)
+        return self._shard(shard).origin(row)
+
     def document(self, number: int) -> Document:
         shard, row = self._find(number)
         return self._shard(shard).document(row)
@@ -147,7 +151,7 @@ class Corpus:
     def _find(self, document: int) -> tuple[int, int]:
         if not 0 <= document < len(self):
             raise IndexError(f"{self.path} has no document {document}")
-        shard = int(np.searchsorted(self._first_document, document, "right")) - 1
+        shard = int(self._first_document.searchsorted(document, "right")) - 1
         return shard, document - int(self._first_document[shard])
 
 

@@ -28,6 +28,7 @@ def explanation_view(explanation: Explanation) -> RenderableType:
             (f"\n{quoted(token.token)}", "bold cyan"),
             f"  logit {token.logit:+.2f}, probability {token.probability:.3g}"
             f" ({token.prototype_probability:.3g} without the residual)",
+            f"; the edit gave {token.edit:+.2f}" if token.edit else "",
         )
         parts += [heading, indented(_parts_table(token))]
     legend = "\nThe parts add up to the logit, measured from its mean over the vocabulary."

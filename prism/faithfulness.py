@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from prism.bank import Bank
+from prism.editor import Editor
 from prism.ranks import Ranks
 from prism.sparse import chunks
 from prism.states import States
@@ -26,8 +27,14 @@ _KEYS = (
 class Faithfulness:
     """`banks` is the model's and a random one, whose centre is the baseline; None if dense."""
 
-    def __init__(self, output_VD: Tensor, banks: tuple[Bank, Bank] | None, ranks: Ranks) -> None:
-        self._output_VD, self._banks, self._ranks = output_VD, banks, ranks
+    def __init__(
+        self,
+        output_VD: Tensor,
+        banks: tuple[Bank, Bank] | None,
+        ranks: Ranks,
+        editor: Editor | None = None,
+    ) -> None:
+        self._output_VD, self._banks, self._ranks, self._editor = output_VD, banks, ranks, editor
         self._keys = _KEYS if banks else _KEYS[:1]
         self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=ranks.device)
 
@@ -37,7 +44,7 @@ class Faithfulness:
         losses_T = part.states_TD.new_empty(len(part.targets_T))
         for chunk in chunks(len(losses_T), len(self._output_VD), losses_T.device, least=256):
             states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
-            full_TV = self._predict(states_TD)
+            full_TV = self._predict(self._editor(states_TD) if self._editor else states_TD)
             losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
             sums = [losses_T[chunk].sum()]
             for reduced_TD in self._reduced(states_TD):
@@ -61,6 +68,8 @@ class Faithfulness:
         if self._banks is None:
             return []
         ours, random = (bank.reconstruct(bank.mixture(states_TD)) for bank in self._banks)
+        if self._editor:
+            ours = self._editor.without_residual(self._editor.weights(states_TD))
         return [ours, self._banks[1].centre_D[None], random]
 
 

@@ -5,7 +5,7 @@ and a second file that it depended on could then be caught half-loaded.
 """
 
 from dataclasses import fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +21,23 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from prism.bank import Bank
+from prism.errors import PrismError
 from prism.head import FORMS, PrototypeHead
 from prism.output_layer import OutputLayer
 from prism.storage import FORMAT_VERSIONS, check_version
+
+if TYPE_CHECKING:
+    from prism.edit import Edit
+    from prism.editor import Editor
 
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 
 
 class PrismConfig(PreTrainedConfig):
-    """`text_config` is the backbone's own config. With no prototypes, the model is dense."""
+    """`text_config` is the backbone's own config. With no prototypes, the model is dense.
+
+    `edits` are those of an exported model, which always apply.
+    """
 
     model_type = "prism"
     sub_configs: ClassVar[dict[str, Any]] = {"text_config": AutoConfig}
@@ -42,6 +50,7 @@ class PrismConfig(PreTrainedConfig):
         active: int = 16,
         form: str = "margin",
         polished: bool = False,
+        edits: list[dict[str, Any]] | None = None,
         format_version: int = FORMAT_VERSIONS["model"],
         **kwargs: Any,
     ) -> None:
@@ -57,6 +66,7 @@ class PrismConfig(PreTrainedConfig):
         self.active = active
         self.form = form
         self.polished = polished
+        self.edits = edits or []
         self.format_version = format_version
         for name in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
             kwargs.setdefault(name, getattr(text_config, name, None))
@@ -76,8 +86,17 @@ class PrismConfig(PreTrainedConfig):
         return self.text_config.max_position_embeddings
 
 
+def _stored_edits(config: PrismConfig) -> "tuple[Edit, ...]":
+    if not config.edits:
+        return ()
+    # Late, so that an unedited model needs nothing beyond torch and transformers.
+    from prism.edit import Edit
+
+    return tuple(Edit.from_dict(edit, "an edit in config.json") for edit in config.edits)
+
+
 class PrismForCausalLM(PreTrainedModel, GenerationMixin):
-    """The logits are `W z` whatever the prototypes do, so predicting never runs the head."""
+    """The logits are `W z` whatever the prototypes do, so only an edit makes it run the head."""
 
     config_class = PrismConfig
     base_model_prefix = "backbone"
@@ -98,6 +117,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         embedding = self.backbone.get_input_embeddings()
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
+        self.edits = _stored_edits(config)
+        self._editor: tuple[object, Editor] | None = None
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -134,6 +155,25 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         """The final states `z` of rows that are unpadded, or padded on the right."""
         return self.backbone(input_ids=input_ids, use_cache=False).last_hidden_state
 
+    def editor(self) -> "Editor | None":
+        """Made again whenever the edits or the bank change, or move to another device."""
+        if not self.edits:
+            return None
+        from prism.editor import Editor
+
+        if self.head is None:
+            raise PrismError("this model has edits and no prototypes. Restore its config.json.")
+        prototypes = self.head.prototypes
+        key, made = (self.edits, prototypes.data_ptr(), prototypes._version), self._editor
+        if made is None or made[0] != key:
+            operations = [operation for edit in self.edits for operation in edit.operations]
+            made = self._editor = key, Editor(self.head.bank().detached(), operations)
+        return made[1]
+
+    def edited(self, states: Tensor) -> Tensor:
+        """The states that the logits come from."""
+        return states if (editor := self.editor()) is None else editor(states)
+
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -165,7 +205,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(outputs.last_hidden_state[:, kept])
+        logits = self.lm_head(self.edited(outputs.last_hidden_state[:, kept]))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)

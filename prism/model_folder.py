@@ -79,4 +79,6 @@ def load_model(folder: Path) -> PrismForCausalLM:
     # transformers would fill a missing tensor with random numbers and carry on.
     if wrong := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
         raise damaged(folder, f"its weights do not fit its config, starting with {wrong[0]}")
+    for edit in model.edits:
+        edit.check(model.config, model.fingerprint())
     return model

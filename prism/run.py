@@ -50,6 +50,8 @@ class Run:
         self.model_path = self.path / "model"
         self.index_path = self.path / "index"
         self.indexing_path = self.path / "indexing"
+        self.labels_path = self.path / "labels.json"
+        self.edits_path = self.path / "edits"
         self.checkpoints_path = self.path / "checkpoints"
         # Where raw text that is given to the index is kept, once tokenized.
         self.evidence_path = self.path / "evidence"

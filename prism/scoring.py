@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,8 +14,13 @@ from transformers import Cache
 from prism.errors import PrismError
 from prism.model import PrismForCausalLM
 from prism.states import batch_tokens, log_probabilities
+from prism.tasks import Task
+from prism.tasks import requests as task_requests
 from prism.terminal import progress
 from prism.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from prism.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -37,23 +43,46 @@ def encode_request(tokenizer: Tokenizer, prompt: str, continuation: str, context
     return Request(tuple(before[-room:]), tuple(after), len(before) > room)
 
 
+def encode_task(lm: "LanguageModel", task: Task, template: str | None) -> list[list[Request]]:
+    encoded = []
+    for item, pairs in zip(task.items, task_requests(task, template), strict=True):
+        try:
+            encoded.append([encode_request(lm.vocabulary, *pair, lm.context) for pair in pairs])
+        except PrismError as error:
+            raise PrismError(f"{item.place}: {error}. Shorten it, or leave the item out.") from None
+    return encoded
+
+
 @torch.no_grad()
-def log_likelihoods(model: PrismForCausalLM, requests: list[Request]) -> np.ndarray:
-    scores, done = np.empty(len(requests)), 0
-    output_VD = model.lm_head.weight
+def continuation_states(
+    model: PrismForCausalLM, requests: list[Request]
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """In batches: the requests' numbers, and their continuations' unedited states and tokens."""
+    done = 0
     with progress("Scoring", len(requests)) as report:
         for numbers in _batches(requests, batch_tokens(model.device)):
             batch = [requests[number] for number in numbers]
-            lengths = [len(request.continuation) for request in batch]
             targets = [token for request in batch for token in request.continuation]
-            targets_T = torch.tensor(targets, device=model.device)
-            per_token = log_probabilities(_states(model, batch), output_VD, targets_T).double()
-            scores[numbers] = torch.stack(
-                [part.sum() for part in per_token.split(lengths)]
-            ).tolist()
+            yield numbers, _states(model, batch), torch.tensor(targets, device=model.device)
             done += len(numbers)
             report(done, f"{done:,} choices")
+
+
+@torch.no_grad()
+def log_likelihoods(model: PrismForCausalLM, requests: list[Request]) -> np.ndarray:
+    scores = np.empty(len(requests))
+    for numbers, states_TD, targets_T in continuation_states(model, requests):
+        per_token = log_probabilities(model.edited(states_TD), model.lm_head.weight, targets_T)
+        parts = per_token.double().split([len(requests[n].continuation) for n in numbers])
+        scores[numbers] = torch.stack([part.sum() for part in parts]).tolist()
     return scores
+
+
+def choice_lengths(task: Task, encoded: list[list[Request]]) -> list[list[int]]:
+    """What normalised scoring divides by: characters, as in lm-eval."""
+    # Where the choice fills a blank, the scored text is the same for all, and so is its length.
+    differ = any(len({request.continuation for request in item}) > 1 for item in encoded)
+    return [[len(choice) if differ else 1 for choice in item.choices] for item in task.items]
 
 
 def _batches(requests: list[Request], most_tokens: int) -> Iterator[list[int]]:

@@ -90,6 +90,9 @@ class Shard:
         ours = self._batch[name][row].as_py() if name in ("id", "origin", "file") else None
         return metadata.get(name, metadata.get(field_key(name), ours))
 
+    def origin(self, row: int) -> str:
+        return self._batch["origin"][row].as_py()
+
     def document(self, row: int) -> Document:
         fields = {
             name: self._batch[name][row].as_py()

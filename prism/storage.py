@@ -10,7 +10,15 @@ from typing import Any
 
 from prism.errors import PrismError, first_line
 
-FORMAT_VERSIONS = {"corpus": 1, "run": 1, "checkpoint": 1, "model": 1, "index": 1}
+FORMAT_VERSIONS = {
+    "corpus": 1,
+    "run": 1,
+    "checkpoint": 1,
+    "model": 1,
+    "index": 1,
+    "edit": 1,
+    "labels": 1,
+}
 PARTIAL = ".partial"
 LOCK = ".lock"
 
@@ -82,6 +90,13 @@ def replacing(path: Path) -> Iterator[Path]:
         path.rename(outdated)
     partial.replace(path)
     remove(outdated)
+
+
+def check_new(path: str | os.PathLike[str]) -> None:
+    if Path(path).exists():
+        raise PrismError(f"{path} already exists. Choose another name, or remove it.")
+    if not Path(path).absolute().parent.is_dir():
+        raise PrismError(f"there is no folder {Path(path).parent}. Make it, or choose another.")
 
 
 def folder_bytes(folder: Path) -> int:

@@ -12,16 +12,20 @@ from prism.errors import PrismError
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
     from attribution.display import attribution_view
-    from attribution.tables import check_new
+    from prism.storage import check_new
 
     if arguments.csv:
         check_new(arguments.csv)
-    result = Attributor.open(arguments.run).attribute(
-        arguments.prompt,
-        arguments.completion,
-        span=arguments.span,
-        against=arguments.against,
-        **search_settings(arguments),
+    result = (
+        Attributor.open(arguments.run)
+        .with_edits(*arguments.edit)
+        .attribute(
+            arguments.prompt,
+            arguments.completion,
+            span=arguments.span,
+            against=arguments.against,
+            **search_settings(arguments),
+        )
     )
     if arguments.csv:
         result.to_csv(arguments.csv)
@@ -37,6 +41,7 @@ def _token_numbers(text: str) -> int | tuple[int, int]:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("attribute", __doc__)
     parser.add_run()
+    parser.add_edits()
     parser.add_query()
     either = parser.add_mutually_exclusive_group().add_argument
     either("--span", metavar="TEXT", help="ask only about this part of the completion")

@@ -18,8 +18,10 @@ def work(arguments: Namespace) -> Report:
     from attribution import Attributor
     from attribution.display import audit_view
 
-    audit = Attributor.open(arguments.run).audit(
-        questions, controls=controls, out=arguments.out, **search_settings(arguments)
+    audit = (
+        Attributor.open(arguments.run)
+        .with_edits(*arguments.edit)
+        .audit(questions, controls=controls, out=arguments.out, **search_settings(arguments))
     )
     return Report(audit.to_dict(), audit_view(audit))
 
@@ -27,6 +29,7 @@ def work(arguments: Namespace) -> Report:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("audit", __doc__)
     parser.add_run()
+    parser.add_edits()
     add = parser.add_argument
     add(
         "--questions", metavar="FILE", required=True, help='each with a "prompt" and a "completion"'

@@ -13,7 +13,7 @@ def work(arguments: Namespace) -> Report:
     from rich.console import Group, RenderableType
     from rich.rule import Rule
 
-    from attribution import Attributor, build_index
+    from attribution import Attributor, build_index, trace_page
     from attribution.display import attribution_view
     from prism.run import Run
     from training import load_config, train
@@ -32,19 +32,28 @@ def work(arguments: Namespace) -> Report:
     for prompt in DEMO_PROMPTS:
         completion = first_clause(attributor.lm.generate(prompt, max_new_tokens=6, temperature=0))
         traces.append(attributor.attribute(prompt, completion, by="document", top=3))
+    page = run / "demo.html"
+    trace_page(run, traces[0].prompt, traces[0].completion).save(page, overwrite=True)
     views: list[RenderableType] = [training_view(result, run)]
     for trace in traces:
         views += [Rule(style="dim"), attribution_view(trace, with_notes=trace is traces[-1])]
     prism, place = _command(), shlex.quote(str(run))
     next_steps = [
         "Try next:",
+        f"  {prism} explore {place}",
         f'  {prism} generate {place} --prompt "A class definition"',
         f'  {prism} explain {place} --prompt "Return the number" --completion " of"',
         f'  {prism} attribute {place} --prompt "Raise a" --completion " ValueError" --by document',
         f"  {prism} prototypes {place} --search exception",
         f"  {prism} train tiny --data YOUR_TEXT --out runs/mine",
+        f"To click through the first trace, open {page.absolute().as_uri()}",
     ]
-    data = {"run": str(run), "train": result, "attributions": [trace.to_dict() for trace in traces]}
+    data = {
+        "run": str(run),
+        "html": str(page),
+        "train": result,
+        "attributions": [trace.to_dict() for trace in traces],
+    }
     return Report(data, Group(*views, Rule(style="dim"), lines_view(next_steps)))
 
 

@@ -19,6 +19,7 @@ def work(arguments: Namespace) -> Report:
         data=arguments.data and named_paths(arguments.data),
         tasks=arguments.task,
         against=arguments.other,
+        edits=arguments.edit,
         **given_flags(arguments, EvaluationOptions),
     )
     return Report(result, evaluation_view(result))
@@ -27,6 +28,7 @@ def work(arguments: Namespace) -> Report:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("evaluate", __doc__)
     parser.add_run()
+    parser.add_edits()
     add = parser.add_argument
     add("other", metavar="OTHER", type=Path, nargs="?", help="a second run to compare it with")
     parser.add_data(required=False)

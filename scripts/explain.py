@@ -10,13 +10,15 @@ def work(arguments: Namespace) -> Report:
     from prism import load
     from prism.display import explanation_view
 
-    explanation = load(arguments.run).explain(arguments.prompt, arguments.completion)
+    lm = load(arguments.run).with_edits(*arguments.edit)
+    explanation = lm.explain(arguments.prompt, arguments.completion)
     return Report(explanation.to_dict(), explanation_view(explanation))
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("explain", __doc__)
     parser.add_run()
+    parser.add_edits()
     parser.add_query()
     return run_command(parser, work, argv)
 

@@ -10,12 +10,16 @@ def work(arguments: Namespace) -> Report:
     from prism import load
     from prism.display import samples_view
 
-    samples = load(arguments.run).sample(
-        arguments.prompt,
-        arguments.samples,
-        max_new_tokens=arguments.max_new_tokens,
-        temperature=arguments.temperature,
-        seed=arguments.seed,
+    samples = (
+        load(arguments.run)
+        .with_edits(*arguments.edit)
+        .sample(
+            arguments.prompt,
+            arguments.samples,
+            max_new_tokens=arguments.max_new_tokens,
+            temperature=arguments.temperature,
+            seed=arguments.seed,
+        )
     )
     data = {"prompt": arguments.prompt, "samples": samples}
     return Report(data, samples_view(arguments.prompt, samples))
@@ -24,6 +28,7 @@ def work(arguments: Namespace) -> Report:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("generate", __doc__)
     parser.add_run()
+    parser.add_edits()
     parser.add_prompt()
     add = parser.add_argument
     add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 40)")

@@ -24,6 +24,7 @@ def work(arguments: Namespace) -> Report:
         arguments.limit,
         arguments.shots,
         arguments.batch_size,
+        arguments.edit,
     )
     return Report(result, harness_view(result))
 
@@ -31,6 +32,7 @@ def work(arguments: Namespace) -> Report:
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("harness", __doc__)
     parser.add_run()
+    parser.add_edits()
     add = parser.add_argument
     add("--tasks", default=PAPER_TASKS, help=f"with commas between (default: {PAPER_TASKS})")
     add("--include-path", metavar="FOLDER", type=Path, help="your own lm-eval task files")

@@ -16,6 +16,13 @@ COMMANDS = {
     "audit": "trace many completions from a file, and total them by any field",
     "validate": "measure how well attribution predicts retraining",
     "prototypes": "list or search prototypes, or show one's card",
+    "explore": "trace, read cards and edit in the browser, or write one query's page",
+    "label": "label the prototypes, by their words or by a language model",
+    "calibrate": "fit a controller on a multiple-choice task",
+    "suppress": "find a behaviour's prototypes, and write an edit that suppresses it",
+    "edit": "scale, boost or clamp prototypes, or combine edits",
+    "trace": "trace an edit, or one corrected answer, to text",
+    "export": "write a model folder to share, with its edits",
     "evaluate": "measure loss, faithfulness and task accuracy, or compare two runs",
     "harness": "run lm-eval's benchmarks",
 }

@@ -10,15 +10,17 @@ if TYPE_CHECKING:
     from training.evaluation.report import evaluate
     from training.job import train
     from training.preparing import prepare
+    from training.reading.tasks import read_task
     from training.retraining import retrainer
 
-__all__ = ["convert", "evaluate", "load_config", "prepare", "retrainer", "train"]
+__all__ = ["convert", "evaluate", "load_config", "prepare", "read_task", "retrainer", "train"]
 
 _HOMES = {
     "convert": "training.converting",
     "evaluate": "training.evaluation.report",
     "load_config": "training.config",
     "prepare": "training.preparing",
+    "read_task": "training.reading.tasks",
     "retrainer": "training.retraining",
     "train": "training.job",
 }

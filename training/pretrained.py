@@ -19,6 +19,10 @@ _ASSUMED_CONTEXT = 2048
 def load_pretrained(name: str) -> PrismForCausalLM:
     """A dense PRISM model with the same weights, in fp32. No code from `name` is run."""
     source = _download(name)
+    if isinstance(source, PrismForCausalLM):
+        raise PrismError(
+            f"{name} is a PRISM model already. To give it a new bank, export its backbone."
+        )
     problem = _why_not_plain(source)
     if problem:
         raise PrismError(

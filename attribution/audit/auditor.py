@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attribution.answering import Answer, Reporter
+from attribution.answering import EDITED, Answer, Reporter
 from attribution.audit.ledger import FEWEST_FOR_INTERVALS, Ledger, summarise
 from attribution.audit.results import Audit
 from attribution.audit.streaming import streaming
@@ -60,7 +60,8 @@ class Auditor:
             evidence=evidence,
             bounded=is_bounded,
             meaning=MEANINGS[reporter.method],
-            notes=_notes(posed, controls, are_ours, is_bounded),
+            notes=_notes(posed, controls, are_ours, is_bounded)
+            + [EDITED] * bool(reporter.reader.lm.edits),
         )
 
     def _enter(

@@ -1,9 +1,12 @@
 """What `audit` returns."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
+from html import escape
 from typing import Any
 
 from attribution.tables import frame
+from prism.terminal import shown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,21 @@ class Audit:
         return frame(rows, ["kind", *(field.name for field in fields(Total))])
 
     def _repr_html_(self) -> str:
-        from attribution.notebook import audit_html
+        from attribution.phrases import audit_cells, audit_sections
 
-        return audit_html(self)
+        def element(tag: str, texts: Iterable[str]) -> str:
+            return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)
+
+        parts = []
+        for heading, totals in audit_sections(self):
+            headers, *cells = audit_cells(self, totals)
+            rows = [element("th", headers), *(element("td", row) for row in cells)]
+            parts += [
+                element("h4", [heading]),
+                "<table><tr>",
+                "</tr><tr>".join(rows),
+                "</tr></table>",
+            ]
+        # Jupyter would read text between dollar signs as mathematics.
+        body = "".join(parts) + element("p", [self.meaning, *self.notes])
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

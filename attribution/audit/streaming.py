@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from attribution.results import COLUMNS, Attribution, result_rows
-from attribution.tables import CsvRows, check_new, new_file
+from attribution.tables import CsvRows, new_file
 from prism.errors import PrismError
+from prism.storage import check_new
 
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
 

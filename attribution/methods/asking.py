@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from attribution.index.stored import Index
-from attribution.index.weights import floored_errors
 from attribution.methods.rereading import Rereader
 from prism.bank import Mixture
 from prism.explanation import contributions
@@ -43,12 +42,14 @@ def asked_rows(batch: Batch) -> list[Asked]:
 
 @dataclass(frozen=True)
 class Prediction:
-    """A row for each asked token. Rivals are the likeliest other tokens."""
+    """A row for each asked token. Rivals are the likeliest other tokens.
+
+    An edit changes the probabilities. States stay as they were, as the index's are.
+    """
 
     asked: Asked
     states_TD: Tensor
     probabilities_T: np.ndarray
-    errors_T: np.ndarray
     rivals_TR: np.ndarray
     rival_probabilities_TR: np.ndarray
     directions_TE: np.ndarray
@@ -87,14 +88,13 @@ class Reader:
     @torch.no_grad()
     def predict(self, asked: Asked, states_TD: Tensor) -> Prediction:
         targets_T1 = torch.from_numpy(asked.targets).to(states_TD.device)[:, None]
-        probabilities_TV = (states_TD @ self.lm.output_VD.T).softmax(-1)
+        probabilities_TV = (self.lm.model.edited(states_TD) @ self.lm.output_VD.T).softmax(-1)
         probabilities_T = probabilities_TV.gather(1, targets_T1)[:, 0]
         rivals_TR = largest(probabilities_TV.scatter_(1, targets_T1, 0), RIVALS)
         return Prediction(
             asked,
             states_TD,
             probabilities_T.cpu().numpy(),
-            floored_errors(probabilities_T).cpu().numpy(),
             rivals_TR.cpu().numpy(),
             probabilities_TV.gather(1, rivals_TR).cpu().numpy(),
             self.index.whitening.directions(states_TD).cpu().numpy(),

@@ -84,7 +84,9 @@ class Curvature:
         weights_TK = torch.zeros_like(prediction.cosines_TK).scatter_(
             1, mixture.ids, mixture.weights
         )
-        gradients_TD = loss_gradients(states_TD, reader.lm.output_VD, targets_T)
+        gradients_TD = loss_gradients(
+            reader.lm.model.edited(states_TD), reader.lm.output_VD, targets_T
+        )
         return _solve(self._usage_KK, weights_TK.T), _solve(self._covariance_DD, gradients_TD.T)
 
 

@@ -2,10 +2,10 @@
 
 For an asked token q, and an entry t whose next token is y:
 
-    score = e_q(y) · error_t · (output_y · (0.5 + 0.35 cos)²
-                                + reach_y · (0.25 (cos₊ + overlap)² + 0.6 input_x · same))
+    score = e · error_t · (output_y · (0.5 + 0.35 cos)²
+                           + max(|e|, 0.5) · reach_y · (0.2 (cos₊ + overlap)² + 0.6 input_x · same))
 
-`e_q(y)` is the model's error if y is the asked token, and `−0.8 p(y)` if y is one of its rivals.
+`e` is the model's error if y is the asked token, and `−0.8 p(y)` if y is one of its rivals.
 `same` is 1 if both come straight after the same token x. The three terms imitate a damped
 influence function on the output layer, on the layers between, and on the input embeddings.
 """
@@ -25,6 +25,8 @@ from attribution.methods.wording import WINDOW, Wording
 
 _LEAST_RIVAL_PROBABILITY = 0.02
 _RIVAL_WEIGHT = 0.8
+# Low, or markup that the model predicts perfectly would drown the rest of a question.
+_LEAST_ERROR = 0.01
 _ENTRIES_AT_ONCE = 1 << 16
 
 
@@ -42,23 +44,26 @@ class Scope:
 
 def kernel(
     output: np.ndarray,
+    errors: np.ndarray,
     reach: np.ndarray,
     cosines: np.ndarray,
     overlaps: np.ndarray,
     inputs: np.ndarray,
 ) -> np.ndarray:
     """The bracket of the formula. `inputs` is `input_x · same`."""
+    pull = reach * np.maximum(np.abs(errors), 0.5)
     between = np.square(np.maximum(cosines, 0) + overlaps)
-    return output * np.square(0.5 + 0.35 * cosines) + reach * (0.25 * between + 0.6 * inputs)
+    return output * np.square(0.5 + 0.35 * cosines) + pull * (0.2 * between + 0.6 * inputs)
 
 
 def terms_of(prediction: Prediction, index: Index) -> Terms:
     columns, slots = np.nonzero(prediction.rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
     tokens = np.concatenate([prediction.asked.targets, prediction.rivals_TR[columns, slots]])
+    own_errors = np.maximum(1 - prediction.probabilities_T, _LEAST_ERROR)
     errors = np.concatenate(
-        [prediction.errors_T, -_RIVAL_WEIGHT * prediction.rival_probabilities_TR[columns, slots]]
+        [own_errors, -_RIVAL_WEIGHT * prediction.rival_probabilities_TR[columns, slots]]
     )
-    own = np.arange(len(prediction.errors_T))
+    own = np.arange(len(own_errors))
     return Terms(np.concatenate([own, columns]), tokens, errors, index.weights.typical(tokens))
 
 
@@ -111,6 +116,7 @@ def _score(
     same = windows_NW[:, -1] == wording.windows_TW[:, -1].take(columns)
     bracket = kernel(
         weights.output_V.take(tokens),
+        errors,
         weights.reach_V.take(tokens),
         codebook.cosines(prediction.directions_TE, columns, codes).clip(-1, 1),
         wording.overlaps(columns, windows_NW),

@@ -51,7 +51,9 @@ def probe(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The entries to read: each one's term, its list and its place in the list."""
     counts = lists.counts_V[terms.tokens]
-    allowed = quotas(counts, terms.errors * terms.sizes, entries)
+    # A memorised token scores little, and is read all the same: verbatim matches are found so.
+    errors = np.where(terms.errors > 0, np.maximum(terms.errors, 0.25), terms.errors)
+    allowed = quotas(counts, errors * terms.sizes, entries)
     active = np.flatnonzero(allowed)
     counts, allowed, tokens = counts[active], allowed[active], terms.tokens[active]
     firsts, ends = lists.stretch_bounds(tokens)

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.sources import picture, quality, scale, speed
 from benchmarks.sources.localisation import localisation
 from benchmarks.sources.models import pretrained, split_corpora
-from benchmarks.sources.settings import FINE_TUNING, FROM_SCRATCH
+from benchmarks.sources.settings import FINE_TUNING, FROM_SCRATCH, SECOND_TUNING
 from prism.terminal import show_messages
 from training import prepare
 
@@ -23,6 +23,7 @@ _PRETRAINING_TOKENS = "3M"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="text to pretrain and to tune on")
+    parser.add_argument("--second", required=True, nargs="+", type=Path, help="more to tune on")
     parser.add_argument("--report", required=True, nargs="+", type=Path, help="text to report on")
     parser.add_argument("--peers", required=True, type=Path, help="a Python that has the peers")
     parser.add_argument("--out", required=True, type=Path, help="a folder for runs and results")
@@ -31,7 +32,9 @@ def main() -> None:
     out, python = arguments.out.resolve(), arguments.peers
     show_messages(logging.INFO)
     seen, _ = split_corpora(arguments.data, out)
-    prepare(arguments.report, out / "report", tokenizer=str(seen.path / "tokenizer"), holdout=0)
+    for name in ("second", "report"):
+        tokenizer = str(seen.path / "tokenizer")
+        prepare(getattr(arguments, name), out / name, tokenizer=tokenizer, holdout=0)
     for dense in (False, True):
         pretrained(out, _PRETRAINING_TOKENS, dense)
 
@@ -45,7 +48,7 @@ def main() -> None:
         "fine_tuning": lambda: quality.datamodeling(FINE_TUNING, out, python),
         "from_scratch": lambda: quality.datamodeling(FROM_SCRATCH, out, python),
         "facts": lambda: quality.fact_tracing(out, python),
-        "bound": lambda: quality.cost_of_the_bound(FINE_TUNING[1], out),
+        "bound": lambda: quality.cost_of_the_bound(SECOND_TUNING, out),
         "scale": lambda: scale.at_scale(out),
         "localisation": lambda: localisation(out),
         "speed": lambda: speed.speed(out, python, result("fine_tuning")["settings"]),

@@ -14,7 +14,7 @@ from attribution.methods.curvature import co_usage
 from attribution.validation.measuring import compare
 from benchmarks.sources.quality import problem_of
 from benchmarks.sources.scale import indexed_run, queries, recall
-from benchmarks.sources.settings import DENSE_TWIN
+from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING
 from prism import load
 from prism.bank import Bank
 from prism.corpus import Corpus
@@ -85,10 +85,14 @@ def localisation(out: Path) -> dict[str, Any]:
         ),
         "dense twin, k-means": gauss_newton(means, _states(dense.model, unseen), dense.output_VD),
     }
-    twin = problem_of(DENSE_TWIN, out)
-    twin.lm.model.set_bank(means)
-    scores = twin.ours(("influence", "curvature", "no context"))
-    halves_HR, outcomes_NQ = DENSE_TWIN.trial(out).halves_HR, DENSE_TWIN.outcomes(out)
+    measured = {}
+    for name, setting in (("trained bank", SECOND_TUNING), ("dense twin, k-means", DENSE_TWIN)):
+        problem = problem_of(setting, out)
+        if setting is DENSE_TWIN:
+            problem.lm.model.set_bank(means)
+        scores = problem.ours(("influence", "curvature", "no context"))
+        halves_HR = setting.trial(out).halves_HR
+        measured[name] = compare(scores, halves_HR, setting.outcomes(out), ("no context",))
     if not (out / "kmeans").exists():
         shutil.copytree(out / "dense", out / "kmeans", ignore=shutil.ignore_patterns("checkpoints"))
         dense.model.set_bank(means)
@@ -96,6 +100,6 @@ def localisation(out: Path) -> dict[str, Any]:
     reader = Attributor.open(indexed_run(out, "1M", "kmeans"))._reader
     return {
         "matrices": matrices,
-        "dense_twin_lds": compare(scores, halves_HR, outcomes_NQ, ("no context",)),
+        "lds": measured,
         "dense_twin_recall": recall(reader, queries(out, 16)),
     }

@@ -1,6 +1,5 @@
 """Handing a model and rows to a peer, in the peers' own Python."""
 
-import copy
 import json
 import shutil
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoModelForCausalLM
 
 from benchmarks.processes import measure
+from prism.exporting import plain_backbone
 from prism.model import PrismForCausalLM
 from prism.output_layer import NO_TARGET
 from prism.rows import Batch, Rows
@@ -30,12 +29,7 @@ def write_job(folder: Path, model: PrismForCausalLM, training: Rows, queries: Ba
     """The output layer is untied, so that the peers can treat it as the linear layer that it is."""
     if (folder / "rows.npz").exists():
         return
-    config = copy.deepcopy(model.config.text_config)
-    config.tie_word_embeddings = False
-    stock = AutoModelForCausalLM.from_config(config)
-    stock.base_model.load_state_dict(model.backbone.state_dict())
-    stock.lm_head.load_state_dict(model.lm_head.state_dict())
-    stock.save_pretrained(folder / "model")
+    plain_backbone(model, is_tied=False).save_pretrained(folder / "model")
     shutil.copy(training.corpus.path / "tokenizer/tokenizer.json", folder)
     arrays = {}
     for name, batch in (("training", training.read(np.arange(len(training)))), ("query", queries)):

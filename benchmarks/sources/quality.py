@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ from prism.model import PrismForCausalLM
 from prism.model_folder import load_model, save_model
 from prism.rows import Batch, Rows
 from prism.storage import folder_bytes, replacing
+from prism.uncertainty import ratio_interval
 from training import retrainer
-from training.evaluation.uncertainty import ratio_interval
 
 # The target for our index, and more than it takes.
 PEER_BYTES_PER_TOKEN = 40
@@ -49,8 +50,8 @@ class Problem:
     ) -> "Problem":
         if not (folder / "trained").exists():
             folder.mkdir(exist_ok=True)
-            with replacing(folder / "trained") as partial:
-                save_model(train(training), partial)
+            with replacing(folder / "trained") as unfinished:
+                save_model(train(training), unfinished)
         lm = LanguageModel(load_model(folder / "trained"), training.corpus.path / "tokenizer")
         return cls(folder, lm, training, queries)
 
@@ -66,7 +67,7 @@ class Problem:
         return np.load(path)
 
     def ours(self, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-        return {name: self.kept(name, lambda name=name: self._score(name)) for name in names}  # type: ignore[misc]
+        return {name: self.kept(name, partial(self._score, name)) for name in names}
 
     def _score(self, name: str) -> np.ndarray:
         method, _, variant = name.partition(", ")

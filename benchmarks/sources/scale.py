@@ -58,8 +58,8 @@ def indexed_run(out: Path, size: str, model: str = "base") -> Path:
 
 
 def queries(out: Path, count: int, tokens: int = ROW_TOKENS) -> list[Asked]:
-    """Evenly spaced rows of the reporting corpus, of which the last `tokens` are asked about."""
-    corpus = Corpus(out / "report")
+    """Evenly spaced rows of the second corpus, of which the last `tokens` are asked about."""
+    corpus = Corpus(out / "second")
     starts = np.linspace(0, corpus.token_count - ROW_TOKENS - 1, count).astype(int)
     places = np.arange(ROW_TOKENS + 1)[-tokens:]
     return [Asked(corpus.tokens(start + np.arange(ROW_TOKENS + 1)), places) for start in starts]
@@ -95,6 +95,7 @@ def _rescored(reader: Reader, prediction: Prediction, passages: list[int]) -> li
     directions = reader.index.whitening.directions(states_ND).numpy()[entry]
     bracket = kernel(
         weights.output_V[tokens[entry]],
+        terms.errors[term],
         weights.reach_V[tokens[entry]],
         (directions * prediction.directions_TE[columns]).sum(1),
         wording.overlaps(columns, windows),

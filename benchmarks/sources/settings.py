@@ -97,13 +97,15 @@ def _from_scratch(name: str, corpus: str, halves: int, repeats: int) -> Setting:
     )
 
 
-# Our constants and the peers' settings are chosen on the first of each pair.
+# The peers' settings are chosen on the first of each pair, and the second is reported.
 FINE_TUNING = (
     _fine_tuning("tune-fine", "unseen", "base", 48, 0),
-    _fine_tuning("report-fine", "report", "base", 56, 6),
+    _fine_tuning("report-fine", "report", "base", 48, 6),
 )
 FROM_SCRATCH = (
     _from_scratch("tune-scratch", "unseen", 28, 0),
-    _from_scratch("report-scratch", "report", 44, 4),
+    _from_scratch("report-scratch", "report", 32, 4),
 )
-DENSE_TWIN = _fine_tuning("report-dense", "report", "dense", 56, 0)
+# Our constants were chosen on the tuning trials and on this one, whose text is full of markup.
+SECOND_TUNING = _fine_tuning("second-fine", "second", "base", 56, 6)
+DENSE_TWIN = _fine_tuning("second-dense", "second", "dense", 56, 0)

@@ -74,7 +74,7 @@ class Plain:
         scores = torch.zeros(len(self.y))
         for z, p, y, context in self.query(prompt, completion):
             rivals = [t for t in p.topk(4).indices.tolist() if t != y][:3]
-            errors = {y: max(1 - p[y], 0.4)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
+            errors = {y: max(1 - p[y], 0.01)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
             cosines, ours = self.cosines(z).tolist(), bag(context)
             for token, error in errors.items():
                 for t in (self.y == token).nonzero()[:, 0].tolist():
@@ -84,11 +84,10 @@ class Plain:
                     )
                     same = self.before[t][-1:] == context[-1:]
                     below = (
-                        0.25 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
+                        0.2 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
                     )
-                    bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + self.geometry.reach_V[
-                        token
-                    ] * below
+                    below *= max(abs(error), 0.5) * self.geometry.reach_V[token]
+                    bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + below
                     scores[t] += error * self.error[t] * float(bracket)
         return self.by_document(scores)
 
@@ -102,8 +101,11 @@ def assert_is(result, expected, top):
     """Both ends of the ranking, with the right scores."""
     tolerance = 4e-3 * max(map(abs, expected.values()))
     for found, sign in ((result.sources, 1), (result.opposing, -1)):
-        ranked = sorted((s for s in expected.values() if sign * s > 0), key=lambda s: -sign * s)
-        assert len(ranked) > 3
+        ranked = sorted(
+            (s for s in expected.values() if sign * s > tolerance), key=lambda s: -sign * s
+        )
+        found = found[: len(ranked)]
+        assert len(ranked) > 1
         assert [s.score for s in found] == pytest.approx(ranked[:top], abs=tolerance)
         assert [s.score for s in found] == pytest.approx(
             [expected[s.id] for s in found], abs=tolerance

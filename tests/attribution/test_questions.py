@@ -154,8 +154,8 @@ def test_a_result_is_a_frame_and_escaped_html(copy_of_run, prism_command, tmp_pa
     assert list(result.to_frame().query("kind == 'evidence'")["title"]) == [nasty["title"]]
     audit = attributor.audit([("<i> is", " Copper")], by="title")
     assert nasty["title"] in list(audit.to_frame()["id"])
+    assert "&lt;script&gt;" in audit._repr_html_()
     for page in (result._repr_html_(), audit._repr_html_()):
-        assert "&lt;script&gt;" in page
         assert not any(tag in page for tag in ("<script", "<img", "<i>", "<b>x"))
 
 

@@ -2,6 +2,7 @@ import json
 import math
 import random
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_a_paired_interval_separates_what_the_single_ones_cannot():
 
 def test_bm25_is_its_formula():
     rows = list(np.random.default_rng(0).integers(6, size=(9, 5)))
-    bags = [Counter([*row, *zip(row, row[1:], strict=False)]) for row in rows]
+    bags = [Counter([*row, *pairwise(row)]) for row in rows]
 
     def score(query, bag):
         having = {term: sum(term in other for other in bags[:7]) for term in query}

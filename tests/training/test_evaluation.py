@@ -13,10 +13,10 @@ import prism
 from prism import reference, scoring
 from prism.bank import Bank
 from prism.tasks import Item, Task, requests
+from prism.uncertainty import ratio_interval, wilson
 from tests import world
 from training import evaluate, train
 from training.evaluation.bank_health import coherence, duplicates, grounding
-from training.evaluation.uncertainty import ratio_interval, wilson
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +81,15 @@ def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, tmp
     assert ours["normalised_accuracy"] == pytest.approx(theirs["acc_norm,none"])
     assert ours["accuracy"] != ours["normalised_accuracy"]
     assert ours["cut_items"] > 0
+
+    lm = prism.load(facts_run)
+    prism.Edit.scale(lm, range(64), -1).save(tmp_path / "edit.json")
+    edit = ["--edit", tmp_path / "edit.json"]
+    theirs = prism_command(*harness, *edit).json["results"]["quiz"]
+    evaluating = ["evaluate", facts_run, "--task", tmp_path / "quiz.jsonl", "--json"]
+    [edited] = prism_command(*evaluating, *edit).json["tasks"]
+    assert edited["accuracy"] == pytest.approx(theirs["acc,none"])
+    assert edited["accuracy"] != ours["accuracy"]
 
 
 def test_lm_eval_knows_the_papers_seven_tasks():

@@ -4,7 +4,7 @@ import pytest
 
 from prism.errors import PrismError
 from training.reading.options import ReadOptions
-from training.reading.tasks import read_task
+from training.reading.tasks import task_of
 
 EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"], 0)]
 
@@ -13,7 +13,7 @@ def read(tmp_path, content, name="quiz.jsonl", labels=None):
     if not isinstance(content, str):
         content = "\n".join(map(json.dumps, content))
     (tmp_path / name).write_text(content, encoding="utf-8")
-    task = read_task(tmp_path / name, ReadOptions(), labels)
+    task = task_of(tmp_path / name, ReadOptions(), labels)
     return [(item.context, item.choices, item.label) for item in task.items]
 
 

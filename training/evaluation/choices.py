@@ -7,9 +7,9 @@ import numpy as np
 
 from prism.errors import PrismError
 from prism.language_model import LanguageModel
-from prism.scoring import Request, encode_request, log_likelihoods
-from prism.tasks import Task, requests
-from training.evaluation.uncertainty import ratio_interval, wilson
+from prism.scoring import Request, choice_lengths, log_likelihoods
+from prism.tasks import Task
+from prism.uncertainty import ratio_interval, wilson
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,14 @@ class TaskScores:
         return result
 
 
-def encode_task(lm: LanguageModel, task: Task, template: str | None) -> list[list[Request]]:
-    encoded = []
-    for item, pairs in zip(task.items, requests(task, template), strict=True):
-        try:
-            encoded.append([encode_request(lm.vocabulary, *pair, lm.context) for pair in pairs])
-        except PrismError as error:
-            raise PrismError(f"{item.place}: {error}. Shorten it, or leave the item out.") from None
-    return encoded
-
-
 def score_task(lm: LanguageModel, task: Task, encoded: list[list[Request]]) -> TaskScores:
-    """Normalised accuracy divides by a choice's length in characters, as lm-eval's does."""
     flat = log_likelihoods(lm.model, [request for item in encoded for request in item])
     if not np.isfinite(flat).all():
         raise PrismError(f"{lm.folder} gives scores that are not finite. Check its weights.")
     scores = np.split(flat, np.cumsum(list(map(len, encoded)))[:-1])
     labels = np.array([item.label for item in task.items])
     right = {"accuracy": np.array([item.argmax() for item in scores]) == labels}
-    # Where the choice fills a blank, the scored text is the same for all, and so is its length.
-    if any(len({request.continuation for request in item}) > 1 for item in encoded):
-        lengths = [list(map(len, item.choices)) for item in task.items]
-        scores = [item / length for item, length in zip(scores, lengths, strict=True)]
+    lengths = choice_lengths(task, encoded)
+    scores = [item / length for item, length in zip(scores, lengths, strict=True)]
     right["normalised_accuracy"] = np.array([item.argmax() for item in scores]) == labels
     return TaskScores(task, right, sum(any(r.is_cut for r in item) for item in encoded))

@@ -16,6 +16,7 @@ def run_harness(
     limit: int | None,
     shots: int | None,
     batch_size: int,
+    edits: Sequence[Path] = (),
 ) -> dict[str, Any]:
     try:
         import lm_eval
@@ -25,7 +26,7 @@ def run_harness(
         raise PrismError(f"{first_line(error)}. Run: pip install lm-eval") from None
     if include_path is not None and not include_path.is_dir():
         raise PrismError(f"{include_path} is not a folder. Check --include-path.")
-    lm = load(run)
+    lm = load(run).with_edits(*edits)
     manager = TaskManager(include_path=include_path)
     if unknown := [task for task in tasks if task not in manager.all_tasks]:
         raise PrismError(f'lm-eval has no task "{unknown[0]}". Check --tasks and --include-path.')

@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from training.reading.options import ReadOptions
+from training.reading.options import TaskOptions
 from training.settings import Count, Whole
 
 
-class EvaluationOptions(ReadOptions):
+class EvaluationOptions(TaskOptions):
     tokens: Whole | None = Field(
         default=None,
         description="the most tokens of text to read (default: 100k, or 10k with only --task)",
@@ -16,7 +16,4 @@ class EvaluationOptions(ReadOptions):
     )
     template: str | None = Field(
         default=None, description=r'the prompt (default: "Question: {context}\nAnswer:")'
-    )
-    labels: str | None = Field(
-        default=None, description="index, from-1, letter or text (default: detected)"
     )

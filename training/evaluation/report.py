@@ -1,24 +1,26 @@
 """`evaluate`: one run's measurements, or two runs' and their paired differences."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from prism.edit import Edit, as_edits
 from prism.errors import PrismError
 from prism.language_model import LanguageModel, load
 from prism.rows import Rows
 from prism.run import Run
+from prism.scoring import encode_task
 from prism.tasks import Task, checked_template
-from training.evaluation.choices import TaskScores, encode_task, score_task
+from training.evaluation.choices import TaskScores, score_task
 from training.evaluation.documents import count_seen, first_texts, given_texts, held_out_texts
 from training.evaluation.options import EvaluationOptions
 from training.evaluation.text import TextScores, score_text
 from training.held_out import Predictor
 from training.reading.records import Account
-from training.reading.tasks import read_task
+from training.reading.tasks import task_of
 from training.settings import flag, flattened, validate
 
 _TOKENS = 100_000
@@ -49,12 +51,14 @@ def evaluate(
     data: Any = None,
     tasks: Sequence[Any] = (),
     against: str | os.PathLike[str] | None = None,
+    edits: Iterable[Edit | str | os.PathLike[str]] = (),
     **options: Any,
 ) -> dict[str, Any]:
     """Measure a run on its held-out text, or on `data`, and on multiple-choice `tasks`.
 
     With `against`, that run is measured on the same text and items, and the result gains `other`
-    and `difference` (this run minus the other). `options` are the flags of `prism evaluate`.
+    and `difference` (this run minus the other). `edits` apply to this run alone, so the same run as
+    `against` shows their effect. `options` are the flags of `prism evaluate`.
     """
     settings = validate(EvaluationOptions, options, flag)
     if isinstance(tasks, str | os.PathLike) or any(isinstance(t, Mapping) for t in tasks):
@@ -63,9 +67,13 @@ def evaluate(
         checked_template(settings.template)
     runs = [Run(path) for path in (run, against) if path is not None]
     manifests = [one.finished_manifest() for one in runs]
-    read = [read_task(task, settings, settings.labels) for task in tasks]
+    read = [task_of(task, settings, settings.labels) for task in tasks]
+    loaded = as_edits(edits)
     models = [load(one.path) for one in runs]
+    models[0] = models[0].with_edits(*loaded)
     account = Account()
+    if loaded:
+        account.note(f"{run} is measured with {', '.join(edit.name for edit in loaded)} applied.")
     if data is None:
         source = held_out_texts(runs[0].follow(manifests[0]["corpus"]))
     else:
@@ -95,6 +103,8 @@ def evaluate(
         result["other"] = scores[1].summary()
         result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
         result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
+        if loaded:
+            result["differing"]["edits"] = [len(loaded), 0]
     return result
 
 

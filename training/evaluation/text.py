@@ -16,8 +16,8 @@ from prism.language_model import LanguageModel
 from prism.ranks import Ranks
 from prism.states import States, batch_tokens
 from prism.terminal import progress
+from prism.uncertainty import ratio_interval
 from training.evaluation.bank_health import BankHealth
-from training.evaluation.uncertainty import ratio_interval
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def score_text(
     documents = [[separator, *ids, separator] for ids in lm.vocabulary.encode_batch(texts)]
     tokens = np.array([len(document) - 1 for document in documents])
     total, done = int(tokens.sum()), 0
-    faithfulness = Faithfulness(lm.output_VD, banks, Ranks(lm.model.device))
+    faithfulness = Faithfulness(lm.output_VD, banks, Ranks(lm.model.device), lm.model.editor())
     health = BankHealth(*banks, total) if banks else None
     losses_T = np.zeros(total)
     with progress("Evaluating", total) as report:

@@ -69,3 +69,9 @@ class QuestionOptions(ReadOptions):
     separator: str | None = Field(
         default=None, min_length=1, description="in text files (default: a prompt per line)"
     )
+
+
+class TaskOptions(ReadOptions):
+    labels: str | None = Field(
+        default=None, description="index, from-1, letter or text (default: detected)"
+    )

@@ -15,10 +15,11 @@ from prism.field_names import field_key
 from prism.tasks import Item, Task
 from prism.terminal import log
 from training.reading.fields import text_of
-from training.reading.options import ReadOptions
+from training.reading.options import ReadOptions, TaskOptions
 from training.reading.origins import origins_of
 from training.reading.records import Account, BrokenRecord, names
 from training.reading.tables import NoHeader
+from training.settings import flag, validate
 
 LABEL_STYLES = ("index", "from-1", "letter", "text")
 _CONTEXTS = ("context", "question", "question_stem", "prompt", "ctx", "goal", "sentence")
@@ -40,7 +41,13 @@ class _Unlabelled:
     place: str
 
 
-def read_task(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
+def read_task(data: Any, **options: Any) -> Task:
+    """A multiple-choice task, from a file or a list of mappings. `options` are as its flags."""
+    settings = validate(TaskOptions, options, flag)
+    return task_of(data, settings, settings.labels)
+
+
+def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
     if labels not in (None, *LABEL_STYLES):
         raise PrismError(f'--labels is "{labels}". Choose from {", ".join(LABEL_STYLES)}.')
     # A table's header is found by one of its columns.

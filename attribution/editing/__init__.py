@@ -1,0 +1,1 @@
+"""Finding edits: controllers from a task, and suppressions from a behaviour."""

@@ -1,0 +1,132 @@
+"""From a user's description of a behaviour to its prototypes, and to text that shows it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attribution.cards import neighbourhood_sizes, spellings, word_counts
+from attribution.editing.sample_text import corpus_rows, row_tokens, spread
+from attribution.fields import Fields
+from attribution.index import entry_ids
+from attribution.index.lists import spread_over
+from attribution.index.stored import Segment
+from attribution.methods.asking import Reader
+from prism.corpus import Corpus
+from prism.errors import PrismError
+
+_SAMPLED_PER_LIST = 2000
+# Chosen prototypes are at least this many standard errors, and this many times, over-used.
+_LEAST_SURPRISE, _LEAST_RATIO = 2.0, 2.0
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """`ranked` has its prototypes, surest first. `rows` show it, and ordinary rows must `pass`."""
+
+    ranked: list[int]
+    rows: list[list[int]]
+    passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None
+
+
+def over_used(inside_K: np.ndarray, expected_K: np.ndarray, errors_K: np.ndarray) -> list[int]:
+    """By a cautious estimate of the ratio, so that a rare prototype does not lead by chance."""
+    smoothing = 0.1 * expected_K.mean()
+    surely_K = inside_K - _LEAST_SURPRISE * errors_K
+    ratios_K = (surely_K + smoothing) / (expected_K + smoothing)
+    is_over_K = (surely_K > expected_K) & (inside_K > _LEAST_RATIO * expected_K)
+    return [i for i in np.argsort(-ratios_K, kind="stable").tolist() if is_over_K[i]]
+
+
+def from_usage(like_RK: np.ndarray, unlike_RK: np.ndarray, tokens: tuple[int, int]) -> list[int]:
+    """From each row's use of each prototype. Errors are over rows, since a row repeats itself."""
+    errors_K = like_RK.std(0) * len(like_RK) ** 0.5 / tokens[0]
+    return over_used(like_RK.sum(0) / tokens[0], unlike_RK.sum(0) / tokens[1], errors_K)
+
+
+def _from_counts(reader: Reader, counts_K: np.ndarray) -> list[int]:
+    others_K = (neighbourhood_sizes(reader.index) - counts_K).clip(min=0)
+    return over_used(counts_K, others_K * counts_K.sum() / max(others_K.sum(), 1), counts_K**0.5)
+
+
+def _rows_around(reader: Reader, found: dict[Segment, np.ndarray], tokens: int) -> list[list[int]]:
+    """Each has one of these positions in it, and none overlaps another."""
+    length, rows = row_tokens(reader.lm), []
+    for segment, positions in found.items():
+        offsets = segment.corpus.locate(positions)[1]
+        starts = np.array(
+            spread(np.unique(positions - offsets % length).tolist(), tokens // 8), int
+        )
+        rows += corpus_rows(segment.corpus, starts, length)
+    return spread(rows, max(2, tokens // length))
+
+
+def from_keywords(reader: Reader, words: str, tokens: int) -> Behaviour:
+    counts_K, spelled = word_counts(reader.lm, reader.index, words), spellings(reader.lm, words)
+    if not counts_K.any():
+        raise PrismError("none of --keywords is in the indexed text. Give others, or use --like.")
+
+    def has_none(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
+        rows, is_clean = corpus.tokens(positions), np.ones(len(positions), bool)
+        for word in (word for word in spelled if len(word) <= rows.shape[1]):
+            is_clean &= ~(np.lib.stride_tricks.sliding_window_view(rows, len(word), 1) == word).all(
+                2
+            ).any(1)
+        return is_clean
+
+    found = {}
+    for segment in reader.index.segments:
+        parts = [np.empty(0, np.int64)]
+        for word in spelled:
+            stretches = segment.lists.stretches(word[0])
+            _, lists, places = spread_over(
+                stretches, np.minimum(stretches["size"].astype(int), _SAMPLED_PER_LIST)
+            )
+            positions = segment.lists.read(lists, places, np.array(word[0]))[0]
+            following = (positions[:, None] + np.arange(len(word))).clip(
+                max=segment.corpus.token_count - 1
+            )
+            parts.append(positions[(segment.corpus.tokens(following) == word).all(1)])
+        found[segment] = np.concatenate(parts)
+    return Behaviour(_from_counts(reader, counts_K), _rows_around(reader, found, tokens), has_none)
+
+
+def from_documents(reader: Reader, where: Mapping[str, Any], tokens: int) -> Behaviour:
+    chosen = Fields(reader.index).filter(where, None)
+    if chosen is None:
+        raise PrismError("--where is empty. Give FIELD=VALUE.")
+    counts_K, found = np.zeros(len(reader.bank.prototypes_KD)), {}
+    for segment in reader.index.segments:
+        sizes = segment.lists.sizes
+        strides = np.maximum(1, -(-sizes // _SAMPLED_PER_LIST))
+        ids = [
+            segment.lists.ids(number)[::stride] for number, stride in enumerate(strides.tolist())
+        ]
+        positions = entry_ids.unpack(np.concatenate(ids))[1]
+        lists = np.arange(len(ids)).repeat(list(map(len, ids)))
+        inside = chosen.passes_at(segment.corpus, positions)
+        counts_K += np.bincount(lists[inside], minlength=len(sizes)) * strides
+        found[segment] = positions[inside]
+    if not counts_K.any():
+        raise PrismError("the index holds no token of those documents. Add them with prism index.")
+
+    def is_outside(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
+        return ~chosen.passes_at(corpus, positions[:, 0])
+
+    return Behaviour(
+        _from_counts(reader, counts_K), _rows_around(reader, found, tokens), is_outside
+    )
+
+
+def from_prototypes(reader: Reader | None, prototypes: list[int], tokens: int) -> Behaviour:
+    """The text that shows it is their neighbourhoods', if there is an index."""
+    if reader is None:
+        return Behaviour(prototypes, [])
+    found = {
+        segment: np.concatenate(
+            [segment.lists.sample(one, _SAMPLED_PER_LIST)[0] for one in prototypes]
+        )
+        for segment in reader.index.segments
+    }
+    return Behaviour(prototypes, _rows_around(reader, found, tokens))

@@ -1,0 +1,162 @@
+"""Rows of text with their states, on which an edit's effect is measured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from prism.bank import Bank
+from prism.corpus import Corpus
+from prism.editor import Editor
+from prism.errors import PrismError
+from prism.language_model import LanguageModel
+from prism.run import Run
+from prism.states import batch_tokens, log_probabilities
+from prism.terminal import progress
+from prism.uncertainty import ratio_interval
+
+TEXT_TOKENS = 12_000
+_FEWEST_TOKENS = 200
+_ROW_TOKENS = 96
+
+
+def row_tokens(lm: LanguageModel) -> int:
+    return min(_ROW_TOKENS, lm.context)
+
+
+def check_tokens(tokens: int) -> None:
+    if tokens < _FEWEST_TOKENS:
+        raise PrismError(f"--text-tokens is {tokens}. Give {_FEWEST_TOKENS} or more.")
+
+
+@dataclass(frozen=True)
+class SampleText:
+    """Each row is read after the separator. `rows_T` is each token's row."""
+
+    rows: list[list[int]]
+    states_TD: Tensor
+    targets_T: Tensor
+    losses_T: Tensor
+    rows_T: np.ndarray
+
+    @classmethod
+    @torch.no_grad()
+    def read(cls, lm: LanguageModel, rows: list[list[int]], label: str) -> "SampleText":
+        device, states = lm.model.device, []
+        step = max(1, batch_tokens(device) // row_tokens(lm))
+        with progress(f"Reading {label}", len(rows)) as report:
+            for start in range(0, len(rows), step):
+                batch = rows[start : start + step]
+                inputs = [torch.tensor([lm.vocabulary.separator, *row[:-1]]) for row in batch]
+                found = lm.model.states(pad_sequence(inputs, batch_first=True).to(device)).float()
+                states += [some[: len(row)] for some, row in zip(found, batch, strict=True)]
+                report(start + len(batch), f"{start + len(batch):,} rows")
+        states_TD, targets_T = torch.cat(states), torch.from_numpy(np.concatenate(rows)).to(device)
+        losses_T = -log_probabilities(states_TD, lm.output_VD, targets_T)
+        return cls(
+            rows, states_TD, targets_T, losses_T, np.arange(len(rows)).repeat(list(map(len, rows)))
+        )
+
+    def halves(self) -> tuple["SampleText", "SampleText"]:
+        """One to choose with, and one to report on. Rows in order share documents, so few cross."""
+        row = len(self.rows) // 2
+        at = int(self.rows_T.searchsorted(row))
+        tensors = (self.states_TD, self.targets_T, self.losses_T)
+        first, second = (
+            [tensor[part] for tensor in tensors] for part in (slice(at), slice(at, None))
+        )
+        return (
+            SampleText(self.rows[:row], first[0], first[1], first[2], self.rows_T[:at]),
+            SampleText(self.rows[row:], second[0], second[1], second[2], self.rows_T[at:] - row),
+        )
+
+    def usage(self, bank: Bank) -> np.ndarray:
+        """Each prototype's summed weight in each row."""
+        mixture, usage = (
+            bank.mixture(self.states_TD),
+            np.zeros((len(self.rows), len(bank.prototypes_KD))),
+        )
+        np.add.at(
+            usage, (self.rows_T[:, None], mixture.ids.cpu().numpy()), mixture.weights.cpu().numpy()
+        )
+        return usage
+
+    @torch.no_grad()
+    def rises(self, output_VD: Tensor, moved_TD: Tensor) -> np.ndarray:
+        """In each token's loss, were its state moved there."""
+        changed = (moved_TD != self.states_TD).any(-1)
+        losses_T = -log_probabilities(moved_TD[changed], output_VD, self.targets_T[changed])
+        return (
+            torch.zeros_like(self.losses_T)
+            .masked_scatter(changed, losses_T - self.losses_T[changed])
+            .double()
+            .cpu()
+            .numpy()
+        )
+
+    def change(self, output_VD: Tensor, editor: Editor) -> dict[str, Any]:
+        """The loss before and after, and its relative rise with a 95% interval over rows."""
+        before = np.bincount(self.rows_T, self.losses_T.double().cpu().numpy())
+        rises = np.bincount(self.rows_T, self.rises(output_VD, editor(self.states_TD)))
+        return {
+            "tokens": len(self.rows_T),
+            "loss_before": float(before.sum() / len(self.rows_T)),
+            "loss_after": float((before + rises).sum() / len(self.rows_T)),
+            "rise": float(rises.sum() / before.sum()),
+            "rise_interval": ratio_interval(rises, before),
+        }
+
+
+def spread(rows: list[Any], most: int) -> list[Any]:
+    count = min(len(rows), most)
+    return [rows[number * len(rows) // count] for number in range(count)]
+
+
+def text_rows(lm: LanguageModel, texts: list[str], tokens: int) -> list[list[int]]:
+    """Cut from users' documents, and evenly thinned to about this many tokens."""
+    length = row_tokens(lm)
+    encoded = lm.vocabulary.encode_batch(spread(texts, tokens // 4))
+    rows = [ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)]
+    return spread(rows, max(2, len(rows) * tokens // max(1, sum(map(len, rows)))))
+
+
+def corpus_rows(
+    corpus: Corpus,
+    starts: np.ndarray,
+    length: int,
+    passes: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> list[list[int]]:
+    """`passes` judges rows of positions. A row ends with its document."""
+    positions = (starts[:, None] + np.arange(length)).clip(0, corpus.token_count - 1)
+    rows = corpus.tokens(positions if passes is None else positions[passes(positions)]).tolist()
+    separator = corpus.tokenizer.separator
+    return [
+        cut for row in rows if (cut := row[: row.index(separator)] if separator in row else row)
+    ]
+
+
+def ordinary_rows(
+    run: Run,
+    lm: LanguageModel,
+    tokens: int,
+    passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None,
+) -> list[list[int]]:
+    """From the run's held-out text if there is enough of it, or else from all of its corpus."""
+    check_tokens(tokens)
+    corpus, length = run.follow(run.finished_manifest()["corpus"]), row_tokens(lm)
+    start, end = corpus.heldout_span
+    start = start if end - start >= 4 * tokens else 0
+    wanted = -(-tokens // length)
+    starts = np.linspace(start, end - length, min(4 * wanted, (end - start) // length)).astype(int)
+    rows = corpus_rows(corpus, starts, length, passes and (lambda places: passes(corpus, places)))
+    if len(rows) < 2:
+        raise PrismError(f"{corpus.path} has too little ordinary text. Give some with --unlike.")
+    return spread(rows, max(2, wanted))
+
+
+def ordinary_text(run: Run, lm: LanguageModel, tokens: int) -> SampleText:
+    return SampleText.read(lm, ordinary_rows(run, lm, tokens), "ordinary text")

@@ -1,0 +1,305 @@
+"""`suppress`: hand a behaviour's prototypes over to their neighbours, as far as damage allows."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from attribution.cards import make_card
+from attribution.editing import behaviours
+from attribution.editing.calibrating import Found
+from attribution.editing.sample_text import (
+    TEXT_TOKENS,
+    SampleText,
+    check_tokens,
+    ordinary_rows,
+    spread,
+    text_rows,
+)
+from attribution.index.stored import Index
+from attribution.labels.store import Labels
+from attribution.methods.asking import Reader
+from prism import limits
+from prism.edit import Edit
+from prism.editor import Editor
+from prism.errors import PrismError
+from prism.explanation import signature_tokens
+from prism.language_model import LanguageModel, load
+from prism.run import Run
+from prism.uncertainty import ratio_interval
+
+MOST_DAMAGE = 0.003
+_MOST_STRENGTH = 6.0
+_BISECTIONS = 7
+_SHARE_OF_BANK = 0.01
+_FEWEST_CHOSEN = 8
+_PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 32
+_TELLING_WORDS = 40
+_SAMPLES_SHOWN = 4
+
+
+def suppress(
+    run: str | os.PathLike[str],
+    *,
+    like: Iterable[str] | None = None,
+    unlike: Iterable[str] | None = None,
+    keywords: str | None = None,
+    where: Mapping[str, Any] | None = None,
+    prototypes: Iterable[int] | None = None,
+    category: str | None = None,
+    strike: Iterable[int] = (),
+    top: int | None = None,
+    most_damage: float = MOST_DAMAGE,
+    strength: float | None = None,
+    samples: int = 32,
+    text_tokens: int = TEXT_TOKENS,
+    seed: int = 0,
+) -> Found:
+    """Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes` or `category`.
+
+    `unlike` is ordinary text, by default from the run's corpus. `top` prototypes are chosen, by
+    default 1% of the bank, less those in `strike`. Unless given, the strength is the greatest at
+    which the loss on ordinary text rises by at most the share `most_damage`.
+    """
+    if sum(one is not None for one in (like, keywords, where, prototypes, category)) != 1:
+        raise PrismError(
+            "give exactly one of --like, --keywords, --where, --prototypes, --category."
+        )
+    _check(top, most_damage, strength, samples, seed, text_tokens)
+    home = Run(run)
+    home.finished_manifest()
+    lm = load(run)
+    bank, needs_index = lm.bank(), like is None and prototypes is None
+    reader = Reader(lm, Index.of(home, lm)) if needs_index or home.index_path.exists() else None
+    if reader and category is not None:
+        prototypes = Labels(home, reader).in_category(category)
+    if like is not None:
+        behaviour = behaviours.Behaviour([], _given_rows(lm, like, "--like", 2 * text_tokens))
+    elif prototypes is not None:
+        behaviour = behaviours.from_prototypes(
+            reader, Edit.hand_over(lm, prototypes).prototypes, text_tokens
+        )
+    elif reader and keywords is not None:
+        behaviour = behaviours.from_keywords(reader, keywords, text_tokens)
+    elif reader and where is not None:
+        behaviour = behaviours.from_documents(reader, where, text_tokens)
+    if unlike is None:
+        rows = ordinary_rows(home, lm, 2 * text_tokens, behaviour.passes)
+    else:
+        rows = _given_rows(lm, unlike, "--unlike", 2 * text_tokens)
+    choosing, reporting = SampleText.read(lm, rows, "ordinary text").halves()
+    shown = SampleText.read(lm, behaviour.rows, "the behaviour") if behaviour.rows else None
+    ranked, ordinary_RK = behaviour.ranked, choosing.usage(bank)
+    if shown and like is not None:
+        examples, shown = shown.halves()
+        ranked = behaviours.from_usage(
+            examples.usage(bank), ordinary_RK, (len(examples.rows_T), len(choosing.rows_T))
+        )
+    if prototypes is None:
+        top = top or max(_FEWEST_CHOSEN, round(_SHARE_OF_BANK * len(bank.prototypes_KD)))
+    chosen = _without(ranked[:top], list(strike))
+    if strength is None:
+        unit = (
+            Editor(bank, Edit.hand_over(lm, chosen).operations)(choosing.states_TD)
+            - choosing.states_TD
+        )
+        strength = greatest_strength(
+            choosing, lm.output_VD, lambda s: choosing.states_TD + s * unit, most_damage
+        )
+    edit = Edit.hand_over(lm, chosen, strength)
+    described = {
+        "keywords": keywords,
+        "category": category,
+        "where": where and dict(where),
+        "from_examples": like is not None or None,
+    }
+    edit.made.update({"by": "suppress"} | {k: v for k, v in described.items() if v})
+    editor = Editor(bank, edit.operations)
+    report = {
+        "strength": strength,
+        "prototypes": _cards(lm, reader, chosen, ordinary_RK.sum(0) / len(choosing.rows_T), shown),
+        "text": reporting.change(lm.output_VD, editor),
+        "behaviour": shown and shown.change(lm.output_VD, editor),
+        "samples": _paired_samples(lm, edit, shown, reporting, samples, seed)
+        if shown and samples
+        else None,
+    }
+    edit.made["damage"] = round(report["text"]["rise"], 5)
+    return Found(edit, report | {"notes": _notes(report, most_damage, home, reader)})
+
+
+def _check(
+    top: int | None,
+    most_damage: float,
+    strength: float | None,
+    samples: int,
+    seed: int,
+    tokens: int,
+) -> None:
+    check_tokens(tokens)
+    if top is not None:
+        limits.check_count("--top", top, limits.RESULTS)
+    if samples:
+        limits.check_count("--samples", samples, limits.SAMPLES)
+    if not 0 < most_damage < 1:
+        raise PrismError(f"--most-damage is {most_damage}. Give a share such as 0.003, or 0.3%.")
+    if strength is not None and not (math.isfinite(strength) and strength >= 0):
+        raise PrismError(f"--strength is {strength}. Give 0 or more, such as 1.5.")
+    if not 0 <= seed < 2**63:
+        raise PrismError(f"--seed is {seed}. Give a number from 0 to 2^63 - 1.")
+
+
+def _given_rows(lm: LanguageModel, texts: Iterable[str], flag: str, tokens: int) -> list[list[int]]:
+    if isinstance(texts, str | os.PathLike):
+        raise PrismError(f"give {flag[2:]} as a list of texts.")
+    if len(rows := text_rows(lm, list(texts), tokens)) < 4:
+        raise PrismError(f"{flag} has too little text. Give at least a few paragraphs.")
+    return rows
+
+
+def _without(ranked: list[int], strike: list[int]) -> list[int]:
+    if not ranked:
+        raise PrismError(
+            "no prototype is clearly over-used in this behaviour. Give more text of it, or name "
+            "prototypes with --prototypes."
+        )
+    if stray := [one for one in strike if one not in ranked]:
+        raise PrismError(f"--strike has {stray[0]}, which was not chosen. See them with --review.")
+    if not (kept := [one for one in ranked if one not in strike]):
+        raise PrismError("--strike leaves no prototype. Strike fewer, or raise --top.")
+    return kept
+
+
+def greatest_strength(
+    text: SampleText, output_VD: Tensor, moved: Callable[[float], Tensor], most_damage: float
+) -> float:
+    def is_allowed(strength: float) -> bool:
+        return text.rises(output_VD, moved(strength)).sum() <= most_damage * float(
+            text.losses_T.sum()
+        )
+
+    if is_allowed(_MOST_STRENGTH):
+        return _MOST_STRENGTH
+    low, high = 0.0, _MOST_STRENGTH
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_allowed(middle) else (low, middle)
+    return math.floor(100 * low) / 100
+
+
+def _cards(
+    lm: LanguageModel,
+    reader: Reader | None,
+    chosen: list[int],
+    ordinary_K: np.ndarray,
+    shown: SampleText | None,
+) -> list[dict[str, Any]]:
+    """One is flagged if ordinary text leans on it more than on the average prototype."""
+    bank = lm.bank()
+    inside_K = shown.usage(bank).sum(0) / len(shown.rows_T) if shown else None
+    ids = bank.centre_D.new_tensor(chosen).long()
+    signatures = signature_tokens(bank, lm.output_VD, ids, lm.vocabulary, 8)
+    return [
+        {
+            "id": one,
+            "signature": signature,
+            "contexts": list(map(asdict, make_card(reader, one, 1, shortlist=2).contexts))
+            if reader
+            else [],
+            "weight_in_behaviour": None if inside_K is None else float(inside_K[one]),
+            "weight_in_ordinary": float(ordinary_K[one]),
+            "flagged": bool(ordinary_K[one] > ordinary_K.mean()),
+        }
+        for one, signature in zip(chosen, signatures, strict=True)
+    ]
+
+
+def _words(text: str) -> list[str]:
+    return "".join(letter if letter.isalpha() else " " for letter in text.lower()).split()
+
+
+def _telling_words(lm: LanguageModel, shown: SampleText, ordinary: SampleText) -> list[str]:
+    """Those that stand in far more of the behaviour's rows than of ordinary ones."""
+    inside, outside = (
+        Counter(
+            word for row in text.rows for word in dict.fromkeys(_words(lm.vocabulary.decode(row)))
+        )
+        for text in (shown, ordinary)
+    )
+    scale = len(shown.rows) / len(ordinary.rows)
+    ratios = {
+        word: count / (scale * outside[word] + 1) for word, count in inside.items() if len(word) > 2
+    }
+    return [
+        word
+        for word in sorted(ratios, key=lambda w: -ratios[w])[:_TELLING_WORDS]
+        if ratios[word] >= 3
+    ]
+
+
+def _paired_samples(
+    lm: LanguageModel, edit: Edit, shown: SampleText, ordinary: SampleText, count: int, seed: int
+) -> dict[str, Any]:
+    """From the starts of the behaviour's rows, with the same random draws before and after."""
+    length = min(
+        _PROMPT_TOKENS, lm.context // 2, sorted(map(len, shown.rows))[len(shown.rows) // 2]
+    )
+    starts = spread([row[:length] for row in shown.rows if len(row) >= length], count)
+    prompts = [[lm.vocabulary.separator, *starts[n % len(starts)]] for n in range(count)]
+    new_tokens, telling = (
+        min(_SAMPLE_TOKENS, lm.context - length),
+        _telling_words(lm, shown, ordinary),
+    )
+    before, after = (
+        list(
+            map(
+                lm.vocabulary.continuation,
+                prompts,
+                model.continuations(prompts, new_tokens, 0.8, seed),
+            )
+        )
+        for model in (lm, lm.with_edits(edit))
+    )
+    had, has = (
+        np.array([sum(w in telling for w in _words(text)) for text in some])
+        for some in (before, after)
+    )
+    clearest = np.argsort(-had, kind="stable")[:_SAMPLES_SHOWN].tolist()
+    is_measurable = np.count_nonzero(had) >= _SAMPLES_SHOWN * 2
+    return {
+        "count": count,
+        "words": telling,
+        "words_before": int(had.sum()),
+        "words_after": int(has.sum()),
+        "fall": float(1 - has.sum() / had.sum()) if had.any() else None,
+        "fall_interval": ratio_interval(had - has, had + 1e-9) if is_measurable else None,
+        "pairs": [
+            {"prompt": lm.vocabulary.decode(prompts[n][1:]), "before": before[n], "after": after[n]}
+            for n in clearest
+        ],
+    }
+
+
+def _notes(
+    report: dict[str, Any], most_damage: float, run: Run, reader: Reader | None
+) -> list[str]:
+    notes = []
+    if flagged := [str(card["id"]) for card in report["prototypes"] if card["flagged"]]:
+        notes.append(
+            f"Ordinary text also relies on some. To leave them alone: --strike {','.join(flagged)}"
+        )
+    if report["text"]["rise"] > most_damage:
+        notes.append(
+            f"On text that had no part in choosing the strength, the damage is above "
+            f"{most_damage:.2%}. A larger --text-tokens measures it better."
+        )
+    if report["strength"] == 0:
+        notes.append("The strength is 0, so this edit changes nothing.")
+    if reader is None:
+        notes.append(f"To see the text behind each prototype, run: prism index {run.path}")
+    return notes

@@ -1,0 +1,1 @@
+"""A local page for tracing tokens, reading cards and trying edits."""

@@ -1,0 +1,203 @@
+"""What the explorer shows of the bank: cards, searches, the map, and what an edit changes."""
+
+import threading
+from collections import Counter
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from attribution.cards import (
+    by_words,
+    coded_contexts,
+    make_card,
+    neighbourhood_sizes,
+    typical_contexts,
+)
+from attribution.labels.store import Labels
+from attribution.methods.asking import Reader
+from prism.edit import Edit
+from prism.errors import PrismError
+from prism.limits import check_text
+from prism.operations import Gains
+from prism.run import Run
+from prism.storage import replacing
+from prism.terminal import log
+
+_CONTEXTS, _RELATED, _FOUND, _CHANGED = 6, 8, 40, 12
+_SAMPLED = 1000
+
+
+class BankViews:
+    def __init__(self, run: Run, reader: Reader) -> None:
+        self._run, self._reader = run, reader
+        self.labels = Labels(run, reader)
+        self._sizes_K = neighbourhood_sizes(reader.index)
+        self._map_lock = threading.Lock()
+        self._places_K2: np.ndarray | None = None
+
+    def briefs(self, prototypes: list[int]) -> list[dict[str, Any]]:
+        labels = self.labels.all()
+        return [{"id": i, "size": int(self._sizes_K[i])} | asdict(labels[i]) for i in prototypes]
+
+    def card(self, prototype: int) -> dict[str, Any]:
+        """Its contexts are ranked by their stored codes, so that the model need not run."""
+        reader, keys_KD = self._reader, self._reader.bank.keys_KD
+        card = make_card(reader, prototype, 0).to_dict()
+        cosines, nearest = (keys_KD @ keys_KD[prototype]).topk(min(_RELATED + 1, len(keys_KD)))
+        related = zip(self.briefs(nearest.tolist()), cosines.tolist(), strict=True)
+        return (
+            card
+            | self.briefs([prototype])[0]
+            | self._sources(prototype)
+            | {
+                "contexts": list(map(asdict, coded_contexts(reader, prototype, _CONTEXTS))),
+                "typical": list(map(asdict, typical_contexts(reader, prototype, _CONTEXTS))),
+                "mean_weight": float(self._usage_K[prototype]),
+                "related": [one | {"cosine": c} for one, c in related if one["id"] != prototype],
+            }
+        )
+
+    def search(self, text: str, mode: str) -> list[dict[str, Any]]:
+        if not text.strip():
+            return self.briefs(np.argsort(-self._sizes_K, kind="stable")[:_FOUND].tolist())
+        check_text("search", text)
+        if mode == "word":
+            words = text.casefold().strip()
+            named = [
+                i
+                for i, one in enumerate(self.labels.all())
+                if one.by != "words" and words in one.label.casefold()
+            ]
+            by_id = [int(words)] if words.isdecimal() and int(words) < len(self._sizes_K) else []
+            written = list(by_words(self._reader, text, _FOUND))
+            return self.briefs(list(dict.fromkeys(by_id + named + written))[:_FOUND])
+        scores_K = self._by_meaning(text) if mode == "meaning" else self._by_example(text)
+        return self.briefs(
+            [i for i in np.argsort(-scores_K, kind="stable")[:_FOUND].tolist() if scores_K[i] > 0]
+        )
+
+    def map(self) -> dict[str, Any]:
+        labels, places_K2 = self.labels.all(), self._places()
+        names = [name for name, _ in Counter(one.category for one in labels).most_common()]
+        number_of = {name: number for number, name in enumerate(names)}
+        return {
+            "places": places_K2.astype(float).round(4).tolist(),
+            "categories": names,
+            "category": [number_of[one.category] for one in labels],
+            "labels": [one.label for one in labels],
+        }
+
+    def changes(self, edit: Edit) -> list[dict[str, Any]]:
+        """The prototypes that matter most in it: by their use, times any gain."""
+        gains = {
+            i: g
+            for step in edit.operations
+            if isinstance(step, Gains)
+            for i, g in step.gains.items()
+        }
+        leading = sorted(edit.prototypes, key=lambda i: -abs(gains.get(i, 1)) * self._usage_K[i])
+        return [
+            one
+            | {
+                "gain": gains.get(one["id"]),
+                "contexts": list(map(asdict, coded_contexts(self._reader, one["id"], 2))),
+            }
+            for one in self.briefs(leading[:_CHANGED])
+        ]
+
+    @cached_property
+    def _usage_K(self) -> np.ndarray:
+        geometry = self._reader.index.geometry
+        ids, weights = (
+            t.flatten().cpu().numpy()
+            for t in (geometry.mixture_ids_Sk, geometry.mixture_weights_Sk)
+        )
+        return np.bincount(ids, weights, len(self._sizes_K)) / len(geometry.mixture_ids_Sk)
+
+    def _sources(self, prototype: int) -> dict[str, Any]:
+        documents: Counter[tuple[Any, int]] = Counter()
+        for segment in self._reader.index.segments:
+            positions = segment.lists.sample(prototype, _SAMPLED)[0]
+            each = (
+                segment.lists.sizes[prototype]
+                / max(1, len(positions))
+                / max(1, self._sizes_K[prototype])
+            )
+            for number, count in Counter(segment.corpus.locate(positions)[0].tolist()).items():
+                documents[segment.corpus, number] += count * each
+        origins: Counter[str] = Counter()
+        for (corpus, number), share in documents.items():
+            origins[corpus.origin(number)] += share
+        leading = [(c, n, c.document(n), share) for (c, n), share in documents.most_common(5)]
+        return {
+            "documents": [
+                {"name": d.title or d.id, "share": share, "place": (c.fingerprint, n)}
+                for c, n, d, share in leading
+            ],
+            "origins": [{"name": name, "share": share} for name, share in origins.most_common(5)],
+        }
+
+    @cached_property
+    def _signatures(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whitened, so that the few directions which every token shares do not decide."""
+        rows_VD = self._reader.lm.output_VD - self._reader.lm.output_VD.mean(0)
+        variances, axes = torch.linalg.eigh(rows_VD.T @ rows_VD)
+        roots = (variances.clamp(min=0) + 1e-2 * variances.mean()).pow(0.25)
+        return axes / roots, F.normalize(self._reader.bank.prototypes_KD @ (axes * roots), dim=-1)
+
+    def _by_meaning(self, text: str) -> np.ndarray:
+        """Prototypes that raise tokens like these, whether or not the corpus has the words."""
+        lm, (basis_DD, signatures_KD) = self._reader.lm, self._signatures
+        tokens = lm.vocabulary.encode(" " + " ".join(text.split()))
+        rows_TD = F.normalize((lm.output_VD[tokens] - lm.output_VD.mean(0)) @ basis_DD, dim=-1)
+        rarity_T = rows_TD.new_tensor(self._reader.index.weights.rarity_V[tokens])
+        return (signatures_KD @ (rarity_T @ rows_TD)).cpu().numpy() * (self._sizes_K > 0)
+
+    @torch.no_grad()
+    def _by_example(self, text: str) -> np.ndarray:
+        lm = self._reader.lm
+        tokens = [lm.vocabulary.separator, *lm.vocabulary.encode(text)]
+        if len(tokens) > lm.context:
+            raise PrismError(
+                f"the example has {len(tokens):,} tokens, and the model reads "
+                f"{lm.context:,}. Shorten it."
+            )
+        mixture = self._reader.bank.mixture(
+            lm.model.states(torch.tensor([tokens], device=lm.model.device))[0, 1:]
+        )
+        ids, weights = (t.flatten().cpu().numpy() for t in (mixture.ids, mixture.weights))
+        return np.bincount(ids, weights, len(self._sizes_K)) / np.sqrt(
+            self._usage_K + self._usage_K.mean()
+        )
+
+    def _places(self) -> np.ndarray:
+        """t-SNE, from 0 to 1. It is kept with the index, and so is made again when that is."""
+        path = self._reader.index.folder / "map.npy"
+        with self._map_lock:
+            if self._places_K2 is None:
+                try:
+                    self._places_K2 = np.load(path).reshape(len(self._sizes_K), 2)
+                except (OSError, ValueError, EOFError):
+                    self._places_K2 = _laid_out(self.labels.features())
+                    try:
+                        with replacing(path) as partial, partial.open("wb") as file:
+                            np.save(file, self._places_K2)
+                    except OSError as error:
+                        log.warning(
+                            f"The map could not be kept in {path.parent}: {error.strerror}."
+                        )
+            return self._places_K2
+
+
+def _laid_out(features_KF: np.ndarray) -> np.ndarray:
+    from sklearn.manifold import TSNE
+
+    perplexity = min(30, (len(features_KF) - 1) / 3)
+    places_K2 = TSNE(perplexity=perplexity, max_iter=400, angle=0.7, random_state=0).fit_transform(
+        features_KF
+    )
+    return (places_K2 - places_K2.min(0)) / np.ptp(places_K2, axis=0).clip(min=1e-9)

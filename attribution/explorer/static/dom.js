@@ -1,0 +1,86 @@
+// Elements are built from nodes and text alone. No string is ever read as markup.
+
+function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag || "div");
+  if (classes.length) element.className = classes.join(" ");
+  const isSettings = rest[0]?.constructor === Object;
+  for (const [name, value] of Object.entries(isSettings ? rest.shift() : {})) {
+    if (name === "style") for (const key in value) element.style.setProperty(key, value[key]);
+    else if (name.startsWith("aria-") || name === "role") element.setAttribute(name, value);
+    else element[name] = value;
+  }
+  return fill(element, ...rest);
+}
+
+function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+const count = (number) => number.toLocaleString("en");
+const percent = (share) => `${(100 * share).toFixed(Math.abs(share) < 0.001 ? 3 : 1)}%`;
+const signed = (number) => `${number < 0 ? "−" : "+"}${Math.abs(number).toFixed(2)}`;
+const chance = (p) => (p >= 0.001 ? percent(p) : p.toExponential(0));
+// Marks that reorder a line would let a document rewrite what stands around it.
+const plain = (text) => text.replace(/[\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
+const oneLine = (text) => plain(text).replace(/\n+/g, " ↵ ");
+
+// The server counts characters, where JavaScript's strings count halves of some.
+function marked(text, marks, show = oneLine) {
+  const characters = Array.from(text);
+  const piece = (start, end) => show(characters.slice(start, end).join(""));
+  const parts = [];
+  let at = 0;
+  for (let [start, end] of marks) {
+    if (characters[start] === " " && end > start + 1) start += 1;
+    parts.push(piece(at, start), h("mark", piece(start, end) || "∎"));
+    at = end;
+  }
+  return [...parts, piece(at)];
+}
+
+const button = (text, onclick, kind = "") => h(`button${kind}`, { type: "button", onclick }, text);
+const field = (name, input, kind = "") => h(`label.field${kind}`, h("span", name), input);
+const empty = (text) => h("p.empty", text);
+const waiting = (text) => h("p.waiting", { role: "status" }, text);
+const failure = (error) => h("p.error", { role: "alert" }, error.message[0].toUpperCase() + error.message.slice(1));
+const chip = (token) => h("code", plain(token).replace(/\n/g, "↵").replace(/^ /, "␣"));
+const numberInput = (value, min, max, step) => h("input", { type: "number", value, min, max, step, required: true });
+const onSubmit = (work) => (event) => { event.preventDefault(); work(); };
+
+function choices(name, options, chosen, onchange) {
+  const buttons = Object.entries(options).map(([value, text]) =>
+    h("button", {
+      type: "button",
+      "aria-pressed": value === chosen,
+      onclick(event) {
+        for (const other of buttons) other.setAttribute("aria-pressed", other === event.currentTarget);
+        onchange(value);
+      },
+    }, text));
+  return h(".choices", { role: "group", "aria-label": name }, buttons);
+}
+
+// Shows a loading state, then the result or the error. A slow answer never replaces a later one.
+async function loadInto(element, text, request, render) {
+  const ticket = (element.ticket = {});
+  if (element.querySelector(".loaded")) element.setAttribute("aria-busy", true);
+  else fill(element, waiting(text));
+  let content;
+  try {
+    const answer = await request();
+    if (element.ticket === ticket) content = h(".loaded", render(answer));
+  } catch (error) {
+    content = failure(error);
+  }
+  if (element.ticket !== ticket) return;
+  element.removeAttribute("aria-busy");
+  fill(element, content);
+}
+
+function toast(text) {
+  const element = fill(document.querySelector("#toast"), text);
+  clearTimeout(toast.timer);
+  toast.timer = setTimeout(() => fill(element), 3500);
+}

@@ -1,0 +1,110 @@
+// The bank on a canvas, which stays smooth with tens of thousands of points.
+
+const categoryColour = (number) => `hsl(${(number * 137.5 + 215) % 360} ${[68, 50, 78][number % 3]}% ${[54, 44, 64][number % 3]}%)`;
+
+function mapCanvas(bank) {
+  const canvas = h("canvas", { tabIndex: 0, role: "img", "aria-label": "Map of the prototypes. Arrows move it, plus and minus zoom, and Enter opens the one in the middle." });
+  const tip = h("p.tip"), members = bank.categories.map(() => []);
+  bank.category.forEach((number, id) => members[number].push(id));
+  const view = { x: 0.5, y: 0.5, zoom: 1, category: null };
+  let drag = null, isDue = false;
+  const scale = () => [0.92 * canvas.clientWidth * view.zoom, 0.92 * canvas.clientHeight * view.zoom];
+
+  function placer() {
+    const [across, down] = scale(), x = canvas.clientWidth / 2, y = canvas.clientHeight / 2;
+    return (id) => [x + (bank.places[id][0] - view.x) * across, y + (bank.places[id][1] - view.y) * down];
+  }
+
+  function draw() {
+    isDue = false;
+    [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+    const pen = canvas.getContext("2d"), place = placer(), look = getComputedStyle(canvas);
+    const size = Math.min(9, Math.max(2.2, (0.3 * canvas.clientWidth) / Math.sqrt(bank.places.length)) * Math.sqrt(view.zoom));
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    members.forEach((ids, number) => {
+      pen.fillStyle = categoryColour(number);
+      pen.globalAlpha = view.category === null ? 0.7 : view.category === number ? 1 : 0.1;
+      for (const id of ids) {
+        const [x, y] = place(id);
+        pen.fillRect(x - size / 2, y - size / 2, size, size);
+      }
+    });
+    Object.assign(pen, { globalAlpha: 1, strokeStyle: look.color, lineWidth: 1.5 });
+    for (const one of state.lit.slice(0, 64).reverse()) {
+      pen.beginPath();
+      pen.arc(...place(one.id), 4 + 14 * Math.sqrt(Math.min(1, Math.abs(one.weight))), 0, 2 * Math.PI);
+      pen.fillStyle = categoryColour(bank.category[one.id]);
+      pen.fill();
+      pen.stroke();
+    }
+  }
+
+  function redraw() {
+    if (!isDue) requestAnimationFrame(draw);
+    isDue = true;
+  }
+
+  function nearest(x, y, reach) {
+    const place = placer();
+    let best = null;
+    for (let id = 0; id < bank.places.length; id++) {
+      const [px, py] = place(id), distance = Math.hypot(px - x, py - y);
+      if (distance < reach) [best, reach] = [id, distance];
+    }
+    fill(tip, best !== null && [h("span.id", best), plain(bank.labels[best]), h("span.muted", ` · ${plain(bank.categories[bank.category[best]])}`)]);
+    return best;
+  }
+
+  function move(right, down, factor = 1, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
+    const before = scale();
+    view.zoom = Math.min(60, Math.max(1, view.zoom * factor));
+    const after = scale(), within = (value) => Math.min(1, Math.max(0, value));
+    view.x = within(view.x - right / after[0] + (x - canvas.clientWidth / 2) * (1 / before[0] - 1 / after[0]));
+    view.y = within(view.y - down / after[1] + (y - canvas.clientHeight / 2) * (1 / before[1] - 1 / after[1]));
+    redraw();
+  }
+
+  const open = (id) => id !== null && (location.hash = `cards/${id}`);
+  canvas.onwheel = (event) => { event.preventDefault(); move(0, 0, Math.exp(-event.deltaY / 400), event.offsetX, event.offsetY); };
+  canvas.onpointerdown = (event) => { drag = 0; canvas.setPointerCapture(event.pointerId); };
+  canvas.onpointermove = (event) => {
+    if (drag === null) return nearest(event.offsetX, event.offsetY, 12);
+    drag += Math.hypot(event.movementX, event.movementY);
+    move(event.movementX, event.movementY);
+  };
+  canvas.onpointerup = (event) => { if (drag < 4) open(nearest(event.offsetX, event.offsetY, 12)); drag = null; };
+  canvas.onkeydown = (event) => {
+    const step = { ArrowLeft: [40, 0], ArrowRight: [-40, 0], ArrowUp: [0, 40], ArrowDown: [0, -40], "+": [0, 0, 1.4], "=": [0, 0, 1.4], "-": [0, 0, 0.7], Enter: [0, 0] }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    move(...step);
+    const middle = nearest(canvas.clientWidth / 2, canvas.clientHeight / 2, Infinity);
+    if (event.key === "Enter") open(middle);
+  };
+  new ResizeObserver(redraw).observe(canvas);
+  return { element: h("section.panel.map", canvas, tip), members, highlight(number) { view.category = number; redraw(); } };
+}
+
+function mapPanels(bank) {
+  const map = mapCanvas(bank), actions = h(".actions");
+  const legend = bank.categories.map((name, number) => h("button.legend", {
+    type: "button",
+    "aria-pressed": false,
+    onclick() {
+      const isOn = legend[number].getAttribute("aria-pressed") === "false", ids = map.members[number];
+      legend.forEach((one, other) => one.setAttribute("aria-pressed", isOn && other === number));
+      map.highlight(isOn ? number : null);
+      fill(actions, isOn && editButtons(ids.map((id) => ({ id, label: bank.labels[id] })), `all ${count(ids.length)}`));
+    },
+  }, h("i", { style: { background: categoryColour(number) } }), h("bdi", plain(name)), h("span.muted", count(map.members[number].length))));
+  const lit = state.lit.length === 0 ? h("p.muted", "Trace a token, and its prototypes light up here.") : [
+    h("h3", "Lit for ", chip(state.litText.slice(0, 24))),
+    h("ul.rows", state.lit.slice(0, 5).map((one) => h("li", prototypeLink(one), h("span.muted", signed(one.contribution))))),
+  ];
+  return h(".split", h("section.panel.finder", lit, h("h3", "Categories"), actions, legend), map.element);
+}
+
+function mapView() {
+  const element = h("");
+  return { element, show: () => loadInto(element, "Laying out the map. The first time, a large bank takes a minute or two…", () => ask("map"), mapPanels) };
+}

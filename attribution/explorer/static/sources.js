@@ -1,0 +1,64 @@
+// Passages, totals and whole documents.
+
+function documentLink(name, found) {
+  if (bundle) return h("b", h("bdi", plain(name)));
+  return button(h("bdi", plain(name)), () => openDocument(found), ".link");
+}
+
+function openDocument({ place, start = 0, marks = [] }) {
+  const dialog = document.querySelector("dialog");
+  const body = h(".document", { tabIndex: 0 });
+  fill(dialog, button("Close", () => dialog.close(), ".close"), body).showModal();
+  dialog.onclick = (event) => event.target === dialog && dialog.close();
+  loadInto(body, "Opening the document…", () => ask(`documents/${place.join("/")}?around=${start}`), (found) => {
+    const shifted = marks.map((mark) => mark.map((at) => at + start - found.start));
+    const facts = Object.entries({ id: found.id, origin: found.origin, ...found.metadata })
+      .filter(([name]) => name !== "title")
+      .map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
+    const isPart = Array.from(found.text).length < found.length;
+    return [
+      h("h2", plain(found.title ?? found.id)),
+      h("p.muted", plain(facts.join(" · ")), isPart && ` · part of ${count(found.length)} characters`),
+      h("p.prose", marked(found.text, shifted, plain)),
+    ];
+  }).then(() => body.querySelector("mark")?.scrollIntoView({ block: "center" }));
+}
+
+function passage(found, heading, aside) {
+  return h("li.passage", h(".heading", heading, aside), h("p.prose", marked(found.text, found.marks)));
+}
+
+function contextItem(context) {
+  const link = documentLink(context.title ?? context.document, context);
+  return passage(context, link, h("span.muted", context.trained ? "" : "evidence · ", `cosine ${context.cosine.toFixed(2)}`));
+}
+
+function sourceList(sources, by) {
+  const largest = Math.abs(sources[0].score);
+  return h("ol.passages", sources.map((source) => {
+    const link = documentLink(source.title ?? source.document, source);
+    const isField = by !== "passage" && by !== "document";
+    const heading = h("span",
+      isField ? [h("b", h("bdi", plain(source.id))), h("span.muted", " best in "), link] : link,
+      source.verbatim_tokens > 0 && h("span.badge.alarm", `${source.verbatim_tokens} tokens verbatim`),
+      source.copies.length > 0 && h("span.badge", { title: source.copies.join(", ") }, `${source.copies.length + 1} copies`));
+    const meter = h("span.meter", h(source.score < 0 ? "i.against" : "i", { style: { width: percent(Math.abs(source.score) / largest) } }));
+    return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, percent(source.share)));
+  }));
+}
+
+function resultView(result) {
+  const opposing = (name, sources) => sources.length > 0 && h("details", h("summary", name), sourceList(sources, result.by));
+  const verbatim = result.verbatim.map((match) =>
+    passage(match, documentLink(match.title ?? match.document, match), h("span.badge.alarm", `${match.tokens} tokens`, !match.trained && ", evidence")));
+  const indexed = result.indexed_share === null ? "" : ` The index holds ${percent(result.indexed_share)} of the training tokens.`;
+  return [
+    verbatim.length > 0 && [h("h3", "Verbatim matches"), h("ol.passages", verbatim)],
+    result.sources.length > 0 && [h("h3", "Training text that made it likelier"), sourceList(result.sources, result.by)],
+    opposing("Training text that made it less likely", result.opposing),
+    result.evidence.length > 0 && [h("h3", "Evidence for it", h("span.muted", " · not known to be trained on")), sourceList(result.evidence, result.by)],
+    opposing("Evidence against it", result.opposing_evidence),
+    result.sources.length + result.evidence.length === 0 && empty("The index holds no text that supports this."),
+    h(".notes", [`${result.meaning}${indexed}`, ...result.notes].map((note) => h("p", plain(note)))),
+  ];
+}

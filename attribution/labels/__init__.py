@@ -1,0 +1,1 @@
+"""A label and a category for every prototype."""

@@ -1,0 +1,96 @@
+"""Language models that write labels: a local one, or one behind an OpenAI-compatible endpoint."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from prism.errors import JobFailed, PrismError, first_line
+from prism.model_folder import quiet_transformers
+from prism.ranks import default_device
+
+Writer = Callable[[str], str]
+
+# Not OPENAI_API_KEY, which would then go to any address that a user tries.
+KEY_VARIABLE = "PRISM_API_KEY"
+PAUSES = (1.0, 4.0, 15.0, 45.0)
+_NEW_TOKENS = 32
+_PASSING = (408, 409, 425, 429)
+_LONGEST_PAUSE = 120
+
+
+def endpoint_writer(url: str, model: str) -> Writer:
+    if not url.startswith(("http://", "https://")):
+        raise PrismError(
+            f'--endpoint is "{url}". Give an address such as http://localhost:8000/v1.'
+        )
+    address = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def write(prompt: str) -> str:
+        request = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+        for pause in (*PAUSES, None):
+            try:
+                reply = httpx.post(address, json=request, headers=headers, timeout=120)
+            except httpx.InvalidURL as error:
+                raise PrismError(
+                    f"--endpoint is not an address ({first_line(error)}). Mend it."
+                ) from None
+            except httpx.HTTPError as error:
+                cause = first_line(error)
+            else:
+                if reply.status_code < 500 and reply.status_code not in _PASSING:
+                    return _content(reply, address)
+                cause, asked = f"status {reply.status_code}", reply.headers.get("Retry-After", "")
+                pause = pause and (min(int(asked), _LONGEST_PAUSE) if asked.isdigit() else pause)
+            time.sleep(pause or 0)
+        raise JobFailed(f"{address} kept failing ({cause}). The same command goes on from here.")
+
+    return write
+
+
+def _content(reply: Any, address: str) -> str:
+    if reply.status_code != 200:
+        raise PrismError(
+            f"{address} answered with status {reply.status_code}. Check --endpoint, --model and "
+            f"the key in {KEY_VARIABLE}."
+        )
+    try:
+        return str(reply.json()["choices"][0]["message"]["content"] or "")
+    except (ValueError, LookupError, TypeError):
+        raise PrismError(
+            f"{address} did not answer as OpenAI's chat API does. Check --endpoint."
+        ) from None
+
+
+def local_writer(name: str) -> Writer:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        with quiet_transformers():
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(
+                name, trust_remote_code=False, use_safetensors=True
+            )
+    except Exception as error:  # the hub and transformers raise many kinds
+        raise PrismError(f"cannot load {name} ({first_line(error)}). Check --model.") from None
+    if not tokenizer.chat_template:
+        raise PrismError(f"{name} has no chat template. Give an instruction model as --model.")
+    model.to(default_device())
+    model = model.float() if model.device.type == "cpu" else model
+
+    def write(prompt: str) -> str:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+            return_dict=True,
+        ).to(model.device)
+        with quiet_transformers():
+            [tokens] = model.generate(**inputs, max_new_tokens=_NEW_TOKENS, do_sample=False)
+        return tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    return write

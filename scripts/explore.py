@@ -1,0 +1,49 @@
+"""Explore a run in the browser: trace tokens, read cards, see the map and try edits."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+from prism.errors import PrismError
+from prism.storage import check_new
+
+
+def work(arguments: Namespace) -> Report:
+    has_query = arguments.prompt is not None
+    if has_query != (arguments.html is not None) or (
+        arguments.completion is not None and not has_query
+    ):
+        raise PrismError("--html and --prompt go together. See: prism explore --help")
+    if arguments.html:
+        check_new(arguments.html)
+    from rich.text import Text
+
+    from attribution import explore, trace_page
+    from prism.terminal import printable
+
+    if not arguments.html:
+        address = explore(arguments.run, port=arguments.port, edits=arguments.edit)
+        return Report({"address": address}, Text("The explorer has stopped."))
+    page = trace_page(arguments.run, arguments.prompt, arguments.completion, edits=arguments.edit)
+    page.save(arguments.html)
+    message = (
+        f"Wrote {arguments.html}. It quotes passages of the corpus, so share it as you would them."
+    )
+    return Report({"html": str(arguments.html)}, Text(printable(message)))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("explore", __doc__)
+    parser.add_run()
+    add = parser.add_argument
+    add("--port", metavar="N", type=int, default=8765, help="on loopback (default: 8765)")
+    parser.add_edits("offer this edit in the page, or apply it for --html; may be repeated")
+    add("--html", metavar="FILE", type=Path, help="instead, write one query's page to a new file")
+    add("--prompt", metavar="TEXT", help="for --html")
+    add("--completion", metavar="TEXT", help="for --html (default: the model's likeliest)")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

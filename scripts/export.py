@@ -1,0 +1,43 @@
+"""Write a model folder to share: with its edits and a model card, and without its text."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from prism.cli import Parser, Report, run_command
+
+
+def work(arguments: Namespace) -> Report:
+    from rich.text import Text
+
+    from prism import export
+    from prism.terminal import printable, size_text
+
+    result = export(
+        arguments.run,
+        arguments.out,
+        arguments.edit,
+        backbone=arguments.backbone,
+        drop_edits=arguments.drop_edits,
+    )
+    holds = (
+        "the plain backbone, with no edit" if arguments.backbone else f"{result['edits']} edit(s)"
+    )
+    return Report(
+        result, Text(printable(f"Wrote {arguments.out} ({size_text(result['bytes'])}): {holds}."))
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("export", __doc__)
+    parser.add_run()
+    add = parser.add_argument
+    add("--out", metavar="FOLDER", type=Path, required=True, help="a new folder")
+    parser.add_edits("build this edit in; may be repeated")
+    add("--backbone", action="store_true", help="the plain transformers model, for other tools")
+    add("--drop-edits", action="store_true", help="allow --backbone to leave edits out")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Find a behaviour's prototypes, and write an edit that suppresses it within a limit on damage."""
+
+import sys
+from argparse import Namespace
+
+from prism.cli import Parser, Report, prototype_ids, run_command
+from prism.errors import PrismError
+from training.reading.options import ReadOptions
+from training.settings import add_flags, flag, given_flags, validate
+
+_SETTINGS = (
+    *("keywords", "where", "prototypes", "strike", "top", "most_damage", "strength", "samples"),
+    *("category", "text_tokens", "seed"),
+)
+
+
+def work(arguments: Namespace) -> Report:
+    from training.evaluation.documents import given_texts
+    from training.reading.records import Account
+
+    if (arguments.out is None) != arguments.review:
+        raise PrismError("give --out to write the edit, or --review only to look at it.")
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    options, account = validate(ReadOptions, given_flags(arguments, ReadOptions), flag), Account()
+    for name in ("like", "unlike"):
+        if path := getattr(arguments, name):
+            settings[name] = list(given_texts(path, options, account))
+    from attribution import suppress
+    from attribution.editing.display import suppression_view
+
+    found = suppress(arguments.run, **settings)
+    found.report["notes"] += account.notes
+    if arguments.out:
+        found.edit.save(arguments.out)
+    return Report(found.report, suppression_view(found.report, arguments.out))
+
+
+def share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser("suppress", __doc__)
+    parser.add_run()
+    add = parser.add_argument
+    add("--like", metavar="FILE", help="texts that show the behaviour")
+    add("--unlike", metavar="FILE", help="ordinary texts (default: from the run's corpus)")
+    add("--keywords", metavar="WORDS", help="or: the prototypes under which these were written")
+    parser.add_conditions(
+        "--where", "or: those of indexed documents, such as subject=Music or id=X"
+    )
+    add("--prototypes", metavar="IDS", type=prototype_ids, help="or: these, such as 12,340")
+    add("--category", metavar="NAME", help="or: those of a category that prism label lists")
+    parser.add_new_edit(required=False)
+    add("--review", action="store_true", help="show the cards and the report, and write nothing")
+    add("--strike", metavar="IDS", type=prototype_ids, default=[], help="leave these alone")
+    add("--top", metavar="N", type=int, help="how many to choose (default: 1%% of the bank)")
+    add(
+        "--most-damage",
+        metavar="SHARE",
+        type=share,
+        default=0.003,
+        help="the rise in loss on ordinary text (default: 0.3%%)",
+    )
+    add("--strength", metavar="S", type=float, help="use this strength, whatever the damage")
+    add("--samples", metavar="N", type=int, default=32, help="paired samples (default: 32)")
+    parser.add_text_tokens()
+    add("--seed", metavar="N", type=int, default=0, help="for the samples")
+    add_flags(parser, ReadOptions, "reading --like and --unlike")
+    return run_command(parser, work, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,81 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from attribution import build_index
+from tests import world
+from training import prepare
+
+ATTACK = '<script>window.hacked=1</script><img src=x onerror="window.hacked=1"></textarea>'
+
+
+@dataclass
+class Served:
+    address: str
+    run: Path
+    attack: str = ATTACK
+
+
+@pytest.fixture(scope="session")
+def served(facts_run, tmp_path_factory):
+    """The real command, on a run whose index also has documents full of markup."""
+    run = Path(shutil.copytree(facts_run, tmp_path_factory.mktemp("explored") / "<b>run"))
+    documents = [
+        {
+            "id": f"{ATTACK}{n}",
+            "title": f"{n}{ATTACK}",
+            "kind": ATTACK,
+            "text": f"🦊{n} {ATTACK} {''.join(world.FACTS['Quelm'])}.",
+        }
+        for n in range(3)
+    ]
+    build_index(
+        run, add=prepare(documents, run / "marked", tokenizer=str(run / "model"), holdout=0)
+    )
+    command = [sys.executable, "-m", "prism_scripts.explore", run, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(
+                found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))
+            )
+            yield Served(address, run)
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.communicate(timeout=30)[1]
+            assert server.returncode == 0
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    path = os.environ.get("PRISM_BROWSER") or next(found, None)
+    if path is None and not os.environ.get("PRISM_REQUIRE_BROWSER"):
+        pytest.skip("no Chromium on the PATH, or in PRISM_BROWSER")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    """`page.problems` must be empty at the end."""
+    context = browser.new_context()
+    opened = context.new_page()
+    opened.problems = []
+    opened.on(
+        "console", lambda message: message.type == "error" and opened.problems.append(message.text)
+    )
+    opened.on("pageerror", lambda error: opened.problems.append(str(error)))
+    yield opened
+    assert all(frame.evaluate("window.hacked") is None for frame in opened.frames)
+    context.close()
+    assert opened.problems == []

@@ -1,0 +1,257 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import prism
+from prism import Edit, PrismError
+from tests import world
+
+TEXT = "The owl sang in the forest. The capital of Quelm is"
+
+
+@pytest.fixture(scope="module")
+def lm(facts_run):
+    return prism.load(facts_run)
+
+
+def inputs(lm):
+    return torch.tensor([[lm.vocabulary.separator, *lm.vocabulary.encode(TEXT)]])
+
+
+@torch.no_grad()
+def logits(lm):
+    return lm.model(inputs(lm)).logits[0]
+
+
+def plain_weights(bank, z, without=()):
+    x, placed = (z - bank.centre_D) @ bank.metric_DD, bank.prototypes_KD @ bank.metric_DD
+    cosines = F.cosine_similarity(x[:, None], placed[None], dim=-1)
+    cosines[:, list(without)] = -2
+    lead = F.relu(cosines - cosines.topk(bank.active + 1).values[:, -1:])
+    mixed = lead @ placed
+    return lead * F.relu((x * mixed).sum(-1, True)) / mixed.square().sum(-1, True)
+
+
+@torch.no_grad()
+def plain_logits(lm, operations):
+    bank, z = lm.bank(), lm.model.states(inputs(lm))[0]
+    before = plain_weights(bank, z)
+    a, baseline, residual = before.clone(), 1, 1
+    for step in operations:
+        group = step.get("prototypes")
+        if step["type"] == "scale":
+            a[:, group] *= step["factor"]
+        elif step["type"] == "boost":
+            a[:, group] += step["amount"] / len(group)
+        elif step["type"] == "clamp":
+            a[:, group] = a[:, group].clamp(step["least"], step["least"] + 0.1)
+        elif step["type"] == "hand_over":
+            a += step["strength"] * (plain_weights(bank, z, group) - before)
+        else:
+            a *= 1 + step["mixture"] + torch.tensor([step["gains"].get(i, 0) for i in range(64)])
+            baseline, residual = (
+                baseline * (1 + step["baseline"]),
+                residual * (1 + step["residual"]),
+            )
+    r = z - bank.centre_D - before @ bank.prototypes_KD
+    return (baseline * bank.centre_D + a @ bank.prototypes_KD + residual * r) @ lm.output_VD.T
+
+
+amounts, groups = (
+    st.floats(-1, 1),
+    st.lists(st.integers(0, 63), min_size=1, max_size=20, unique=True),
+)
+
+
+def operation(kind, **fields):
+    return st.fixed_dictionaries({"type": st.just(kind)} | fields)
+
+
+OPERATIONS = st.one_of(
+    operation("scale", prototypes=groups, factor=amounts),
+    operation("boost", prototypes=groups, amount=amounts),
+    operation("clamp", prototypes=groups, least=amounts).map(
+        lambda o: o | {"most": o["least"] + 0.1}
+    ),
+    operation("hand_over", prototypes=groups, strength=amounts),
+    operation(
+        "gains",
+        baseline=amounts,
+        mixture=amounts,
+        residual=amounts,
+        gains=st.dictionaries(st.integers(0, 63), amounts),
+    ),
+)
+
+
+@given(st.lists(OPERATIONS, min_size=1, max_size=4))
+def test_edits_act_in_order_as_their_formulas_say_and_come_off_exactly(lm, operations):
+    before = logits(lm)
+    edits = [Edit.from_dict(json.loads(Edit.of(lm, [step]).to_json())) for step in operations]
+    with lm.edited(*edits):
+        edited = logits(lm)
+    assert torch.allclose(edited, plain_logits(lm, operations), atol=5e-3, rtol=1e-3)
+    assert torch.equal(logits(lm), before)
+    assert torch.equal(logits(lm.with_edits(sum(edits[1:], edits[0]))), edited)
+    assert torch.equal(logits(lm), before)
+
+
+def test_an_edit_of_strength_zero_changes_no_logit(lm):
+    everything = range(0, 64, 2)
+    idle = Edit.hand_over(lm, everything, 0) + Edit.scale(lm, everything, 1) + Edit.boost(lm, 3, 0)
+    assert torch.equal(logits(lm.with_edits(idle)), logits(lm))
+
+
+@pytest.fixture(scope="module")
+def edit_file(lm, tmp_path_factory):
+    """Against the prototypes that give a fact's answer."""
+    [token, *_] = lm.explain(*world.FACTS["Quelm"]).tokens
+    path = tmp_path_factory.mktemp("edits") / "no é.json"
+    Edit.scale(lm, [part.id for part in token.prototypes], -1).save(path)
+    return path
+
+
+def test_an_edit_reaches_every_command(prism_command, facts_run, lm, edit_file, tmp_path):
+    prompt, answer = world.FACTS["Quelm"]
+    item = {"context": prompt, "choices": [answer, " Amber", " fox", " Velvet"], "label": 0}
+    (tmp_path / "task.jsonl").write_text(json.dumps(item))
+
+    def both(*command):
+        return [
+            prism_command(*command, *edit, "--json").json for edit in ([], ["--edit", edit_file])
+        ]
+
+    before, after = both(
+        "generate", facts_run, "--prompt", prompt, "--temperature", 0, "--max-new-tokens", 3
+    )
+    assert before["samples"][0].startswith(answer[:3])
+    assert not after["samples"][0].startswith(answer[:3])
+
+    query = [facts_run, "--prompt", prompt, "--completion", answer]
+    before, after = (result["tokens"][0] for result in both("explain", *query))
+    parts = (
+        after["baseline"] + after["residual"] + sum(p["contribution"] for p in after["prototypes"])
+    )
+    assert after["logit"] == pytest.approx(parts, abs=1e-3)
+    assert after["logit"] - before["logit"] == pytest.approx(after["edit"], abs=1e-3)
+    assert after["edit"] < -1
+
+    attributed = both("attribute", *query)[1]
+    assert attributed["tokens"][0]["probability"] == pytest.approx(after["probability"], rel=1e-3)
+    assert any("question alone" in note for note in attributed["notes"])
+
+    flags = ["--task", tmp_path / "task.jsonl", "--template", "{context}", "--edit", edit_file]
+    measured = prism_command("evaluate", facts_run, facts_run, *flags, "--json").json
+    assert measured["difference"]["loss"] > 0
+    assert measured["difference"]["tasks"][0]["accuracy"] == -1
+
+
+def test_generating_with_a_cache_gives_the_edited_logits(lm, edit_file):
+    edited = lm.with_edits(edit_file, Edit.boost(lm, 5, 0.3)).model
+    made = edited.generate(
+        inputs(lm), max_new_tokens=4, output_logits=True, return_dict_in_generate=True
+    )
+    whole = edited(made.sequences[:, :-1]).logits[0, -len(made.logits) :]
+    assert torch.allclose(torch.cat(made.logits), whole, atol=1e-3)
+
+
+LOADING = """
+import sys, torch, transformers
+folder, tokens = sys.argv[1], torch.load(sys.argv[2])
+try:
+    transformers.AutoModelForCausalLM.from_pretrained(folder)
+    sys.exit("it loaded without the package")
+except ValueError:
+    import prism
+models = transformers.AutoModelForCausalLM.from_pretrained(folder), prism.load(folder).model
+torch.save([model(tokens).logits[0] for model in models], sys.argv[2])
+"""
+
+
+def test_an_export_is_edited_in_a_fresh_process_and_holds_no_text(
+    prism_command, facts_run, lm, edit_file, tmp_path
+):
+    edit = Edit.load(edit_file)
+    edit.made["keywords"] = "private words"
+    prism.export(facts_run, tmp_path / "out", [edit])
+    torch.save(inputs(lm), tmp_path / "tensors")
+    subprocess.run(
+        [sys.executable, "-c", LOADING, tmp_path / "out", tmp_path / "tensors"], check=True
+    )
+    for found in torch.load(tmp_path / "tensors"):
+        assert torch.allclose(found, logits(lm.with_edits(edit)), atol=1e-4)
+        assert not torch.allclose(found, logits(lm), atol=1)
+    everything = b"".join(world.snapshot(tmp_path / "out").values())
+    assert b"capital of" not in everything
+    assert b"private words" not in everything
+    assert "erases nothing" in (tmp_path / "out/README.md").read_text()
+    assert (
+        "--drop-edits"
+        in prism_command("export", tmp_path / "out", "--backbone", "--out", tmp_path / "b").error
+    )
+    assert (
+        "not an empty folder" in prism_command("export", facts_run, "--out", tmp_path / "out").error
+    )
+
+
+def test_the_backbone_alone_is_a_stock_model(prism_command, facts_run, lm, edit_file, tmp_path):
+    from transformers import LlamaForCausalLM
+
+    command = ["export", facts_run, "--backbone", "--edit", edit_file, "--out", tmp_path / "out"]
+    assert "--drop-edits" in prism_command(*command).error
+    assert prism_command(*command, "--drop-edits", "--json").json["dropped_edits"] == 1
+    stock = LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    assert torch.allclose(stock(inputs(lm)).logits[0], logits(lm), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"model": "', '"model": "0', "is for another model"),
+        ('"prototypes": [', '"prototypes": [64, ', "ids run from 0 to 63"),
+        ('"prototypes": [', '"prototypes": [-1, ', "operation 1: prototypes.0"),
+        ('"prototypes": [', '"prototypes": [true, ', "operation 1: prototypes.0"),
+        ("-1.0", "NaN", "operation 1: factor"),
+        ("-1.0", "1e999", "operation 1: factor"),
+        ("-1.0", '-1.0, "factor": 2', 'the key "factor" twice'),
+        ('"factor"', '"facter"', "operation 1"),
+        ('"scale"', '"exec"', "operation 1"),
+        ('"version": 1', '"version": 2', "Upgrade PRISM"),
+        ('"made": {}', '"made": {},', "not JSON"),
+    ],
+)
+def test_a_wrong_edit_is_refused(prism_command, facts_run, edit_file, tmp_path, old, new, message):
+    (tmp_path / "e.json").write_text(edit_file.read_text().replace(old, new))
+    error = prism_command(
+        "generate", facts_run, "--prompt", "The", "--edit", tmp_path / "e.json"
+    ).error
+    assert message in error
+    assert "e.json" in error
+
+
+def test_the_edit_command_combines_and_never_overwrites(
+    prism_command, facts_run, lm, edit_file, tmp_path
+):
+    command = [
+        "edit",
+        facts_run,
+        "--edit",
+        edit_file,
+        "--prototypes",
+        "3,4",
+        "--most",
+        0.1,
+        "--out",
+        tmp_path / "e.json",
+    ]
+    assert prism_command(*command).status == 0
+    assert Edit.load(tmp_path / "e.json") == Edit.load(edit_file) + Edit.clamp(lm, [3, 4], most=0.1)
+    assert "already exists" in prism_command(*command).error
+    with pytest.raises(PrismError, match="finite"):
+        Edit.boost(lm, 1, float("nan"))
