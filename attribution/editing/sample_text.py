@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -152,7 +153,7 @@ def ordinary_rows(
     start = start if end - start >= 4 * tokens else 0
     wanted = -(-tokens // length)
     starts = np.linspace(start, end - length, min(4 * wanted, (end - start) // length)).astype(int)
-    rows = corpus_rows(corpus, starts, length, passes and (lambda places: passes(corpus, places)))
+    rows = corpus_rows(corpus, starts, length, partial(passes, corpus) if passes else None)
     if len(rows) < 2:
         raise PrismError(f"{corpus.path} has too little ordinary text. Give some with --unlike.")
     return spread(rows, max(2, wanted))

@@ -120,7 +120,7 @@ def suppress(
     }
     edit.made.update({"by": "suppress"} | {k: v for k, v in described.items() if v})
     editor = Editor(bank, edit.operations)
-    report = {
+    report: dict[str, Any] = {
         "strength": strength,
         "prototypes": _cards(lm, reader, chosen, ordinary_RK.sum(0) / len(choosing.rows_T), shown),
         "text": reporting.change(lm.output_VD, editor),

@@ -103,7 +103,7 @@ function traceView() {
   if (bundle) {
     begin(bundle);
     bundle.tokens.forEach(addToken);
-    if (Object.keys(bundle.traces).length > 1) explainPicking();
+    if (bundle.run.name) explainPicking();
     else line.inert = true;
     select(0, text.tokens.length - 1);
     return { element: h("", h("section.panel", line, hint), panels) };

@@ -1,0 +1,77 @@
+"""The explorer's answer times over HTTP, and whether concurrent clients agree with a lone one."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import numpy as np
+
+_PROMPTS = ("The Nile flows", "Mozart composed his", "In 1914 the", "The cell divides when")
+_CLIENTS = 20
+_CARDS = 100
+
+
+def measure(client: httpx.Client) -> dict[str, Any]:
+    """Every request is a different one, so nothing that is timed has been asked before."""
+    size = client.get("/api/run").json()["prototypes"]
+    busiest = [one["id"] for one in client.get("/api/prototypes").json()[:10]]
+    cards = dict.fromkeys([*busiest, *np.linspace(0, size - 1, _CARDS).astype(int).tolist()])
+    requests: list[tuple[str, Any]] = [(f"/api/prototypes/{one}", None) for one in cards]
+    for prompt in _PROMPTS:
+        lines = client.post("/api/generate", json={"prompt": prompt}).text.splitlines()
+        head, *tokens = map(json.loads, lines)
+        text = {"context": head["context"], "tokens": [token["id"] for token in tokens]}
+        requests += [("/api/trace", text | {"span": [n, n + 1]}) for n in range(len(tokens))]
+
+    def ask(request: tuple[str, Any]) -> bytes:
+        path, body = request
+        return client.request("POST" if body else "GET", path, json=body).raise_for_status().content
+
+    alone: list[bytes] = []
+    times: dict[str, list[float]] = {"card": [], "token": []}
+    for request in requests:
+        started = time.perf_counter()
+        alone.append(ask(request))
+        times["token" if request[1] else "card"].append(1000 * (time.perf_counter() - started))
+    with ThreadPoolExecutor(_CLIENTS) as pool:
+        same = sum(
+            ours == theirs for ours, theirs in zip(pool.map(ask, requests), alone, strict=True)
+        )
+    milliseconds = {
+        name: dict(
+            zip(("median", "95%", "most"), np.quantile(some, [0.5, 0.95, 1]).round(), strict=True)
+        )
+        for name, some in times.items()
+    }
+    return milliseconds | {"requests": len(requests), "same_with_20_clients": same}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a run with an index")
+    command = [
+        sys.executable,
+        "-m",
+        "prism_scripts.explore",
+        parser.parse_args().run,
+        "--port",
+        "0",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr is not None
+            address = next(m[0] for line in server.stderr if (m := re.search(r"http://\S+", line)))
+            with httpx.Client(base_url=address, timeout=600, trust_env=False) as client:
+                print(json.dumps(measure(client), indent=1))
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()
