@@ -135,7 +135,8 @@ class Reporter:
 
     def _notes(self, answer: Answer, tokens: list[TokenScore], has_support: bool) -> list[str]:
         index, notes = self.reader.index, []
-        if absent := list(dict.fromkeys(t.token for t in tokens if not t.occurrences)):
+        lacking = (t for t in tokens if not any(s.counts_V[t.token_id] for s in index.basis))
+        if absent := list(dict.fromkeys(token.token for token in lacking)):
             named = ", ".join(map(quoted, absent[:_TOKENS_NAMED]))
             more = " and others" * (len(absent) > _TOKENS_NAMED)
             text = "training text" if index.has_sources else "text"

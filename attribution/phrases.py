@@ -1,4 +1,4 @@
-"""The words around a result, shared by the terminal and the notebook."""
+"""The words around a result, apart from how they are laid out."""
 
 from collections.abc import Sequence
 

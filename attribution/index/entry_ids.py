@@ -17,9 +17,3 @@ def pack(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 def unpack(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ids >> limits.POSITION_BITS, ids & (limits.POSITIONS - 1)
-
-
-def token_range(token: int) -> tuple[int, int]:
-    """[first, last) as Python integers, which is what FAISS accepts."""
-    first = int(token) << limits.POSITION_BITS
-    return first, min(first + limits.POSITIONS, 2**63 - 1)

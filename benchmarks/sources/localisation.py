@@ -58,15 +58,12 @@ def gauss_newton(bank: Bank, states_TD: Tensor, output_VD: Tensor) -> dict[str, 
     used = matrix.diagonal() > 0
     matrix = matrix[used][:, used]
     values = torch.linalg.eigvalsh(matrix).clamp(min=0)
-    scales = matrix.diagonal().rsqrt()
-    scaled = torch.linalg.eigvalsh(matrix * scales * scales[:, None])
     shift = _DAMPING * values.mean()
     return {
         "used": float(used.float().mean()),
         "nonzero": float((matrix > 0).float().mean()),
         "on_diagonal": float(matrix.diagonal().square().sum() / matrix.square().sum()),
         "damped_condition": float((values[-1] + shift) / (values[0] + shift)),
-        "scaled_condition": float(scaled[-1] / scaled[0]),
     }
 
 
