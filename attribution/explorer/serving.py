@@ -40,12 +40,15 @@ def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edi
 
 def listening(port: int) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
         raise PrismError(
             f"cannot use port {port} ({cause}). Choose another --port, or 0 for any."
         ) from None
+    # Or each answer's body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 class Page:

@@ -8,16 +8,19 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from filelock import FileLock
 
 from attribution.labels.words import Words
 from attribution.methods.asking import Reader
 from prism.errors import PrismError
+from prism.explanation import signature_tokens
 from prism.run import Run
 from prism.storage import damaged, read_manifest, write_manifest
-from prism.terminal import log, quoted
+from prism.terminal import log, quoted, shown
 
 LONGEST_LABEL = 80
+_LABEL_WORDS = 3
 BY_WORDS, BY_USER = "words", "user"
 
 
@@ -99,16 +102,21 @@ class Labels:
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
         words = Words.of(self._reader)
-        return [
-            Label(
-                label=", ".join(words.best(words.following_KW[[i]], 3))[:LONGEST_LABEL]
-                or "(no indexed text)",
-                category=category[:LONGEST_LABEL],
-                by=BY_WORDS,
-                topics=words.best(words.around_KW[[i]], 6),
+        lm, bank, labels = self._reader.lm, self._reader.bank, []
+        ids = torch.arange(len(bank.prototypes_KD), device=lm.model.device)
+        signatures = signature_tokens(bank, lm.output_VD, ids, lm.vocabulary, _LABEL_WORDS)
+        for i, category in enumerate(words.categories(self.features(words))):
+            # Where few words came next more than once, the signature says more than they do.
+            raised = (shown(token).strip() for token in signatures[i])
+            parts = dict.fromkeys(
+                filter(None, [*words.best(words.following_KW[[i]], _LABEL_WORDS), *raised])
             )
-            for i, category in enumerate(words.categories(self.features(words)))
-        ]
+            label = ", ".join(list(parts)[:_LABEL_WORDS])[:LONGEST_LABEL] or "space"
+            topics = words.best(words.around_KW[[i]], 6)
+            labels.append(
+                Label(label=label, category=category[:LONGEST_LABEL], by=BY_WORDS, topics=topics)
+            )
+        return labels
 
     def _read(self) -> None:
         path = self._run.labels_path

@@ -46,7 +46,8 @@ class Words:
 
     def best(self, scores_W: Any, count: int) -> list[str]:
         row = sparse.coo_array(scores_W)
-        return [self.names[i] for i in row.coords[-1][np.argsort(-row.data, kind="stable")[:count]]]
+        best = np.argsort(-row.data, kind="stable")[: min(count, np.count_nonzero(row.data))]
+        return [self.names[i] for i in row.coords[-1][best]]
 
     def features(self, keys_KD: np.ndarray) -> np.ndarray:
         """What categories and the map are made from: likeness of words, and of states."""
@@ -96,5 +97,5 @@ def _distinctive(counts: list[Counter[str]], names: list[str]) -> Any:
     shares = values / np.bincount(rows, values)[rows]
     usual = np.bincount(columns, values)[columns] / values.sum()
     # A word that was seen once is mostly chance.
-    scores = shares * (1 - 0.9 / values) * np.log(np.maximum(shares / usual, 1.01))
+    scores = shares * (1 - 1 / values) * np.log(np.maximum(shares / usual, 1.01))
     return sparse.csr_array((scores, (rows, columns)), shape=(len(counts), len(names)))

@@ -12,7 +12,7 @@ from prism.errors import PrismError
 Method = Callable[[Reader, Prediction, Scope], Findings]
 
 _SIGNED = (
-    "A positive score says that training on the text made the completion likelier, and a negative "
+    "A positive score says that training on the text makes the completion likelier, and a negative "
     "one less likely. Sizes have no unit: compare them within one result. They are estimates from "
     "the last layer, not proof of copying."
 )

@@ -53,12 +53,12 @@ function resultView(result) {
     passage(match, documentLink(match.title ?? match.document, match), h("span.badge.alarm", `${match.tokens} tokens`, !match.trained && ", evidence")));
   const indexed = result.indexed_share === null ? "" : ` The index holds ${percent(result.indexed_share)} of the training tokens.`;
   return [
+    result.sources.length + result.evidence.length === 0 && empty("The index holds no text that supports this."),
     verbatim.length > 0 && [h("h3", "Verbatim matches"), h("ol.passages", verbatim)],
     result.sources.length > 0 && [h("h3", "Training text that made it likelier"), sourceList(result.sources, result.by)],
     opposing("Training text that made it less likely", result.opposing),
     result.evidence.length > 0 && [h("h3", "Evidence for it", h("span.muted", " · not known to be trained on")), sourceList(result.evidence, result.by)],
     opposing("Evidence against it", result.opposing_evidence),
-    result.sources.length + result.evidence.length === 0 && empty("The index holds no text that supports this."),
     h(".notes", [`${result.meaning}${indexed}`, ...result.notes].map((note) => h("p", plain(note)))),
   ];
 }
