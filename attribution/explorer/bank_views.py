@@ -17,6 +17,7 @@ from attribution.cards import (
     neighbourhood_sizes,
     typical_contexts,
 )
+from attribution.labels.categories import Signatures
 from attribution.labels.store import Labels
 from attribution.methods.asking import Reader
 from prism.edit import Edit
@@ -182,7 +183,7 @@ class BankViews:
                 try:
                     self._places_K2 = np.load(path).reshape(len(self._sizes_K), 2)
                 except (OSError, ValueError, EOFError):
-                    self._places_K2 = _laid_out(self.labels.features())
+                    self._places_K2 = _laid_out(Signatures.of(self._reader).features())
                     try:
                         with replacing(path) as partial, partial.open("wb") as file:
                             np.save(file, self._places_K2)

@@ -7,17 +7,15 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
 from filelock import FileLock
 
-from attribution.labels.words import Words
+from attribution.labels.categories import Signatures
+from attribution.labels.words import Words, distinctive
 from attribution.methods.asking import Reader
 from prism.errors import PrismError
-from prism.explanation import signature_tokens
 from prism.run import Run
 from prism.storage import damaged, read_manifest, write_manifest
-from prism.terminal import log, quoted, shown
+from prism.terminal import log, quoted
 
 LONGEST_LABEL = 80
 _LABEL_WORDS = 3
@@ -65,9 +63,6 @@ class Labels:
                     )
             return self._labels
 
-    def features(self, words: Words | None = None) -> np.ndarray:
-        return (words or Words.of(self._reader)).features(self._reader.bank.keys_KD.cpu().numpy())
-
     def check_ids(self, prototypes: list[int]) -> None:
         size = len(self.all())
         if stray := [prototype for prototype in prototypes if not 0 <= prototype < size]:
@@ -102,20 +97,17 @@ class Labels:
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
         words = Words.of(self._reader)
-        lm, bank, labels = self._reader.lm, self._reader.bank, []
-        ids = torch.arange(len(bank.prototypes_KD), device=lm.model.device)
-        signatures = signature_tokens(bank, lm.output_VD, ids, lm.vocabulary, _LABEL_WORDS)
-        for i, category in enumerate(words.categories(self.features(words))):
-            # Where few words came next more than once, the signature says more than they do.
-            raised = (shown(token).strip() for token in signatures[i])
-            parts = dict.fromkeys(
-                filter(None, [*words.best(words.following_KW[[i]], _LABEL_WORDS), *raised])
-            )
-            label = ", ".join(list(parts)[:_LABEL_WORDS])[:LONGEST_LABEL] or "space"
-            topics = words.best(words.around_KW[[i]], 6)
-            labels.append(
-                Label(label=label, category=category[:LONGEST_LABEL], by=BY_WORDS, topics=topics)
-            )
+        following_KW, around_KW = map(distinctive, (words.following_KW, words.around_KW))
+        signatures, labels = Signatures.of(self._reader), []
+        for i, category in enumerate(signatures.categories()):
+            # Where few words stand out, the signature says more than they do.
+            parts = [
+                *words.best(following_KW[[i]], _LABEL_WORDS),
+                *signatures.top([i], _LABEL_WORDS),
+            ]
+            label = " · ".join(list(dict.fromkeys(parts))[:_LABEL_WORDS])[:LONGEST_LABEL]
+            topics, category = words.best(around_KW[[i]], 6), category[:LONGEST_LABEL]
+            labels.append(Label(label=label, category=category, by=BY_WORDS, topics=topics))
         return labels
 
     def _read(self) -> None:

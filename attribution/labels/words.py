@@ -1,4 +1,4 @@
-"""The words of each neighbourhood, and what follows from them without any model."""
+"""The words of each neighbourhood, and which of them stand out."""
 
 import re
 from collections import Counter
@@ -14,13 +14,12 @@ _SAMPLED = 40
 _BEFORE, _AFTER = 12, 3
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _WORD_END, _WORD_START = re.compile(r"\w*$"), re.compile(r"\w+")
-_FEATURES = 32
-_MOST_CATEGORIES = 24
+_LEAST_RATIO = 12
 
 
 @dataclass(frozen=True)
 class Words:
-    """Sparse prototypes x words scores: of the word that came next, and of the words around it."""
+    """Sparse prototypes x words counts: of the word that came next, and of the words around it."""
 
     names: list[str]
     following_KW: Any
@@ -42,42 +41,12 @@ class Words:
                 # The first word may be cut.
                 around[owner].update(set(_WORD.findall(before.partition(" ")[2].lower())))
         names = sorted({word for counts in (*following, *around) for word in counts} - {""})
-        return cls(names, _distinctive(following, names), _distinctive(around, names))
+        return cls(names, _matrix(following, names), _matrix(around, names))
 
     def best(self, scores_W: Any, count: int) -> list[str]:
         row = sparse.coo_array(scores_W)
         best = np.argsort(-row.data, kind="stable")[: min(count, np.count_nonzero(row.data))]
         return [self.names[i] for i in row.coords[-1][best]]
-
-    def features(self, keys_KD: np.ndarray) -> np.ndarray:
-        """What categories and the map are made from: likeness of words, and of states."""
-        from sklearn.decomposition import TruncatedSVD
-        from sklearn.preprocessing import normalize
-
-        words = sparse.hstack([normalize(self.following_KW), normalize(self.around_KW)])
-        parts = [
-            normalize(
-                TruncatedSVD(min(_FEATURES, min(part.shape) - 1), random_state=0).fit_transform(
-                    part
-                )
-            )
-            for part in (words, keys_KD)
-        ]
-        return np.hstack(parts).astype(np.float32)
-
-    def categories(self, features_KF: np.ndarray) -> list[str]:
-        from sklearn.cluster import KMeans
-
-        count = max(2, min(_MOST_CATEGORIES, len(features_KF) // 8))
-        groups_K = KMeans(count, n_init=2, random_state=0).fit_predict(features_KF)
-        scores_KW = self.following_KW + 0.3 * self.around_KW
-        names: list[str] = []
-        for group in range(count):
-            # The root favours a word that many members have over one that few have a lot.
-            words = self.best(scores_KW[groups_K == group].sqrt().sum(0), 3)
-            name = ", ".join(words) or "unused"
-            names.append(f"{name} ({group})" if name in names else name)
-        return [names[group] for group in groups_K]
 
 
 def _word_at(text: str, at: int) -> str:
@@ -89,13 +58,20 @@ def _word_at(text: str, at: int) -> str:
     return (earlier[0] if earlier else "") + start[0]
 
 
-def _distinctive(counts: list[Counter[str]], names: list[str]) -> Any:
-    """Each word's part in the divergence of a neighbourhood's words from everyone's."""
+def _matrix(counts: list[Counter[str]], names: list[str]) -> Any:
     column = {word: number for number, word in enumerate(names)}
     cells = [(row, column[w], n) for row, some in enumerate(counts) for w, n in some.items() if w]
     rows, columns, values = np.array(cells, np.int32).reshape(-1, 3).T
+    return sparse.csr_array((values, (rows, columns)), shape=(len(counts), len(names)))
+
+
+def distinctive(counts: Any) -> Any:
+    """Each word's part in the divergence of a row's words from everyone's, if it stands out."""
+    cells = sparse.coo_array(counts)
+    (rows, columns), values = cells.coords, cells.data
     shares = values / np.bincount(rows, values)[rows]
-    usual = np.bincount(columns, values)[columns] / values.sum()
-    # A word that was seen once is mostly chance.
-    scores = shares * (1 - 1 / values) * np.log(np.maximum(shares / usual, 1.01))
-    return sparse.csr_array((scores, (rows, columns)), shape=(len(counts), len(names)))
+    ratios = shares * values.sum() / np.bincount(columns, values)[columns]
+    # Seen once or twice is mostly chance. A common word must fill the row to be its mark.
+    stands_out = ((ratios >= _LEAST_RATIO) & (values > 2)) | (shares >= 0.4)
+    scores = shares * (1 - 1 / values) * np.log(ratios) * stands_out
+    return sparse.csr_array((scores.clip(min=0), (rows, columns)), shape=cells.shape)

@@ -19,7 +19,7 @@ def test_default_labels_are_whole_words_and_a_category_can_be_suppressed(
 ):
     assert "64 by words" in prism_command("label", copy_of_run).out
     leading = attributor.prototypes("harbour", top=1)[0].id
-    assert any("harbour" in one["label"].split(", ") for one in stored(copy_of_run))
+    assert any("harbour" in one["label"].split(" · ") for one in stored(copy_of_run))
 
     prism_command(
         "label", copy_of_run, "--set-category", f"{leading},2=Ports", "--set-label", "2=a=b"

@@ -2,13 +2,13 @@
 
 function documentLink(name, found) {
   if (bundle) return h("b", h("bdi", plain(name)));
-  return button(h("bdi", plain(name)), () => openDocument(found), ".link");
+  return button(h("bdi", plain(name)), () => openDocument(name, found), ".link");
 }
 
-function openDocument({ place, start = 0, marks = [] }) {
+function openDocument(title, { place, start = 0, marks = [] }) {
   const dialog = document.querySelector("dialog");
   const body = h(".document", { tabIndex: 0 });
-  fill(dialog, button("Close", () => dialog.close(), ".close"), body).showModal();
+  fill(dialog, h("b.name", plain(title)), button("Close", () => dialog.close(), ".close"), body).showModal();
   dialog.onclick = (event) => event.target === dialog && dialog.close();
   loadInto(body, "Opening the document…", () => ask(`documents/${place.join("/")}?around=${start}`), (found) => {
     const shifted = marks.map((mark) => mark.map((at) => at + start - found.start));
@@ -17,7 +17,6 @@ function openDocument({ place, start = 0, marks = [] }) {
       .map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
     const isPart = Array.from(found.text).length < found.length;
     return [
-      h("h2", plain(found.title ?? found.id)),
       h("p.muted", plain(facts.join(" · ")), isPart && ` · part of ${count(found.length)} characters`),
       h("p.prose", marked(found.text, shifted, plain)),
     ];
