@@ -173,7 +173,7 @@ def labels_view(summary: dict[str, Any]) -> RenderableType:
     authors = "; ".join(f"{count:,} by {by}" for by, count in summary["by"].items())
     unusable = summary["unusable_answers"]
     notes = [f"{unusable:,} answer(s) held no label. The same command asks again."] * bool(unusable)
-    return Group(rows, Text(printable(f"\nLabels: {authors}.")), *note_lines(notes))
+    return Group(rows, Text(), Text(printable(f"Labels: {authors}.")), *note_lines(notes))
 
 
 def index_view(summary: dict[str, Any]) -> RenderableType:

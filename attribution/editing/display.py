@@ -76,15 +76,16 @@ def calibration_view(report: dict[str, Any], out: object) -> RenderableType:
     gain = f"Gain over the better scoring before: {points} points."
     return Group(
         trace_view(report),
+        Text(),
         Text(
             printable(
-                f"\nFitted on {report['items']:,} items, "
+                f"Fitted on {report['items']:,} items, "
                 f"and tested on {report['test_items']:,} others of {report['tested_on']}"
             ),
             "bold",
         ),
         indented(rows),
-        Text(f"{gain} This is within noise.", "yellow") if report["is_noise"] else Text(gain),
+        Text(f"{gain}\nThis is within noise.", "yellow") if report["is_noise"] else Text(gain),
         _loss("ordinary text", report["text"]),
         Text(
             printable(

@@ -115,7 +115,7 @@ def parse_answer(answer: str, categories: list[str]) -> dict[str, str]:
     fields = {name.lower(): text.strip(' *"`.\r') for name, text in _FIELD.findall(answer)}
     text = fields.get("label") or answer.strip().partition("\n")[0].strip(' *"`.\r')
     if not 0 < len(text) <= LONGEST_LABEL or text.lower().startswith(
-        ("category", "label", "two to five")
+        ("category", "label", "two to five", "the marked")
     ):
         return {}
     known = {category.casefold(): category for category in categories}

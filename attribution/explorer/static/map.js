@@ -17,16 +17,19 @@ function mapCanvas(bank) {
 
   function draw() {
     isDue = false;
-    [canvas.width, canvas.height] = [canvas.clientWidth * devicePixelRatio, canvas.clientHeight * devicePixelRatio];
+    const width = Math.round(canvas.clientWidth * devicePixelRatio), height = Math.round(canvas.clientHeight * devicePixelRatio);
+    if (canvas.width !== width || canvas.height !== height) [canvas.width, canvas.height] = [width, height];
     const pen = canvas.getContext("2d"), place = placer(), look = getComputedStyle(canvas);
-    const size = Math.min(9, Math.max(2.2, (0.3 * canvas.clientWidth) / Math.sqrt(bank.places.length)) * Math.sqrt(view.zoom));
-    pen.scale(devicePixelRatio, devicePixelRatio);
+    const size = Math.round(Math.min(9, Math.max(2, (0.3 * canvas.clientWidth) / Math.sqrt(bank.places.length)) * Math.sqrt(view.zoom)));
+    pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    pen.clearRect(0, 0, canvas.clientWidth, canvas.clientHeight);
     members.forEach((ids, number) => {
       pen.fillStyle = categoryColour(number);
       pen.globalAlpha = view.category === null ? 0.7 : view.category === number ? 1 : 0.1;
       for (const id of ids) {
         const [x, y] = place(id);
-        pen.fillRect(x - size / 2, y - size / 2, size, size);
+        // On whole pixels, there are no edges to smooth.
+        pen.fillRect((x - size / 2) | 0, (y - size / 2) | 0, size, size);
       }
     });
     Object.assign(pen, { globalAlpha: 1, strokeStyle: look.color, lineWidth: 1.5 });

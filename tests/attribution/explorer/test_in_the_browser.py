@@ -108,6 +108,7 @@ def test_a_saved_page_and_a_notebooks_frame_need_nothing_else(
     expect(page.get_by_text("Typical contexts")).to_be_visible()
     assert requests == [(tmp_path / "page.html").as_uri()]
 
+    page.goto("about:blank")
     page.set_content(
         Attributor.open(served.run).attribute(PROMPT, ANSWER, by="document")._repr_html_()
     )
