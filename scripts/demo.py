@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from prism.cli import Parser, Report, run_command
@@ -36,7 +37,8 @@ def work(arguments: Namespace) -> Report:
     trace_page(run, traces[0].prompt, traces[0].completion).save(page, overwrite=True)
     views: list[RenderableType] = [training_view(result, run)]
     for trace in traces:
-        views += [Rule(style="dim"), attribution_view(trace, with_notes=trace is traces[-1])]
+        supporting = replace(trace, opposing=[])
+        views += [Rule(style="dim"), attribution_view(supporting, with_notes=trace is traces[-1])]
     prism, place = _command(), shlex.quote(str(run))
     next_steps = [
         "Try next:",
