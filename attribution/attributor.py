@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,10 +26,12 @@ from attribution.results import Attribution
 from attribution.threads import in_batches
 from attribution.totals import Grouping
 from prism import limits
-from prism.edit import Edit
 from prism.errors import PrismError
 from prism.language_model import LanguageModel, load
 from prism.run import Run
+
+if TYPE_CHECKING:
+    from prism.edit import GivenEdit
 
 Conditions = Mapping[str, Any] | None
 
@@ -51,7 +53,7 @@ class Attributor:
         index_manifest(Run(run))
         return cls(Run(run), load(run, device=device))
 
-    def with_edits(self, *edits: Edit | str | os.PathLike[str]) -> "Attributor":
+    def with_edits(self, *edits: "GivenEdit") -> "Attributor":
         """The same index, asked by an edited model. This one is not changed."""
         twin = copy.copy(self)
         twin.lm = self.lm.with_edits(*edits)

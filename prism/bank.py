@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.sparse import chosen_dots, chunks, largest, weighted_sum
+from prism.selection import column_best, largest, row_argmax
+from prism.sparse import chosen_projections, chunks, weighted_sum
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,17 @@ class Bank:
         return self._in_metric(self.prototypes_KD)
 
     @cached_property
+    def lengths_K(self) -> Tensor:
+        return self.placed_KD.detach().norm(dim=-1).clamp(min=1e-12)
+
+    @cached_property
     def keys_KD(self) -> Tensor:
-        return F.normalize(self.placed_KD, dim=-1)
+        """Unit rows, with no gradient."""
+        return self.placed_KD.detach() / self.lengths_K[:, None]
+
+    def forget_keys(self) -> None:
+        """They are as large as the bank, and training needs them only to choose."""
+        vars(self).pop("keys_KD", None)
 
     def place(self, states_TD: Tensor) -> Tensor:
         return self._in_metric(states_TD - self.centre_D)
@@ -90,25 +100,33 @@ class Bank:
 
         Prototypes' best tokens are sought among those `counted_T` marks, and only if it is given.
         """
-        keys_DK = self.keys_KD.detach().to(dtype).T
+        keys_DK = self.keys_KD.to(dtype).T
         directions_TD = directions_TD.detach().to(dtype)
         size, device = keys_DK.shape[1], keys_DK.device
         ids_Tn = torch.empty(len(directions_TD), self.active + 1, dtype=torch.long, device=device)
         best_K = torch.full((size,), -torch.inf, device=device)
         token_K = torch.zeros(size, dtype=torch.long, device=device)
+        # On a GPU, asking would mean waiting for it.
+        is_padded = counted_T is not None and not (counted_T.is_cpu and counted_T.all())
         for part in chunks(len(directions_TD), size, device, least=256):
             cosines = directions_TD[part] @ keys_DK
             ids_Tn[part] = largest(cosines, self.active + 1)
             if counted_T is not None:
-                best, token = cosines.masked_fill_(~counted_T[part, None], -torch.inf).max(0)
+                if is_padded:
+                    cosines.masked_fill_(~counted_T[part, None], -torch.inf)
+                best, token = column_best(cosines)
                 token_K = torch.where(best > best_K, token + part.start, token_K)
                 best_K = torch.maximum(best_K, best)
         return Choice(ids_Tn, best_K, token_K)
 
+    def projections(self, placed_TD: Tensor, ids_Tn: Tensor) -> Tensor:
+        """Of each vector on its chosen prototypes' directions, with gradient."""
+        return chosen_projections(placed_TD, self.placed_KD, self.lengths_K, ids_Tn)
+
     def weigh(self, placed_TD: Tensor, ids_Tn: Tensor) -> Mixture:
         """Recompute the chosen cosines in full precision and with gradient, and weigh them."""
         lengths_T = placed_TD.norm(dim=-1, keepdim=True).clamp(min=1e-12)
-        cosines_Tn = chosen_dots(placed_TD, self.keys_KD, ids_Tn) / lengths_T
+        cosines_Tn = self.projections(placed_TD, ids_Tn) / lengths_T
         cosines_Tn, order = cosines_Tn.sort(descending=True)
         ids_Tk = ids_Tn.gather(1, order)[:, :-1]
         if self.temperature is None:
@@ -139,11 +157,4 @@ class Bank:
     def nearest(self, states_TD: Tensor) -> Tensor:
         placed_TD = self.place(states_TD).detach()
         parts = chunks(len(states_TD), len(self.keys_KD), states_TD.device, least=512)
-        return torch.cat([_argmax(placed_TD[part] @ self.keys_KD.detach().T) for part in parts])
-
-
-def _argmax(values_TK: Tensor) -> Tensor:
-    """On a CPU, NumPy's is vectorised and torch's is not."""
-    return (
-        torch.from_numpy(values_TK.numpy().argmax(-1)) if values_TK.is_cpu else values_TK.argmax(-1)
-    )
+        return torch.cat([row_argmax(placed_TD[part] @ self.keys_KD.T) for part in parts])

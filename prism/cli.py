@@ -115,6 +115,13 @@ class Parser(argparse.ArgumentParser):
         text = "of ordinary text, to measure on (default: 12000)"
         self.add_argument("--text-tokens", metavar="N", type=int, default=12_000, help=text)
 
+    def add_most_damage(self, default: float) -> None:
+        def share(text: str) -> float:
+            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+        text = f"the most that the loss on ordinary text may rise (default: {100 * default:g}%%)"
+        self.add_argument("--most-damage", metavar="SHARE", type=share, default=default, help=text)
+
     def add_conditions(self, flag: str, text: str, form: str = "FIELD=VALUE") -> None:
         """Repeated FIELD=VALUE, gathered into a mapping from each field to its values."""
         self.add_argument(flag, metavar=form, action=_Conditions, help=text)

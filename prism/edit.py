@@ -63,7 +63,7 @@ class Edit:
     def hand_over(
         cls, lm: "LanguageModel", prototypes: Prototypes, strength: float = 1.0
     ) -> "Edit":
-        """Give their weight to the nearest other prototypes. This is what `suppress` does."""
+        """Give their weight to the nearest other prototypes."""
         return cls._on_group(lm, "hand_over", prototypes, strength=strength)
 
     @classmethod
@@ -189,6 +189,9 @@ def _operations(stored: list[Any], name: str) -> tuple[Operation, ...]:
     return tuple(operations)
 
 
-def as_edits(edits: Iterable["Edit | str | os.PathLike[str]"]) -> list[Edit]:
+GivenEdit = Edit | str | os.PathLike[str]
+
+
+def as_edits(edits: Iterable[GivenEdit]) -> list[Edit]:
     given = [edits] if isinstance(edits, Edit | str | os.PathLike) else edits
     return [edit if isinstance(edit, Edit) else Edit.load(edit) for edit in given]

@@ -7,19 +7,28 @@ So the logits are still `W z'`, and where no weight changes they are exactly the
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from prism.bank import Bank
-from prism.operations import Boost, Clamp, Gains, HandOver, Operation, Scale
-from prism.sparse import chunks, largest
+from prism.selection import largest
+from prism.sparse import chunks
+
+if TYPE_CHECKING:
+    from prism.operations import Operation
 
 
 @dataclass(frozen=True)
 class Edited:
-    """Every weight before and after, and what baseline and residual are multiplied by."""
+    """Every weight before and after, and what baseline and residual are multiplied by.
 
+    `nearness_TK` is the cosine times the state's length, in the bank's metric.
+    """
+
+    lengths_T: Tensor
+    nearness_TK: Tensor
     before_TK: Tensor
     after_TK: Tensor
     baseline: float
@@ -27,7 +36,7 @@ class Edited:
 
 
 class Editor:
-    def __init__(self, bank: Bank, operations: Iterable[Operation]) -> None:
+    def __init__(self, bank: Bank, operations: Iterable["Operation"]) -> None:
         self.bank = bank
         self._steps = [(operation, self._prepared(operation)) for operation in operations]
 
@@ -42,28 +51,34 @@ class Editor:
     def weights(self, states_TD: Tensor) -> Edited:
         placed_TD = self.bank.place(states_TD)
         nearness_TK = placed_TD.detach() @ self.bank.keys_KD.T
+        lengths_T = placed_TD.norm(dim=-1).clamp(min=1e-12)
         nearest_Tn = largest(nearness_TK, self.bank.active + 1)
         before_TK = self._mixture(placed_TD, nearest_Tn)
         after_TK, baseline, residual = before_TK.clone(), 1.0, 1.0
         for operation, values in self._steps:
-            match operation:
-                case Scale():
+            match operation.type:
+                case "scale":
                     after_TK[:, values] *= operation.factor
-                case Boost():
+                case "boost":
                     after_TK[:, values] += operation.amount / len(values)
-                case Clamp():
+                case "clamp":
                     after_TK[:, values] = after_TK[:, values].clamp(operation.least, operation.most)
-                case HandOver():
+                case "hand_over":
                     if len(rows := torch.isin(nearest_Tn, values).any(-1).nonzero()[:, 0]):
                         without_TK = nearness_TK[rows].index_fill_(1, values, -torch.inf)
                         kept_Tn = largest(without_TK, self.bank.active + 1)
                         change_TK = self._mixture(placed_TD[rows], kept_Tn) - before_TK[rows]
                         after_TK[rows] += operation.strength * change_TK
-                case Gains():
-                    after_TK *= values
+                case "repel":
+                    cosines_T = nearness_TK[:, values].mean(-1) / lengths_T
+                    shares_T = (cosines_T - operation.start) / (operation.full - operation.start)
+                    taken_T = shares_T.clamp(0, 1) * (operation.strength / len(values))
+                    after_TK[:, values] -= taken_T[:, None]
+                case "gains":
+                    after_TK = torch.addcmul(values[1], after_TK, values[0])
                     baseline *= 1 + operation.baseline
                     residual *= 1 + operation.residual
-        return Edited(before_TK, after_TK, baseline, residual)
+        return Edited(lengths_T, nearness_TK, before_TK, after_TK, baseline, residual)
 
     def moved(self, states_TD: Tensor, edited: Edited) -> Tensor:
         moved_TD = states_TD + self._mixed(edited.after_TK - edited.before_TK)
@@ -88,11 +103,13 @@ class Editor:
         weights_TK = placed_TD.new_zeros(len(placed_TD), len(self.bank.prototypes_KD))
         return weights_TK.scatter(1, mixture.ids, mixture.weights)
 
-    def _prepared(self, operation: Operation) -> Tensor:
-        """A group's ids, or every prototype's factor."""
+    def _prepared(self, operation: "Operation") -> Tensor:
+        """A group's ids, or every prototype's factor and boost."""
         prototypes_KD = self.bank.prototypes_KD
-        ids = torch.tensor(operation.touched(), dtype=torch.long, device=prototypes_KD.device)
-        if not isinstance(operation, Gains):
-            return ids
-        factors_K = prototypes_KD.new_full((len(prototypes_KD),), 1 + operation.mixture)
-        return factors_K.index_add_(0, ids, factors_K.new_tensor(list(operation.gains.values())))
+        if operation.type != "gains":
+            return torch.tensor(operation.prototypes, device=prototypes_KD.device)
+        values_2K = prototypes_KD.new_zeros(2, len(prototypes_KD))
+        for row_K, given in zip(values_2K, (operation.gains, operation.boosts), strict=True):
+            row_K[list(given)] = row_K.new_tensor(list(given.values()))
+        values_2K[0] += 1 + operation.mixture
+        return values_2K

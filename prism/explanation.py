@@ -1,14 +1,16 @@
 """A token's logit, split into the baseline, the active prototypes and the residual."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from prism.bank import Bank, Mixture
-from prism.editor import Editor
+from prism.editor import Edited, Editor
 from prism.query import Query
+from prism.selection import largest
 from prism.tokenizer import Tokenizer
 
 _SIGNATURE_TOKENS = 5
@@ -57,74 +59,102 @@ class Explanation:
         return asdict(self)
 
 
-def signatures(bank: Bank, output_VD: Tensor, ids: Tensor) -> Tensor:
-    """`W p` for these prototypes, less its mean over the vocabulary."""
-    logits = bank.prototypes_KD[ids] @ output_VD.T
-    return logits - logits.mean(-1, keepdim=True)
-
-
 def signature_tokens(
     bank: Bank, output_VD: Tensor, ids: Tensor, tokenizer: Tokenizer, count: int
 ) -> list[list[str]]:
     """The tokens that each prototype raises most."""
-    if count == 0:
-        return [[] for _ in ids]
-    parts = (signatures(bank, output_VD, some)[:, : tokenizer.size] for some in ids.split(256))
-    raised = torch.cat([part.topk(count).indices for part in parts])
-    return [[tokenizer.label(token) for token in tokens] for tokens in raised.tolist()]
-
-
-def centred_rows(output_VD: Tensor, targets_T: Tensor) -> Tensor:
-    return output_VD[targets_T] - output_VD.mean(0)
+    raised = []
+    for some in ids.split(256):
+        logits_KV = bank.prototypes_KD[some] @ output_VD[: tokenizer.size].T
+        best_Kn = largest(logits_KV, count)
+        raised += best_Kn.gather(1, logits_KV.gather(1, best_Kn).argsort(descending=True)).tolist()
+    return [[tokenizer.label(token) for token in tokens] for tokens in raised]
 
 
 def contributions(bank: Bank, mixture: Mixture, rows_TD: Tensor) -> Tensor:
     return mixture.weights * torch.einsum("tkd,td->tk", bank.prototypes_KD[mixture.ids], rows_TD)
 
 
-@torch.no_grad()
-def explain(
-    query: Query,
-    states_TD: Tensor,
-    editor: Editor,
-    output_VD: Tensor,
-    tokenizer: Tokenizer,
-    signature_length: int = _SIGNATURE_TOKENS,
-) -> Explanation:
-    bank, edited = editor.bank, editor.weights(states_TD)
-    moved_TD, carried_TD = editor.moved(states_TD, edited), editor.without_residual(edited)
-    targets_T = torch.tensor(query.targets, device=states_TD.device)
-    rows_TD, cosines_TK = centred_rows(output_VD, targets_T), bank.cosines(states_TD)
-    is_shown_TK = (edited.after_TK != 0) | (edited.before_TK != 0)
-    shown = is_shown_TK.any(0).nonzero()[:, 0]
-    raised = signature_tokens(bank, output_VD, shown, tokenizer, signature_length)
-    signature_of = dict(zip(shown.tolist(), raised, strict=True))
-    logits_TV, carried_TV = moved_TD @ output_VD.T, carried_TD @ output_VD.T
-    tokens = []
-    for at, target in enumerate(query.targets):
-        ids, row_D, logits_V = is_shown_TK[at].nonzero()[:, 0], rows_TD[at], logits_TV[at]
-        weights = edited.after_TK[at, ids]
-        columns = (ids, weights, cosines_TK[at, ids], weights * (bank.prototypes_KD[ids] @ row_D))
-        parts = [
-            PrototypePart(
-                id=id_, weight=weight, cosine=cosine, contribution=part, signature=signature_of[id_]
+class Explainer:
+    """A signature takes a pass over the whole output layer, so each is remembered."""
+
+    def __init__(self, bank: Bank, output_VD: Tensor, tokenizer: Tokenizer) -> None:
+        self.bank, self._output_VD, self._tokenizer = bank, output_VD, tokenizer
+        self._signatures: dict[int, list[str]] = {}
+
+    @cached_property
+    def mean_row_D(self) -> Tensor:
+        return self._output_VD.mean(0)
+
+    def signatures(self, prototypes: list[int]) -> list[list[str]]:
+        if new := sorted(set(prototypes) - self._signatures.keys()):
+            ids = torch.tensor(new, device=self._output_VD.device)
+            found = signature_tokens(
+                self.bank, self._output_VD, ids, self._tokenizer, _SIGNATURE_TOKENS
             )
-            for id_, weight, cosine, part in zip(*(c.tolist() for c in columns), strict=True)
-        ]
-        tokens.append(
+            self._signatures.update(zip(new, found, strict=True))
+        return [list(self._signatures[prototype]) for prototype in prototypes]
+
+    @torch.no_grad()
+    def explain(
+        self,
+        query: Query,
+        states_TD: Tensor,
+        editor: Editor,
+        logits_TV: Tensor | None = None,
+        with_signatures: bool = True,
+    ) -> Explanation:
+        """`logits_TV` are the edited model's, if they are at hand."""
+        edited, output_VD = editor.weights(states_TD), self._output_VD
+        moved_TD, carried_TD = editor.moved(states_TD, edited), editor.without_residual(edited)
+        targets_T = torch.tensor(query.targets, device=states_TD.device)
+        rows_TD = output_VD[targets_T] - self.mean_row_D
+        logits_TV = moved_TD @ output_VD.T if logits_TV is None else logits_TV
+
+        def at_targets(values_TV: Tensor) -> Tensor:
+            return values_TV.gather(1, targets_T[:, None])[:, 0]
+
+        offsets_T = logits_TV.mean(-1)
+        numbers = {
+            "probability": at_targets(logits_TV.softmax(-1)),
+            "prototype_probability": at_targets((carried_TD @ output_VD.T).softmax(-1)),
+            "logit": at_targets(logits_TV) - offsets_T,
+            "logit_offset": offsets_T,
+            "baseline": edited.baseline * rows_TD @ self.bank.centre_D,
+            "residual": (rows_TD * (moved_TD - carried_TD)).sum(-1),
+            "edit": (rows_TD * (moved_TD - states_TD)).sum(-1),
+        }
+        by_token = torch.stack(list(numbers.values()), 1).tolist()
+        parts = self._parts(edited, rows_TD, with_signatures)
+        tokens = [
             TokenExplanation(
-                token=tokenizer.label(target),
+                token=self._tokenizer.label(target),
                 token_id=target,
-                probability=float(logits_V.softmax(0)[target]),
-                prototype_probability=float(carried_TV[at].softmax(0)[target]),
-                logit=float(logits_V[target] - logits_V.mean()),
-                logit_offset=float(logits_V.mean()),
-                baseline=edited.baseline * float(row_D @ bank.centre_D),
-                residual=float(row_D @ (moved_TD[at] - carried_TD[at])),
-                edit=float(row_D @ (moved_TD[at] - states_TD[at])),
-                prototypes=sorted(parts, key=lambda part: -abs(part.contribution)),
+                prototypes=sorted(own, key=lambda part: -abs(part.contribution)),
+                **dict(zip(numbers, values, strict=True)),
             )
+            for target, values, own in zip(query.targets, by_token, parts, strict=True)
+        ]
+        return Explanation(
+            prompt=query.prompt, completion=query.completion, tokens=tokens, notes=query.notes
         )
-    return Explanation(
-        prompt=query.prompt, completion=query.completion, tokens=tokens, notes=query.notes
-    )
+
+    def _parts(
+        self, edited: Edited, rows_TD: Tensor, with_signatures: bool
+    ) -> list[list[PrototypePart]]:
+        """Each token's prototypes: those with any weight, before the edits or after."""
+        places, ids = ((edited.after_TK != 0) | (edited.before_TK != 0)).nonzero().unbind(1)
+        used, columns = ids.unique(return_inverse=True)
+        weights = edited.after_TK[places, ids]
+        pulls = (rows_TD @ self.bank.prototypes_KD[used].T)[places, columns]
+        cosines = edited.nearness_TK[places, ids] / edited.lengths_T[places]
+        signatures = self.signatures(ids.tolist()) if with_signatures else [[] for _ in ids]
+        listed = (some.tolist() for some in (places, ids, weights, cosines, weights * pulls))
+        parts: list[list[PrototypePart]] = [[] for _ in rows_TD]
+        for signature, place, id_, weight, cosine, part in zip(signatures, *listed, strict=True):
+            parts[place].append(
+                PrototypePart(
+                    id=id_, weight=weight, cosine=cosine, contribution=part, signature=signature
+                )
+            )
+        return parts

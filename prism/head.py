@@ -83,23 +83,27 @@ class PrototypeHead(nn.Module):
             placed_TD = bank.place(states_TD)
             directions_TD = F.normalize(placed_TD.detach(), dim=-1)
             choice = bank.choose(directions_TD, counted_T, choosing_dtype)
+            bank.forget_keys()
             mixture = bank.weigh(placed_TD, choice.ids_Tn)
             tally.add(states_TD, directions_TD, counted_T, choice, mixture)
 
             residual_T = residual_share(states_TD, bank.reconstruct(mixture), bank.centre_D)
-            residual = (residual_T * counted_T).sum() / tally.tokens
-            r2 = (mixture.cosines[:, 0] * counted_T).sum() / tally.tokens
+            residual = (residual_T * counted_T).sum() / tally.seen.tokens
+            r2 = (mixture.cosines[:, 0] * counted_T).sum() / tally.seen.tokens
             r1 = spread = states_TD.new_zeros(())
             if tally.is_complete:
-                r1 = (tally.owned_winners() * bank.keys_KD).sum(-1).mean()
+                winners_KD, is_owned_K = tally.take_winners()
+                own_K1 = torch.arange(len(winners_KD), device=winners_KD.device)[:, None]
+                r1 = (bank.projections(winners_KD, own_K1)[:, 0] * is_owned_K).mean()
                 if with_diversity:
-                    spread = diversity(bank.keys_KD) / tally.ranks.count
+                    spread = diversity(F.normalize(bank.placed_KD, dim=-1)) / tally.ranks.count
         return r1, r2, residual, spread
 
     @torch.no_grad()
     def close_step(self, tally: Tally) -> None:
         """Once a step, from all ranks: follow the mean state, and note idle prototypes."""
-        batch_mean_D = tally.ranks.sum(tally.state_sum_D) / tally.tokens
+        both = torch.cat([tally.state_sum_D, tally.uses_K.to(tally.state_sum_D.dtype)])
+        state_sum_D, uses_K = tally.ranks.sum(both).split([len(self.mean), len(self.idle_tokens)])
         rate = torch.where(self.mean.any(), _MEAN_UPDATE_RATE, 1.0).to(self.mean.dtype)
-        self.mean.lerp_(batch_mean_D.to(self.mean.dtype), rate)
-        self.idle_tokens.add_(tally.tokens).mul_(tally.ranks.sum(tally.uses_K) == 0)
+        self.mean.lerp_((state_sum_D / tally.seen.tokens).to(self.mean.dtype), rate)
+        self.idle_tokens.add_(tally.seen.tokens).mul_(uses_K == 0)

@@ -8,25 +8,27 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from prism import limits
 from prism.bank import Bank
-from prism.edit import Edit, as_edits
 from prism.editor import Editor
 from prism.errors import PrismError, first_line
-from prism.explanation import Explanation, explain
+from prism.explanation import Explainer, Explanation
+from prism.generation import Draw, draws
 from prism.model import PrismForCausalLM
 from prism.model_folder import load_model
 from prism.query import Query, encode_query
 from prism.ranks import default_device
-from prism.run import Run
 from prism.terminal import log
 from prism.tokenizer import Tokenizer
+
+# Runs and edits are imported late, so that generating needs only torch and transformers.
+if TYPE_CHECKING:
+    from prism.edit import Edit, GivenEdit
 
 _DEFAULT_NEW_TOKENS = 40
 _DEFAULT_COMPLETION_TOKENS = 8
@@ -38,6 +40,8 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Languag
     """Open a run, or a `model/` folder on its own. By default it goes on a GPU if there is one."""
     folder = Path(path)
     if not (folder / "config.json").is_file():
+        from prism.run import Run
+
         run = Run(folder)
         run.finished_manifest()
         folder = run.model_path
@@ -64,6 +68,7 @@ class LanguageModel:
         self.folder = folder
         self.vocabulary = Tokenizer.open(folder)
         self.context: int = model.config.max_position_embeddings
+        self._explainer: Explainer | None = None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -80,15 +85,15 @@ class LanguageModel:
             raise PrismError(
                 f"{self.folder} is a dense model and has no prototypes. Train without --dense."
             )
-        return self.model.head.bank().detached()
+        return self.model.frozen_bank()
 
     @property
-    def edits(self) -> tuple[Edit, ...]:
+    def edits(self) -> tuple["Edit", ...]:
         """Those in force, in the order in which they act."""
         return self.model.edits
 
     @contextmanager
-    def edited(self, *edits: Edit | str | os.PathLike[str]) -> Iterator["LanguageModel"]:
+    def edited(self, *edits: "GivenEdit") -> Iterator["LanguageModel"]:
         """Within the block, these edits or edit files apply, after any that already do."""
         before = self.model.edits
         self.model.edits += self._checked(edits)
@@ -97,16 +102,19 @@ class LanguageModel:
         finally:
             self.model.edits = before
 
-    def with_edits(self, *edits: Edit | str | os.PathLike[str]) -> "LanguageModel":
+    def with_edits(self, *edits: "GivenEdit") -> "LanguageModel":
         """A second model on the same weights, with these edits too. This one is not changed."""
         twin = copy.copy(self)
         twin.model = copy.copy(self.model)
         twin.model.edits += self._checked(edits)
         return twin
 
-    def _checked(self, edits: tuple[Edit | str | os.PathLike[str], ...]) -> tuple[Edit, ...]:
-        loaded = as_edits(edits)
-        fingerprint = self.model.fingerprint() if loaded else ""
+    def _checked(self, edits: tuple["GivenEdit", ...]) -> tuple["Edit", ...]:
+        if not edits:
+            return ()
+        from prism.edit import as_edits
+
+        loaded, fingerprint = as_edits(edits), self.model.fingerprint()
         for edit in loaded:
             edit.check(self.model.config, fingerprint)
         return tuple(loaded)
@@ -154,55 +162,73 @@ class LanguageModel:
     def stream(
         self, context: list[int], length: int, temperature: float, seed: int
     ) -> Iterator[int]:
-        """The tokens of `generate`, one by one. With its own generator, so safe in threads."""
+        """The tokens of `generate`, one by one."""
         _check_sampling(temperature, seed)
-        return self._stream(
-            context, min(length, self.context - len(context) + 1), temperature, seed
-        )
+        length = min(length, self.context - len(context) + 1)
+        drawn = draws(self.model, [context], length, temperature, seed)
+        tokens = (int(draw.tokens_B) for draw in drawn)
+        return takewhile(lambda token: token not in self.vocabulary.ends, tokens)
 
-    @torch.no_grad()
-    def _stream(
-        self, context: list[int], length: int, temperature: float, seed: int
-    ) -> Iterator[int]:
-        draw, tokens = torch.Generator(self.model.device).manual_seed(seed), list(context)
-        caches: dict[str, Any] = {}
-        for _ in range(length):
-            inputs = torch.tensor([tokens[-1:] if caches else tokens], device=self.model.device)
-            output = self.model(inputs, use_cache=True, logits_to_keep=1, **caches)
-            caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-            logits_1V = output.logits[:, -1].float()
-            if temperature:
-                tokens.append(
-                    int((logits_1V / temperature).softmax(-1).multinomial(1, generator=draw))
-                )
-            else:
-                tokens.append(int(logits_1V.argmax()))
-            if tokens[-1] in self.vocabulary.ends:
-                return
-            yield tokens[-1]
+    def explain(
+        self,
+        prompt: str,
+        completion: str | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+    ) -> Explanation:
+        """For each token of the completion: its prototypes, baseline and residual.
 
-    def explain(self, prompt: str, completion: str | None = None) -> Explanation:
-        """For each token of the completion: its prototypes, baseline and residual."""
-        bank = self.bank()
-        query = self.query(prompt, completion)
-        editor = self.model.editor() or Editor(bank, ())
+        With no completion, the model writes one as `generate` does, by default its likeliest.
+        """
+        explainer, logits_TV = self.explainer(), None
+        if completion is None:
+            query, drawn = self._written(prompt, max_new_tokens, temperature, seed)
+            states_TD = torch.cat([draw.states_BD for draw in drawn])
+            logits_TV = torch.cat([draw.logits_BV for draw in drawn])
+        elif (max_new_tokens, temperature, seed) != (None, 0, None):
+            raise PrismError(
+                "--max-new-tokens, --temperature and --seed are for a completion that the model "
+                "writes. Leave them out, or leave out --completion."
+            )
+        else:
+            query = self.encode(prompt, completion)
+            states_TD = self.states(query)
         if self.edits:
             query = replace(query, notes=[*query.notes, "The parts are as the edits leave them."])
-        return explain(query, self.states(query), editor, self.output_VD, self.vocabulary)
+        editor = self.model.editor() or Editor(explainer.bank, ())
+        return explainer.explain(query, states_TD, editor, logits_TV)
+
+    def explainer(self) -> Explainer:
+        """Kept until the weights change, since it remembers prototypes' signatures."""
+        bank, made = self.bank(), self._explainer
+        if made is None or made.bank is not bank:
+            made = self._explainer = Explainer(bank, self.output_VD, self.vocabulary)
+        return made
 
     def query(self, prompt: str, completion: str | None, new_tokens: int | None = None) -> Query:
         """Tokenize a question. With no completion, it is about the model's likeliest one."""
-        query = self.encode(prompt, completion)
         if completion is not None:
-            return query
+            return self.encode(prompt, completion)
+        return self._written(prompt, new_tokens, 0, None)[0]
+
+    def _written(
+        self, prompt: str, new_tokens: int | None, temperature: float, seed: int | None
+    ) -> tuple[Query, list[Draw]]:
+        """If the model ends the document at once, that ending is the completion."""
+        query, ends = self.encode(prompt, None), self.vocabulary.ends
+        _check_sampling(temperature, seed)
         if new_tokens is not None and new_tokens < 1:
             raise PrismError(f"--max-new-tokens is {new_tokens}. Give 1 or more.")
         length = min(new_tokens or _DEFAULT_COMPLETION_TOKENS, self._room_after(query))
-        targets = self.continuations([query.context], length, 0, None)[0] or [
-            self.vocabulary.separator
-        ]
+        coming = draws(self.model, [query.context], length, temperature, seed)
+        drawn = [next(coming)]
+        if int(drawn[0].tokens_B) not in ends:
+            drawn += takewhile(lambda draw: int(draw.tokens_B) not in ends, coming)
+        targets = [int(draw.tokens_B) for draw in drawn]
         text = self.vocabulary.continuation(query.context, targets)
-        return replace(query, completion=text, targets=targets)
+        return replace(query, completion=text, targets=targets), drawn
 
     @torch.no_grad()
     def states(self, query: Query) -> Tensor:
@@ -217,31 +243,22 @@ class LanguageModel:
         self, contexts: list[list[int]], length: int, temperature: float, seed: int | None
     ) -> list[list[int]]:
         """In tokens, of contexts that are equally long. Each batch starts from its own seed."""
-        device, found = self.model.device, []
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], seed is not None):
-            for start in range(0, len(contexts), _SAMPLES_AT_ONCE):
-                if seed is not None:
-                    torch.manual_seed((seed + start * _SEED_STEP) % 2**63)
-                found += self._continue(
-                    contexts[start : start + _SAMPLES_AT_ONCE], length, temperature
-                )
+        found = []
+        for start in range(0, len(contexts), _SAMPLES_AT_ONCE):
+            own_seed = None if seed is None else (seed + start * _SEED_STEP) % 2**63
+            batch = contexts[start : start + _SAMPLES_AT_ONCE]
+            found += self._continue(batch, length, temperature, own_seed)
         return found
 
     def _continue(
-        self, contexts: list[list[int]], length: int, temperature: float
+        self, contexts: list[list[int]], length: int, temperature: float, seed: int | None
     ) -> list[list[int]]:
-        inputs = torch.tensor(contexts, device=self.model.device)
-        sampling = (
-            {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        )
-        ends = self.vocabulary.ends
-        outputs = self.model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=length,
-            eos_token_id=ends,
-            pad_token_id=ends[0],
-            **sampling,
-        )
-        new = outputs[:, inputs.shape[1] :].tolist()
-        return [list(takewhile(lambda token: token not in ends, tokens)) for tokens in new]
+        found: list[list[int]] = [[] for _ in contexts]
+        going = list(range(len(contexts)))
+        for draw in draws(self.model, contexts, length, temperature, seed):
+            tokens = draw.tokens_B.tolist()
+            if not (going := [row for row in going if tokens[row] not in self.vocabulary.ends]):
+                break
+            for row in going:
+                found[row].append(tokens[row])
+        return found

@@ -21,6 +21,7 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from prism.bank import Bank
+from prism.editor import Editor
 from prism.errors import PrismError
 from prism.head import FORMS, PrototypeHead
 from prism.output_layer import OutputLayer
@@ -28,7 +29,6 @@ from prism.storage import FORMAT_VERSIONS, check_version
 
 if TYPE_CHECKING:
     from prism.edit import Edit
-    from prism.editor import Editor
 
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 
@@ -118,6 +118,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
         self.edits = _stored_edits(config)
+        self._bank: tuple[object, Bank] | None = None
         self._editor: tuple[object, Editor] | None = None
         self.post_init()
 
@@ -155,19 +156,26 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         """The final states `z` of rows that are unpadded, or padded on the right."""
         return self.backbone(input_ids=input_ids, use_cache=False).last_hidden_state
 
-    def editor(self) -> "Editor | None":
+    def frozen_bank(self) -> Bank:
+        """With no gradient. It is one object, with its keys ready, until the weights change."""
+        if self.head is None:
+            raise PrismError("this model has edits and no prototypes. Restore its config.json.")
+        tensors = (self.lm_head.weight, *self.head.parameters(), *self.head.buffers())
+        # A fused optimizer leaves a tensor's version as it was, so a few values are compared too.
+        key = [(t.data_ptr(), t._version, t.detach().flatten()[:8].tolist()) for t in tensors]
+        made = self._bank
+        if made is None or made[0] != key:
+            made = self._bank = key, self.head.bank().detached()
+        return made[1]
+
+    def editor(self) -> Editor | None:
         """Made again whenever the edits or the bank change, or move to another device."""
         if not self.edits:
             return None
-        from prism.editor import Editor
-
-        if self.head is None:
-            raise PrismError("this model has edits and no prototypes. Restore its config.json.")
-        prototypes = self.head.prototypes
-        key, made = (self.edits, prototypes.data_ptr(), prototypes._version), self._editor
-        if made is None or made[0] != key:
+        bank, made = self.frozen_bank(), self._editor
+        if made is None or made[0] != self.edits or made[1].bank is not bank:
             operations = [operation for edit in self.edits for operation in edit.operations]
-            made = self._editor = key, Editor(self.head.bank().detached(), operations)
+            made = self._editor = self.edits, Editor(bank, operations)
         return made[1]
 
     def edited(self, states: Tensor) -> Tensor:

@@ -36,16 +36,17 @@ class Objective(nn.Module):
         self, inputs_BL: Tensor, targets_BL: Tensor, tally: Tally | None = None
     ) -> tuple[Tensor, ...]:
         """This micro-batch's part of the loss and of `TERMS`; without a tally, its states."""
-        states_TD = self.model.states(inputs_BL).flatten(0, 1)
+        states_BLD = self.model.states(inputs_BL)
+        states_TD = states_BLD.flatten(0, 1)
         if tally is None:
             return (states_TD,)
-        targets_T = targets_BL.flatten()
-        loss = cross_entropy = self.model.lm_head(states_TD, targets_T) / tally.tokens
+        loss = cross_entropy = self.model.lm_head(states_TD, targets_BL.flatten()) / tally.tokens
         head = HeadTerms(*torch.zeros(4, device=loss.device))
         if self.model.head is not None:
-            weights = self.weights
-            counted_T = targets_T != NO_TARGET
-            head = HeadTerms(*self.model.head(states_TD, counted_T, tally, weights.diversity > 0))
+            weights, columns = self.weights, tally.seen.columns
+            seen_TD = states_BLD[:, columns].flatten(0, 1)
+            counted_T = targets_BL[:, columns].flatten() != NO_TARGET
+            head = HeadTerms(*self.model.head(seen_TD, counted_T, tally, weights.diversity > 0))
             loss = (
                 cross_entropy
                 - weights.r1 * head.r1

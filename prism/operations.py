@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 # Far beyond any use, and small enough that a few in a row stay finite in fp32.
 _MOST = 1e4
+NARROWEST_RAMP = 1e-6
 
 Amount = Annotated[float, Field(ge=-_MOST, le=_MOST, allow_inf_nan=False, strict=True)]
 Prototype = Annotated[int, Field(ge=0, strict=True)]
@@ -68,17 +69,40 @@ class HandOver(_OnGroup):
     strength: Amount
 
 
+class Repel(_OnGroup):
+    """Takes weight from them, shared evenly, where a state is near them as a group.
+
+    Nearness is the state's mean cosine to them. Nothing is taken up to `start`, and all of
+    `strength` from `full` on.
+    """
+
+    type: Literal["repel"] = "repel"
+    start: Amount
+    full: Amount
+    strength: Amount
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.full - self.start < NARROWEST_RAMP:
+            raise ValueError('should have "full" above "start"')
+        return self
+
+
 class Gains(_Operation):
-    """Multiplies a weight by 1 + `mixture` + its gain, and baseline and residual likewise."""
+    """Multiplies a weight by 1 + `mixture` + its gain, and then adds its boost, at every token.
+
+    The baseline and the residual are multiplied by 1 + their own gains.
+    """
 
     type: Literal["gains"] = "gains"
     baseline: Amount = 0.0
     mixture: Amount = 0.0
     residual: Amount = 0.0
     gains: dict[Annotated[int, Field(ge=0)], Amount] = {}
+    boosts: dict[Annotated[int, Field(ge=0)], Amount] = {}
 
     def touched(self) -> list[int]:
-        return list(self.gains)
+        return list(self.gains | self.boosts)
 
 
-Operation = Annotated[Scale | Boost | Clamp | HandOver | Gains, Field(discriminator="type")]
+Operation = Annotated[Scale | Boost | Clamp | HandOver | Repel | Gains, Field(discriminator="type")]

@@ -12,7 +12,6 @@ from torch import Tensor
 # Elements in a temporary: small enough to stay in a CPU's cache, large enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 19}
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
-_GROUP = 8
 
 
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:
@@ -27,20 +26,14 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
-def largest(values_TK: Tensor, count: int) -> Tensor:
-    """`topk(count).indices`, unsorted. They lie in the `count` groups with the largest maxima."""
-    groups, left_over = divmod(values_TK.shape[1], _GROUP)
-    if left_over or groups < 4 * count:
-        return values_TK.topk(count, sorted=False).indices
-    best_groups = largest(values_TK.unflatten(1, (_GROUP, groups)).amax(1), count)
-    members = groups * torch.arange(_GROUP, device=values_TK.device)
-    candidates = (best_groups[..., None] + members).flatten(1)
-    return candidates.gather(1, values_TK.gather(1, candidates).topk(count, sorted=False).indices)
+def chosen_projections(
+    vectors_TD: Tensor, bank_KD: Tensor, lengths_K: Tensor, ids_Tn: Tensor
+) -> Tensor:
+    """`(vectors @ normalize(bank).T).gather(1, ids)`, given the lengths of the bank's rows.
 
-
-def chosen_dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
-    """`(vectors @ bank.T).gather(1, ids)`."""
-    return _ChosenDots.apply(vectors_TD, bank_KD, ids_Tn)
+    Normalising the bank itself would keep a copy of it, and make several more going backward.
+    """
+    return _ChosenProjections.apply(vectors_TD, bank_KD, lengths_K.detach(), ids_Tn)
 
 
 def weighted_sum(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
@@ -48,7 +41,8 @@ def weighted_sum(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
     return _WeightedSum.apply(weights_Tn, bank_KD, ids_Tn)
 
 
-def _dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+def dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+    """`(vectors @ bank.T).gather(1, ids)`, for use without gradient."""
     dots_Tn = vectors_TD.new_empty(ids_Tn.shape)
     for part in chunks(len(ids_Tn), ids_Tn.shape[1] * bank_KD.shape[1], bank_KD.device):
         dots_Tn[part] = F.embedding(ids_Tn[part], bank_KD).mul_(vectors_TD[part, None]).sum(-1)
@@ -59,32 +53,46 @@ def _sum_by_token(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor
     return F.embedding_bag(ids_Tn, bank_KD, mode="sum", per_sample_weights=weights_Tn.contiguous())
 
 
-def _sum_by_prototype(weights_Tn: Tensor, vectors_TD: Tensor, ids_Tn: Tensor, size: int) -> Tensor:
-    """Sorting first makes this a gather. A scatter's atomic adds are not reproducible on a GPU."""
-    ids, order = ids_Tn.flatten().sort(stable=True)
-    return F.embedding_bag(
-        order // ids_Tn.shape[1],
-        vectors_TD.contiguous(),
-        offsets=torch.searchsorted(ids, torch.arange(size, device=ids.device)),
-        mode="sum",
-        per_sample_weights=weights_Tn.flatten()[order],
-    )
+class _ByPrototype:
+    """Sorting first makes a sum a gather. A scatter's atomic adds are not reproducible on a GPU."""
 
-
-class _ChosenDots(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
-        ctx.save_for_backward(vectors_TD, bank_KD, ids_Tn)
-        return _dots(vectors_TD, bank_KD, ids_Tn)
-
-    @staticmethod
-    def backward(ctx: Any, grad_Tn: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        vectors_TD, bank_KD, ids_Tn = ctx.saved_tensors
-        return (
-            _sum_by_token(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None,
-            _sum_by_prototype(grad_Tn, vectors_TD, ids_Tn, len(bank_KD)),
-            None,
+    def __init__(self, ids_Tn: Tensor, size: int) -> None:
+        ids, self._order = ids_Tn.flatten().int().sort(stable=True)
+        self._tokens = self._order // ids_Tn.shape[1]
+        self._offsets = torch.searchsorted(
+            ids, torch.arange(size, dtype=ids.dtype, device=ids.device)
         )
+
+    def sum(self, weights_Tn: Tensor, vectors_TD: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self._tokens,
+            vectors_TD.contiguous(),
+            offsets=self._offsets,
+            mode="sum",
+            per_sample_weights=weights_Tn.flatten().index_select(0, self._order),
+        )
+
+
+class _ChosenProjections(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, vectors_TD: Tensor, bank_KD: Tensor, lengths_K: Tensor, ids_Tn: Tensor
+    ) -> Tensor:
+        lengths_Tn = lengths_K.take(ids_Tn)
+        projections_Tn = dots(vectors_TD, bank_KD, ids_Tn).div_(lengths_Tn)
+        ctx.save_for_backward(vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn)
+        return projections_Tn
+
+    @staticmethod
+    def backward(ctx: Any, grad_Tn: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
+        vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn = ctx.saved_tensors
+        grad_Tn, by_prototype = grad_Tn / lengths_Tn, _ByPrototype(ids_Tn, len(bank_KD))
+        # A row's length changes nothing, so the part of its gradient along it is taken out.
+        along_Tn = grad_Tn * projections_Tn / lengths_Tn
+        along_K1 = by_prototype.sum(along_Tn, along_Tn.new_ones(len(ids_Tn), 1))
+        grad_KD = by_prototype.sum(grad_Tn, vectors_TD).addcmul_(bank_KD, along_K1, value=-1)
+        grad_TD = _sum_by_token(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None
+        return grad_TD, grad_KD, None, None
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -97,7 +105,7 @@ class _WeightedSum(torch.autograd.Function):
     def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, Tensor, None]:
         weights_Tn, bank_KD, ids_Tn = ctx.saved_tensors
         return (
-            _dots(grad_TD, bank_KD, ids_Tn),
-            _sum_by_prototype(weights_Tn, grad_TD, ids_Tn, len(bank_KD)),
+            dots(grad_TD, bank_KD, ids_Tn),
+            _ByPrototype(ids_Tn, len(bank_KD)).sum(weights_Tn, grad_TD),
             None,
         )

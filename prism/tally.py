@@ -1,10 +1,27 @@
 """What the head must know about a whole batch, gathered one micro-batch at a time."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from prism.bank import Choice, Mixture
 from prism.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The columns of each row that the head's losses are taken on, and the batch's tokens there."""
+
+    columns: slice
+    tokens: int
+
+    @classmethod
+    def at(cls, step: int, stride: int, row_lengths: np.ndarray) -> "Seen":
+        """The columns shift at each step, so that no place in a row is favoured."""
+        first = step % min(stride, int(row_lengths.max()))
+        return cls(slice(first, None, stride), int((-((first - row_lengths) // stride)).sum()))
 
 
 class Tally:
@@ -15,15 +32,18 @@ class Tally:
     end. So R1 moves the bank alone, and is the same however the batch is split.
     """
 
-    def __init__(self, tokens: int, micro_batches: int, ranks: Ranks) -> None:
+    def __init__(
+        self, tokens: int, micro_batches: int, ranks: Ranks, seen: Seen | None = None
+    ) -> None:
         self.tokens = tokens
+        self.seen = seen or Seen(slice(None), tokens)
         self.ranks = ranks
         self._awaited = micro_batches
         zero = torch.zeros((), device=ranks.device)
         self.state_sum_D = zero
         self.uses_K = zero
         self._best_cosine_K = zero - torch.inf
-        self._winners_KD = zero
+        self._winners_KD: Tensor | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -44,15 +64,21 @@ class Tally:
         self.uses_K = self.uses_K + torch.zeros_like(choice.best_token_K).index_add_(
             0, mixture.ids.flatten(), used_Tk.flatten().long()
         )
-        better_K = choice.best_cosine_K > self._best_cosine_K
-        self._winners_KD = torch.where(
-            better_K[:, None], directions_TD[choice.best_token_K], self._winners_KD
-        )
+        winners_KD = directions_TD.index_select(0, choice.best_token_K)
+        if self._winners_KD is not None:
+            is_better_K = choice.best_cosine_K > self._best_cosine_K
+            torch.where(is_better_K[:, None], winners_KD, self._winners_KD, out=winners_KD)
+        self._winners_KD = winners_KD
         self._best_cosine_K = torch.maximum(self._best_cosine_K, choice.best_cosine_K)
 
-    def owned_winners(self) -> Tensor:
-        """Each prototype's best direction if this rank holds it, and zero if another does."""
+    def take_winners(self) -> tuple[Tensor, Tensor]:
+        """Each prototype's best direction on this rank, and whether it is the best of all ranks.
+
+        The tally lets go of them, so that the backward pass can free them.
+        """
+        winners_KD, self._winners_KD = self._winners_KD, None
+        assert winners_KD is not None
         holds_K = self._best_cosine_K == self.ranks.max(self._best_cosine_K)
         # Identical text on two ranks ties exactly, and must not count twice.
         owner_K = self.ranks.max(torch.where(holds_K, self.ranks.rank, -1))
-        return self._winners_KD * (owner_K == self.ranks.rank)[:, None]
+        return winners_KD, owner_K == self.ranks.rank

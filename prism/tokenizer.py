@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-import xxhash
 
 from prism.storage import damaged
 
@@ -39,7 +38,12 @@ class Tokenizer:
         self.backend.encode_special_tokens = True
         self.separator = self._token_named(separator_text)
         self.ends = sorted({self.separator, self._token_named(self._end_text)})
-        self.fingerprint = xxhash.xxh3_128_hexdigest((separator_text + definition).encode())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        import xxhash
+
+        return xxhash.xxh3_128_hexdigest((self.separator_text + self._definition).encode())
 
     def _token_named(self, text: str) -> int:
         token = self.backend.token_to_id(text)

@@ -18,7 +18,8 @@ def work(arguments: Namespace) -> Report:
     from attribution.editing.display import calibration_view
 
     settings = {
-        name: getattr(arguments, name) for name in ("template", "scoring", "text_tokens", "seed")
+        name: getattr(arguments, name)
+        for name in ("template", "scoring", "most_damage", "text_tokens", "seed")
     }
     found = calibrate(arguments.run, task, test=test, **settings)
     found.edit.save(arguments.out)
@@ -34,6 +35,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--test", metavar="FILE", help="the items to measure on (default: a fifth of --task)")
     add("--template", metavar="TEXT", help=r'the prompt (default: "Question: {context}\nAnswer:")')
     add("--scoring", choices=("plain", "normalised"), help="to fit for (default: the better)")
+    parser.add_most_damage(0.25)
     parser.add_text_tokens()
     add("--seed", metavar="N", type=int, default=0, help="for splitting the items")
     add_flags(parser, TaskOptions, "reading tasks", without=("text_field", "id_field", "separator"))

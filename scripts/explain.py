@@ -11,7 +11,10 @@ def work(arguments: Namespace) -> Report:
     from prism.display import explanation_view
 
     lm = load(arguments.run).with_edits(*arguments.edit)
-    explanation = lm.explain(arguments.prompt, arguments.completion)
+    settings = {
+        name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "seed")
+    }
+    explanation = lm.explain(arguments.prompt, arguments.completion, **settings)
     return Report(explanation.to_dict(), explanation_view(explanation))
 
 
@@ -20,6 +23,10 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_run()
     parser.add_edits()
     parser.add_query()
+    add = parser.add_argument_group("for a completion that is left to the model").add_argument
+    add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 8)")
+    add("--temperature", metavar="T", type=float, default=0.0, help="(default: 0, the likeliest)")
+    add("--seed", metavar="N", type=int, help="makes it repeatable")
     return run_command(parser, work, argv)
 
 

@@ -35,10 +35,6 @@ def work(arguments: Namespace) -> Report:
     return Report(found.report, suppression_view(found.report, arguments.out))
 
 
-def share(text: str) -> float:
-    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-
-
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("suppress", __doc__)
     parser.add_run()
@@ -54,14 +50,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_new_edit(required=False)
     add("--review", action="store_true", help="show the cards and the report, and write nothing")
     add("--strike", metavar="IDS", type=prototype_ids, default=[], help="leave these alone")
-    add("--top", metavar="N", type=int, help="how many to choose (default: 1%% of the bank)")
-    add(
-        "--most-damage",
-        metavar="SHARE",
-        type=share,
-        default=0.003,
-        help="the rise in loss on ordinary text (default: 0.3%%)",
-    )
+    add("--top", metavar="N", type=int, help="how many to choose (default: 1.5%% of the bank)")
+    parser.add_most_damage(0.003)
     add("--strength", metavar="S", type=float, help="use this strength, whatever the damage")
     add("--samples", metavar="N", type=int, default=32, help="paired samples (default: 32)")
     parser.add_text_tokens()

@@ -1,13 +1,17 @@
 """From a run's settings to the transformers config of its model."""
 
+from typing import TYPE_CHECKING
+
 from transformers import GPT2Config, LlamaConfig
 
 from prism.errors import PrismError
 from prism.model import PrismConfig
-from training.config import Config
+
+if TYPE_CHECKING:
+    from training.config import Config
 
 
-def model_config(config: Config, vocabulary: int, separator: int) -> PrismConfig:
+def model_config(config: "Config", vocabulary: int, separator: int) -> PrismConfig:
     model = config.model
     if model.architecture == "pretrained":
         raise PrismError(

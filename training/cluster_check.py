@@ -36,6 +36,7 @@ _SETTINGS: dict[str, Any] = {
     # Many prototypes for so few tokens, so that some die and are re-seeded.
     "head.prototypes": 255,
     "head.active": 8,
+    "head.stride": 3,
     "head.least_ramp_steps": 1,
     "head.dead_after_tokens": 1,
     "head.reseed_every_steps": 3,

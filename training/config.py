@@ -34,6 +34,7 @@ class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
     prototypes: Count = 4096
     active: Count = 16
+    stride: Count = 1
     r1_weight: Real = 0.1
     r2_weight: Real = 0.15
     residual_weight: Real = 0.15

@@ -1,21 +1,25 @@
 """Forward, backward and AdamW in one process. sharded.py does the same under DeepSpeed."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from prism.model import PrismForCausalLM
-from prism.objective import Objective
+from prism.objective import TERMS, Objective
 from prism.ranks import Ranks, has_fast_bf16
 from prism.tally import Tally
-from training.config import Config
+
+# The speed benchmark runs this module where only torch and transformers are installed.
+if TYPE_CHECKING:
+    from training.config import Config
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _LONGEST_FOR_PLAIN_ATTENTION = 256
 
 
-def uses_bf16(config: Config, device: torch.device) -> bool:
+def uses_bf16(config: "Config", device: torch.device) -> bool:
     precision = config.hardware.precision
     return precision == "bf16" or (precision == "auto" and has_fast_bf16(device))
 
@@ -26,7 +30,21 @@ def suit_attention_to_bf16(model: PrismForCausalLM, device: torch.device, contex
         model.backbone.set_attn_implementation("eager")
 
 
-def make_optimizer(objective: Objective, config: Config) -> torch.optim.AdamW:
+def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.device) -> None:
+    if config.hardware.activation_checkpointing:
+        # transformers is renaming this method.
+        enable = getattr(model, "activation_checkpointing_enable", None)
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    if uses_bf16(config, device):
+        suit_attention_to_bf16(model, device, config.model.context)
+    if config.hardware.compile:
+        # Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it.
+        for module in model.backbone.modules():
+            if type(module).__name__ in model.backbone._no_split_modules:
+                module.forward = torch.compile(module.forward)
+
+
+def make_optimizer(objective: Objective, config: "Config") -> torch.optim.AdamW:
     """Weight decay acts on matrices alone: not on norms, biases or the bank."""
     settings = config.optimizer
     head = [] if objective.model.head is None else list(objective.model.head.parameters())
@@ -47,13 +65,22 @@ def make_optimizer(objective: Objective, config: Config) -> torch.optim.AdamW:
 class Engine:
     """Parameters and their moments are read and written whole, in fp32, however they are held."""
 
-    def __init__(self, objective: Objective, config: Config, ranks: Ranks) -> None:
+    def __init__(self, objective: Objective, config: "Config", ranks: Ranks) -> None:
         self.objective = objective.to(ranks.device)
         self.ranks = ranks
         self.optimizer = make_optimizer(objective, config)
         self.gradient_norm = 0.0
         self._clip = config.optimizer.clip or torch.inf
         self._bf16 = uses_bf16(config, ranks.device)
+
+    def step(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], tally: Tally) -> Tensor:
+        """Learn from this rank's micro-batches, and return the whole batch's `TERMS`."""
+        terms = torch.zeros(len(TERMS), device=self.ranks.device)
+        for number, batch in enumerate(zip(inputs, targets, strict=True), 1):
+            loss, part = self.forward(*batch, tally)
+            self.learn(loss, is_last=number == len(inputs))
+            terms += part
+        return self.ranks.sum(terms)
 
     def forward(self, *batch: Tensor | Tally) -> tuple[Tensor, ...]:
         with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self._bf16):

@@ -15,11 +15,11 @@ from prism.output_layer import NO_TARGET
 from prism.ranks import Ranks
 from prism.run import Run
 from prism.states import micro_batches
-from prism.tally import Tally
+from prism.tally import Seen, Tally
 from prism.terminal import log, progress
 from training.checkpoints import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
 from training.config import Config
-from training.engine import Engine, suit_attention_to_bf16, uses_bf16
+from training.engine import Engine, tune_for_training, uses_bf16
 from training.held_out import Predictor, measure_held_out
 from training.metrics import Metrics
 from training.polishing import polished_rows
@@ -41,14 +41,7 @@ class Trainer:
         self.seconds = 0.0
         self.tokens_timed = 0
         hardware = config.hardware
-        if hardware.activation_checkpointing:
-            # transformers is renaming this method.
-            enable = getattr(model, "activation_checkpointing_enable", None)
-            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        if uses_bf16(config, ranks.device):
-            suit_attention_to_bf16(model, ranks.device, config.model.context)
-        if hardware.compile:
-            _compile_blocks(model)
+        tune_for_training(model, config, ranks.device)
         objective = Objective(model, loss_weights(1, config.steps, config.head)).train()
         count, self._batch_rows = self._my_micro_batches(self._rows_of(1)).shape
         if ranks.patient_group is None:
@@ -145,21 +138,18 @@ class Trainer:
         return measure_held_out(predictor, self.order.rows, self.config.log.evaluation_tokens)
 
     def _learn(self, row_numbers: np.ndarray, scale: float) -> tuple[Tally, list[float]]:
-        device = self.ranks.device
-        mine = self._my_micro_batches(row_numbers)
-        tally = Tally(self.order.rows.token_count(row_numbers), len(mine), self.ranks)
-        terms = torch.zeros(len(TERMS), device=device)
+        rows, mine = self.order.rows, self._my_micro_batches(row_numbers)
+        starts, ends = rows.bounds(row_numbers)
+        seen = Seen.at(self.step, self.config.head.stride, ends - starts)
+        tally = Tally(int((ends - starts).sum()), len(mine), self.ranks, seen)
         self.engine.scale_learning_rate(scale)
         if self.config.model.dropout:
             torch.manual_seed(self._key(self.step * self.ranks.count + self.ranks.rank))
-        for number, numbers in enumerate(mine, 1):
-            batch = self.order.rows.read(numbers)
-            inputs = torch.from_numpy(batch.inputs).to(device)
-            targets = torch.from_numpy(np.where(batch.counted, batch.targets, NO_TARGET)).to(device)
-            loss, part = self.engine.forward(inputs, targets, tally)
-            self.engine.learn(loss, is_last=number == len(mine))
-            terms += part
-        return tally, self.ranks.sum(terms).tolist()
+        # One copy for the whole step: each copy to a GPU waits for the work that is queued there.
+        batch = rows.read(mine.flatten())
+        both = np.stack([batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET)])
+        inputs, targets = torch.from_numpy(both).to(self.ranks.device).unflatten(1, mine.shape)
+        return tally, self.engine.step(inputs.unbind(), targets.unbind(), tally).tolist()
 
     def _record(self, line: dict[str, Any], metrics: Metrics | None) -> None:
         settings = self.config.log
@@ -187,10 +177,3 @@ class Trainer:
 
     def _key(self, number: int) -> int:
         return int(scramble(np.array([number]), self.config.seed)[0])
-
-
-def _compile_blocks(model: PrismForCausalLM) -> None:
-    """Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it."""
-    for module in model.backbone.modules():
-        if type(module).__name__ in model.backbone._no_split_modules:
-            module.forward = torch.compile(module.forward)

@@ -7,22 +7,37 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from attribution.editing.controller import Fit, Fitter, Responses
-from attribution.editing.sample_text import TEXT_TOKENS, ordinary_text
+from attribution.editing.controller import Controller, fit_controller
+from attribution.editing.costs import Costs
+from attribution.editing.responses import Pulls, Responses
+from attribution.editing.sample_text import (
+    TEXT_TOKENS,
+    SampleText,
+    check_damage,
+    check_tokens,
+    ordinary_text,
+)
 from attribution.editing.task_states import SCORINGS, TaskStates
 from attribution.editing.tracing import Tracer
+from prism.bank import Bank
 from prism.edit import Edit
 from prism.editor import Editor
 from prism.errors import PrismError
 from prism.language_model import load
+from prism.operations import Gains
 from prism.run import Run
 from prism.tasks import Task
 from prism.terminal import log
 from prism.uncertainty import ratio_interval
 
-# From no prototype at all to many, each fit starting from the last.
-_STRENGTHS = (1e4, 4.0, 2.0, 1.0, 0.5, 0.25, 0.12, 0.06)
+MOST_DAMAGE = 0.25
+_DAMAGE_TOKENS = 1500
+_NO_GAIN = (
+    "No controller within --most-damage beat the unedited model on held-out items, so this edit "
+    "changes nothing."
+)
 _HELD_OUT_SHARE = 0.2
 _FEWEST_ITEMS = 50
 _CORRECTIONS_TRACED = 3
@@ -43,16 +58,19 @@ def calibrate(
     test: Task | None = None,
     template: str | None = None,
     scoring: str | None = None,
+    most_damage: float = MOST_DAMAGE,
     text_tokens: int = TEXT_TOKENS,
     seed: int = 0,
 ) -> Found:
-    """Fit on `task`, choosing the penalty on a fifth of its items, and measure on `test`.
+    """Fit on `task`, choosing the penalty by cross-validation, and measure on `test`.
 
-    Without `test`, another fifth of the items is set aside for it. Tasks come from
-    `training.read_task`. `scoring` is "plain" or "normalised"; by default, whichever the unedited
-    model does better with on the fitting items.
+    Without `test`, a fifth of the items is set aside for it. Tasks come from `training.read_task`.
+    `scoring` is "plain" or "normalised", and by default is chosen with the penalty. The loss on
+    ordinary text may rise by the share `most_damage`.
     """
     _check(task, test, scoring, seed)
+    check_tokens(text_tokens)
+    check_damage(most_damage)
     home = Run(run)
     home.finished_manifest()
     lm = load(run)
@@ -68,13 +86,25 @@ def calibrate(
     else:
         testing = TaskStates.read(lm, test, template)
     fitting = fitting.only(order)
-    responses = Responses.of(fitting, bank, output_VD)
+    pulls = Pulls.of(fitting, output_VD)
+    choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).halves()
     started = time.perf_counter()
-    scoring = scoring or _better_scoring(responses)
-    strength, fit = fit_controller(responses, scoring)
-    seconds, gains = time.perf_counter() - started, fit.gains()
+    controller = controller_for(
+        Responses.of(fitting, pulls, bank),
+        choosing,
+        bank,
+        output_VD,
+        scorings=(scoring,) if scoring else SCORINGS,
+        most_damage=most_damage,
+        seed=seed,
+    )
+    seconds, gains, scoring = (
+        time.perf_counter() - started,
+        controller.operation,
+        controller.scoring,
+    )
     made = {"by": "calibrate", "task": task.name, "items": len(fitting), "scoring": scoring}
-    made |= {"template": template, "penalty": strength, "seed": seed}
+    made |= {"template": template, "penalty": controller.penalty, "seed": seed}
     edit, editor = Edit(lm.model.fingerprint(), (gains,), made), Editor(bank, [gains])
 
     before, after = (testing.answers(output_VD, one) for one in (None, editor))
@@ -88,15 +118,15 @@ def calibrate(
         | {"tested_on": test.name, "test_items": len(testing), "fit_seconds": seconds}
     )
     report |= {
-        "prototypes": len(gains.gains),
-        "text": ordinary_text(home, lm, text_tokens).change(output_VD, editor),
+        "prototypes": len(gains.touched()),
+        "text": reporting.change(output_VD, editor),
         "moved": tracer.moved(fitting.states_TD),
         "corrected": [test.items[number].place for number in corrected],
         "corrections": [
             tracer.correction(test.items[n], testing.only(np.array([n])), scoring)
             for n in corrected[:_CORRECTIONS_TRACED]
         ],
-        "notes": tracer.notes,
+        "notes": [_NO_GAIN] * (controller.penalty is None) + tracer.notes,
     }
     return Found(edit, report)
 
@@ -119,29 +149,23 @@ def _check(task: Task, test: Task | None, scoring: str | None, seed: int) -> Non
             log.warning(f"{seen:,} of the --test items are in --task too, which flatters the gain.")
 
 
-def _better_scoring(responses: Responses) -> str:
-    task, nothing = responses.task, responses.odds_TN.new_zeros(responses.size)
+def controller_for(
+    responses: Responses,
+    text: SampleText,
+    bank: Bank,
+    output_VD: Tensor,
+    *,
+    scorings: tuple[str, ...] = SCORINGS,
+    most_damage: float = MOST_DAMAGE,
+    seed: int = 0,
+) -> Controller:
+    """`text` is ordinary text, whose loss may rise by the share `most_damage`."""
+    sample = text.thinned(_DAMAGE_TOKENS)
 
-    def right(scoring: str) -> int:
-        return int(
-            (responses.scores(nothing, nothing[:3], scoring).argmax(1) == task.labels_I).sum()
-        )
+    def is_allowed(gains: Gains) -> bool:
+        return sample.damage(output_VD, Editor(bank, [gains])(sample.states_TD)) <= most_damage
 
-    return max(SCORINGS, key=right)
-
-
-def fit_controller(responses: Responses, scoring: str) -> tuple[float, Fit]:
-    """The penalty with the least loss on the first fifth of the items, then fitted on them all."""
-    fitter, count = Fitter(responses, scoring), len(responses.task)
-    choosing_I = (np.arange(count) < _HELD_OUT_SHARE * count).astype(float)
-    fit, tried = Fit.nothing(responses.size), []
-    for strength in _STRENGTHS:
-        fit = fitter.fit(strength, 1 - choosing_I, fit)
-        tried.append((fitter.loss(fit, choosing_I), strength, fit))
-        if len(tried) > 3 and tried[-1][0] > tried[-2][0] > tried[-3][0]:
-            break
-    _, strength, fit = min(tried, key=lambda one: one[0])
-    return strength, fitter.fit(strength, np.ones(count), fit)
+    return fit_controller(responses, Costs.of(text, bank, output_VD), scorings, is_allowed, seed)
 
 
 def measure(

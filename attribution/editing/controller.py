@@ -1,161 +1,167 @@
-"""Fitting gains, so that the right choices score highest.
+"""Fitting gains and boosts, so that the right choices score highest.
 
-A gain moves a token's logits along a known direction. For each token we keep how its likeliest
-tokens respond, and treat all the others as one, so a step of the fit needs no output layer.
-
-Shape suffixes: T tokens, N kept logits, P a token's parts (its prototypes, baseline and residual).
+Scores are taken as linear in both, so a fit is a logistic regression over each item's choices.
+Its ridge penalty, in the units of `Costs`, is about the harm to ordinary text.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from scipy.optimize import Bounds, minimize
-from torch import Tensor
+from scipy import sparse
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from sklearn.linear_model import orthogonal_mp
 
-from attribution.editing.task_states import TaskStates
-from prism.bank import Bank
+from attribution.editing.costs import Costs
+from attribution.editing.responses import OVERALL, Responses
 from prism.operations import Gains
-from prism.sparse import chunks, largest
 
-_KEPT_RIVALS = 24
-_ITERATIONS = 60
-# The penalty is strength · (|g| + ridge · g²), and far lighter on the three overall gains.
-_RIDGE = 2.0
-_OVERALL_RIDGE = 1e-2
-# The fit's unit for an overall gain, which acts on every token and so has a far larger gradient.
-_OVERALL_STEP = 0.05
-_LIMIT = 20.0
-_OVERALL = ("baseline", "mixture", "residual")
+_PENALTIES = (8.0, 3.0, 1.5, 0.8, 0.45, 0.3, 0.2, 0.14, 0.1, 0.06, 0.02)
+_FOLDS = 3
+_ITERATIONS = 20
+# Of the bank, for gains and again for boosts.
+_KEPT_SHARE = 1 / 16
+_FEWEST_KEPT = 8
+_ABSENT = -1e4
 
 
 @dataclass(frozen=True)
-class Responses:
-    """`changes_TNP` is what a part adds to a kept logit, less what it adds to the token's own."""
-
-    task: TaskStates
-    ids_Tk: Tensor
-    odds_TN: Tensor
-    changes_TNP: Tensor
-    size: int
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, task: TaskStates, bank: Bank, output_VD: Tensor) -> "Responses":
-        parts = chunks(len(task.targets_T), len(output_VD), output_VD.device, least=256)
-        found = [_respond(task.states_TD[p], task.targets_T[p], bank, output_VD) for p in parts]
-        ids_Tk, odds_TN, changes_TNP = map(torch.cat, zip(*found, strict=True))
-        return cls(task, ids_Tk, odds_TN, changes_TNP, len(bank.prototypes_KD))
-
-    def scores(self, gains_K: Tensor, overall: Tensor, scoring: str) -> Tensor:
-        baseline, mixture, residual = overall
-        ends_T2 = torch.stack([baseline, residual]).expand(len(self.ids_Tk), 2)
-        gains_TP = torch.cat([gains_K[self.ids_Tk] + mixture, ends_T2], 1)
-        odds_TN = self.odds_TN + (self.changes_TNP @ gains_TP[..., None])[..., 0]
-        return self.task.table(-F.softplus(odds_TN.logsumexp(-1)), scoring)
-
-
-def _respond(
-    states_TD: Tensor, targets_T: Tensor, bank: Bank, output_VD: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    mixture = bank.mixture(states_TD)
-    ends_T2D = torch.stack(
-        [bank.centre_D.expand_as(states_TD), states_TD - bank.reconstruct(mixture)], 1
-    )
-    parts_TPD = torch.cat(
-        [mixture.weights[..., None] * bank.prototypes_KD[mixture.ids], ends_T2D], 1
-    )
-    logits_TV = states_TD @ output_VD.T
-    odds_TV = (logits_TV - logits_TV.gather(1, targets_T[:, None])).scatter_(
-        1, targets_T[:, None], -torch.inf
-    )
-    rivals_TR = largest(odds_TV, _KEPT_RIVALS)
-    kept_TR = odds_TV.gather(1, rivals_TR)
-    odds_TV.scatter_(1, rivals_TR, -torch.inf)
-    rows_TND = torch.cat([output_VD[rivals_TR], (odds_TV.softmax(-1) @ output_VD)[:, None]], 1)
-    changes_TNP = (rows_TND - output_VD[targets_T, None]) @ parts_TPD.mT
-    return mixture.ids, torch.cat([kept_TR, odds_TV.logsumexp(-1, True)], 1), changes_TNP
+class Controller:
+    operation: Gains
+    scoring: str
+    penalty: float | None
 
 
 @dataclass(frozen=True)
-class Fit:
-    """`values` holds the gains' positive and negative parts, the overall gains and a sharpness.
+class Regression:
+    """Scores are `offsets + sparse @ first values + dense @ the rest`, in their own spread."""
 
-    Split so, the penalty on `|g|` is linear, and a bounded solver gives exact zeros.
+    offsets_IC: np.ndarray
+    sparse_XK: sparse.csr_array
+    dense_XD: np.ndarray
+    labels_I: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return self.sparse_XK.shape[1] + self.dense_XD.shape[1]
+
+    def scores(self, values: np.ndarray) -> np.ndarray:
+        first, rest = np.split(values.astype(np.float32), [self.sparse_XK.shape[1]])
+        changes_X = self.sparse_XK @ first + self.dense_XD @ rest
+        return self.offsets_IC + changes_X.reshape(self.offsets_IC.shape)
+
+    def objective(
+        self, values: np.ndarray, penalty: float, shares_I: np.ndarray
+    ) -> tuple[float, np.ndarray]:
+        """With its gradient. `shares_I` is each item's part in the mean."""
+        logs_IC = log_softmax(self.scores(values).astype(float), 1)
+        right = np.arange(len(logs_IC)), self.labels_I
+        errors_IC = np.exp(logs_IC)
+        errors_IC[right] -= 1
+        errors_X = (errors_IC * shares_I[:, None]).ravel().astype(np.float32)
+        gradient = np.concatenate([self.sparse_XK.T @ errors_X, errors_X @ self.dense_XD])
+        return penalty * values @ values / 2 - logs_IC[
+            right
+        ] @ shares_I, gradient + penalty * values
+
+    def fit(self, penalty: float, is_used_I: np.ndarray, start: np.ndarray) -> np.ndarray:
+        arguments, options = (penalty, is_used_I / is_used_I.sum()), {"maxiter": _ITERATIONS}
+        return minimize(self.objective, start, arguments, "L-BFGS-B", jac=True, options=options).x
+
+    def is_right(self, values: np.ndarray) -> np.ndarray:
+        return self.scores(values).argmax(1) == self.labels_I
+
+    def held_out_accuracies(self, folds_I: np.ndarray) -> np.ndarray:
+        """At each penalty, averaged with its neighbours', since a single one is noisy."""
+        right = np.zeros(len(_PENALTIES))
+        for fold in range(_FOLDS):
+            values = np.zeros(self.size)
+            for number, penalty in enumerate(_PENALTIES):
+                values = self.fit(penalty, folds_I != fold, values)
+                right[number] += self.is_right(values)[folds_I == fold].sum()
+        return np.convolve(np.pad(right, 1, "edge"), [0.25, 0.5, 0.25], "valid") / len(folds_I)
+
+
+def fit_controller(
+    responses: Responses,
+    costs: Costs,
+    scorings: tuple[str, ...],
+    is_allowed: Callable[[Gains], bool],
+    seed: int = 0,
+) -> Controller:
+    """The scoring and penalty that do best on held-out items, of those that `is_allowed` passes.
+
+    If none beats the unedited model there, the controller changes nothing.
     """
+    folds_I = np.random.default_rng(seed).permutation(len(responses.labels_I)) % _FOLDS
+    regressions = {scoring: regression(responses, costs, scoring) for scoring in scorings}
+    accuracies: dict[tuple[str, float | None], float] = {
+        (scoring, None): one.is_right(np.zeros(one.size)).mean()
+        for scoring, one in regressions.items()
+    }
+    for scoring, one in regressions.items():
+        for tried, accuracy in zip(_PENALTIES, one.held_out_accuracies(folds_I), strict=True):
+            accuracies[scoring, tried] = accuracy
+    too_low = dict.fromkeys(scorings, 0.0)
+    for scoring, penalty in sorted(accuracies, key=lambda key: -accuracies[key]):
+        if penalty is None:
+            break
+        if penalty > too_low[scoring]:
+            operation = sparse_fit(regressions[scoring], costs, penalty)
+            if is_allowed(operation):
+                return Controller(operation, scoring, penalty)
+            too_low[scoring] = penalty
+    return Controller(Gains(), scoring, None)
 
-    values: np.ndarray
 
-    @classmethod
-    def nothing(cls, size: int) -> "Fit":
-        return cls(np.zeros(2 * size + len(_OVERALL) + 1))
+def regression(responses: Responses, costs: Costs, scoring: str) -> Regression:
+    lengths_IC = responses.lengths_IC
+    divisors_IC = lengths_IC.clip(min=1) if scoring == "normalised" else np.ones_like(lengths_IC)
+    scores_IC = np.ma.array(
+        responses.sums_X.reshape(lengths_IC.shape) / divisors_IC, mask=lengths_IC == 0
+    )
+    scores_IC -= scores_IC.mean(1, keepdims=True)
+    spread = max(float(scores_IC.std()), 1e-6)
+    scales_X1 = (1 / (spread * divisors_IC)).reshape(-1, 1).astype(np.float32)
+    dense = [responses.overall_X3 * costs.overall_units_3, responses.pulls_XD @ costs.units_DD]
+    return Regression(
+        (scores_IC / spread).filled(_ABSENT).astype(np.float32),
+        sparse.csr_array(responses.gains_XK * costs.gain_units_K * scales_X1),
+        np.hstack(dense) * scales_X1,
+        responses.labels_I,
+    )
 
-    def gains(self) -> Gains:
-        gains_K, overall, _ = _unpacked(torch.from_numpy(self.values))
-        rounded = {i: round(gain, 4) for i, gain in enumerate(gains_K.tolist())}
-        largest_first = sorted((i for i in rounded if rounded[i]), key=lambda i: -abs(rounded[i]))
-        baseline, mixture, residual = (round(gain, 4) for gain in overall.tolist())
-        gains = {i: rounded[i] for i in largest_first}
-        return Gains(baseline=baseline, mixture=mixture, residual=residual, gains=gains)
+
+def sparse_fit(whole: Regression, costs: Costs, penalty: float) -> Gains:
+    """Fit everything; keep the largest gains, and the prototypes that best make up the added
+    vector; then fit those again."""
+    (size, width), every_I = costs.atoms_KD.shape, np.ones(len(whole.labels_I), bool)
+    kept = min(size, max(_FEWEST_KEPT, round(_KEPT_SHARE * size)))
+    values = whole.fit(penalty, every_I, np.zeros(whole.size))
+    gained = np.argsort(-abs(values[:size]), kind="stable")[:kept]
+    boosted = _making_up(values[-width:], costs.atoms_KD, min(kept, width // 2))
+    axes_DB, back_BB = np.linalg.qr(costs.atoms_KD[boosted].T)
+    dense = [whole.dense_XD[:, :-width], whole.dense_XD[:, -width:] @ axes_DB]
+    few = Regression(whole.offsets_IC, whole.sparse_XK[:, gained], np.hstack(dense), whole.labels_I)
+    values = few.fit(penalty, every_I, np.zeros(few.size))
+    gains, overall, added = np.split(values, [kept, kept + len(OVERALL)])
+    overall_gains = (overall * costs.overall_units_3).round(4).tolist()
+    return Gains(
+        **dict(zip(OVERALL, overall_gains, strict=True)),
+        gains=_largest_first(gained, gains * costs.gain_units_K[gained]),
+        boosts=_largest_first(boosted, np.linalg.lstsq(back_BB, added)[0]),
+    )
 
 
-def _unpacked(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    raised_K, lowered_K = values[: -len(_OVERALL) - 1].chunk(2)
-    return raised_K - lowered_K, _OVERALL_STEP * values[-len(_OVERALL) - 1 : -1], values[-1]
+def _making_up(vector_D: np.ndarray, atoms_KD: np.ndarray, count: int) -> np.ndarray:
+    units_KD = atoms_KD / np.linalg.norm(atoms_KD.astype(float), axis=1)[:, None].clip(min=1e-12)
+    if not vector_D.any():
+        return np.arange(count)
+    wanted_D = vector_D / np.linalg.norm(vector_D)
+    return np.flatnonzero(orthogonal_mp(units_KD.T, wanted_D, n_nonzero_coefs=count))
 
 
-class Fitter:
-    """Items that `weights_I` gives 0 take no part, so one set of responses serves every split."""
-
-    def __init__(self, responses: Responses, scoring: str) -> None:
-        self._responses, self._scoring = responses, scoring
-        present_IC = responses.task.lengths_IC > 0
-        scores_IC = self._scores(self._tensor(Fit.nothing(responses.size).values)) * present_IC
-        means_I1 = scores_IC.sum(1, True) / present_IC.sum(1, True)
-        self._spread = float((scores_IC - means_I1)[present_IC].std().clamp(min=1e-6))
-
-    def loss(self, fit: Fit, weights_I: np.ndarray) -> float:
-        return float(self._loss(self._tensor(fit.values), self._tensor(weights_I)))
-
-    @torch.enable_grad()
-    def fit(self, strength: float, weights_I: np.ndarray, start: Fit) -> Fit:
-        weights, parts = self._tensor(weights_I), 2 * self._responses.size
-        per_item = 1 / weights_I.sum()
-
-        def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-            point = self._tensor(values).requires_grad_()
-            gains_K, overall, _ = _unpacked(point)
-            penalty = strength * (point[:parts].sum() + _RIDGE * gains_K.square().sum())
-            total = (
-                self._loss(point, weights) / per_item
-                + penalty
-                + _OVERALL_RIDGE / per_item * overall.square().sum()
-            )
-            [gradient] = torch.autograd.grad(total, point)
-            return total.item(), gradient.double().cpu().numpy()
-
-        least = np.where(np.arange(len(start.values)) < parts, 0, -_LIMIT)
-        options = {"maxiter": _ITERATIONS}
-        found = minimize(
-            objective,
-            start.values,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=Bounds(least, _LIMIT),
-            options=options,
-        )
-        return Fit(found.x)
-
-    def _scores(self, values: Tensor) -> Tensor:
-        return self._responses.scores(*_unpacked(values)[:2], self._scoring)
-
-    def _loss(self, values: Tensor, weights_I: Tensor) -> Tensor:
-        sharpness = (_OVERALL_STEP * 4 * values[-1]).exp() / self._spread
-        losses_I = F.cross_entropy(
-            sharpness * self._scores(values), self._responses.task.labels_I, reduction="none"
-        )
-        return (losses_I * weights_I).sum() / weights_I.sum()
-
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._responses.odds_TN.device)
+def _largest_first(ids: np.ndarray, values: np.ndarray) -> dict[int, float]:
+    order, rounded = np.argsort(-abs(values), kind="stable"), values.round(5)
+    return {int(ids[at]): float(rounded[at]) for at in order if rounded[at]}

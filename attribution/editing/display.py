@@ -87,11 +87,7 @@ def calibration_view(report: dict[str, Any], out: object) -> RenderableType:
         indented(rows),
         Text(f"{gain}\nThis is within noise.", "yellow") if report["is_noise"] else Text(gain),
         _loss("ordinary text", report["text"]),
-        Text(
-            printable(
-                f"Wrote {out}: gains on {report['prototypes']:,} prototypes, and three overall."
-            )
-        ),
+        Text(printable(f"Wrote {out}: gains or boosts on {report['prototypes']:,} prototypes.")),
     )
 
 

@@ -34,6 +34,11 @@ def check_tokens(tokens: int) -> None:
         raise PrismError(f"--text-tokens is {tokens}. Give {_FEWEST_TOKENS} or more.")
 
 
+def check_damage(most_damage: float) -> None:
+    if not 0 < most_damage < 1:
+        raise PrismError(f"--most-damage is {most_damage}. Give a share such as 0.003, or 0.3%.")
+
+
 @dataclass(frozen=True)
 class SampleText:
     """Each row is read after the separator. `rows_T` is each token's row."""
@@ -75,6 +80,17 @@ class SampleText:
             SampleText(self.rows[row:], second[0], second[1], second[2], self.rows_T[at:] - row),
         )
 
+    def thinned(self, tokens: int) -> "SampleText":
+        """Evenly spaced tokens, about this many."""
+        kept = slice(None, None, max(1, len(self.rows_T) // tokens))
+        return SampleText(
+            self.rows,
+            self.states_TD[kept],
+            self.targets_T[kept],
+            self.losses_T[kept],
+            self.rows_T[kept],
+        )
+
     def usage(self, bank: Bank) -> np.ndarray:
         """Each prototype's summed weight in each row."""
         mixture, usage = (
@@ -98,6 +114,10 @@ class SampleText:
             .cpu()
             .numpy()
         )
+
+    def damage(self, output_VD: Tensor, moved_TD: Tensor) -> float:
+        """The share by which the loss rises."""
+        return float(self.rises(output_VD, moved_TD).sum()) / float(self.losses_T.sum())
 
     def change(self, output_VD: Tensor, editor: Editor) -> dict[str, Any]:
         """The loss before and after, and its relative rise with a 95% interval over rows."""

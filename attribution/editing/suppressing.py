@@ -1,21 +1,23 @@
-"""`suppress`: hand a behaviour's prototypes over to their neighbours, as far as damage allows."""
+"""`suppress`: find a behaviour's prototypes, repel states from them, and report what that does."""
 
 import math
 import os
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from attribution.cards import make_card
 from attribution.editing import behaviours
 from attribution.editing.calibrating import Found
+from attribution.editing.repelling import repelling, usual_count
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
     SampleText,
+    check_damage,
     check_tokens,
     ordinary_rows,
     spread,
@@ -34,10 +36,6 @@ from prism.run import Run
 from prism.uncertainty import ratio_interval
 
 MOST_DAMAGE = 0.003
-_MOST_STRENGTH = 6.0
-_BISECTIONS = 7
-_SHARE_OF_BANK = 0.01
-_FEWEST_CHOSEN = 8
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 32
 _TELLING_WORDS = 40
 _SAMPLES_SHOWN = 4
@@ -63,7 +61,7 @@ def suppress(
     """Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes` or `category`.
 
     `unlike` is ordinary text, by default from the run's corpus. `top` prototypes are chosen, by
-    default 1% of the bank, less those in `strike`. Unless given, the strength is the greatest at
+    default 1.5% of the bank, less those in `strike`. Unless given, the strength is the greatest at
     which the loss on ordinary text rises by at most the share `most_damage`.
     """
     if sum(one is not None for one in (like, keywords, where, prototypes, category)) != 1:
@@ -73,7 +71,7 @@ def suppress(
     _check(top, most_damage, strength, samples, seed, text_tokens)
     home = Run(run)
     home.finished_manifest()
-    lm = load(run)
+    lm, started = load(run), time.perf_counter()
     bank, needs_index = lm.bank(), like is None and prototypes is None
     reader = Reader(lm, Index.of(home, lm)) if needs_index or home.index_path.exists() else None
     if reader and category is not None:
@@ -82,7 +80,7 @@ def suppress(
         behaviour = behaviours.Behaviour([], _given_rows(lm, like, "--like", 2 * text_tokens))
     elif prototypes is not None:
         behaviour = behaviours.from_prototypes(
-            reader, Edit.hand_over(lm, prototypes).prototypes, text_tokens
+            reader, Edit.scale(lm, prototypes, 0).prototypes, text_tokens
         )
     elif reader and keywords is not None:
         behaviour = behaviours.from_keywords(reader, keywords, text_tokens)
@@ -92,26 +90,23 @@ def suppress(
         rows = ordinary_rows(home, lm, 2 * text_tokens, behaviour.passes)
     else:
         rows = _given_rows(lm, unlike, "--unlike", 2 * text_tokens)
-    choosing, reporting = SampleText.read(lm, rows, "ordinary text").halves()
-    shown = SampleText.read(lm, behaviour.rows, "the behaviour") if behaviour.rows else None
-    ranked, ordinary_RK = behaviour.ranked, choosing.usage(bank)
-    if shown and like is not None:
-        examples, shown = shown.halves()
+    choosing = SampleText.read(lm, rows[: len(rows) // 2], "ordinary text")
+    ranked, ordinary_RK, shown = behaviour.ranked, choosing.usage(bank), None
+    if like is not None:
+        examples, shown = SampleText.read(lm, behaviour.rows, "the behaviour").halves()
         ranked = behaviours.from_usage(
             examples.usage(bank), ordinary_RK, (len(examples.rows_T), len(choosing.rows_T))
         )
-    if prototypes is None:
-        top = top or max(_FEWEST_CHOSEN, round(_SHARE_OF_BANK * len(bank.prototypes_KD)))
-    chosen = _without(ranked[:top], list(strike))
-    if strength is None:
-        unit = (
-            Editor(bank, Edit.hand_over(lm, chosen).operations)(choosing.states_TD)
-            - choosing.states_TD
-        )
-        strength = greatest_strength(
-            choosing, lm.output_VD, lambda s: choosing.states_TD + s * unit, most_damage
-        )
-    edit = Edit.hand_over(lm, chosen, strength)
+    chosen = _without(
+        ranked[: top or (len(ranked) if prototypes is not None else usual_count(bank))],
+        list(strike),
+    )
+    operation = repelling(chosen, choosing, bank, lm.output_VD, most_damage, strength)
+    edit, strength = Edit(lm.model.fingerprint(), (operation,)), operation.strength
+    find_seconds = time.perf_counter() - started
+    reporting = SampleText.read(lm, rows[len(rows) // 2 :], "other ordinary text")
+    if like is None and behaviour.rows:
+        shown = SampleText.read(lm, behaviour.rows, "the behaviour")
     described = {
         "keywords": keywords,
         "category": category,
@@ -122,6 +117,7 @@ def suppress(
     editor = Editor(bank, edit.operations)
     report: dict[str, Any] = {
         "strength": strength,
+        "find_seconds": find_seconds,
         "prototypes": _cards(lm, reader, chosen, ordinary_RK.sum(0) / len(choosing.rows_T), shown),
         "text": reporting.change(lm.output_VD, editor),
         "behaviour": shown and shown.change(lm.output_VD, editor),
@@ -146,8 +142,7 @@ def _check(
         limits.check_count("--top", top, limits.RESULTS)
     if samples:
         limits.check_count("--samples", samples, limits.SAMPLES)
-    if not 0 < most_damage < 1:
-        raise PrismError(f"--most-damage is {most_damage}. Give a share such as 0.003, or 0.3%.")
+    check_damage(most_damage)
     if strength is not None and not (math.isfinite(strength) and strength >= 0):
         raise PrismError(f"--strength is {strength}. Give 0 or more, such as 1.5.")
     if not 0 <= seed < 2**63:
@@ -173,23 +168,6 @@ def _without(ranked: list[int], strike: list[int]) -> list[int]:
     if not (kept := [one for one in ranked if one not in strike]):
         raise PrismError("--strike leaves no prototype. Strike fewer, or raise --top.")
     return kept
-
-
-def greatest_strength(
-    text: SampleText, output_VD: Tensor, moved: Callable[[float], Tensor], most_damage: float
-) -> float:
-    def is_allowed(strength: float) -> bool:
-        return text.rises(output_VD, moved(strength)).sum() <= most_damage * float(
-            text.losses_T.sum()
-        )
-
-    if is_allowed(_MOST_STRENGTH):
-        return _MOST_STRENGTH
-    low, high = 0.0, _MOST_STRENGTH
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if is_allowed(middle) else (low, middle)
-    return math.floor(100 * low) / 100
 
 
 def _cards(

@@ -93,18 +93,22 @@ class BankViews:
         }
 
     def changes(self, edit: Edit) -> list[dict[str, Any]]:
-        """The prototypes that matter most in it: by their use, times any gain."""
-        gains = {
-            i: g
-            for step in edit.operations
-            if isinstance(step, Gains)
-            for i, g in step.gains.items()
-        }
-        leading = sorted(edit.prototypes, key=lambda i: -abs(gains.get(i, 1)) * self._usage_K[i])
+        """The prototypes that matter most in it: by their use times any gain, plus any boost."""
+        gains: dict[int, float] = {}
+        boosts: dict[int, float] = {}
+        for step in edit.operations:
+            if isinstance(step, Gains):
+                gains, boosts = gains | step.gains, boosts | step.boosts
+
+        def moved(one: int) -> float:
+            return abs(gains.get(one, one not in boosts) * self._usage_K[one] + boosts.get(one, 0))
+
+        leading = sorted(edit.prototypes, key=moved, reverse=True)
         return [
             one
             | {
                 "gain": gains.get(one["id"]),
+                "boost": boosts.get(one["id"]),
                 "contexts": list(map(asdict, coded_contexts(self._reader, one["id"], 2))),
             }
             for one in self.briefs(leading[:_CHANGED])

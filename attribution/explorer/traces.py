@@ -15,7 +15,7 @@ from attribution.questions import Posed, Question
 from attribution.totals import Grouping
 from prism.editor import Editor
 from prism.errors import PrismError
-from prism.explanation import TokenExplanation, explain
+from prism.explanation import TokenExplanation
 from prism.query import Query
 from prism.run import Exposure
 
@@ -65,8 +65,8 @@ class Traces:
             results[name] = one.report(answer, one.totals(answer)).to_dict()
         query = Query("", "", context + tokens[:start], tokens[start:end], [])
         editor = lm.model.editor() or Editor(reader.bank, ())
-        explained = explain(
-            query, answer.predictions[0].states_TD, editor, lm.output_VD, lm.vocabulary, 0
+        explained = reader.explainer.explain(
+            query, answer.predictions[0].states_TD, editor, with_signatures=False
         )
         return {"logit": self._logit(explained.tokens), "by": results}
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from prism.bank import Mixture
 from prism.explanation import contributions
 from prism.language_model import LanguageModel
 from prism.rows import Batch
-from prism.sparse import largest
+from prism.selection import largest
 from prism.states import batch_tokens
 
 RIVALS = 3
@@ -61,6 +60,7 @@ class Reader:
 
     def __init__(self, lm: LanguageModel, index: Index) -> None:
         self.lm, self.index, self.bank = lm, index, lm.bank()
+        self.explainer = lm.explainer()
         self.exact_directions = Rereader(
             lm, lambda states: (index.whitening.directions(states.states_TD),)
         )
@@ -108,11 +108,7 @@ class Reader:
     def logit_parts(self, prediction: Prediction) -> tuple[Mixture, Tensor, Tensor]:
         """The mixture, what each of its prototypes adds to the token's logit, and the residual."""
         mixture = self.mixture(prediction)
-        rows_TD = self.lm.output_VD[prediction.asked.targets] - self._mean_row_D
+        rows_TD = self.lm.output_VD[prediction.asked.targets] - self.explainer.mean_row_D
         contributions_Tk = contributions(self.bank, mixture, rows_TD)
         above_baseline_T = ((prediction.states_TD - self.bank.centre_D) * rows_TD).sum(-1)
         return mixture, contributions_Tk, above_baseline_T - contributions_Tk.sum(-1)
-
-    @cached_property
-    def _mean_row_D(self) -> Tensor:
-        return self.lm.output_VD.mean(0)

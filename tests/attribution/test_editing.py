@@ -9,15 +9,19 @@ import torch
 
 import prism
 from attribution import calibrate, suppress
-from attribution.editing.controller import Responses
+from attribution.editing.controller import regression
+from attribution.editing.costs import Costs
+from attribution.editing.responses import OVERALL, Pulls, Responses
+from attribution.editing.sample_text import ordinary_text
 from attribution.editing.task_states import TaskStates
 from prism.editor import Editor
 from prism.operations import Gains
+from prism.run import Run
 from prism.states import log_probabilities
 from tests import world
 from training import evaluate, read_task
 
-SETTINGS = {"template": "{context}", "text_tokens": 500}
+TEXT = {"template": "{context}", "text_tokens": 500}
 
 
 def items(count, seed, is_learnable=True):
@@ -42,31 +46,67 @@ def items(count, seed, is_learnable=True):
 
 @pytest.fixture(scope="module")
 def found(facts_run):
-    return calibrate(facts_run, read_task(items(150, 0)), test=read_task(items(80, 1)), **SETTINGS)
+    return calibrate(
+        facts_run, read_task(items(150, 0)), test=read_task(items(80, 1)), most_damage=0.99, **TEXT
+    )
 
 
-def test_the_fits_quick_scores_and_gradients_are_the_exact_models(facts_run):
+@pytest.fixture(scope="module")
+def fitting(facts_run):
     lm = prism.load(facts_run)
     task = TaskStates.read(lm, read_task(items(20, 0)), "{context}")
-    bank, responses = lm.bank(), Responses.of(task, lm.bank(), lm.output_VD)
-    gains = (0.2 * torch.randn(64, generator=torch.Generator().manual_seed(0))).requires_grad_()
-    overall, present = torch.tensor([0.05, -0.1, 0.2]), task.lengths_IC > 0
-    edit = Gains(baseline=0.05, mixture=-0.1, residual=0.2, gains=dict(enumerate(gains.tolist())))
-    moved = Editor(bank, [edit])(task.states_TD)
-    exact = task.table(log_probabilities(moved, lm.output_VD, task.targets_T), "normalised")[
-        present
-    ]
-    assert torch.allclose(responses.scores(gains, overall, "normalised")[present], exact, atol=0.02)
+    text = ordinary_text(Run(facts_run), lm, 500)
+    responses = Responses.of(task, Pulls.of(task, lm.output_VD), lm.bank())
+    return lm, task, responses, Costs.of(text, lm.bank(), lm.output_VD)
 
-    zero, mixture = torch.zeros(64, requires_grad=True), bank.mixture(task.states_TD)
-    states = task.states_TD + (
-        (zero[mixture.ids] * mixture.weights)[..., None] * bank.prototypes_KD[mixture.ids]
-    ).sum(1)
-    total = (states @ lm.output_VD.T).log_softmax(-1).gather(1, task.targets_T[:, None]).sum()
-    quick = responses.scores(zero, torch.zeros(3), "plain")[present].sum()
-    assert torch.allclose(
-        *(torch.autograd.grad(value, zero)[0] for value in (total, quick)), atol=1e-2
+
+@pytest.mark.parametrize("scoring", ["plain", "normalised"])
+def test_the_fits_scores_follow_the_exact_models_to_first_order(fitting, scoring):
+    lm, task, responses, costs = fitting
+    fitted = regression(responses, costs, scoring)
+    values = 1e-3 * np.random.default_rng(0).normal(size=fitted.size)
+    gains, overall, added = np.split(values, [64, 67])
+    operation = Gains(
+        **dict(zip(OVERALL, (overall * costs.overall_units_3).tolist(), strict=True)),
+        gains=dict(enumerate((gains * costs.gain_units_K).tolist())),
+        boosts=dict(enumerate(np.linalg.lstsq(costs.atoms_KD.T, added)[0].tolist())),
     )
+    present, output = task.lengths_IC > 0, lm.output_VD.double()
+    before, after = (
+        task.table(log_probabilities(z.double(), output, task.targets_T), scoring)
+        for z in (task.states_TD, Editor(lm.bank(), [operation])(task.states_TD))
+    )
+    centred = (before - (before * present).sum(1, True) / present.sum(1, True))[present].numpy()
+    exact = (after - before)[present].numpy() / centred.std()
+    assert fitted.offsets_IC[present] == pytest.approx(centred / centred.std(), abs=1e-4)
+    quick = (fitted.scores(values) - fitted.offsets_IC)[present]
+    assert quick == pytest.approx(exact, abs=0.03 * abs(exact).max())
+
+
+def test_the_fits_gradient_is_its_objectives(fitting):
+    fitted, draw = regression(*fitting[2:], "normalised"), np.random.default_rng(0)
+    values, step = draw.normal(size=(2, fitted.size)) * [[0.1], [1e-3]]
+    shares = draw.dirichlet(np.ones(20))
+    up, down = (fitted.objective(values + sign * step, 0.5, shares)[0] for sign in (1, -1))
+    gradient = fitted.objective(values, 0.5, shares)[1]
+    assert (up - down) / 2 == pytest.approx(gradient @ step, rel=0.01)
+
+
+def test_a_unit_of_boost_costs_ordinary_text_what_the_penalty_assumes(fitting, facts_run):
+    lm, costs = fitting[0], fitting[3]
+    logits = ordinary_text(Run(facts_run), lm, 500).states_TD @ lm.output_VD.T
+    # The costliest direction, where the floor on prices hardly counts.
+    moved = logits + lm.output_VD @ torch.from_numpy(0.1 * costs.units_DD[:, -1])
+    divergence = (logits.softmax(-1) * (logits.log_softmax(-1) - moved.log_softmax(-1))).sum(-1)
+    assert float(divergence.mean()) == pytest.approx(0.1**2 / 2, rel=0.2)
+
+
+def test_a_controller_is_sparse_and_keeps_to_the_limit_on_damage(found, facts_run):
+    tight = calibrate(facts_run, read_task(items(150, 0)), most_damage=0.02, **TEXT).report
+    assert tight["text"]["rise"] < 0.04 < found.report["text"]["rise"]
+    [operation] = found.edit.operations
+    assert 0 < len(operation.gains) <= 8
+    assert 0 < len(operation.boosts) <= 8
 
 
 def test_a_controller_learns_the_task_and_evaluate_agrees(found, facts_run):
@@ -132,9 +172,7 @@ DESCRIPTIONS = [
 @pytest.mark.parametrize("description", DESCRIPTIONS, ids=lambda d: next(iter(d)))
 def test_suppression_lowers_the_behaviour_and_keeps_to_the_limit(facts_run, description):
     stories = [story["text"] for story in world.stories(80, 7)]
-    found = suppress(
-        facts_run, unlike=stories, most_damage=0.02, text_tokens=800, **{"top": 16} | description
-    )
+    found = suppress(facts_run, unlike=stories, most_damage=0.02, text_tokens=800, **description)
     lm, report = prism.load(facts_run), found.report
     assert capital_probability(lm.with_edits(found.edit)) < 0.75 * capital_probability(lm)
     assert report["behaviour"]["rise"] > 0.2 > 0.05 > report["text"]["rise"]
@@ -152,7 +190,7 @@ def test_the_reported_loss_is_the_edited_models_own(facts_run):
     assert found.report["text"]["loss_after"] == pytest.approx(
         sum(losses) / found.report["text"]["tokens"], rel=1e-3
     )
-    assert found.report["text"]["rise"] > 0
+    assert abs(found.report["text"]["rise"]) > 2e-3
 
 
 def test_review_flags_what_ordinary_text_needs_and_strike_leaves_it(

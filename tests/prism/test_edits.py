@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,9 +30,13 @@ def logits(lm):
     return lm.model(inputs(lm)).logits[0]
 
 
-def plain_weights(bank, z, without=()):
+def plain_cosines(bank, z):
     x, placed = (z - bank.centre_D) @ bank.metric_DD, bank.prototypes_KD @ bank.metric_DD
-    cosines = F.cosine_similarity(x[:, None], placed[None], dim=-1)
+    return x, placed, F.cosine_similarity(x[:, None], placed[None], dim=-1)
+
+
+def plain_weights(bank, z, without=()):
+    x, placed, cosines = plain_cosines(bank, z)
     cosines[:, list(without)] = -2
     lead = F.relu(cosines - cosines.topk(bank.active + 1).values[:, -1:])
     mixed = lead @ placed
@@ -53,8 +58,13 @@ def plain_logits(lm, operations):
             a[:, group] = a[:, group].clamp(step["least"], step["least"] + 0.1)
         elif step["type"] == "hand_over":
             a += step["strength"] * (plain_weights(bank, z, group) - before)
+        elif step["type"] == "repel":
+            nearness = plain_cosines(bank, z)[2][:, group].mean(-1, True)
+            share = np.interp(nearness, [step["start"], step["full"]], [0, 1])
+            a[:, group] -= step["strength"] / len(group) * torch.from_numpy(share)
         else:
             a *= 1 + step["mixture"] + torch.tensor([step["gains"].get(i, 0) for i in range(64)])
+            a += torch.tensor([step["boosts"].get(i, 0) for i in range(64)])
             baseline, residual = (
                 baseline * (1 + step["baseline"]),
                 residual * (1 + step["residual"]),
@@ -80,8 +90,12 @@ OPERATIONS = st.one_of(
         lambda o: o | {"most": o["least"] + 0.1}
     ),
     operation("hand_over", prototypes=groups, strength=amounts),
+    operation("repel", prototypes=groups, strength=amounts, start=st.floats(-0.3, 0.3)).map(
+        lambda o: o | {"full": o["start"] + 0.2}
+    ),
     operation(
         "gains",
+        boosts=st.dictionaries(st.integers(0, 63), amounts),
         baseline=amounts,
         mixture=amounts,
         residual=amounts,
@@ -100,6 +114,19 @@ def test_edits_act_in_order_as_their_formulas_say_and_come_off_exactly(lm, opera
     assert torch.equal(logits(lm), before)
     assert torch.equal(logits(lm.with_edits(sum(edits[1:], edits[0]))), edited)
     assert torch.equal(logits(lm), before)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"type": "repel", "prototypes": [1], "start": 0.2, "full": 0.2, "strength": 1}, "above"),
+        ({"type": "gains", "boosts": {"64": 0.1}}, "prototype 64"),
+        ({"type": "gains", "boosts": {"1": float("nan")}}, "finite"),
+    ],
+)
+def test_an_operation_that_cannot_act_is_refused(lm, step, message):
+    with pytest.raises(PrismError, match=message):
+        Edit.of(lm, [step])
 
 
 def test_an_edit_of_strength_zero_changes_no_logit(lm):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prism import reference, sparse
@@ -14,7 +14,7 @@ from prism.objective import LossWeights, Objective
 from prism.output_layer import NO_TARGET, OutputLayer
 from prism.ranks import Ranks
 from prism.states import States
-from prism.tally import Tally
+from prism.tally import Seen, Tally
 from tests.world import small_config
 from training.architectures import model_config
 
@@ -51,8 +51,8 @@ def gradients(model):
     return found
 
 
-def tuned(model, inputs, targets, parts=1):
-    tally = Tally(int((targets != NO_TARGET).sum()), parts, ALONE)
+def tuned(model, inputs, targets, parts=1, seen=None):
+    tally = Tally(int((targets != NO_TARGET).sum()), parts, ALONE, seen)
     total = 0.0
     for batch in zip(inputs.chunk(parts), targets.chunk(parts), strict=True):
         loss, _ = Objective(model, WEIGHTS)(*batch, tally)
@@ -92,11 +92,23 @@ def test_the_tuned_head_gives_the_references_loss_and_gradients(form, architectu
     torch.testing.assert_close(found, expected, atol=1e-7, rtol=1e-5)
 
 
-@given(st.sampled_from([50, 96, 1001, 1024, 8192]), st.integers(1, 17), st.integers(0, 99))
-def test_choosing_by_groups_finds_the_largest(size, count, seed):
-    values = torch.randn(9, size, generator=torch.Generator().manual_seed(seed)).bfloat16()
-    found = values.gather(1, sparse.largest(values, count)).sort(descending=True).values
-    assert torch.equal(found, values.topk(count).values)
+@given(st.integers(0, 9), st.sampled_from([2, 3, 100]))
+@settings(max_examples=8)
+def test_with_a_stride_the_head_is_the_reference_on_those_tokens_alone(step, stride):
+    model, inputs, targets = make()
+    model.double()
+    counted = targets != NO_TARGET
+    seen = Seen.at(step, stride, counted.sum(1).numpy())
+    loss, found = tuned(model, inputs, targets, 3, seen)
+
+    z, head = model.states(inputs), model.head
+    is_seen = counted & (torch.arange(64) % stride == step % min(stride, 64))
+    parts = {"P": head.prototypes, "mu": head.mean, "k": head.active, "weights": WEIGHTS}
+    expected = F.cross_entropy(model.lm_head(z[counted]), targets[counted])
+    expected = expected + reference.head(z=z[is_seen], **parts)[1]
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-9)
+    torch.testing.assert_close(found, gradients(model), atol=1e-7, rtol=1e-5)
 
 
 # Rounding can swap two prototypes that are equally near. Margin weights hardly change, but their

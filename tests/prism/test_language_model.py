@@ -44,6 +44,59 @@ def test_a_seed_repeats_samples_and_leaves_the_global_generator_alone(lm):
     assert samples != lm.sample("The", 40, max_new_tokens=8, seed=4)
 
 
+@pytest.mark.parametrize("temperature", [0, 1.3])
+def test_our_loop_writes_what_transformers_generate_writes(lm, temperature):
+    context = lm.encode("The fox", None).context
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+    torch.manual_seed(5)
+    rows = lm.model.generate(torch.tensor([context] * 6), max_new_tokens=25, **sampling)
+    expected = [[*row[len(context) :], context[0]] for row in rows.tolist()]
+    expected = [row[: row.index(context[0])] for row in expected]
+    assert lm.continuations([context] * 6, 25, temperature, 5) == expected
+
+
+def numbers(explanation):
+    return [
+        number
+        for token in explanation.tokens
+        for number in (
+            *(token.probability, token.prototype_probability, token.logit, token.residual),
+            *(token.edit, sum(part.contribution * part.cosine for part in token.prototypes)),
+        )
+    ]
+
+
+@pytest.mark.parametrize("boost", [0.0, 0.3])
+def test_explaining_while_writing_is_writing_and_then_explaining(lm, boost):
+    lm = lm.with_edits(prism.Edit.boost(lm, 5, boost))
+    settings = {"max_new_tokens": 6, "temperature": 0.5, "seed": 1}
+    written = lm.explain("The fox", **settings)
+    assert written.completion == lm.generate("The fox", **settings)
+    assert numbers(written) == pytest.approx(
+        numbers(lm.explain("The fox", written.completion)), abs=1e-3
+    )
+    with pytest.raises(prism.PrismError, match="leave out --completion"):
+        lm.explain("The fox", " sang", seed=1)
+
+
+def test_what_an_explanation_remembers_is_dropped_when_the_weights_change(facts_run):
+    used, fresh = prism.load(facts_run), prism.load(facts_run)
+    before = used.explain("The fox", " sang")
+    for one in (used, fresh):
+        weights = [one.model.lm_head.weight, one.model.head.prototypes]
+        torch.manual_seed(0)
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        torch.optim.AdamW(weights, lr=0.3, fused=True).step()
+    assert before != used.explain("The fox", " sang") == fresh.explain("The fox", " sang")
+
+
+def test_a_signature_names_the_tokens_that_its_prototype_raises_most(lm):
+    for part in lm.explain("The fox", " sang").tokens[0].prototypes:
+        raised = (lm.output_VD @ lm.model.head.prototypes[part.id]).topk(5).indices
+        assert part.signature == [lm.vocabulary.label(token) for token in raised.tolist()]
+
+
 def test_a_space_on_either_side_of_the_boundary_asks_the_same_question(lm):
     assert lm.explain("The ", "fox").tokens == lm.explain("The", " fox").tokens
     assert lm.explain("The", " fox").notes == []

@@ -44,9 +44,9 @@ def unbroken(shared, small_corpus):
     return shared("unbroken", lambda out: train(world.small_config(), small_corpus, out))
 
 
-@pytest.mark.parametrize("form", ["margin", "paper"])
-def test_accumulation_changes_nothing_that_is_learned(small_corpus, tmp_path, form):
-    changes = RESEEDING | {"head.form": form, "head.diversity_weight": 0.3}
+@pytest.mark.parametrize(("form", "stride"), [("margin", 1), ("paper", 1), ("margin", 3)])
+def test_accumulation_changes_nothing_that_is_learned(small_corpus, tmp_path, form, stride):
+    changes = RESEEDING | {"head.form": form, "head.stride": stride, "head.diversity_weight": 0.3}
     for rows in (6, 4, 1):
         config = world.small_config(changes | {"hardware.micro_batch_rows": rows})
         train(config, small_corpus, tmp_path / str(rows))

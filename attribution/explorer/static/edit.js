@@ -1,6 +1,6 @@
 // The visitor's own edit. It lives in this tab, and travels with each request.
 
-const AMOUNTS = { hand_over: ["Suppress", "strength"], boost: ["Boost", "amount"], scale: ["Scale", "factor"] };
+const AMOUNTS = { hand_over: ["Suppress", "strength"], repel: ["Repel from", "strength"], boost: ["Boost", "amount"], scale: ["Scale", "factor"] };
 const operationsToSend = () => state.operations.map(({ labels, ...operation }) => operation);
 
 function editButtons(prototypes, what) {
@@ -14,7 +14,7 @@ function editButtons(prototypes, what) {
 }
 
 function operationItem(operation, redraw) {
-  const ids = operation.prototypes ?? Object.keys(operation.gains), SHOWN = 8;
+  const ids = operation.prototypes ?? Object.keys({ ...operation.gains, ...operation.boosts }), SHOWN = 8;
   const [verb, key] = AMOUNTS[operation.type] ?? [operation.type === "clamp" ? "Clamp" : "Gains on"];
   const input = key && Object.assign(numberInput(operation[key], -100, 100, "any"), { oninput: () => (operation[key] = +input.value) });
   const settings = ["least", "most", "baseline", "mixture", "residual"].filter((name) => name in operation).map((name) => `${name} ${signed(operation[name])}`);
@@ -32,7 +32,7 @@ function changesView(opened) {
     h("p.muted", plain(made.join(" · "))),
     opened.changes.length === 0 && empty("It names no prototype."),
     h(".columns", opened.changes.map((one) => h("",
-      h(".heading", prototypeLink(one), one.gain !== null && h("span.badge", `gain ${signed(one.gain)}`)),
+      h(".heading", prototypeLink(one), ["gain", "boost"].map((name) => one[name] !== null && h("span.badge", `${name} ${signed(one[name])}`))),
       h("ol.passages", one.contexts.map(contextItem))))),
   ];
 }

@@ -78,13 +78,19 @@ def test_spans_the_map_and_search_work_by_keyboard(page, served):
 
 def test_a_controller_opens_and_a_wrong_file_is_explained(page, served, tmp_path):
     edit = prism.Edit.of(
-        prism.load(served.run), [{"type": "gains", "gains": {"3": 0.5}}], {"task": served.attack}
+        prism.load(served.run),
+        [
+            {"type": "gains", "gains": {"3": 0.5}, "boosts": {"4": -0.25}},
+            {"type": "repel", "prototypes": [5], "start": 0.1, "full": 0.2, "strength": 1},
+        ],
+        {"task": served.attack},
     )
     edit.save(tmp_path / "controller.json")
     (tmp_path / "other.json").write_text(json.dumps(edit.to_dict() | {"model": "0"}))
     page.goto(f"{served.address}#edit")
     page.get_by_label("Open an edit file").set_input_files(tmp_path / "controller.json")
-    expect(page.get_by_text("gain +0.50")).to_be_visible()
+    for text in ("gain +0.50", "0.25", "Gains on 2 prototypes", "Repel from 1 prototype"):
+        expect(page.get_by_text(text)).to_be_visible()
     expect(page.get_by_text(served.attack).first).to_be_visible()
     assert page.problems == []
     page.get_by_label("Open an edit file").set_input_files(tmp_path / "other.json")
