@@ -59,6 +59,14 @@ def write_shard(
         writer.write_batch(batch)
 
 
+def _integers(array: pa.Array) -> np.ndarray:
+    """What `to_numpy` gives. That imports pandas, which slows the start of every command."""
+    if array.null_count or not pa.types.is_integer(array.type):
+        raise pa.ArrowInvalid(f"a column of {array.type} should hold only integers")
+    values = np.frombuffer(array.buffers()[1] or b"", str(array.type), array.offset + len(array))
+    return values[array.offset :]
+
+
 class Shard:
     def __init__(self, path: Path, documents: int, tokens: int) -> None:
         try:
@@ -66,9 +74,9 @@ class Shard:
             with pa.memory_map(str(path)) as mapped:
                 self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
             self._batch.validate()
-            self.tokens: np.ndarray = self._batch["tokens"].values.to_numpy()
-            self.starts: np.ndarray = self._batch["tokens"].offsets.to_numpy()
-            self.text_hashes: np.ndarray = self._batch["text_hash"].to_numpy()
+            self.tokens = _integers(self._batch["tokens"].values)
+            self.starts = _integers(self._batch["tokens"].offsets)
+            self.text_hashes = _integers(self._batch["text_hash"])
         except (OSError, pa.ArrowException, StopIteration, KeyError) as error:
             raise damaged(path, error) from None
         if (len(self._batch), len(self.tokens)) != (documents, tokens):

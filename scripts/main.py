@@ -1,5 +1,6 @@
 """`prism NAME ...` runs scripts/NAME.py."""
 
+import gc
 import sys
 from importlib import import_module
 
@@ -31,6 +32,9 @@ COMMANDS = {
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
+        # Importing torch makes very many lasting objects, and the collector would go over them
+        # again and again.
+        gc.set_threshold(50_000)
         return import_module(f"prism_scripts.{name}").main(arguments)
     if name == "--version":
         from importlib.metadata import version

@@ -121,3 +121,11 @@ def test_the_demo_runs_and_runs_again(prism_command, tmp_path):
     command = ["demo", "--out", tmp_path, "--tokens", "20k"]
     assert all(trace["sources"] for trace in prism_command(*command, "--json").json["attributions"])
     assert "Try next" in prism_command(*command).out
+
+
+def test_attributing_imports_nothing_that_it_does_not_use(facts_run):
+    script = (
+        "import sys; from prism_scripts import attribute; status = attribute.main(sys.argv[1:]);"
+        "sys.exit(status or ' '.join({'pandas', 'pydantic', 'deepspeed'} & set(sys.modules)) or 0)"
+    )
+    subprocess.run([sys.executable, "-c", script, facts_run, "--prompt", "The fox"], check=True)
