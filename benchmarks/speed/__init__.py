@@ -1,0 +1,1 @@
+"""What the bank costs in time and memory."""

@@ -1,0 +1,106 @@
+"""Four ways to take a training step on the same backbone and rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from benchmarks.speed.presets import changed
+from prism import reference
+from prism.model import PrismForCausalLM
+from prism.objective import LossWeights, Objective
+from prism.ranks import Ranks
+from prism.tally import Seen, Tally
+from training.architectures import model_config
+from training.engine import Engine, tune_for_training, uses_bf16
+
+_WEIGHTS = LossWeights(r1=0.1, r2=0.15, residual=0.15)
+# Small, so that many steps on the same random rows leave the weights ordinary.
+_RATE_SCALE = 1e-2
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`step` takes one optimizer step on rows of tokens, and returns the loss."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: Callable[[Tensor], float]
+
+    def tensors(self) -> list[Tensor]:
+        """All that it holds between steps."""
+        moments = [value for state in self.optimizer.state.values() for value in state.values()]
+        return [*self.model.parameters(), *self.model.buffers(), *moments]
+
+
+class _ReferenceObjective(Objective):
+    """The tuned backbone and cross-entropy, so that only the head differs."""
+
+    def forward(
+        self, inputs_BL: Tensor, targets_BL: Tensor, tally: Tally | None = None
+    ) -> tuple[Tensor, ...]:
+        model, head = self.model, self.model.head
+        assert head is not None and tally is not None
+        states_TD = model.states(inputs_BL).flatten(0, 1)
+        cross_entropy = model.lm_head(states_TD, targets_BL.flatten()) / tally.tokens
+        seen_TD = states_TD.unflatten(0, inputs_BL.shape)[:, tally.seen.columns].flatten(0, 1)
+        _, head_loss = reference.head(
+            z=seen_TD, P=head.prototypes, mu=head.mean, k=head.active, weights=self.weights
+        )
+        return cross_entropy + head_loss, cross_entropy.detach().expand(4)
+
+
+def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) -> Contender:
+    """The step that `prism train` takes in one process."""
+    torch.manual_seed(0)
+    model, ranks = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Ranks(device)
+    tune_for_training(model, preset, device)
+    engine, steps = Engine(kind(model, _WEIGHTS).train(), preset, ranks), count(1)
+    engine.scale_learning_rate(_RATE_SCALE)
+
+    def step(tokens_BL: Tensor) -> float:
+        inputs, targets = tokens_BL[:, :-1], tokens_BL[:, 1:]
+        seen = Seen.at(next(steps), preset.head.stride, np.full(len(inputs), inputs.shape[1]))
+        tally = Tally(inputs.numel(), 1, ranks, seen)
+        terms = engine.step([inputs], [targets], tally)
+        if model.head is not None and kind is Objective:
+            model.head.close_step(tally)
+        return terms.tolist()[0]
+
+    return Contender(model, engine.optimizer, step)
+
+
+def _stock(preset: Any, device: torch.device) -> Contender:
+    """As transformers' Trainer does by default: fused AdamW, fused attention and clipping."""
+    torch.manual_seed(0)
+    config = model_config(preset, preset.vocabulary, 0).text_config
+    if config.model_type == "gpt2":
+        config.activation_function = type(config)().activation_function
+    model = AutoModelForCausalLM.from_config(config).to(device).train()
+    rate = _RATE_SCALE * preset.optimizer.learning_rate
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+
+    def step(tokens_BL: Tensor) -> float:
+        inputs = tokens_BL[:, :-1]
+        with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(preset, device)):
+            loss = model(input_ids=inputs, labels=inputs, use_cache=False).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), preset.optimizer.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return Contender(model, optimizer, step)
+
+
+CONTENDERS: dict[str, Callable[[Any, torch.device], Contender]] = {
+    "prism": _ours,
+    "reference": lambda preset, device: _ours(preset, device, _ReferenceObjective),
+    "dense": lambda preset, device: _ours(changed(preset, model={"dense": True}), device),
+    "stock": _stock,
+}

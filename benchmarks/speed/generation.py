@@ -1,0 +1,90 @@
+"""Writing text, with and without explanations, against transformers on the plain backbone."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.turns import speed_against, summary, take_turns
+from prism.language_model import LanguageModel
+from prism.model import PrismForCausalLM
+from prism.tokenizer import Tokenizer
+from training.architectures import model_config
+
+_PROMPT_TOKENS, _NEW_TOKENS = 32, 64
+_TEMPERATURE = 0.8
+
+
+def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]:
+    """One row, from text to text, in fp32 as `prism.load` gives it. The weights are random."""
+    torch.manual_seed(0)
+    model = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)).to(device)
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(model.config.text_config).eval()
+    setattr(plain, plain.base_model_prefix, model.backbone)
+    plain.lm_head.weight = model.lm_head.weight
+    with tempfile.TemporaryDirectory() as folder:
+        _numbered_words(preset.vocabulary).save(Path(folder))
+        lm, fresh = (LanguageModel(model, Path(folder)) for _ in range(2))
+    # No token ends a text, so that every contender writes as many.
+    lm.vocabulary.ends = fresh.vocabulary.ends = []
+    prompt = " ".join(f"w{number}" for number in range(1, _PROMPT_TOKENS))
+
+    def stock(seed: int) -> str:
+        inputs = torch.tensor([[0, *lm.vocabulary.encode(prompt)]], device=device)
+        torch.manual_seed(seed)
+        sampling = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 0}
+        tokens = plain.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=_NEW_TOKENS,
+            eos_token_id=None,
+            **sampling,
+        )
+        return lm.vocabulary.decode(tokens[0, _PROMPT_TOKENS:].tolist())
+
+    settings: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "temperature": _TEMPERATURE}
+
+    def first_explanation(seed: int) -> object:
+        fresh._explainer = None
+        return fresh.explain(prompt, seed=seed, **settings)
+
+    if stock(0).split() != lm.generate(prompt, seed=0, **settings).split():
+        raise SystemExit("the contenders wrote different texts, so their times do not compare")
+    started = time.perf_counter()
+    lm.explainer().signatures(list(range(preset.head.prototypes)))
+    signatures_seconds = time.perf_counter() - started
+    contenders: dict[str, Callable[..., object]] = {
+        "plain": stock,
+        "unedited": partial(lm.generate, prompt, **settings),
+        "explained": partial(lm.explain, prompt, **settings),
+        "first_explained": first_explanation,
+    }
+    times = take_turns({name: _reseeded(work) for name, work in contenders.items()}, rounds)
+    return {
+        "rounds": rounds,
+        "tokens_per_second": {
+            name: summary([_NEW_TOKENS / one for one in seconds]) for name, seconds in times.items()
+        },
+        "speed_against_plain": {name: speed_against(times, name, "plain") for name in times},
+        "seconds_for_all_signatures": signatures_seconds,
+    }
+
+
+def _reseeded(work: Callable[..., object]) -> Callable[[], object]:
+    seeds = count()
+    return lambda: work(seed=next(seeds))
+
+
+def _numbered_words(size: int) -> Tokenizer:
+    words = {"<s>": 0} | {f"w{number}": number for number in range(1, size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<s>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return Tokenizer(backend.to_str(), "<s>")

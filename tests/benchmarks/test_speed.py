@@ -1,0 +1,68 @@
+"""What the speed benchmark measures. Nothing here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.speed import training
+from benchmarks.speed.contenders import CONTENDERS
+from benchmarks.speed.presets import changed, read_preset
+from training import load_config
+from training.config_file import presets
+
+CPU = torch.device("cpu")
+
+
+def small(name="tiny", layers=2):
+    shape = {"width": 64, "layers": layers, "heads": 2, "context": 32}
+    return changed(read_preset(name), 300, model=shape, head={"prototypes": 200})
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_are_read_as_the_trainer_reads_them(name):
+    preset, config = read_preset(name), load_config(name).model_dump()
+    for section in ("model", "head", "optimizer", "hardware"):
+        read = vars(getattr(preset, section))
+        assert read == {key: config[section][key] for key in read}
+
+
+def test_the_reference_contender_learns_what_the_tuned_one_does():
+    tokens = torch.randint(300, (4, 33), generator=torch.Generator().manual_seed(0))
+    preset = changed(small(), hardware={"precision": "fp32"})
+    moments = []
+    for name in ("prism", "reference"):
+        contender = CONTENDERS[name](preset, CPU)
+        contender.step(tokens)
+        moments.append([state["exp_avg"] for state in contender.optimizer.state.values()])
+    torch.testing.assert_close(*moments, atol=1e-6, rtol=1e-3)
+
+
+def test_composed_memory_is_near_the_whole_models():
+    preset = small("prism-130m", layers=6)
+    whole, composed = (how(preset, CPU, 8, 0)[1] for how in (training._whole, training._composed))
+    assert composed == pytest.approx(whole, rel=0.05)
+    assert whole["prism"] - whole["dense"] >= 12 * 200 * 64
+
+
+ALONE = """
+import json, sys
+for name in "pydantic deepspeed faiss datasets pyarrow xxhash psutil sklearn pandas".split():
+    sys.modules[name] = None
+import torch
+from benchmarks.speed import __main__ as command, presets
+shape = {"width": 32, "layers": 1, "heads": 2, "context": 128}
+command.read_preset = lambda name: presets.changed(presets.read_preset(name), 300, model=shape)
+command.main(["--presets", "tiny", "--rounds", "2", "--rows", "1"])
+"""
+
+
+def test_training_and_generation_need_only_torch_and_transformers():
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", ALONE], cwd=root, text=True)
+    trained, generated = map(json.loads, output.splitlines())
+    assert trained["tokens_per_second"].keys() == {"prism", "reference", "dense", "stock"}
+    assert generated["speed_against_plain"].keys() >= {"unedited", "explained"}
