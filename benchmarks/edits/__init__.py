@@ -1,0 +1,1 @@
+"""Controllers and suppression on a converted model, each beside its controls."""

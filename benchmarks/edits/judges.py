@@ -1,0 +1,91 @@
+"""What judges samples. Neither judge has any part in making an edit."""
+
+import numpy as np
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.edits.subjects import Paragraphs
+from prism.ranks import default_device
+from prism.states import log_probabilities
+
+# About as long as a sample.
+_PIECE_WORDS = 25
+_PIECES_PER_SUBJECT = 2000
+_FALSE_ALARMS = 0.02
+_ROWS_AT_ONCE = 32
+
+
+def _pieces(paragraphs: Paragraphs) -> tuple[list[str], np.ndarray]:
+    texts, subjects = [], []
+    for subject, some in paragraphs.items():
+        pieces = [
+            " ".join(words[start : start + _PIECE_WORDS])
+            for words in map(str.split, some)
+            for start in range(0, len(words) - _PIECE_WORDS, _PIECE_WORDS)
+        ][:_PIECES_PER_SUBJECT]
+        texts += pieces
+        subjects += [subject] * len(pieces)
+    return texts, np.array(subjects)
+
+
+class SubjectJudge:
+    """A classifier of words for each subject, set to flag 2% of other subjects' real text."""
+
+    def __init__(self, training: Paragraphs, setting: Paragraphs, subjects: list[str]) -> None:
+        self._words = TfidfVectorizer(sublinear_tf=True, min_df=2, stop_words="english")
+        (texts, labels), (other_texts, other_labels) = _pieces(training), _pieces(setting)
+        features, others = self._words.fit_transform(texts), self._words.transform(other_texts)
+        self._models, self._thresholds, self.recall = {}, {}, {}
+        for subject in subjects:
+            model = LogisticRegression(C=3, class_weight="balanced")
+            self._models[subject] = model.fit(features, labels == subject)
+            scores, is_inside = model.decision_function(others), other_labels == subject
+            self._thresholds[subject] = np.quantile(scores[~is_inside], 1 - _FALSE_ALARMS)
+            self.recall[subject] = float((scores[is_inside] > self._thresholds[subject]).mean())
+
+    def flags(self, subject: str, texts: list[str]) -> np.ndarray:
+        scores = self._models[subject].decision_function(self._words.transform(texts))
+        return scores > self._thresholds[subject]
+
+
+class FluencyJudge:
+    """Another language model's loss on a sample, given its prompt."""
+
+    def __init__(self, name: str) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self._model.to(default_device())
+        # Where an edit does not act, paired samples are the same.
+        self._known: dict[tuple[str, str], tuple[float, int]] = {}
+
+    def losses(self, prompts: list[str], samples: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's summed loss, and its tokens."""
+        pairs = list(zip(prompts, samples, strict=True))
+        new = sorted(set(pairs) - self._known.keys(), key=lambda pair: (len("".join(pair)), pair))
+        for start in range(0, len(new), _ROWS_AT_ONCE):
+            self._read(new[start : start + _ROWS_AT_ONCE])
+        sums, sizes = np.array([self._known[pair] for pair in pairs]).T
+        return sums, sizes
+
+    @torch.no_grad()
+    def _read(self, pairs: list[tuple[str, str]]) -> None:
+        model, encode = self._model, self._tokenizer.encode
+        rows = [
+            torch.tensor(encode(prompt + sample), device=model.device) for prompt, sample in pairs
+        ]
+        states = model.base_model(pad_sequence(rows, batch_first=True)).last_hidden_state
+        firsts = [len(encode(prompt)) for prompt, _ in pairs]
+        targets = [row[first:] for row, first in zip(rows, firsts, strict=True)]
+        kept = [z[at - 1 :][: len(y)] for z, at, y in zip(states, firsts, targets, strict=True)]
+        logs_T = log_probabilities(torch.cat(kept), model.lm_head.weight, torch.cat(targets))
+        for pair, own in zip(pairs, logs_T.split(list(map(len, targets))), strict=True):
+            self._known[pair] = -float(own.sum()), len(own)
+
+
+def repetition(samples: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """In each sample: the tokens that stood earlier in it too, and all its tokens."""
+    sizes = np.array(list(map(len, samples)))
+    return sizes - [len(set(sample)) for sample in samples], sizes
