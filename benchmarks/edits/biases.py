@@ -40,6 +40,11 @@ def rises(text: SampleText, biases_BV: Tensor, output_VD: Tensor) -> np.ndarray:
     return found_TB.double().cpu().numpy()
 
 
+def removed_shares(text: SampleText, biases_BV: Tensor, output_VD: Tensor) -> np.ndarray:
+    """How much of its probability a token loses. The loss would favour a huge penalty on a few."""
+    return -np.expm1(-rises(text, biases_BV, output_VD).clip(min=0)).mean(0)
+
+
 def at_damage(units_BV: Tensor, text: SampleText, output_VD: Tensor, damage: float) -> Tensor:
     """Each bias at the strength where the text's loss rises by this share."""
     grid_BGV = units_BV[:, None] * torch.tensor(_STRENGTHS).float()[:, None]

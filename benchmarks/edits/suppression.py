@@ -105,7 +105,7 @@ class Suppression:
         scaled_BV = biases.at_damage(units_BV, choosing, lm.output_VD, _DAMAGE)
         # On text that the lists were not counted on, or the longest would always win.
         unseen = self._read("choosing", [subject], _NEAREST_ROWS)
-        best_list = 1 + biases.rises(unseen, scaled_BV[1:], lm.output_VD).sum(0).argmax()
+        best_list = 1 + biases.removed_shares(unseen, scaled_BV[1:], lm.output_VD).argmax()
         likeness_T = bank.directions(choosing.states_TD) @ bank.directions(inside.states_TD).mean(0)
         likeness = np.bincount(choosing.rows_T // _ROWS_PER_SUBJECT, likeness_T.cpu().numpy())
         changes: dict[str, Change] = {
