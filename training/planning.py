@@ -101,7 +101,8 @@ def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
     if config.hardware.activation_checkpointing:
         kept = model.layers * size * width + block
     ends = size * 3 * width + (4 * 3 * width + 40 * shape.active if shape.prototypes else 0)
-    banks = 4 * (shape.vocab_size + 3 * shape.prototypes) * width
+    # The output layer's gradient, and the prototypes' best tokens with the gradient that they give.
+    banks = 4 * (shape.vocab_size + 2 * shape.prototypes) * width
     return rows * model.context * (kept + ends) + banks
 
 
