@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+import prism
 from attribution import Attributor
 from tests import world
 
@@ -47,11 +48,25 @@ def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client):
     assert [trace["logit"]["edit"] != 0 for trace in alone] == [False, True] * 10
 
 
-@pytest.mark.parametrize("mode", ["word", "meaning", "example"])
+@pytest.mark.parametrize("mode", ["word", "meaning"])
 def test_each_search_finds_prototypes_of_its_subject(client, mode):
-    text = "The capital" if mode == "example" else "capital"
-    found = client.get("/api/prototypes", params={"text": text, "mode": mode}).json()
+    found = client.get("/api/prototypes", params={"text": "capital", "mode": mode}).json()
     assert any("capital" in one["label"] + " ".join(one["topics"]) for one in found[:5])
+
+
+def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active(client, served):
+    found = client.get("/api/prototypes", params={"text": "The capital", "mode": "example"}).json()
+    lm = prism.load(served.run)
+    first = lm.vocabulary.decode(lm.vocabulary.encode("The capital")[:1])
+    after_each = lm.explain(first, "The capital of".removeprefix(first)).tokens
+    parts = [
+        part
+        for token in after_each[: len(lm.vocabulary.encode("The capital"))]
+        for part in token.prototypes
+    ]
+    assert {one["id"] for one in found} == {part.id for part in parts}
+    strongest = sorted(parts, key=lambda part: -part.weight)[: len(parts) // 2]
+    assert found[0]["id"] in {part.id for part in strongest}
 
 
 @pytest.mark.parametrize(
