@@ -6,18 +6,16 @@ from prism.lazy import exports
 
 if TYPE_CHECKING:
     from attribution.attributor import Attributor
-    from attribution.audit.results import Audit
     from attribution.cards import Card
-    from attribution.editing.calibrating import calibrate
-    from attribution.editing.found import FoundEdit
-    from attribution.editing.suppressing import suppress
-    from attribution.editing.tracing import trace_edit
-    from attribution.explorer.serving import explore, trace_page
-    from attribution.index.building import build_index
-    from attribution.labels.labelling import label
-    from attribution.questions import Question
-    from attribution.results import Attribution, Source
-    from attribution.validation.measuring import validate
+    from attribution.editing.calibrate import calibrate
+    from attribution.editing.suppress import suppress
+    from attribution.editing.trace import trace_edit
+    from attribution.explorer.server import explore, trace_page
+    from attribution.index.build import build_index
+    from attribution.labels.label import label
+    from attribution.query import Question
+    from attribution.results import Attribution, Audit, FoundEdit, Source
+    from attribution.validation.validate import validate
 
 __all__ = [
     "Attribution",
@@ -40,19 +38,19 @@ __all__ = [
 _HOMES = {
     "Attribution": "attribution.results",
     "Attributor": "attribution.attributor",
-    "Audit": "attribution.audit.results",
+    "Audit": "attribution.results",
     "Card": "attribution.cards",
-    "FoundEdit": "attribution.editing.found",
-    "Question": "attribution.questions",
+    "FoundEdit": "attribution.results",
+    "Question": "attribution.query",
     "Source": "attribution.results",
-    "build_index": "attribution.index.building",
-    "calibrate": "attribution.editing.calibrating",
-    "explore": "attribution.explorer.serving",
-    "label": "attribution.labels.labelling",
-    "suppress": "attribution.editing.suppressing",
-    "trace_edit": "attribution.editing.tracing",
-    "trace_page": "attribution.explorer.serving",
-    "validate": "attribution.validation.measuring",
+    "build_index": "attribution.index.build",
+    "calibrate": "attribution.editing.calibrate",
+    "explore": "attribution.explorer.server",
+    "label": "attribution.labels.label",
+    "suppress": "attribution.editing.suppress",
+    "trace_edit": "attribution.editing.trace",
+    "trace_page": "attribution.explorer.server",
+    "validate": "attribution.validation.validate",
 }
 
 __getattr__, __dir__ = exports(__name__, _HOMES)

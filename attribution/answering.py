@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from attribution.aggregate import Grouping, Totals, excerpt
 from attribution.indexed_model import IndexedModel
-from attribution.methods.asking import Prediction
-from attribution.methods.hits import Findings, Hits, Match
-from attribution.methods.influence import Scope
-from attribution.methods.named import MEANINGS, Method
-from attribution.passages import excerpt
-from attribution.questions import Posed
+from attribution.query import Posed
 from attribution.results import Attribution, TokenScore, Verbatim
-from attribution.totals import Grouping, Totals
+from attribution.scorers.asking import Prediction
+from attribution.scorers.influence import Scope
+from attribution.scorers.named import MEANINGS, Method
+from attribution.scorers.scores import Findings, Hits, Match
+from prism.errors import arg
 from prism.run import Exposure
 from prism.terminal import quoted
 
@@ -150,14 +150,14 @@ class Reporter:
         if answer.findings.is_bounded:
             notes.append(
                 "Only the nearest part of the index was read, so totals are understated, most of "
-                "all for frequent tokens. --exhaustive reads all."
+                f"all for frequent tokens. {arg('exhaustive')} reads all."
             )
         if self.indexed.lm.edits:
             notes.append(EDITED)
         if index.is_thinned:
             notes.append("The index was thinned to a budget, so text with small scores is missing.")
         if (hidden := len(answer.findings.matches) - self.top) > 0:
-            notes.append(f"{hidden:,} more verbatim match(es) are not listed. Raise --top.")
+            notes.append(f"{hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}.")
         return notes
 
 

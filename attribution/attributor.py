@@ -11,22 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from attribution.aggregate import Grouping
 from attribution.answering import Answer, Reporter, answers
-from attribution.audit.auditor import Auditor, held_out_controls
-from attribution.audit.results import Audit
-from attribution.audit.streaming import check_stream
+from attribution.audit import Auditor, check_stream, held_out_controls
 from attribution.cards import Card, by_words, make_card, neighbourhood_sizes
 from attribution.fields import Fields
 from attribution.indexed_model import IndexedModel
-from attribution.methods.influence import Scope
-from attribution.methods.named import Method, check_method, make_method
-from attribution.questions import Posed, Question, Span, as_question, pose
-from attribution.results import Attribution
+from attribution.query import Posed, Question, Span, as_question, pose
+from attribution.results import Attribution, Audit
+from attribution.scorers.influence import Scope
+from attribution.scorers.named import Method, check_method, make_method
 from attribution.threads import in_batches
-from attribution.totals import Grouping
 from prism import limits
-from prism.errors import PrismError
-from prism.language_model import LanguageModel
+from prism.errors import PrismError, arg
+from prism.lm import LanguageModel
 from prism.run import Run
 
 if TYPE_CHECKING:
@@ -136,7 +134,9 @@ class Attributor:
         `out` is a new .jsonl or .csv file.
         """
         if by == "passage":
-            raise PrismError("an audit totals by document or by a field. Choose another --by.")
+            raise PrismError(
+                f"an audit totals by document or by a field. Choose another {arg('by')}."
+            )
         check_stream(out)
         reporter, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
         posed = self._posed(questions, max_new_tokens, "question")
@@ -151,12 +151,12 @@ class Attributor:
 
     def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
-        limits.check_count("--top", contexts, limits.RESULTS)
+        limits.check_count("top", contexts, limits.RESULTS)
         return make_card(self._indexed, prototype, contexts)
 
     def prototypes(self, search: str | None = None, *, top: int = 20) -> list[Card]:
         """Cards without contexts: the most used, or those under which these words were written."""
-        limits.check_count("--top", top, limits.RESULTS)
+        limits.check_count("top", top, limits.RESULTS)
         sizes = neighbourhood_sizes(self._index)
         if search is None:
             largest = np.argsort(-sizes, kind="stable")[:top].tolist()
@@ -174,13 +174,15 @@ class Attributor:
         entries: int | None,
         exhaustive: bool,
     ) -> tuple[Reporter, Scope]:
-        limits.check_count("--top", top, limits.RESULTS)
+        limits.check_count("top", top, limits.RESULTS)
         check_method(method)
         if entries is not None:
-            limits.check_count("--entries", entries, limits.POSITIONS)
+            limits.check_count("entries", entries, limits.POSITIONS)
             if method != "influence" or exhaustive:
-                raise PrismError("--entries bounds influence alone, and not with --exhaustive.")
-        field = None if by in ("passage", "document") else self._fields.field(by, "--by")
+                raise PrismError(
+                    f"{arg('entries')} bounds influence alone, and not with {arg('exhaustive')}."
+                )
+        field = None if by in ("passage", "document") else self._fields.field(by, "by")
         scope = Scope(math.inf if exhaustive else entries, self._fields.filter(where, exclude))
         grouping, is_filtered = Grouping(by, field), scope.filter is not None
         return Reporter(self._indexed, self._exposures, method, grouping, top, is_filtered), scope

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution.index import entry_ids
-from attribution.index.lists import spread_over
-from attribution.index.stored import Index, Segment
+from attribution.aggregate import excerpt
+from attribution.index.lists import spread_over, unpack_ids
+from attribution.index.search import Index, Segment
 from attribution.indexed_model import IndexedModel
-from attribution.methods.neighbourhoods import Neighbours, nearest_contexts
-from attribution.passages import excerpt
+from attribution.scorers.rescoring import Neighbours, nearest_contexts
 from prism.errors import PrismError
-from prism.explanation import signature_tokens
+from prism.explain import signature_tokens
 from prism.limits import check_text
 from prism.token_model import TokenModel
 
@@ -73,7 +72,7 @@ def make_card(
     if not 0 <= prototype < len(sizes):
         raise PrismError(f"there is no prototype {prototype}. Ids run from 0 to {len(sizes) - 1}.")
     ids = np.concatenate([segment.lists.ids(prototype) for segment in index.segments])
-    tokens, counts = np.unique(entry_ids.unpack(ids)[0], return_counts=True)
+    tokens, counts = np.unique(unpack_ids(ids)[0], return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:_TOKENS_SHOWN]
     chosen = torch.tensor([prototype], device=lm.model.device)
     state_D = bank.centre_D + bank.prototypes_KD[prototype]

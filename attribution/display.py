@@ -5,7 +5,6 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from attribution.audit.results import Audit
 from attribution.cards import Card
 from attribution.phrases import (
     NOT_TRAINED,
@@ -17,8 +16,8 @@ from attribution.phrases import (
     source_name,
     with_interval,
 )
-from attribution.results import Attribution, Source
-from prism.console.layout import indented, note_lines, query_line, table, token_list
+from attribution.results import Attribution, Audit, Source
+from prism.console.render import indented, note_lines, query_line, table, token_list
 from prism.terminal import printable, quoted, shown, size_text
 
 _SOURCES_BY_TOKEN = 3

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from attribution.index.stored import Index, Segment
-from prism.errors import PrismError
+from attribution.index.search import Index, Segment
+from prism.data.corpus import Corpus
+from prism.errors import PrismError, arg
 from prism.terminal import quoted
-from prism.text.corpus import Corpus
 
 NO_VALUE = "(none)"
 _SAMPLED_POSITIONS = 2000
@@ -70,7 +70,7 @@ class Fields:
         self._index = index
         self._fields: dict[str, Field] = {}
 
-    def field(self, name: str, flag: str, values: Iterable[str] = ()) -> Field:
+    def field(self, name: str, argument: str, values: Iterable[str] = ()) -> Field:
         field = self._fields.setdefault(name, Field(name))
 
         def missing() -> list[str]:
@@ -86,7 +86,8 @@ class Fields:
         if len(field.values) > 1:
             some = ", ".join(quoted(value[:40]) for value in field.values[1:13])
             raise PrismError(
-                f"no document has {name} {quoted(missing()[0])}. Give {flag} one such as {some}."
+                f"no document has {name} {quoted(missing()[0])}. Give {arg(argument)} one such as "
+                f"{some}."
             )
         names = {
             name
@@ -94,19 +95,19 @@ class Fields:
             for number in np.unique(sampled_documents(segment))[:200].tolist()
             for name in segment.corpus.document(number).metadata
         }
-        ours = ["passage"] * (flag == "--by") + ["document", "origin", "file"]
+        ours = ["passage"] * (argument == "by") + ["document", "origin", "file"]
         choices = ", ".join([*ours, *sorted(names)])
-        raise PrismError(f'no document has a "{name}" field. {flag} takes: {choices}.')
+        raise PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
 
     def filter(
         self, where: Mapping[str, Any] | None, exclude: Mapping[str, Any] | None
     ) -> "Filter | None":
         conditions = []
-        for flag, given in (("--where", where), ("--exclude", exclude)):
+        for argument, given in (("where", where), ("exclude", exclude)):
             for name, wanted in (given or {}).items():
                 listed = wanted if isinstance(wanted, list | tuple | set) else [wanted]
                 values = list(map(value_text, listed))
-                conditions.append((self.field(name, flag, values), values, flag == "--where"))
+                conditions.append((self.field(name, argument, values), values, argument == "where"))
         return Filter(conditions) if conditions else None
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution.index.stored import Index, index_manifest
-from attribution.methods.asking import Asked, Prediction
-from attribution.methods.rereading import Rereader
-from prism.explanation import contributions
+from attribution.index.search import Index, index_manifest
+from attribution.scorers.asking import Asked, Prediction
+from attribution.scorers.rescoring import Rescorer
+from prism.explain import contributions
 from prism.head.bank import Mixture
-from prism.head.selection import largest
+from prism.head.kernels import largest
 from prism.run import Run
 from prism.states import batch_tokens
 from prism.token_model import TokenModel
@@ -24,7 +24,7 @@ class IndexedModel:
     def __init__(self, lm: TokenModel, index: Index) -> None:
         self.lm, self.index, self.bank = lm, index, lm.bank()
         self.explainer = lm.explainer()
-        self.exact_directions = Rereader(
+        self.exact_directions = Rescorer(
             lm, lambda states: (index.whitening.directions(states.states_TD),)
         )
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from attribution.audit.results import Audit, Total
-from attribution.results import Attribution, Source
+from attribution.results import Attribution, Audit, Source, Total
 
 NOT_TRAINED = "not known to be trained on"
 _COPIES_NAMED = 3

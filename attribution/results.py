@@ -1,16 +1,24 @@
 """What `attribute` returns."""
 
+import csv
+import json
 import os
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from html import escape
+from pathlib import Path
+from typing import IO, Any
 
-from attribution.tables import CsvRows, frame, new_file
+from prism.edits.edit import Edit
+from prism.storage import check_new
+from prism.terminal import printable, shown
 
 _SOURCE_COLUMNS = (
     *("id", "score", "share", "document", "title", "origin", "start", "text", "metadata"),
     *("copies", "verbatim_tokens"),
 )
 COLUMNS = ("kind", "method", *_SOURCE_COLUMNS)
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,3 +152,109 @@ def result_rows(result: Attribution) -> list[dict[str, Any]]:
             *result.opposing_evidence,
         )
     ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Total:
+    """One document or field value, over all the questions. Intervals are 95%, over questions.
+
+    `score` is the mean for a question, support less opposition. `share` is the mean of its share
+    in each question's support, so a long question counts no more than a short one.
+    `score_per_token` divides by its `indexed_tokens`. `enrichment` is its share over its share for
+    the control questions; it, or the top of its interval, is None where that is 0.
+    """
+
+    id: str
+    score: float
+    score_interval: list[float] | None
+    share: float
+    share_interval: list[float] | None
+    indexed_tokens: int
+    score_per_token: float
+    control_share: float | None
+    enrichment: float | None
+    enrichment_interval: list[float | None] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """Totals by share, of the sources and of the evidence. `verbatim` counts flagged questions."""
+
+    method: str
+    by: str
+    questions: int
+    controls: int
+    verbatim: int
+    sources: list[Total]
+    evidence: list[Total]
+    bounded: bool
+    meaning: str
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command's `--json` prints."""
+        return asdict(self)
+
+    def to_frame(self) -> Any:
+        """A pandas data frame with a row for each total."""
+        kinds = (("source", self.sources), ("evidence", self.evidence))
+        rows = ({"kind": kind} | asdict(total) for kind, totals in kinds for total in totals)
+        return frame(rows, ["kind", *(field.name for field in fields(Total))])
+
+    def _repr_html_(self) -> str:
+        from attribution.phrases import audit_cells, audit_sections
+
+        def element(tag: str, texts: Iterable[str]) -> str:
+            return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)
+
+        parts = []
+        for heading, totals in audit_sections(self):
+            headers, *cells = audit_cells(self, totals)
+            rows = [element("th", headers), *(element("td", row) for row in cells)]
+            parts += [
+                element("h4", [heading]),
+                "<table><tr>",
+                "</tr><tr>".join(rows),
+                "</tr></table>",
+            ]
+        # Jupyter would read text between dollar signs as mathematics.
+        body = "".join(parts) + element("p", [self.meaning, *self.notes])
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def new_file(path: str | os.PathLike[str], is_csv: bool) -> IO[str]:
+    check_new(path)
+    # Without the byte-order mark, Excel reads UTF-8 as the local code page.
+    return Path(path).open("x", encoding="utf-8-sig" if is_csv else "utf-8", newline="")
+
+
+class CsvRows:
+    def __init__(self, file: IO[str], columns: Iterable[str]) -> None:
+        self._writer = csv.DictWriter(file, list(columns), quoting=csv.QUOTE_ALL)
+        self._writer.writeheader()
+
+    def write(self, rows: Iterable[dict[str, Any]]) -> None:
+        self._writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        value = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return value
+    text = "\n".join(map(printable, value.split("\n")))
+    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def frame(rows: Iterable[dict[str, Any]], columns: Iterable[str]) -> Any:
+    import pandas
+
+    return pandas.DataFrame(list(rows), columns=list(columns))
+
+
+@dataclass(frozen=True)
+class FoundEdit:
+    """An edit, and what was measured of it. `report` is what the command's `--json` prints."""
+
+    edit: Edit
+    report: dict[str, Any]

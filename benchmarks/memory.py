@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.processes import measure
 from training import load_config
-from training.distributed.starting import free_port
+from training.check import free_port
 from training.planning import plan
 
 _RANKS = 2

@@ -20,10 +20,10 @@ from prism.scoring import encode_task
 from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 from training import convert, evaluate, load_config, prepare, train
-from training.checkpoints import saved_checkpoints
-from training.evaluation.choices import score_task
-from training.reading.options import ReadOptions
-from training.reading.tasks import task_of
+from training.checkpoint import saved_checkpoints
+from training.evaluation.evaluate import score_task
+from training.readers.options import ReadOptions
+from training.readers.tasks import task_of
 
 _TRAINED: dict[str, dict[str, Any]] = {
     "prism": {},

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from training.preparing.shards import holdout_draw
-from training.reading.options import ReadOptions
-from training.reading.origins import origins_of
-from training.reading.records import Account
+from training.readers.options import ReadOptions
+from training.readers.origins import origins_of
+from training.readers.records import ReadStatistics
 
 # The default share is held out for validation, and as much again for testing.
 _TEST_DRAWS = (0.01, 0.02)
@@ -18,7 +18,7 @@ def split_off_test(data: str, folder: Path) -> tuple[Path, Path]:
     folder.mkdir(parents=True, exist_ok=True)
     [origin] = origins_of(data, ReadOptions())
     with rest.open("w") as rest_file, test.open("w") as test_file:
-        for document in origin.documents(Account()):
+        for document in origin.documents(ReadStatistics()):
             is_test = _TEST_DRAWS[0] <= holdout_draw(document.text.encode()) < _TEST_DRAWS[1]
             record = {"id": document.id, "text": document.text} | document.metadata
             print(json.dumps(record), file=test_file if is_test else rest_file)

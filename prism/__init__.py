@@ -5,16 +5,15 @@ Importing this package is instant: torch and transformers load when a model is f
 
 from typing import TYPE_CHECKING
 
-from prism.auto_classes import register_when_transformers_loads
 from prism.errors import PrismError
-from prism.lazy import exports
+from prism.lazy import exports, register_when_transformers_loads
 from prism.version import __version__
 
 if TYPE_CHECKING:
     from prism.edits.edit import Edit
-    from prism.explanation import Explanation
+    from prism.explain import Explanation
     from prism.exporting import export
-    from prism.language_model import LanguageModel, load
+    from prism.lm import LanguageModel, load
     from prism.model import PrismConfig, PrismForCausalLM
 
 __all__ = [
@@ -31,12 +30,12 @@ __all__ = [
 
 _HOMES = {
     "Edit": "prism.edits.edit",
-    "Explanation": "prism.explanation",
-    "LanguageModel": "prism.language_model",
+    "Explanation": "prism.explain",
+    "LanguageModel": "prism.lm",
     "PrismConfig": "prism.model",
     "PrismForCausalLM": "prism.model",
     "export": "prism.exporting",
-    "load": "prism.language_model",
+    "load": "prism.lm",
 }
 
 __getattr__, __dir__ = exports(__name__, _HOMES)

@@ -10,9 +10,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM
 
 from prism.edits.edit import Edit, as_edits
-from prism.errors import PrismError
-from prism.model import PrismForCausalLM
-from prism.model_folder import quiet_transformers, save_model
+from prism.errors import PrismError, arg
+from prism.model import PrismForCausalLM, quiet_transformers, save_model
 from prism.run import MANIFEST, Run
 from prism.storage import folder_bytes, holds_files, replacing
 from prism.token_model import TokenModel
@@ -36,14 +35,17 @@ def export(
     """
     folder, given = Path(out), as_edits(edits)
     if folder.is_file() or holds_files(folder):
-        raise PrismError(f"{folder} is not an empty folder. Choose a new one for --out.")
+        raise PrismError(f"{folder} is not an empty folder. Choose a new one for {arg('out')}.")
     if drop_edits and not backbone:
-        raise PrismError("--drop-edits goes with --backbone. To export no edit, give no --edit.")
+        raise PrismError(
+            f"{arg('drop_edits')} goes with {arg('backbone')}. To export no edit, give no "
+            f"{arg('edits')}."
+        )
     lm = TokenModel.open(run).with_edits(*given)
     if backbone and lm.edits and not drop_edits:
         raise PrismError(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
-            "Leave out --backbone, or pass --drop-edits."
+            f"Leave out {arg('backbone')}, or pass {arg('drop_edits')}."
         )
     kept = [] if backbone else [_without_text(edit) for edit in lm.edits]
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)

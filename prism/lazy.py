@@ -1,7 +1,10 @@
 """Public names that load on first use, so that importing a package does not import torch."""
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 
@@ -16,3 +19,28 @@ def exports(
         return getattr(import_module(homes[name]), name)
 
     return find, lambda: sorted(import_module(package).__all__)
+
+
+class _RegisteringLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        import_module("prism.model")
+
+
+class _TransformersFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "transformers":
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _RegisteringLoader(name, spec.loader.path)
+        return spec
+
+
+def register_when_transformers_loads() -> None:
+    if "transformers" in sys.modules:
+        import_module("prism.model")
+    else:
+        sys.meta_path.insert(0, _TransformersFinder())

@@ -1,6 +1,6 @@
 """Limits on input, set above real use so that a mistake is refused before it costs much."""
 
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 
 DOCUMENT_CHARACTERS = 50_000_000
 NESTING_DEPTH = 64
@@ -16,16 +16,16 @@ POSITIONS = 1 << POSITION_BITS
 VOCABULARY = 1 << (63 - POSITION_BITS)
 
 
-def check_count(flag: str, value: int, most: int) -> None:
+def check_count(name: str, value: int, most: int) -> None:
     if not 1 <= value <= most:
-        raise PrismError(f"{flag} is {value}. Give a number from 1 to {most:,}.")
+        raise PrismError(f"{arg(name)} is {value}. Give a number from 1 to {most:,}.")
 
 
 def check_text(name: str, text: str) -> None:
     if not isinstance(text, str):
         raise PrismError(f"the {name} is a {type(text).__name__}. Give one string.")
     if not text or (name == "prompt" and text.isspace()):
-        raise PrismError(f"the {name} is empty. Give some text with --{name}.")
+        raise PrismError(f"the {name} is empty. Give some text with {arg(name)}.")
     if len(text) > PROMPT_CHARACTERS:
         raise PrismError(
             f"the {name} has {len(text):,} characters, and the limit is "

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from prism import limits
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.terminal import quoted
-from prism.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,29 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from prism.data.corpus import Corpus, is_corpus
+from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError
 from prism.storage import damaged, read_manifest
-from prism.text.corpus import Corpus, is_corpus
-from prism.text.positions import PositionSet
-from prism.text.rows import Rows
 
 MANIFEST = "run.json"
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """How often one stretch of training read each row of its corpus."""
+    """How often one training job read each sequence of its corpus."""
 
     run_name: str
-    rows: Rows
+    sequences: Sequences
     times: np.ndarray
 
     @property
     def corpus(self) -> Corpus:
-        return self.rows.corpus
+        return self.sequences.corpus
 
     def positions(self) -> PositionSet:
-        return PositionSet.of(*self.rows.bounds(np.flatnonzero(self.times)))
+        return PositionSet.of(*self.sequences.bounds(np.flatnonzero(self.times)))
 
     def text_hashes(self) -> Iterator[np.ndarray]:
         """Of the documents that were read, wholly or in part, a shard at a time."""
@@ -40,8 +39,8 @@ class Exposure:
 
     def times_at(self, positions: np.ndarray) -> np.ndarray:
         in_split = positions < self.corpus.train_tokens
-        rows, _ = self.rows.locate(np.where(in_split, positions, 0))
-        return np.where(in_split, self.times[rows], 0)
+        numbers, _ = self.sequences.locate(np.where(in_split, positions, 0))
+        return np.where(in_split, self.times[numbers], 0)
 
 
 class Run:
@@ -95,14 +94,14 @@ class Run:
         return [self._exposure(entry, self.fitted_path)] if entry else []
 
     def _exposure(self, entry: dict[str, Any], path: Path) -> Exposure:
-        rows = Rows(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+        sequences = Sequences(self.follow(entry["corpus"]), entry["spans"], entry["context"])
         try:
             times = np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise damaged(path, error) from None
-        if times.shape != (len(rows),):
+        if times.shape != (len(sequences),):
             raise damaged(path, "it does not fit the corpus")
-        return Exposure(entry["run"], rows, times)
+        return Exposure(entry["run"], sequences, times)
 
     def pointer_to(self, corpus: Corpus) -> dict[str, Any]:
         """A corpus inside the run moves with it. A shared one is sought by either of two paths."""

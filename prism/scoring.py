@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.model import PrismForCausalLM
 from prism.states import batch_tokens, log_probabilities
 from prism.tasks import Task
 from prism.tasks import requests as task_requests
 from prism.terminal import progress
-from prism.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from prism.token_model import TokenModel

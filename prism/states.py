@@ -1,4 +1,4 @@
-"""A pass over rows of a corpus that yields the model's final states."""
+"""A pass over sequences of a corpus that yields the model's final states."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prism.chunking import chunks
-from prism.ranks import Ranks
-from prism.text.rows import NO_ROW, Rows
+from prism.data.sequences import NO_SEQUENCE, Sequences
+from prism.runtime import Runtime, chunks
 
 StateFunction = Callable[[Tensor], Tensor]
 
@@ -32,53 +31,65 @@ def batch_tokens(device: torch.device) -> int:
     return 4096 if device.type == "cpu" else 32_768
 
 
-def rows_at_once(rows: Rows, device: torch.device) -> int:
-    return max(1, batch_tokens(device) // rows.context)
+def sequences_at_once(sequences: Sequences, device: torch.device) -> int:
+    return max(1, batch_tokens(device) // sequences.context)
 
 
-def micro_batches(row_numbers: np.ndarray, most_rows: int, ranks: Ranks) -> np.ndarray:
-    """This rank's micro-batches, padded with `NO_ROW` so that all ranks make the same calls."""
-    per_rank = -(-len(row_numbers) // ranks.count)
-    count = max(1, -(-per_rank // most_rows))
+def micro_batches(sequence_numbers: np.ndarray, batch_size: int, runtime: Runtime) -> np.ndarray:
+    """This rank's micro-batches, padded so that all ranks make the same calls."""
+    per_rank = -(-len(sequence_numbers) // runtime.count)
+    count = max(1, -(-per_rank // batch_size))
     size = max(1, -(-per_rank // count))
-    mine = row_numbers[ranks.rank :: ranks.count]
-    return np.pad(mine, (0, count * size - len(mine)), constant_values=NO_ROW).reshape(count, size)
+    mine = sequence_numbers[runtime.rank :: runtime.count]
+    return np.pad(mine, (0, count * size - len(mine)), constant_values=NO_SEQUENCE).reshape(
+        count, size
+    )
 
 
 def pass_over(
-    compute: StateFunction, rows: Rows, row_numbers: np.ndarray, batch_rows: int, ranks: Ranks
+    compute: StateFunction,
+    sequences: Sequences,
+    sequence_numbers: np.ndarray,
+    batch_size: int,
+    runtime: Runtime,
 ) -> Iterator[States]:
-    """This rank's share of the rows, in fp32, without padding."""
-    for numbers in micro_batches(row_numbers, batch_rows, ranks):
-        batch = rows.read(numbers)
+    """This rank's share of the sequences, in fp32, without padding."""
+    for numbers in micro_batches(sequence_numbers, batch_size, runtime):
+        batch = sequences.read(numbers)
         with torch.no_grad():
-            states = compute(torch.from_numpy(batch.inputs).to(ranks.device))
+            states = compute(torch.from_numpy(batch.inputs).to(runtime.device))
         yield States(
             states.reshape(batch.inputs.size, -1).float(),
-            torch.from_numpy(batch.targets.flatten()).to(ranks.device),
+            torch.from_numpy(batch.targets.flatten()).to(runtime.device),
             batch.positions.flatten(),
         ).where(batch.counted.flatten())
 
 
 def states_at(
-    compute: StateFunction, rows: Rows, positions: np.ndarray, batch_rows: int, ranks: Ranks
+    compute: StateFunction,
+    sequences: Sequences,
+    positions: np.ndarray,
+    batch_size: int,
+    runtime: Runtime,
 ) -> Tensor:
-    """The states of these positions, each in the context of its row, on every rank."""
+    """The states of these positions, each in the context of its sequence, on every rank."""
     wanted, back = np.unique(positions, return_inverse=True)
     found = None
-    for part in pass_over(compute, rows, np.unique(rows.locate(wanted)[0]), batch_rows, ranks):
+    for part in pass_over(
+        compute, sequences, np.unique(sequences.locate(wanted)[0]), batch_size, runtime
+    ):
         if found is None:
             found = part.states_TD.new_zeros(len(wanted), part.states_TD.shape[1])
         kept = part.where(np.isin(part.positions_T, wanted))
         found[torch.from_numpy(np.searchsorted(wanted, kept.positions_T))] = kept.states_TD
     assert found is not None
-    return ranks.sum(found)[torch.from_numpy(back)]
+    return runtime.sum(found)[torch.from_numpy(back)]
 
 
-def spread_rows(rows: Rows, tokens: int) -> np.ndarray:
-    """Evenly spaced rows that hold about this many tokens, or all the rows if there are fewer."""
-    count = min(len(rows), -(-tokens // rows.context))
-    return np.arange(count, dtype=np.int64) * len(rows) // max(count, 1)
+def spread_sequences(sequences: Sequences, tokens: int) -> np.ndarray:
+    """Evenly spaced sequences that hold about this many tokens, or all if there are fewer."""
+    count = min(len(sequences), -(-tokens // sequences.context))
+    return np.arange(count, dtype=np.int64) * len(sequences) // max(count, 1)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prism.errors import PrismError, first_line
+from prism.errors import PrismError, arg, first_line
 from prism.version import __version__
 
 FORMAT_VERSIONS = {
@@ -118,7 +118,9 @@ def locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     if folder.exists() and not folder.is_dir():
-        raise PrismError(f"{folder} is a file, and a folder is needed. Choose another --out.")
+        raise PrismError(
+            f"{folder} is a file, and a folder is needed. Choose another {arg('out')}."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 
 DEFAULT_TEMPLATE = "Question: {context}\nAnswer:"
 _BLANK = re.compile(r"(?<!\w)_(?!\w)")
@@ -38,7 +38,9 @@ def _fills_blanks(task: Task) -> bool:
 def checked_template(template: str) -> str:
     """A shell passes `\\n` as two characters."""
     if "{context}" not in template:
-        raise PrismError(f"--template has no {{context}}. The default is {DEFAULT_TEMPLATE!r}.")
+        raise PrismError(
+            f"{arg('template')} has no {{context}}. The default is {DEFAULT_TEMPLATE!r}."
+        )
     return template.replace("\\n", "\n")
 
 

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, first_line
-from prism.explanation import Explainer
-from prism.generation import Draw, check_sampling, draws
+from prism.explain import Explainer
+from prism.generate import Draw, check_sampling, draws
 from prism.head.bank import Bank
-from prism.model import PrismForCausalLM
-from prism.model_folder import load_model
+from prism.model import PrismForCausalLM, load_model
 from prism.query import Query, encode_query
-from prism.ranks import default_device
+from prism.runtime import default_device
 from prism.terminal import log
-from prism.text.tokenizer import Tokenizer
 
 # Runs and edits are imported late, so that generating needs only torch and transformers.
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class TokenModel:
     def bank(self) -> Bank:
         if self.model.head is None:
             raise PrismError(
-                f"{self.folder} is a dense model and has no prototypes. Train without --dense."
+                f"{self.folder} is a dense model and has no prototypes. Run prism convert on it."
             )
         return self.model.frozen_bank()
 

@@ -19,7 +19,7 @@ def work(arguments: Namespace) -> Report:
         check_new(arguments.csv)
     result = (
         Attributor.open(arguments.run)
-        .with_edits(*arguments.edit)
+        .with_edits(*arguments.edits)
         .attribute(
             arguments.prompt,
             arguments.completion,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser, search_settings
-from training.reading.options import QuestionOptions
+from training.readers.options import QuestionOptions
 from training.settings import add_flags, given_flags
 
 
@@ -21,7 +21,7 @@ def work(arguments: Namespace) -> Report:
 
     audit = (
         Attributor.open(arguments.run)
-        .with_edits(*arguments.edit)
+        .with_edits(*arguments.edits)
         .audit(questions, controls=controls, out=arguments.out, **search_settings(arguments))
     )
     return Report(audit.to_dict(), audit_view(audit))

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.reading.options import TaskOptions
+from training.readers.options import TaskOptions
 from training.settings import add_flags, given_flags
 
 

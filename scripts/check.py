@@ -12,12 +12,12 @@ from prism.console.flags import Parser
 
 
 def work(arguments: Namespace) -> Report:
-    from attribution.index.faiss_check import missed_neighbours
-    from prism.launcher import is_launched
+    from attribution.index.codebook import missed_neighbours
+    from prism.runtime import is_launched
+    from training.check import Finding, check_training, require_gpu, run_on_local_ranks, summary
     from training.config import HardwareSettings
     from training.display import check_view
-    from training.distributed.cluster_check import Finding, check_training, summary
-    from training.distributed.starting import require_gpu, run_on_local_ranks, start_ranks
+    from training.job import start_ranks
 
     if arguments.gpu:
         require_gpu()

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.preparing.options import DataOptions
-from training.settings import add_flags, flag, given_flags, validate
+from training.readers.options import DataOptions
+from training.settings import add_flags, given_flags, validate
 
 
 def work(arguments: Namespace) -> Report:
     from training.config_file import parse_assignment
-    from training.reading.origins import check_paths, named_paths
+    from training.readers.origins import check_paths, named_paths
 
     reading = given_flags(arguments, DataOptions)
     data = named_paths(arguments.data)
-    check_paths(data, validate(DataOptions, reading, flag))
+    check_paths(data, validate(DataOptions, reading))
     flags = {f"data.{key}": value for key, value in reading.items()}
     flags |= {"polish.tokens": arguments.tokens, "head.prototypes": arguments.prototypes}
     flags["seed"] = arguments.seed

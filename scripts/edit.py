@@ -14,7 +14,7 @@ def work(arguments: Namespace) -> Report:
     limits = {"least": arguments.least, "most": arguments.most}
     is_clamp = any(limit is not None for limit in limits.values())
     actions = sum([arguments.scale is not None, arguments.boost is not None, is_clamp])
-    if actions != bool(arguments.prototypes) or not (actions or arguments.edit):
+    if actions != bool(arguments.prototypes) or not (actions or arguments.edits):
         raise PrismError(
             "give --prototypes with one of --scale, --boost or --least/--most, or --edit files to "
             "combine. See: prism edit --help"
@@ -24,7 +24,7 @@ def work(arguments: Namespace) -> Report:
     from prism import Edit, load
 
     lm = load(arguments.run)
-    edits = list(lm.with_edits(*arguments.edit).edits[len(lm.edits) :])
+    edits = list(lm.with_edits(*arguments.edits).edits[len(lm.edits) :])
     if arguments.scale is not None:
         edits.append(Edit.scale(lm, arguments.prototypes, arguments.scale))
     elif arguments.boost is not None:

@@ -3,24 +3,25 @@
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.evaluation.options import EvaluationOptions
+from training.readers.options import EvaluationOptions
 from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
     from training import evaluate
     from training.evaluation.display import evaluation_view
-    from training.reading.origins import named_paths
+    from training.readers.origins import named_paths
 
     result = evaluate(
         arguments.run,
         data=arguments.data and named_paths(arguments.data),
-        tasks=arguments.task,
+        tasks=arguments.tasks,
         against=arguments.other,
-        edits=arguments.edit,
+        edits=arguments.edits,
         **given_flags(arguments, EvaluationOptions),
     )
     return Report(result, evaluation_view(result))
@@ -33,7 +34,8 @@ def main(argv: list[str] | None = None) -> int:
     add = parser.add_argument
     add("other", metavar="OTHER", type=Path, nargs="?", help="a second run to compare it with")
     parser.add_data(required=False)
-    add("--task", metavar="FILE", nargs="+", action="extend", default=[], help="multiple choice")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add("--task", dest="tasks", metavar="FILE", help="multiple choice", **several)
     add_flags(parser, EvaluationOptions, "reading and scoring")
     return run_command(parser, work, argv)
 

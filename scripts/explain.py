@@ -9,9 +9,9 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from prism import load
-    from prism.console.display import explanation_view
+    from prism.console.render import explanation_view
 
-    lm = load(arguments.run).with_edits(*arguments.edit)
+    lm = load(arguments.run).with_edits(*arguments.edits)
     settings = {
         name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "seed")
     }

@@ -24,9 +24,9 @@ def work(arguments: Namespace) -> Report:
     from prism.terminal import printable
 
     if not arguments.html:
-        address = explore(arguments.run, port=arguments.port, edits=arguments.edit)
+        address = explore(arguments.run, port=arguments.port, edits=arguments.edits)
         return Report({"address": address}, Text("The explorer has stopped."))
-    page = trace_page(arguments.run, arguments.prompt, arguments.completion, edits=arguments.edit)
+    page = trace_page(arguments.run, arguments.prompt, arguments.completion, edits=arguments.edits)
     page.save(arguments.html)
     message = (
         f"Wrote {arguments.html}. It quotes passages of the corpus, so share it as you would them."

@@ -17,7 +17,7 @@ def work(arguments: Namespace) -> Report:
     result = export(
         arguments.run,
         arguments.out,
-        arguments.edit,
+        arguments.edits,
         backbone=arguments.backbone,
         drop_edits=arguments.drop_edits,
     )

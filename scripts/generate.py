@@ -9,11 +9,11 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from prism import load
-    from prism.console.display import samples_view
+    from prism.console.render import samples_view
 
     samples = (
         load(arguments.run)
-        .with_edits(*arguments.edit)
+        .with_edits(*arguments.edits)
         .sample(
             arguments.prompt,
             arguments.samples,

@@ -15,9 +15,9 @@ def work(arguments: Namespace) -> Report:
     from training.evaluation.display import harness_view
     from training.evaluation.harness import run_harness
 
-    check_count("--batch-size", arguments.batch_size, 100_000)
+    check_count("batch_size", arguments.batch_size, 100_000)
     if arguments.limit is not None:
-        check_count("--limit", arguments.limit, 10**9)
+        check_count("limit", arguments.limit, 10**9)
     result = run_harness(
         arguments.run,
         arguments.tasks.replace(",", " ").split(),
@@ -25,7 +25,7 @@ def work(arguments: Namespace) -> Report:
         arguments.limit,
         arguments.shots,
         arguments.batch_size,
-        arguments.edit,
+        arguments.edits,
     )
     return Report(result, harness_view(result))
 

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.reading.options import ReadOptions
+from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
     from prism.errors import PrismError
     from prism.run import Run
-    from training.preparing.for_runs import corpus_for_run, passing_corpus
-    from training.reading.origins import named_paths
+    from training.preparing.prepare import corpus_for_run, passing_corpus
+    from training.readers.origins import named_paths
 
     run = Run(arguments.run)
     run.finished_manifest()
@@ -26,8 +26,8 @@ def work(arguments: Namespace) -> Report:
         raise PrismError("--data replaces the index and --add extends it. Choose one.")
     from attribution import build_index
     from attribution.display import index_view
-    from attribution.index.budget import parse_size
-    from prism.launcher import independent_ranks
+    from attribution.index.writer import parse_size
+    from prism.runtime import independent_ranks
 
     settings = {
         "budget": None if arguments.budget is None else parse_size(arguments.budget),

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.preparing.options import DataOptions
+from training.readers.options import DataOptions
 from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
     from training import prepare
-    from training.display import corpus_lines, lines_view
-    from training.reading.origins import named_paths
+    from training.display import lines_view
+    from training.preparing.prepare import corpus_lines
+    from training.readers.origins import named_paths
 
     options = given_flags(arguments, DataOptions)
     corpus = prepare(named_paths(arguments.data), arguments.out, **options)

@@ -6,7 +6,7 @@ from argparse import Namespace
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser, prototype_ids
 from prism.errors import PrismError
-from training.reading.options import ReadOptions
+from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
 _SETTINGS = (

@@ -8,7 +8,7 @@ from operator import add
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
 from prism.errors import PrismError
-from training.reading.options import TaskOptions
+from training.readers.options import TaskOptions
 from training.settings import add_flags, given_flags
 
 
@@ -16,9 +16,9 @@ def work(arguments: Namespace) -> Report:
     from prism.edits.edit import as_edits
     from training import read_task
 
-    if not arguments.edit:
+    if not arguments.edits:
         raise PrismError("give the edit to trace, with --edit. See: prism trace --help")
-    edit = reduce(add, as_edits(arguments.edit))
+    edit = reduce(add, as_edits(arguments.edits))
     task = arguments.task and read_task(arguments.task, **given_flags(arguments, TaskOptions))
     from attribution import trace_edit
     from attribution.editing.display import trace_view

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.preparing.options import DataOptions
+from training.readers.options import DataOptions
 from training.settings import add_flags, given_flags
 
 
@@ -15,7 +15,7 @@ def work(arguments: Namespace) -> Report:
     from training.config import is_run, load_config
     from training.config_file import parse_assignment
     from training.display import plan_view, training_view
-    from training.reading.origins import check_paths, named_paths
+    from training.readers.origins import check_paths, named_paths
 
     flags = {"tokens": arguments.tokens, "seed": arguments.seed, "hardware.zero": arguments.zero}
     flags |= {f"data.{key}": value for key, value in given_flags(arguments, DataOptions).items()}

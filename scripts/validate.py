@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from prism.console.command import Report, run_command
 from prism.console.flags import METHODS, Parser
-from training.reading.options import ReadOptions
+from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
 _SIZES = {
@@ -23,8 +23,8 @@ def work(arguments: Namespace) -> Report:
     from attribution.display import validation_view
     from prism.run import Run
     from training import retrainer
-    from training.preparing.for_runs import passing_corpus
-    from training.reading.origins import named_paths
+    from training.preparing.prepare import passing_corpus
+    from training.readers.origins import named_paths
 
     retrain = retrainer(
         arguments.run,

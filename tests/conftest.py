@@ -114,7 +114,7 @@ def prism_command(capfd, monkeypatch):
 @pytest.fixture(scope="session")
 def launch():
     """Starts a script under the real `deepspeed` launcher, on two CPU ranks."""
-    from training.distributed.starting import free_port
+    from training.check import free_port
 
     started = []
 

@@ -11,7 +11,7 @@ def journey(run, out):
     import attribution
     import prism
     import training
-    from attribution.explorer.workings import Workings
+    from attribution.explorer.explorer import Explorer
     from tests import world
 
     stories, found = world.stories(40), {}
@@ -40,7 +40,7 @@ def journey(run, out):
     for method in ("influence", "curvature", "similarity"):
         found[method] = attributor.attribute(*question, method=method).sources[0].score
     found["card"] = attributor.card(3).contexts[0].cosine
-    bank = Workings(run).bank
+    bank = Explorer(run).bank
     for mode in ("word", "meaning", "example"):
         found[mode] = bank.search("fox", mode)[0]["id"]
     attribution.trace_page(run, *question).save(out / "page.html")

@@ -6,13 +6,13 @@ from prism.lazy import exports
 
 if TYPE_CHECKING:
     from training.config import load_config
-    from training.converting import convert
+    from training.conversion import convert
     from training.evaluation.documents import read_texts
-    from training.evaluation.report import evaluate
+    from training.evaluation.evaluate import evaluate
     from training.job import train
-    from training.preparing.building import prepare
-    from training.reading.questions import read_questions
-    from training.reading.tasks import read_task
+    from training.preparing.prepare import prepare
+    from training.readers.questions import read_questions
+    from training.readers.tasks import read_task
     from training.retraining import retrainer
 
 __all__ = [
@@ -28,12 +28,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "convert": "training.converting",
-    "evaluate": "training.evaluation.report",
+    "convert": "training.conversion",
+    "evaluate": "training.evaluation.evaluate",
     "load_config": "training.config",
-    "prepare": "training.preparing.building",
-    "read_questions": "training.reading.questions",
-    "read_task": "training.reading.tasks",
+    "prepare": "training.preparing.prepare",
+    "read_questions": "training.readers.questions",
+    "read_task": "training.readers.tasks",
     "read_texts": "training.evaluation.documents",
     "retrainer": "training.retraining",
     "train": "training.job",

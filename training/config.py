@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from training.config_file import Entry, nested, read_entries
-from training.preparing.options import DataOptions
+from training.readers.options import DataOptions
 from training.settings import Count, Real, Settings, Whole, flattened, listed, path_text, validate
 
 
@@ -167,5 +167,5 @@ def check_unchanged(stored: dict[str, Any], config: Config, run: object) -> None
         if not is_free and before[key] != value:
             raise PrismError(
                 f"{run} holds another run: its {key} is {before[key]}, not {value}. "
-                "To resume it, change that back. To start anew, choose another --out."
+                f"To resume it, change that back. To start anew, choose another {arg('out')}."
             )

@@ -1,4 +1,4 @@
-"""YAML configs and `--set`, as dotted keys that remember where they were given.
+"""YAML configs and KEY=VALUE settings, as dotted keys that remember where they were given.
 
 Values stay strings until a setting's type reads them. YAML's own guesses would make `3e-4` a
 string, `no` a boolean and `010` eight.
@@ -13,10 +13,10 @@ from typing import Any
 import yaml
 
 from prism import limits
-from prism.errors import PrismError
+from prism.data.fields import field_key
+from prism.errors import PrismError, arg
 from prism.terminal import log
-from prism.text.field_names import field_key
-from training.reading.decoding import UNDECODABLE, TextFile, is_undecodable
+from training.readers.decoding import UNDECODABLE, TextFile, is_undecodable
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -43,7 +43,7 @@ def read_entries(preset_or_path: str) -> dict[str, Entry]:
             )
         path = presets()[preset_or_path]
     if path.stat().st_size > limits.CONFIG_BYTES:
-        raise PrismError(f"{path} is too large for a config. Text goes after --data.")
+        raise PrismError(f"{path} is too large for a config. Text goes after {arg('data')}.")
     lines = list(TextFile(path, None, log.warning).pieces())
     for number, line in enumerate(lines, 1):
         if is_undecodable(line):
@@ -93,7 +93,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     """`KEY=VALUE`, where the value may be `null` or `[a, b]`."""
     key, equals, value = assignment.partition("=")
     if not equals:
-        raise PrismError(f'--set {assignment} has no "=". Write it as --set model.width=256.')
+        raise PrismError(f'the setting {assignment} has no "=". Write it as model.width=256.')
     if value.startswith("[") and value.endswith("]"):
         return field_key(key), [item.strip() for item in value[1:-1].split(",") if item.strip()]
     return field_key(key), None if value == "null" else value

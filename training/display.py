@@ -6,30 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prism.console.layout import indented, table
+from prism.console.render import indented, table
 from prism.terminal import printable, size_text
-from prism.text.corpus import Corpus
-
-
-def corpus_lines(corpus: Corpus) -> list[str]:
-    summary = corpus.manifest["summary"]
-    lines = [
-        "Read {read:,} records: {documents:,} documents, {skipped:,} skipped, {empty:,} empty, "
-        "{duplicates:,} duplicate(s) kept.".format_map(summary),
-        "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
-        "document(s), {heldout_tokens:,} tokens.".format_map(summary),
-    ]
-    notes = list(summary["notes"])
-    if summary["ignored_files"]:
-        notes.insert(0, "{files:,} file(s) read, {ignored_files:,} left out.".format_map(summary))
-    if summary["more_notes"]:
-        notes.append(f"... and {summary['more_notes']:,} more like these.")
-    if summary["repeated_ids"]:
-        notes.append(
-            f"{summary['repeated_ids']:,} document(s) have the id of an earlier one. They stay "
-            "separate documents; --id-field can name a better field."
-        )
-    return lines + [f"Note: {note}" for note in notes]
 
 
 def lines_view(lines: list[str]) -> RenderableType:

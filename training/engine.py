@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from prism.head.objective import TERMS, Objective
-from prism.head.tally import Tally
+from prism.head.losses import TERMS, Objective, StepStatistics
 from prism.model import PrismForCausalLM
-from prism.ranks import Ranks, has_fast_bf16
+from prism.runtime import Runtime, has_fast_bf16
 
 # The speed benchmark runs this module where only torch and transformers are installed.
 if TYPE_CHECKING:
@@ -65,25 +64,27 @@ def make_optimizer(objective: Objective, config: "Config") -> torch.optim.AdamW:
 class Engine:
     """Parameters and their moments are read and written whole, in fp32, however they are held."""
 
-    def __init__(self, objective: Objective, config: "Config", ranks: Ranks) -> None:
-        self.objective = objective.to(ranks.device)
-        self.ranks = ranks
+    def __init__(self, objective: Objective, config: "Config", runtime: Runtime) -> None:
+        self.objective = objective.to(runtime.device)
+        self.runtime = runtime
         self.optimizer = make_optimizer(objective, config)
         self.gradient_norm = 0.0
         self._clip = config.optimizer.clip or torch.inf
-        self._bf16 = uses_bf16(config, ranks.device)
+        self._bf16 = uses_bf16(config, runtime.device)
 
-    def step(self, inputs: Sequence[Tensor], targets: Sequence[Tensor], tally: Tally) -> Tensor:
+    def step(
+        self, inputs: Sequence[Tensor], targets: Sequence[Tensor], statistics: StepStatistics
+    ) -> Tensor:
         """Learn from this rank's micro-batches, and return the whole batch's `TERMS`."""
-        terms = torch.zeros(len(TERMS), device=self.ranks.device)
+        terms = torch.zeros(len(TERMS), device=self.runtime.device)
         for number, batch in enumerate(zip(inputs, targets, strict=True), 1):
-            loss, part = self.forward(*batch, tally)
+            loss, part = self.forward(*batch, statistics)
             self.learn(loss, is_last=number == len(inputs))
             terms += part
-        return self.ranks.sum(terms)
+        return self.runtime.sum(terms)
 
-    def forward(self, *batch: Tensor | Tally) -> tuple[Tensor, ...]:
-        with torch.autocast(self.ranks.device.type, torch.bfloat16, enabled=self._bf16):
+    def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
+        with torch.autocast(self.runtime.device.type, torch.bfloat16, enabled=self._bf16):
             return self.objective(*batch)
 
     def learn(self, loss: Tensor, is_last: bool) -> None:

@@ -1,29 +1,37 @@
 """`train`: from a config and data to a finished run."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from prism.errors import PrismError
+from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM
-from prism.ranks import Ranks
 from prism.run import Run
+from prism.runtime import Runtime, is_launched, lone_rank
 from prism.terminal import log
-from prism.text.tokenizer import Tokenizer
-from training.architectures import model_config
-from training.config import Config, config_from, is_run, load_config
-from training.distributed.starting import start_ranks, stop_requests
+from training.backbones import model_config
+from training.config import Config, HardwareSettings, config_from, is_run, load_config
 from training.held_out import Predictor, measure_held_out
-from training.lineage import check_same_shape, parent_model
-from training.loop import Trainer
 from training.metrics import Metrics, check_trackers, read_metrics
-from training.polishing.fitting import polish, polished_rows
-from training.run_folder import check_folder, finish_run, held_folder, run_corpus, start_run
+from training.polish import polish, polished_sequences
+from training.run_folder import (
+    check_folder,
+    check_same_shape,
+    finish_run,
+    held_folder,
+    parent_model,
+    run_corpus,
+    start_run,
+)
 from training.schedule import DataOrder
 from training.settings import flattened
+from training.trainer import Trainer
 
 _MANY_PASSES = 20
 _NOT_RESULTS = ("step", "learning_rate", "gradient_norm", "reseeded")
@@ -49,12 +57,12 @@ def train(
         parent = parent or (config if is_run(config) else None)
         config = load_config(config, changes)
     check_trackers(config)
-    ranks = start_ranks(config.hardware)
-    return train_on(ranks, config, data, Run(out), None if parent is None else Run(parent))
+    runtime = start_ranks(config.hardware)
+    return train_on(runtime, config, data, Run(out), None if parent is None else Run(parent))
 
 
 def train_on(
-    ranks: Ranks,
+    runtime: Runtime,
     config: Config,
     data: Any,
     run: Run,
@@ -62,11 +70,11 @@ def train_on(
     should_stop: Callable[[Trainer], bool] = lambda trainer: False,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        manifest = ranks.leader(lambda: _open_folder(stack, run, config, data, parent))
+        manifest = runtime.leader(lambda: _open_folder(stack, run, config, data, parent))
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
-        ranks.each(lambda: _check_shared(run))
+        runtime.each(lambda: _check_shared(run))
         corpus = run.follow(manifest["corpus"])
         order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
         torch.manual_seed(config.seed)
@@ -75,22 +83,24 @@ def train_on(
             model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
         else:
             model = parent_model(parent)
-        passes = config.steps * config.optimizer.batch_rows / len(order.rows)
+        passes = config.steps * config.optimizer.batch_rows / len(order.sequences)
         parameters = model.num_parameters()
         log.info(f"The model has {parameters:,} parameters, and makes {passes:.3g} pass(es).")
 
         if passes > _MANY_PASSES:
-            log.warning("Text that is read so often gets memorised. If not meant, lower --tokens.")
-        trainer = Trainer(model, config, order, ranks)
+            log.warning(
+                f"Text that is read so often gets memorised. If not meant, lower {arg('tokens')}."
+            )
+        trainer = Trainer(model, config, order, runtime)
         stack.callback(trainer.engine.close)
         opened: list[Metrics] = []
         with stop_requests() as is_requested:
             trainer.resume(run)
-            ranks.leader(lambda: opened.append(Metrics(run, config, trainer.step)))
+            runtime.leader(lambda: opened.append(Metrics(run, config, trainer.step)))
             metrics = stack.enter_context(opened[0]) if opened else None
             trainer.train(run, metrics, lambda: is_requested() or should_stop(trainer))
         plain = _plain_model(trainer)
-        return ranks.leader(lambda: _finish(run, trainer, plain, opened[0]))
+        return runtime.leader(lambda: _finish(run, trainer, plain, opened[0]))
 
 
 def _finish(
@@ -102,10 +112,10 @@ def _finish(
     result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
     if trainer.seconds:
         result["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
-    if rows := min(polished_rows(config), len(order.rows)):
-        polish(model.to(trainer.ranks.device), config, order, rows, run.path)
-        predictor = Predictor.of(model, order.rows)
-        measured = measure_held_out(predictor, order.rows, config.log.evaluation_tokens)
+    if sequences := min(polished_sequences(config), len(order.sequences)):
+        polish(model.to(trainer.runtime.device), config, order, sequences, run.path)
+        predictor = Predictor.of(model, order.sequences)
+        measured = measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
         metrics.record(
             {"step": config.steps, "tokens": last["tokens"], "polished": True} | measured
         )
@@ -130,13 +140,15 @@ def _open_folder(
 
 def _check_shared(run: Run) -> None:
     if not run.manifest_path.is_file():
-        raise PrismError(f"some ranks cannot see {run.path}. Put --out on a shared file system.")
+        raise PrismError(
+            f"some ranks cannot see {run.path}. Put {arg('out')} on a shared file system."
+        )
 
 
 @torch.no_grad()
 def _plain_model(trainer: Trainer) -> PrismForCausalLM:
     """On the first rank, the model in fp32 on the CPU, with no trace of DeepSpeed."""
-    model, leads = trainer.model, trainer.ranks.leads
+    model, leads = trainer.model, trainer.runtime.leads
     plain = PrismForCausalLM(model.config) if leads else model
     for name, parameter in model.named_parameters():
         whole = trainer.engine.read(parameter)
@@ -145,3 +157,43 @@ def _plain_model(trainer: Trainer) -> PrismForCausalLM:
     for name, buffer in model.named_buffers():
         plain.get_buffer(name).copy_(buffer)
     return plain.eval()
+
+
+def start_ranks(hardware: HardwareSettings) -> Runtime:
+    if "ACCELERATE_DYNAMO_BACKEND" in os.environ or "ACCELERATE_USE_DEEPSPEED" in os.environ:
+        raise PrismError(
+            "accelerate launch is not supported: its sharding and precision settings would be "
+            "ignored. Start the same script with deepspeed or torchrun."
+        )
+    if is_launched():
+        from training.zero import join_ranks
+
+        return join_ranks(hardware.timeout_minutes)
+    runtime = lone_rank()
+    if hardware.offload != "none" or hardware.deepspeed_json:
+        raise PrismError(
+            "hardware.offload and hardware.deepspeed_json need DeepSpeed. Start the job with: "
+            "deepspeed --num_gpus 1 --module prism_scripts.train ..."
+        )
+    return runtime
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Turn SIGTERM and Ctrl-C into a question that the loop asks between steps."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: False
+        return
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""`--dry-run`: what a run will need, worked out without allocating its model."""
+"""A dry run: what a run will need, worked out without allocating its model."""
 
 import os
 from pathlib import Path
@@ -8,19 +8,18 @@ import numpy as np
 import torch
 
 from prism import limits
-from prism.model import PrismConfig, PrismForCausalLM
-from prism.model_folder import read_config
-from prism.ranks import Ranks
+from prism.data.corpus import Corpus
+from prism.model import PrismConfig, PrismForCausalLM, read_config
 from prism.run import Run
+from prism.runtime import Runtime
 from prism.states import micro_batches
-from prism.text.corpus import Corpus
-from training.architectures import model_config
+from training.backbones import model_config
 from training.config import Config
-from training.distributed.deepspeed_settings import BUCKET_ELEMENTS
-from training.lineage import check_same_shape
-from training.polishing.fitting import polished_rows
-from training.preparing.building import prepared_corpus
+from training.polish import polished_sequences
+from training.preparing.prepare import prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
+from training.run_folder import check_same_shape
+from training.zero import BUCKET_ELEMENTS
 
 _USUAL_GPUS = 8
 # Known without a download, so that the presets can be planned on a node with no network.
@@ -33,7 +32,7 @@ def plan(
 ) -> dict[str, Any]:
     """Precision "auto" is planned as bf16, which is what a recent GPU will use."""
     gpus = int(os.environ.get("WORLD_SIZE", _USUAL_GPUS)) if gpus is None else gpus
-    limits.check_count("--gpus", gpus, 1_000_000)
+    limits.check_count("gpus", gpus, 1_000_000)
     corpus = prepared_corpus(data)
     if parent is None:
         shape = model_config(config, _vocabulary(config, corpus), 0)
@@ -44,12 +43,12 @@ def plan(
         model = PrismForCausalLM(shape)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     bank = shape.prototypes * shape.hidden_size
-    accumulation, rows = micro_batches(
+    accumulation, sequences = micro_batches(
         np.arange(config.optimizer.batch_rows),
         config.hardware.micro_batch_rows,
-        Ranks(torch.device("meta"), count=gpus),
+        Runtime(torch.device("meta"), count=gpus),
     ).shape
-    activations = activation_bytes(config, shape, rows)
+    activations = activation_bytes(config, shape, sequences)
     tokens = config.steps * config.optimizer.batch_rows * config.model.context
     return {
         "parameters": parameters,
@@ -59,7 +58,7 @@ def plan(
         "tokens": tokens,
         "passes": corpus and tokens / corpus.train_tokens,
         "gpus": gpus,
-        "micro_batch_rows": rows,
+        "micro_batch_rows": sequences,
         "accumulation": accumulation,
         "precision": "fp32" if config.hardware.precision == "fp32" else "bf16",
         "activation_bytes": activations,
@@ -70,7 +69,9 @@ def plan(
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * parameters * (config.checkpoint.keep + 1),
-            "polishing": (2 * shape.hidden_size + 4) * polished_rows(config) * config.model.context,
+            "polishing": (2 * shape.hidden_size + 4)
+            * polished_sequences(config)
+            * config.model.context,
             "model": 4 * parameters,
             "index": _INDEX_BYTES_PER_TOKEN
             * min(tokens, corpus.train_tokens if corpus else tokens),
@@ -86,7 +87,7 @@ def _vocabulary(config: Config, corpus: Corpus | None) -> int:
     return config.data.vocabulary
 
 
-def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
+def activation_bytes(config: Config, shape: PrismConfig, sequences: int) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
     model, width = config.model, shape.hidden_size
     size = 4 if config.hardware.precision == "fp32" else 2
@@ -103,7 +104,7 @@ def activation_bytes(config: Config, shape: PrismConfig, rows: int) -> int:
     ends = size * 3 * width + (4 * 3 * width + 40 * shape.active if shape.prototypes else 0)
     # The output layer's gradient, and the prototypes' best tokens with the gradient that they give.
     banks = 4 * (shape.vocab_size + 2 * shape.prototypes) * width
-    return rows * model.context * (kept + ends) + banks
+    return sequences * model.context * (kept + ends) + banks
 
 
 def _peak_bytes(

@@ -1,4 +1,4 @@
-"""Training a copy of a model on a few rows, as validation does many times over."""
+"""Training a copy of a model on a few sequences, as validation does many times over."""
 
 import copy
 import os
@@ -9,17 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from prism.errors import PrismError
+from prism.data.sequences import Sequences
+from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM
-from prism.output_layer import NO_TARGET
+from prism.readout import NO_TARGET
 from prism.run import Run
-from prism.text.rows import Rows
 from prism.token_model import TokenModel
 from training.config import Config, HeadSettings, OptimizerSettings, PolishSettings
-from training.polishing.fitting import fit_bank
-from training.polishing.state_cache import cached_states
+from training.polish import cached_states, fit_bank
 from training.schedule import learning_rate_scale, permute, scramble
-from training.settings import flag, validate
+from training.settings import validate
 
 _TOKENS_PER_PROTOTYPE = 64
 _POLISHING_PASSES = 8
@@ -50,40 +49,48 @@ def retrainer(
         share = 0.75 if from_scratch else 1 if is_pretrained else 0.25
         learning_rate = share * config.optimizer.learning_rate
     if passes is not None and passes < 1:
-        raise PrismError(f"--passes is {passes}. Give 1 or more.")
+        raise PrismError(f"{arg('passes')} is {passes}. Give 1 or more.")
     return Retrainer(
         start=model.eval(),
         passes=passes or (4 if from_scratch else 2),
-        settings=validate(OptimizerSettings, {"learning_rate": learning_rate}, flag),
+        settings=validate(OptimizerSettings, {"learning_rate": learning_rate}),
         from_scratch=from_scratch,
     )
 
 
 @dataclass(kw_only=True)
 class Retrainer:
-    """AdamW on the cross-entropy alone, from `start`. The seed decides only the order of rows."""
+    """AdamW on the cross-entropy alone, from `start`.
+
+    The seed decides only the order of sequences.
+    """
 
     start: PrismForCausalLM
     passes: int
     settings: OptimizerSettings
     from_scratch: bool = False
 
-    def on_all(self, rows: Rows) -> PrismForCausalLM:
-        """A fine-tuned model keeps its bank. A new one has a bank fitted on the same rows."""
-        numbers = np.arange(len(rows))
-        model = self(rows, numbers, 0)
+    def on_all(self, sequences: Sequences) -> PrismForCausalLM:
+        """A fine-tuned model keeps its bank. A new one has a bank fitted on the same sequences."""
+        numbers = np.arange(len(sequences))
+        model = self(sequences, numbers, 0)
         if self.from_scratch:
-            active, most = model.config.active, rows.token_count(numbers) // _TOKENS_PER_PROTOTYPE
+            active, most = (
+                model.config.active,
+                sequences.token_count(numbers) // _TOKENS_PER_PROTOTYPE,
+            )
             head = HeadSettings(
                 active=active, prototypes=max(2 * active, min(model.config.prototypes, most))
             )
             config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
-            with cached_states(model, rows, numbers, Path(tempfile.gettempdir()), False) as cache:
+            with cached_states(
+                model, sequences, numbers, Path(tempfile.gettempdir()), False
+            ) as cache:
                 model.set_bank(fit_bank(cache, model.lm_head.weight.detach(), None, config, False))
         return model
 
     @torch.enable_grad()
-    def __call__(self, rows: Rows, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
+    def __call__(self, sequences: Sequences, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
         model, settings = copy.deepcopy(self.start).eval(), self.settings
         parameters = [p for name, p in model.named_parameters() if not name.startswith("head.")]
         optimizer = torch.optim.AdamW(
@@ -97,7 +104,7 @@ class Retrainer:
         order = numbers[permute(places, len(numbers), scramble(passes, seed))]
         batches = np.array_split(order, -(-len(order) // settings.batch_rows))
         for step, chosen in enumerate(batches, 1):
-            batch = rows.read(chosen)
+            batch = sequences.read(chosen)
             inputs, targets = (
                 torch.from_numpy(array).to(model.device)
                 for array in (batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET))
@@ -105,7 +112,7 @@ class Retrainer:
             loss = model.lm_head(model.states(inputs).flatten(0, 1), targets.flatten())
             (loss / batch.counted.sum()).backward()
             if not torch.nn.utils.clip_grad_norm_(parameters, settings.clip or np.inf).isfinite():
-                raise PrismError("retraining diverged. Lower --learning-rate.")
+                raise PrismError(f"retraining diverged. Lower {arg('learning_rate')}.")
             scale = learning_rate_scale(step, len(batches), settings)
             optimizer.param_groups[0]["lr"] = scale * settings.learning_rate
             optimizer.step()

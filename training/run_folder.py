@@ -1,31 +1,32 @@
 """Starting a run's folder, or recognising it as this same run; and finishing it."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from prism.errors import PrismError
-from prism.model import PrismForCausalLM
-from prism.model_folder import save_model
+from prism.data.corpus import Corpus, is_corpus
+from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError, arg
+from prism.model import PrismForCausalLM, load_model, read_config, save_model
 from prism.run import Run
 from prism.storage import LOCK, PARTIAL, holds_files, locked, replacing, write_manifest
 from prism.terminal import log
-from prism.text.corpus import Corpus, is_corpus
-from prism.text.tokenizer import Tokenizer
-from training.checkpoints import diverged
+from training.checkpoint import diverged
 from training.config import Config, check_unchanged
-from training.display import corpus_lines
-from training.lineage import inherit_record
-from training.preparing.building import prepare_corpus, prepared_corpus
-from training.preparing.options import DataOptions
+from training.preparing.prepare import corpus_lines, prepare_corpus, prepared_corpus
+from training.readers.options import DataOptions
 from training.schedule import DataOrder
+from training.settings import flattened
 
 _OWN_CORPUS = "corpus"
+_SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
 
 
 def check_folder(run: Run, config: Config, parent: Run | None) -> None:
@@ -34,13 +35,15 @@ def check_folder(run: Run, config: Config, parent: Run | None) -> None:
         manifest = run.manifest()
         check_unchanged(manifest["config"], config, run.path)
         if (manifest["parent"] or {}).get("model_fingerprint") != _fingerprint(parent):
-            raise PrismError(f"{run.path} holds a run with another parent. Choose another --out.")
+            raise PrismError(
+                f"{run.path} holds a run with another parent. Choose another {arg('out')}."
+            )
     elif run.path.is_dir():
         ours = (LOCK, _OWN_CORPUS, "corpora", "trained", "config.yaml")
         names = [path.name for path in run.path.iterdir() if not path.name.endswith(PARTIAL)]
         if names and not (LOCK in names and set(names) <= set(ours)):
             raise PrismError(
-                f"{run.path} holds other files. Choose a new or empty folder for --out."
+                f"{run.path} holds other files. Choose a new or empty folder for {arg('out')}."
             )
 
 
@@ -60,7 +63,9 @@ def held_folder(run: Run) -> Iterator[None]:
 def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None) -> Corpus:
     """The prepared corpus that `data` names, or else `data` prepared inside the run."""
     stored = run.manifest() if run.manifest_path.is_file() else None
-    another_corpus = PrismError(f"{run.path} holds a run on other --data. Choose another --out.")
+    another_corpus = PrismError(
+        f"{run.path} holds a run on other {arg('data')}. Choose another {arg('out')}."
+    )
     corpus = prepared_corpus(data)
     if corpus is not None:
         _check_prepared(corpus, config, tokenizer)
@@ -81,7 +86,7 @@ def start_run(
     """The run's manifest, written if it is new."""
     stored = run.manifest() if run.manifest_path.is_file() else None
     if stored and stored["converted_from"] != converted_from:
-        raise PrismError(f"{run.path} holds another run. Choose another --out.")
+        raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
     if stored:
         manifest = stored | {"corpus": run.pointer_to(corpus)}
         if "result" in stored:
@@ -111,7 +116,7 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
     if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.fingerprint:
         raise PrismError(
             f"{corpus.path} has another tokenizer than the model. Give the raw text, or "
-            "prepare it with --tokenizer and the model's name or run."
+            f"prepare it with {arg('tokenizer')} and the model's name or run."
         )
     usual = DataOptions().model_dump()
     unused = [
@@ -125,26 +130,79 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
 
 
 def finish_run(
-    run: Run, model: PrismForCausalLM, order: DataOrder, rows_read: int, result: dict[str, Any]
+    run: Run, model: PrismForCausalLM, order: DataOrder, sequences_read: int, result: dict[str, Any]
 ) -> None:
     """The manifest is written last: until it has a result, the run is unfinished."""
-    manifest, rows = run.manifest(), order.rows
+    manifest, sequences = run.manifest(), order.sequences
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise diverged("a weight", result.get("steps", 0))
     with replacing(run.model_path) as partial:
         save_model(model, partial)
-        rows.corpus.tokenizer.save(partial)
+        sequences.corpus.tokenizer.save(partial)
     is_converted = manifest["converted_from"] is not None
     times_path = run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
     times_path.parent.mkdir(exist_ok=True)
     with replacing(times_path) as partial, partial.open("wb") as file:
-        np.save(file, order.times_read(rows_read))
+        np.save(file, order.times_read(sequences_read))
     entry = {
         "run": run.path.resolve().name,
         "corpus": manifest["corpus"],
-        "spans": rows.spans,
-        "context": rows.context,
+        "spans": sequences.spans,
+        "context": sequences.context,
     }
     manifest |= {"fitted": entry} if is_converted else {"trained": [*manifest["trained"], entry]}
     finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
     write_manifest(run.manifest_path, "run", finished)
+
+
+def check_same_shape(parent: Run, config: Config) -> None:
+    theirs = flattened(parent.finished_manifest()["config"])
+    if config.model.architecture == "pretrained":
+        # Its sequences may have any length that the model can read.
+        longest = read_config(parent.model_path).max_position_embeddings
+        theirs["model.context"] = min(config.model.context, longest)
+    for key, value in flattened(config.model_dump()).items():
+        if key.startswith(_SHAPE_KEYS) and theirs.get(key, value) != value:
+            raise PrismError(
+                f"{parent.path} has {key} {theirs[key]}, not {value}, and a model keeps its shape. "
+                f"Use its own config: prism train {parent.path} ..."
+            )
+
+
+def parent_model(parent: Run) -> PrismForCausalLM:
+    model = load_model(parent.model_path)
+    if model.fingerprint() != parent.finished_manifest()["model_fingerprint"]:
+        raise PrismError(
+            f"{parent.model_path} is not the model that this run trained, so its record of "
+            "training text does not apply. Restore the model."
+        )
+    return model
+
+
+def inherit_record(parent: Run, run: Run) -> list[dict[str, Any]]:
+    """The parent's entries for the new run, which then needs nothing inside the parent's folder."""
+    entries = []
+    stored = parent.finished_manifest()["trained"]
+    for number, (entry, exposure) in enumerate(zip(stored, parent.exposures(), strict=True)):
+        corpus = exposure.corpus
+        pointer = run.pointer_to(corpus)
+        if corpus.path.resolve().is_relative_to(parent.path.resolve()):
+            carried = run.carried_corpus_path(corpus.fingerprint)
+            if not is_corpus(carried):
+                with replacing(carried) as partial:
+                    shutil.copytree(corpus.path, partial, copy_function=_link_or_copy)
+            pointer["paths"] = [carried.relative_to(run.path).as_posix()]
+        run.times_path(number).parent.mkdir(exist_ok=True)
+        shutil.copyfile(parent.times_path(number), run.times_path(number))
+        entries.append(entry | {"corpus": pointer})
+    return entries
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Shards never change, so a hard link is as good as a copy, and takes no space."""
+    try:
+        if Path(source).suffix != ".arrow":
+            raise OSError
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

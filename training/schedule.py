@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prism.errors import PrismError
-from prism.head.objective import LossWeights
-from prism.text.corpus import Corpus
-from prism.text.rows import Rows
+from prism.data.corpus import Corpus
+from prism.data.sequences import Sequences
+from prism.errors import PrismError, arg
+from prism.head.losses import LossWeights
 from training.config import HeadSettings, OptimizerSettings
-from training.preparing.building import check_weights
+from training.preparing.prepare import check_weights
 
 _SHARE_RESOLUTION = 1 << 24
 _COUNTED_AT_ONCE = 1 << 20
@@ -65,7 +65,10 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 
 
 class DataOrder:
-    """An endless sequence of rows. Each origin gives its share, and is reshuffled each pass."""
+    """An endless sequence of sequences.
+
+    Each origin gives its share, and is reshuffled each pass.
+    """
 
     def __init__(self, corpus: Corpus, context: int, weights: Sequence[float], seed: int) -> None:
         weights = list(weights or corpus.manifest["recipe"]["weights"])
@@ -73,33 +76,42 @@ class DataOrder:
         spans = corpus.origin_spans if weights else [corpus.train_span]
         for (start, end), origin in zip(spans, corpus.manifest["origins"], strict=False):
             if start == end:
-                raise PrismError(f"all of {origin['name']} is held out. Lower --holdout.")
-        self.rows = Rows(corpus, spans, context)
+                raise PrismError(f"all of {origin['name']} is held out. Lower {arg('holdout')}.")
+        self.sequences = Sequences(corpus, spans, context)
         self._weights = weights or [1.0]
         self._seed = seed
 
     def take(self, start: int, count: int) -> np.ndarray:
-        """Rows number `start` to `start + count` of the sequence."""
-        rows = np.empty(count, np.int64)
-        open_slots, turns, first_row = np.arange(count), np.arange(start, start + count), 0
-        for span, size in enumerate(self.rows.rows_in_span.tolist()):
+        """Sequences number `start` to `start + count` of the sequence."""
+        sequences = np.empty(count, np.int64)
+        open_slots, turns, first = np.arange(count), np.arange(start, start + count), 0
+        for span, size in enumerate(self.sequences.counts_by_span.tolist()):
             # Each origin takes its share of the turns that the earlier ones passed on.
             share = round(self._weights[span] / sum(self._weights[span:]) * _SHARE_RESOLUTION)
             taken = turns * share // _SHARE_RESOLUTION
             mine = (turns + 1) * share // _SHARE_RESOLUTION > taken
             passes, places = np.divmod(taken[mine], size)
             keys = scramble(scramble(passes, self._seed), span)
-            rows[open_slots[mine]] = first_row + permute(places, size, keys)
-            open_slots, turns, first_row = (
+            sequences[open_slots[mine]] = first + permute(places, size, keys)
+            open_slots, turns, first = (
                 open_slots[~mine],
                 (turns - taken)[~mine],
-                first_row + size,
+                first + size,
             )
-        return rows
+        return sequences
 
     def times_read(self, count: int) -> np.ndarray:
-        """How often each row stands among the first `count`."""
-        times = np.zeros(len(self.rows), np.uint32)
+        """How often each sequence stands among the first `count`."""
+        times = np.zeros(len(self.sequences), np.uint32)
         for start in range(0, count, _COUNTED_AT_ONCE):
             np.add.at(times, self.take(start, min(_COUNTED_AT_ONCE, count - start)), 1)
         return times
+
+
+def drawn_positions(
+    sequences: Sequences, sequence_numbers: np.ndarray, count: int, key: int
+) -> np.ndarray:
+    """Up to `count` different positions of these sequences, the same on every rank."""
+    batch = sequences.read(np.unique(sequence_numbers))
+    positions = batch.positions[batch.counted]
+    return positions[np.argsort(scramble(positions, key), kind="stable")[:count]]

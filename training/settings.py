@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "%": -2}
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?([kmbgt%]?)")
@@ -57,11 +57,7 @@ class Settings(BaseModel):
 Kind = TypeVar("Kind", bound=Settings)
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-def validate(kind: type[Kind], values: dict[str, Any], place: Callable[[str], str]) -> Kind:
+def validate(kind: type[Kind], values: dict[str, Any], place: Callable[[str], str] = arg) -> Kind:
     """`place` says where the user gave a dotted key."""
     try:
         return kind.model_validate(values)
@@ -116,7 +112,9 @@ def add_flags(
             shape |= {"nargs": "+", "action": "extend"}
         default = f" (default: {field.default})" if field.default else ""
         text = f"{field.description}{default}"
-        group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **shape)
+        group.add_argument(
+            "--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **shape
+        )
 
 
 def given_flags(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from attribution.cards import neighbourhood_sizes, spellings, word_counts
-from attribution.editing.sample_text import corpus_rows, row_tokens, spread
+from attribution.editing.sample_text import corpus_sequences, sequence_tokens, spread
 from attribution.fields import Fields
-from attribution.index import entry_ids
-from attribution.index.lists import spread_over
-from attribution.index.stored import Segment
+from attribution.index.lists import spread_over, unpack_ids
+from attribution.index.search import Segment
 from attribution.indexed_model import IndexedModel
-from prism.errors import PrismError
-from prism.text.corpus import Corpus
+from prism.data.corpus import Corpus
+from prism.errors import PrismError, arg
 
 _SAMPLED_PER_LIST = 2000
 # Chosen prototypes are at least this many standard errors, and this many times, over-used.
@@ -23,10 +22,13 @@ _LEAST_SURPRISE, _LEAST_RATIO = 2.0, 2.0
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`ranked` has its prototypes, surest first. `rows` show it, and ordinary rows must `pass`."""
+    """`ranked` has its prototypes, surest first.
+
+    `sequences` show it, and ordinary sequences must `pass`.
+    """
 
     ranked: list[int]
-    rows: list[list[int]]
+    sequences: list[list[int]]
     passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None
 
 
@@ -40,7 +42,10 @@ def over_used(inside_K: np.ndarray, expected_K: np.ndarray, errors_K: np.ndarray
 
 
 def from_usage(like_RK: np.ndarray, unlike_RK: np.ndarray, tokens: tuple[int, int]) -> list[int]:
-    """From each row's use of each prototype. Errors are over rows, since a row repeats itself."""
+    """From each sequence's use of each prototype.
+
+    Errors are over sequences, since a sequence repeats itself.
+    """
     errors_K = like_RK.std(0) * len(like_RK) ** 0.5 / tokens[0]
     return over_used(like_RK.sum(0) / tokens[0], unlike_RK.sum(0) / tokens[1], errors_K)
 
@@ -50,31 +55,33 @@ def _from_counts(indexed: IndexedModel, counts_K: np.ndarray) -> list[int]:
     return over_used(counts_K, others_K * counts_K.sum() / max(others_K.sum(), 1), counts_K**0.5)
 
 
-def _rows_around(
+def _sequences_around(
     indexed: IndexedModel, found: dict[Segment, np.ndarray], tokens: int
 ) -> list[list[int]]:
     """Each has one of these positions in it, and none overlaps another."""
-    length, rows = row_tokens(indexed.lm), []
+    length, sequences = sequence_tokens(indexed.lm), []
     for segment, positions in found.items():
         offsets = segment.corpus.locate(positions)[1]
         starts = np.array(
             spread(np.unique(positions - offsets % length).tolist(), tokens // 8), int
         )
-        rows += corpus_rows(segment.corpus, starts, length)
-    return spread(rows, max(2, tokens // length))
+        sequences += corpus_sequences(segment.corpus, starts, length)
+    return spread(sequences, max(2, tokens // length))
 
 
 def from_keywords(indexed: IndexedModel, words: str, tokens: int) -> Behaviour:
     counts_K, spelled = word_counts(indexed.lm, indexed.index, words), spellings(indexed.lm, words)
     if not counts_K.any():
-        raise PrismError("none of --keywords is in the indexed text. Give others, or use --like.")
+        raise PrismError(
+            f"none of {arg('keywords')} is in the indexed text. Give others, or use {arg('like')}."
+        )
 
     def has_none(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
-        rows, is_clean = corpus.tokens(positions), np.ones(len(positions), bool)
-        for word in (word for word in spelled if len(word) <= rows.shape[1]):
-            is_clean &= ~(np.lib.stride_tricks.sliding_window_view(rows, len(word), 1) == word).all(
-                2
-            ).any(1)
+        sequences, is_clean = corpus.tokens(positions), np.ones(len(positions), bool)
+        for word in (word for word in spelled if len(word) <= sequences.shape[1]):
+            is_clean &= ~(
+                np.lib.stride_tricks.sliding_window_view(sequences, len(word), 1) == word
+            ).all(2).any(1)
         return is_clean
 
     found = {}
@@ -92,14 +99,14 @@ def from_keywords(indexed: IndexedModel, words: str, tokens: int) -> Behaviour:
             parts.append(positions[(segment.corpus.tokens(following) == word).all(1)])
         found[segment] = np.concatenate(parts)
     return Behaviour(
-        _from_counts(indexed, counts_K), _rows_around(indexed, found, tokens), has_none
+        _from_counts(indexed, counts_K), _sequences_around(indexed, found, tokens), has_none
     )
 
 
 def from_documents(indexed: IndexedModel, where: Mapping[str, Any], tokens: int) -> Behaviour:
     chosen = Fields(indexed.index).filter(where, None)
     if chosen is None:
-        raise PrismError("--where is empty. Give FIELD=VALUE.")
+        raise PrismError(f"{arg('where')} is empty. Give FIELD=VALUE.")
     counts_K, found = np.zeros(len(indexed.bank.prototypes_KD)), {}
     for segment in indexed.index.segments:
         sizes = segment.lists.sizes
@@ -107,7 +114,7 @@ def from_documents(indexed: IndexedModel, where: Mapping[str, Any], tokens: int)
         ids = [
             segment.lists.ids(number)[::stride] for number, stride in enumerate(strides.tolist())
         ]
-        positions = entry_ids.unpack(np.concatenate(ids))[1]
+        positions = unpack_ids(np.concatenate(ids))[1]
         lists = np.arange(len(ids)).repeat(list(map(len, ids)))
         inside = chosen.passes_at(segment.corpus, positions)
         counts_K += np.bincount(lists[inside], minlength=len(sizes)) * strides
@@ -119,7 +126,7 @@ def from_documents(indexed: IndexedModel, where: Mapping[str, Any], tokens: int)
         return ~chosen.passes_at(corpus, positions[:, 0])
 
     return Behaviour(
-        _from_counts(indexed, counts_K), _rows_around(indexed, found, tokens), is_outside
+        _from_counts(indexed, counts_K), _sequences_around(indexed, found, tokens), is_outside
     )
 
 
@@ -133,4 +140,4 @@ def from_prototypes(indexed: IndexedModel | None, prototypes: list[int], tokens:
         )
         for segment in indexed.index.segments
     }
-    return Behaviour(prototypes, _rows_around(indexed, found, tokens))
+    return Behaviour(prototypes, _sequences_around(indexed, found, tokens))

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from attribution.display import marked
 from attribution.phrases import NOT_TRAINED, with_interval
-from prism.console.layout import indented, note_lines, table, token_list
+from prism.console.render import indented, note_lines, table, token_list
 from prism.terminal import printable, quoted, shown
 
 

@@ -23,14 +23,16 @@ def _words(text: str) -> list[str]:
 
 
 def _telling_words(lm: TokenModel, shown: SampleText, ordinary: SampleText) -> list[str]:
-    """Those that stand in far more of the behaviour's rows than of ordinary ones."""
+    """Those that stand in far more of the behaviour's sequences than of ordinary ones."""
     inside, outside = (
         Counter(
-            word for row in text.rows for word in dict.fromkeys(_words(lm.tokenizer.decode(row)))
+            word
+            for sequence in text.sequences
+            for word in dict.fromkeys(_words(lm.tokenizer.decode(sequence)))
         )
         for text in (shown, ordinary)
     )
-    scale = len(shown.rows) / len(ordinary.rows)
+    scale = len(shown.sequences) / len(ordinary.sequences)
     ratios = {
         word: count / (scale * outside[word] + 1) for word, count in inside.items() if len(word) > 2
     }
@@ -44,11 +46,15 @@ def _telling_words(lm: TokenModel, shown: SampleText, ordinary: SampleText) -> l
 def paired_samples(
     lm: TokenModel, edit: Edit, shown: SampleText, ordinary: SampleText, count: int, seed: int
 ) -> dict[str, Any]:
-    """From the starts of the behaviour's rows, with the same random draws before and after."""
+    """From the starts of the behaviour's sequences, with the same random draws before and after."""
     length = min(
-        _PROMPT_TOKENS, lm.context // 2, sorted(map(len, shown.rows))[len(shown.rows) // 2]
+        _PROMPT_TOKENS,
+        lm.context // 2,
+        sorted(map(len, shown.sequences))[len(shown.sequences) // 2],
     )
-    starts = spread([row[:length] for row in shown.rows if len(row) >= length], count)
+    starts = spread(
+        [sequence[:length] for sequence in shown.sequences if len(sequence) >= length], count
+    )
     prompts = [[lm.tokenizer.separator, *starts[n % len(starts)]] for n in range(count)]
     new_tokens, telling = (
         min(_SAMPLE_TOKENS, lm.context - length),

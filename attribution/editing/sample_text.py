@@ -1,4 +1,4 @@
-"""Rows of text with their states, on which an edit's effect is measured."""
+"""Sequences of text with their states, on which an edit's effect is measured."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,96 +10,117 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from prism.data.corpus import Corpus
 from prism.edits.editor import Editor
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.head.bank import Bank
 from prism.run import Run
 from prism.states import batch_tokens, log_probabilities
 from prism.terminal import progress
-from prism.text.corpus import Corpus
 from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 
 TEXT_TOKENS = 12_000
 _FEWEST_TOKENS = 200
-_ROW_TOKENS = 96
-_STRETCHES_DEALT = 16
+_SEQUENCE_TOKENS = 96
+_SPANS_DEALT = 16
 
 
-def row_tokens(lm: TokenModel) -> int:
-    return min(_ROW_TOKENS, lm.context)
+def sequence_tokens(lm: TokenModel) -> int:
+    return min(_SEQUENCE_TOKENS, lm.context)
 
 
 def check_tokens(tokens: int) -> None:
     if tokens < _FEWEST_TOKENS:
-        raise PrismError(f"--text-tokens is {tokens}. Give {_FEWEST_TOKENS} or more.")
+        raise PrismError(f"{arg('text_tokens')} is {tokens}. Give {_FEWEST_TOKENS} or more.")
 
 
 def check_damage(most_damage: float) -> None:
     if not 0 < most_damage < 1:
-        raise PrismError(f"--most-damage is {most_damage}. Give a share such as 0.003, or 0.3%.")
+        raise PrismError(
+            f"{arg('most_damage')} is {most_damage}. Give a share such as 0.003, or 0.3%."
+        )
 
 
 @dataclass(frozen=True)
 class SampleText:
-    """Each row is read after the separator. `rows_T` is each token's row."""
+    """Each sequence is read after the separator. `owners_T` is each token's sequence."""
 
-    rows: list[list[int]]
+    sequences: list[list[int]]
     states_TD: Tensor
     targets_T: Tensor
     losses_T: Tensor
-    rows_T: np.ndarray
+    owners_T: np.ndarray
 
     @classmethod
     @torch.no_grad()
-    def read(cls, lm: TokenModel, rows: list[list[int]], label: str) -> "SampleText":
+    def read(cls, lm: TokenModel, sequences: list[list[int]], label: str) -> "SampleText":
         device, states = lm.model.device, []
-        step = max(1, batch_tokens(device) // row_tokens(lm))
-        with progress(f"Reading {label}", len(rows)) as report:
-            for start in range(0, len(rows), step):
-                batch = rows[start : start + step]
-                inputs = [torch.tensor([lm.tokenizer.separator, *row[:-1]]) for row in batch]
+        step = max(1, batch_tokens(device) // sequence_tokens(lm))
+        with progress(f"Reading {label}", len(sequences)) as report:
+            for start in range(0, len(sequences), step):
+                batch = sequences[start : start + step]
+                inputs = [
+                    torch.tensor([lm.tokenizer.separator, *sequence[:-1]]) for sequence in batch
+                ]
                 found = lm.model.states(pad_sequence(inputs, batch_first=True).to(device)).float()
-                states += [some[: len(row)] for some, row in zip(found, batch, strict=True)]
-                report(start + len(batch), f"{start + len(batch):,} rows")
-        states_TD, targets_T = torch.cat(states), torch.from_numpy(np.concatenate(rows)).to(device)
+                states += [
+                    some[: len(sequence)] for some, sequence in zip(found, batch, strict=True)
+                ]
+                report(start + len(batch), f"{start + len(batch):,} sequences")
+        states_TD, targets_T = (
+            torch.cat(states),
+            torch.from_numpy(np.concatenate(sequences)).to(device),
+        )
         losses_T = -log_probabilities(states_TD, lm.output_VD, targets_T)
         return cls(
-            rows, states_TD, targets_T, losses_T, np.arange(len(rows)).repeat(list(map(len, rows)))
+            sequences,
+            states_TD,
+            targets_T,
+            losses_T,
+            np.arange(len(sequences)).repeat(list(map(len, sequences))),
         )
 
     def halves(self) -> tuple["SampleText", "SampleText"]:
         """One to choose with, and one to report on."""
-        row = len(self.rows) // 2
-        at = int(self.rows_T.searchsorted(row))
+        sequence = len(self.sequences) // 2
+        at = int(self.owners_T.searchsorted(sequence))
         tensors = (self.states_TD, self.targets_T, self.losses_T)
         first, second = (
             [tensor[part] for tensor in tensors] for part in (slice(at), slice(at, None))
         )
         return (
-            SampleText(self.rows[:row], first[0], first[1], first[2], self.rows_T[:at]),
-            SampleText(self.rows[row:], second[0], second[1], second[2], self.rows_T[at:] - row),
+            SampleText(self.sequences[:sequence], first[0], first[1], first[2], self.owners_T[:at]),
+            SampleText(
+                self.sequences[sequence:],
+                second[0],
+                second[1],
+                second[2],
+                self.owners_T[at:] - sequence,
+            ),
         )
 
     def thinned(self, tokens: int) -> "SampleText":
         """Evenly spaced tokens, about this many."""
-        kept = slice(None, None, max(1, len(self.rows_T) // tokens))
+        kept = slice(None, None, max(1, len(self.owners_T) // tokens))
         return SampleText(
-            self.rows,
+            self.sequences,
             self.states_TD[kept],
             self.targets_T[kept],
             self.losses_T[kept],
-            self.rows_T[kept],
+            self.owners_T[kept],
         )
 
     def usage(self, bank: Bank) -> np.ndarray:
-        """Each prototype's summed weight in each row."""
+        """Each prototype's summed weight in each sequence."""
         mixture, usage = (
             bank.mixture(self.states_TD),
-            np.zeros((len(self.rows), len(bank.prototypes_KD))),
+            np.zeros((len(self.sequences), len(bank.prototypes_KD))),
         )
         np.add.at(
-            usage, (self.rows_T[:, None], mixture.ids.cpu().numpy()), mixture.weights.cpu().numpy()
+            usage,
+            (self.owners_T[:, None], mixture.ids.cpu().numpy()),
+            mixture.weights.cpu().numpy(),
         )
         return usage
 
@@ -121,56 +142,62 @@ class SampleText:
         return float(self.rises(output_VD, moved_TD).sum()) / float(self.losses_T.sum())
 
     def change(self, output_VD: Tensor, editor: Editor) -> dict[str, Any]:
-        """The loss before and after, and its relative rise with a 95% interval over rows."""
-        before = np.bincount(self.rows_T, self.losses_T.double().cpu().numpy())
-        rises = np.bincount(self.rows_T, self.rises(output_VD, editor(self.states_TD)))
+        """The loss before and after, and its relative rise with a 95% interval over sequences."""
+        before = np.bincount(self.owners_T, self.losses_T.double().cpu().numpy())
+        rises = np.bincount(self.owners_T, self.rises(output_VD, editor(self.states_TD)))
         return {
-            "tokens": len(self.rows_T),
-            "loss_before": float(before.sum() / len(self.rows_T)),
-            "loss_after": float((before + rises).sum() / len(self.rows_T)),
+            "tokens": len(self.owners_T),
+            "loss_before": float(before.sum() / len(self.owners_T)),
+            "loss_after": float((before + rises).sum() / len(self.owners_T)),
             "rise": float(rises.sum() / before.sum()),
             "rise_interval": ratio_interval(rises, before),
         }
 
 
-def spread(rows: list[Any], most: int) -> list[Any]:
-    count = min(len(rows), most)
-    return [rows[number * len(rows) // count] for number in range(count)]
+def spread(sequences: list[Any], most: int) -> list[Any]:
+    count = min(len(sequences), most)
+    return [sequences[number * len(sequences) // count] for number in range(count)]
 
 
-def dealt(rows: list[Any]) -> list[Any]:
+def dealt(sequences: list[Any]) -> list[Any]:
     """So ordered that each half spans the whole text, which may be sorted by author or subject.
 
-    They are dealt in stretches, since neighbours share documents and few should cross.
+    They are dealt in spans, since neighbours share documents and few should cross.
     """
-    stretches = np.array_split(np.arange(len(rows)), _STRETCHES_DEALT)
-    return [rows[number] for number in np.concatenate(stretches[::2] + stretches[1::2])]
+    spans = np.array_split(np.arange(len(sequences)), _SPANS_DEALT)
+    return [sequences[number] for number in np.concatenate(spans[::2] + spans[1::2])]
 
 
-def text_rows(lm: TokenModel, texts: list[str], tokens: int) -> list[list[int]]:
+def text_sequences(lm: TokenModel, texts: list[str], tokens: int) -> list[list[int]]:
     """Cut from users' documents, and evenly thinned to about this many tokens."""
-    length = row_tokens(lm)
+    length = sequence_tokens(lm)
     encoded = lm.tokenizer.encode_batch(spread(texts, tokens // 4))
-    rows = [ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)]
-    return spread(rows, max(2, len(rows) * tokens // max(1, sum(map(len, rows)))))
+    sequences = [
+        ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)
+    ]
+    return spread(sequences, max(2, len(sequences) * tokens // max(1, sum(map(len, sequences)))))
 
 
-def corpus_rows(
+def corpus_sequences(
     corpus: Corpus,
     starts: np.ndarray,
     length: int,
     passes: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> list[list[int]]:
-    """`passes` judges rows of positions. A row ends with its document."""
+    """`passes` judges sequences of positions. A sequence ends with its document."""
     positions = (starts[:, None] + np.arange(length)).clip(0, corpus.token_count - 1)
-    rows = corpus.tokens(positions if passes is None else positions[passes(positions)]).tolist()
+    sequences = corpus.tokens(
+        positions if passes is None else positions[passes(positions)]
+    ).tolist()
     separator = corpus.tokenizer.separator
     return [
-        cut for row in rows if (cut := row[: row.index(separator)] if separator in row else row)
+        cut
+        for sequence in sequences
+        if (cut := sequence[: sequence.index(separator)] if separator in sequence else sequence)
     ]
 
 
-def ordinary_rows(
+def ordinary_sequences(
     run: Run,
     lm: TokenModel,
     tokens: int,
@@ -178,16 +205,20 @@ def ordinary_rows(
 ) -> list[list[int]]:
     """From the run's held-out text if there is enough of it, or else from all of its corpus."""
     check_tokens(tokens)
-    corpus, length = run.follow(run.finished_manifest()["corpus"]), row_tokens(lm)
+    corpus, length = run.follow(run.finished_manifest()["corpus"]), sequence_tokens(lm)
     start, end = corpus.heldout_span
     start = start if end - start >= 4 * tokens else 0
     wanted = -(-tokens // length)
     starts = np.linspace(start, end - length, min(4 * wanted, (end - start) // length)).astype(int)
-    rows = corpus_rows(corpus, starts, length, partial(passes, corpus) if passes else None)
-    if len(rows) < 2:
-        raise PrismError(f"{corpus.path} has too little ordinary text. Give some with --unlike.")
-    return dealt(spread(rows, max(2, wanted)))
+    sequences = corpus_sequences(
+        corpus, starts, length, partial(passes, corpus) if passes else None
+    )
+    if len(sequences) < 2:
+        raise PrismError(
+            f"{corpus.path} has too little ordinary text. Give some with {arg('unlike')}."
+        )
+    return dealt(spread(sequences, max(2, wanted)))
 
 
 def ordinary_text(run: Run, lm: TokenModel, tokens: int) -> SampleText:
-    return SampleText.read(lm, ordinary_rows(run, lm, tokens), "ordinary text")
+    return SampleText.read(lm, ordinary_sequences(run, lm, tokens), "ordinary text")

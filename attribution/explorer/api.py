@@ -12,9 +12,8 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingRes
 from pydantic import BaseModel, ConfigDict, Field
 
 from attribution.explorer import page
+from attribution.explorer.explorer import Explorer, token_views
 from attribution.explorer.guards import Guards
-from attribution.explorer.traces import token_views
-from attribution.explorer.workings import Workings
 from attribution.indexed_model import IndexedModel
 from attribution.labels.store import BY_USER
 from prism.edits.edit import Edit, check_fits
@@ -61,7 +60,7 @@ class Correcting(_Body):
     category: str
 
 
-def make_app(workings: Workings, given: list[Edit]) -> FastAPI:
+def make_app(explorer: Explorer, given: list[Edit]) -> FastAPI:
     """`given` edits are offered beside those saved in the run."""
     app = FastAPI(title="PRISM explorer", docs_url=None, redoc_url=None)
     app.add_middleware(Guards)
@@ -69,9 +68,9 @@ def make_app(workings: Workings, given: list[Edit]) -> FastAPI:
     _add_page(app)
     # torch already uses every core, so requests take turns.
     turn = threading.Lock()
-    _add_traces(app, workings, turn)
-    _add_bank(app, workings, turn)
-    _add_edits(app, workings, turn, given)
+    _add_traces(app, explorer, turn)
+    _add_bank(app, explorer, turn)
+    _add_edits(app, explorer, turn, given)
     return app
 
 
@@ -110,32 +109,32 @@ def _add_page(app: FastAPI) -> None:
         return Response(page.style(), media_type="text/css")
 
 
-def _edit(workings: Workings, operations: list[dict[str, Any]]) -> Edit:
-    stored = {"format": "prism-edit", "version": 1, "model": workings.fingerprint}
+def _edit(explorer: Explorer, operations: list[dict[str, Any]]) -> Edit:
+    stored = {"format": "prism-edit", "version": 1, "model": explorer.fingerprint}
     edit = Edit.from_dict(stored | {"operations": operations, "made": {"by": "explore"}})
-    check_fits(edit, workings.indexed.lm.model.config, workings.fingerprint)
+    check_fits(edit, explorer.indexed.lm.model.config, explorer.fingerprint)
     return edit
 
 
-def _indexed(workings: Workings, body: Edited) -> IndexedModel:
+def _indexed(explorer: Explorer, body: Edited) -> IndexedModel:
     if not body.operations:
-        return workings.indexed
+        return explorer.indexed
     # Checked against the index's fingerprint, which spares each request a pass over the weights.
-    lm = workings.indexed.lm.with_edits()
-    lm.model.edits += (_edit(workings, body.operations),)
-    return workings.indexed.asked_by(lm)
+    lm = explorer.indexed.lm.with_edits()
+    lm.model.edits += (_edit(explorer, body.operations),)
+    return explorer.indexed.asked_by(lm)
 
 
-def _add_traces(app: FastAPI, workings: Workings, turn: threading.Lock) -> None:
+def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.get("/api/run")
     def run() -> Any:
         """The run's name and sizes, and the fields that sources can be totalled by."""
-        return workings.summary()
+        return explorer.summary()
 
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        indexed = _indexed(workings, body)
+        indexed = _indexed(explorer, body)
         query = indexed.lm.encode(body.prompt, body.completion)
         tokens = (
             iter(query.targets)
@@ -167,16 +166,16 @@ def _add_traces(app: FastAPI, workings: Workings, turn: threading.Lock) -> None:
     def trace(body: Tracing) -> Response:
         """A span's logit in parts, and its sources by passage, by document and by a field."""
         with turn:
-            indexed = _indexed(workings, body)
+            indexed = _indexed(explorer, body)
             return _json(
-                workings.traces.trace(indexed, body.context, body.tokens, body.span, body.field)
+                explorer.traces.trace(indexed, body.context, body.tokens, body.span, body.field)
             )
 
     @app.get("/api/documents/{corpus}/{number}")
     def document(corpus: str, number: int, around: Annotated[int, Query(ge=0)] = 0) -> Response:
         """A source's `place`. Of a very long document, the part around a character."""
         text = next(
-            (s.corpus for s in workings.indexed.index.segments if s.corpus.fingerprint == corpus),
+            (s.corpus for s in explorer.indexed.index.segments if s.corpus.fingerprint == corpus),
             None,
         )
         if text is None or not 0 <= number < len(text):
@@ -201,8 +200,8 @@ def _add_traces(app: FastAPI, workings: Workings, turn: threading.Lock) -> None:
         )
 
 
-def _add_bank(app: FastAPI, workings: Workings, turn: threading.Lock) -> None:
-    bank = workings.bank
+def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
+    bank = explorer.bank
 
     @app.get("/api/prototypes")
     def search(
@@ -230,8 +229,8 @@ def _add_bank(app: FastAPI, workings: Workings, turn: threading.Lock) -> None:
         return _json(bank.map())
 
 
-def _add_edits(app: FastAPI, workings: Workings, turn: threading.Lock, given: list[Edit]) -> None:
-    folder, saving = workings.run.edits_path, threading.Lock()
+def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: list[Edit]) -> None:
+    folder, saving = explorer.run.edits_path, threading.Lock()
 
     @app.get("/api/edits")
     def edits() -> Response:
@@ -250,7 +249,7 @@ def _add_edits(app: FastAPI, workings: Workings, turn: threading.Lock, given: li
         if not body.operations:
             raise PrismError("the edit is empty. Suppress or boost a prototype first.")
         edit, path = (
-            _edit(workings, body.operations),
+            _edit(explorer, body.operations),
             folder / f"{body.name.removesuffix('.json')}.json",
         )
         with saving:
@@ -262,9 +261,9 @@ def _add_edits(app: FastAPI, workings: Workings, turn: threading.Lock, given: li
     def open_edit(body: Opening) -> Response:
         """Check an edit file's content, and give the prototypes that matter most in it."""
         edit = Edit.from_dict(body.edit)
-        check_fits(edit, workings.indexed.lm.model.config, workings.fingerprint)
+        check_fits(edit, explorer.indexed.lm.model.config, explorer.fingerprint)
         with turn:
-            return _json(edit.to_dict() | {"changes": workings.bank.changes(edit)})
+            return _json(edit.to_dict() | {"changes": explorer.bank.changes(edit)})
 
 
 def _json(content: Any) -> Response:

@@ -18,8 +18,8 @@ from attribution.cards import (
     typical_contexts,
 )
 from attribution.indexed_model import IndexedModel
-from attribution.labels.categories import Signatures
 from attribution.labels.store import Labels
+from attribution.labels.words import Signatures
 from prism.edits.edit import Edit
 from prism.edits.operations import Gains
 from prism.errors import PrismError

@@ -6,6 +6,8 @@ from typing import Any
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 
+from prism.errors import arguments_spelled
+
 MOST_REQUEST_BYTES = 2_000_000
 # Any port, so that an SSH tunnel works. A name that a stranger points at loopback does not.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
@@ -52,4 +54,5 @@ class Guards:
 
         refusal = _refusal(scope) if scope["type"] == "http" else None
         app = JSONResponse({"error": refusal[1]}, refusal[0]) if refusal else self._app
-        await app(scope, receive, send_with_headers)
+        with arguments_spelled(lambda name, value: f'the field "{name}"'):
+            await app(scope, receive, send_with_headers)

@@ -10,15 +10,13 @@ import numpy as np
 import torch
 import xxhash
 
-from attribution.index import entry_ids
 from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
-from attribution.index.geometry import Geometry, fit_geometry, sample_tokens
-from attribution.index.merging import entry_dtype
-from attribution.index.stored import Index
-from attribution.index.weights import floored_errors
-from prism.ranks import Ranks
-from prism.states import States, log_probabilities, pass_over, rows_at_once
+from attribution.index.geometry import Geometry, fit_geometry, floored_errors, sample_tokens
+from attribution.index.lists import entry_dtype, pack_ids
+from attribution.index.search import Index
+from prism.runtime import Runtime
+from prism.states import States, log_probabilities, pass_over, sequences_at_once
 from prism.storage import FORMAT_VERSIONS, damaged, remove, replacing
 from prism.terminal import log, progress
 from prism.token_model import TokenModel
@@ -33,7 +31,7 @@ _FEWEST_BLOCKS, _MOST_BLOCKS = 16, 16_384
 @dataclass(frozen=True)
 class Block:
     part: int
-    rows: np.ndarray
+    sequences: np.ndarray
     path: Path
 
 
@@ -46,17 +44,19 @@ class Blocks:
     """Kept in `folder`. They do not depend on the number of ranks, or on the budget."""
 
     def __init__(
-        self, folder: Path, lm: TokenModel, parts: list[Part], batch_rows: int | None = None
+        self, folder: Path, lm: TokenModel, parts: list[Part], batch_size: int | None = None
     ) -> None:
-        self.folder, self.lm, self.parts, self._batch_rows = folder, lm, parts, batch_rows
+        self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
         self.tokens = sum(part.positions.size for part in parts)
-        self._rows = [part.row_numbers() for part in parts]
+        self._sequences = [part.sequence_numbers() for part in parts]
         self._blocks = []
-        for number, (part, rows) in enumerate(zip(parts, self._rows, strict=True)):
-            step = max(1, _block_tokens(self.tokens) // part.rows.context)
+        for number, (part, sequences) in enumerate(zip(parts, self._sequences, strict=True)):
+            step = max(1, _block_tokens(self.tokens) // part.sequences.context)
             self._blocks += [
-                Block(number, rows[start : start + step], folder / f"block-{number}-{start}.npy")
-                for start in range(0, len(rows), step)
+                Block(
+                    number, sequences[start : start + step], folder / f"block-{number}-{start}.npy"
+                )
+                for start in range(0, len(sequences), step)
             ]
 
     def begin(self, code_bytes: int, extended: Index | None) -> None:
@@ -78,10 +78,10 @@ class Blocks:
             codebook.save(folder / _CODEBOOK)
             (folder / _PLAN).write_text(plan)
 
-    def encode(self, ranks: Ranks) -> None:
-        missing = ranks.leader(self._missing)
-        mine = [self._blocks[number] for number in missing[ranks.rank :: ranks.count]]
-        ranks.each(lambda: self._encode(mine, ranks.count))
+    def encode(self, runtime: Runtime) -> None:
+        missing = runtime.leader(self._missing)
+        mine = [self._blocks[number] for number in missing[runtime.rank :: runtime.count]]
+        runtime.each(lambda: self._encode(mine, runtime.count))
 
     def coding(self) -> tuple[Geometry, Codebook]:
         geometry = Geometry.load(self.folder, self.lm.model.device)
@@ -101,8 +101,11 @@ class Blocks:
 
     def _plan(self, code_bytes: int, extended: Index | None) -> str:
         def name(part: Part) -> list[object]:
-            rows, edges = part.rows, xxhash.xxh3_128_hexdigest(part.positions.edges.tobytes())
-            return [rows.corpus.fingerprint, rows.spans, rows.context, edges]
+            sequences, edges = (
+                part.sequences,
+                xxhash.xxh3_128_hexdigest(part.positions.edges.tobytes()),
+            )
+            return [sequences.corpus.fingerprint, sequences.spans, sequences.context, edges]
 
         plan = {
             "version": FORMAT_VERSIONS["index"],
@@ -116,27 +119,29 @@ class Blocks:
 
     def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
         model = self.lm.model
-        batch_rows = self._batch_rows or rows_at_once(part.rows, model.device)
-        for states in pass_over(model.states, part.rows, numbers, batch_rows, Ranks(model.device)):
+        batch_size = self._batch_size or sequences_at_once(part.sequences, model.device)
+        for states in pass_over(
+            model.states, part.sequences, numbers, batch_size, Runtime(model.device)
+        ):
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
         share = sample_tokens(self.lm.bank()) / self.tokens
         sample: list[States] = []
-        for part, rows in zip(self.parts, self._rows, strict=True):
-            count = min(len(rows), math.ceil(share * len(rows)))
-            sample += self._states(part, rows[np.arange(count) * len(rows) // count])
+        for part, sequences in zip(self.parts, self._sequences, strict=True):
+            count = min(len(sequences), math.ceil(share * len(sequences)))
+            sample += self._states(part, sequences[np.arange(count) * len(sequences) // count])
         return sample
 
     @torch.no_grad()
     def _encode(self, blocks: list[Block], ranks: int) -> None:
         geometry, codebook = self.coding()
         bank, output_VD, device = self.lm.bank(), self.lm.output_VD, self.lm.model.device
-        total, done = sum(self.parts[b.part].rows.token_count(b.rows) for b in blocks), 0
+        total, done = sum(self.parts[b.part].sequences.token_count(b.sequences) for b in blocks), 0
         with progress("Indexing", total) as report:
             for block in blocks:
                 pieces = []
-                for states in self._states(self.parts[block.part], block.rows):
+                for states in self._states(self.parts[block.part], block.sequences):
                     states_TD, targets_T = states.states_TD, states.targets_T
                     errors_T = floored_errors(
                         log_probabilities(states_TD, output_VD, targets_T).exp()
@@ -144,7 +149,7 @@ class Blocks:
                     directions_TE = geometry.whitening.directions(states_TD).cpu().numpy()
                     codes = codebook.encode(directions_TE, errors_T.cpu().numpy(), device)
                     entries = np.empty(len(codes), entry_dtype(codebook.code_bytes))
-                    entries["id"] = entry_ids.pack(targets_T.cpu().numpy(), states.positions_T)
+                    entries["id"] = pack_ids(targets_T.cpu().numpy(), states.positions_T)
                     entries["code"] = codes.view(np.int64)
                     entries["list"] = bank.nearest(states_TD).cpu().numpy()
                     pieces.append(entries)

@@ -22,6 +22,7 @@ _LEVELS = 256
 _MOST_DIMENSIONS_PER_BYTE = 8
 _K_MEANS_ROUNDS = 8
 _K_MEANS_POINTS_PER_CENTROID = 64
+_NEIGHBOURS = 10
 
 
 def _faiss() -> Any:
@@ -189,3 +190,15 @@ def nearest_neighbours(
     index = _exact_index(vectors.shape[1], _faiss().METRIC_INNER_PRODUCT, gpu)
     index.add(vectors)
     return index.search(queries, count)[1]
+
+
+def missed_neighbours(gpu: int | None) -> float:
+    """The share that FAISS misses: on the CPU against NumPy, or on a GPU against the CPU."""
+    draw = np.random.default_rng(0)
+    vectors, queries = (draw.standard_normal((rows, 64), np.float32) for rows in (20_000, 200))
+    if gpu is None:
+        expected = np.argsort(-(queries @ vectors.T))[:, :_NEIGHBOURS]
+    else:
+        expected = nearest_neighbours(vectors, queries, _NEIGHBOURS, None)
+    found = nearest_neighbours(vectors, queries, _NEIGHBOURS, gpu)
+    return 1 - float((found[:, :, None] == expected[:, None, :]).any(-1).mean())

@@ -6,22 +6,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet, Sequences
 from prism.run import Exposure
-from prism.text.corpus import Corpus
-from prism.text.positions import PositionSet
-from prism.text.rows import Rows
 
 
 @dataclass(frozen=True)
 class Part:
-    """Positions of one corpus, and the rows in which the model reads them."""
+    """Positions of one corpus, and the sequences in which the model reads them."""
 
-    rows: Rows
+    sequences: Sequences
     positions: PositionSet
     trained: bool
 
-    def row_numbers(self) -> np.ndarray:
-        return np.flatnonzero(self.positions.touches(*self.rows.bounds(np.arange(len(self.rows)))))
+    def sequence_numbers(self) -> np.ndarray:
+        return np.flatnonzero(
+            self.positions.touches(*self.sequences.bounds(np.arange(len(self.sequences))))
+        )
 
 
 def plan_parts(
@@ -38,14 +39,14 @@ def plan_parts(
     """
     done: dict[str, PositionSet] = defaultdict(PositionSet.of)
     for part in covered:
-        done[part.rows.corpus.fingerprint] |= part.positions
+        done[part.sequences.corpus.fingerprint] |= part.positions
     parts = []
 
-    def add(rows: Rows, positions: PositionSet, trained: bool) -> None:
-        positions -= done[rows.corpus.fingerprint]
+    def add(sequences: Sequences, positions: PositionSet, trained: bool) -> None:
+        positions -= done[sequences.corpus.fingerprint]
         if positions.size:
-            done[rows.corpus.fingerprint] |= positions
-            parts.append(Part(rows, positions, trained))
+            done[sequences.corpus.fingerprint] |= positions
+            parts.append(Part(sequences, positions, trained))
 
     not_evidence = PositionSet.of()
     for exposure in exposures:
@@ -54,13 +55,17 @@ def plan_parts(
         if text is not None:
             there, here = _copies(exposure.corpus, trained, text)
             not_evidence |= here
-        add(exposure.rows, trained if with_training else there, trained=True)
+        add(exposure.sequences, trained if with_training else there, trained=True)
     if text is not None:
         everything = PositionSet.of([0], [text.token_count]) - not_evidence
         for part in covered:
-            if not part.trained and part.rows.corpus.fingerprint != text.fingerprint:
-                everything -= _copies(part.rows.corpus, part.positions, text)[1]
-        add(Rows(text, [text.train_span, text.heldout_span], context), everything, trained=False)
+            if not part.trained and part.sequences.corpus.fingerprint != text.fingerprint:
+                everything -= _copies(part.sequences.corpus, part.positions, text)[1]
+        add(
+            Sequences(text, [text.train_span, text.heldout_span], context),
+            everything,
+            trained=False,
+        )
     return parts
 
 

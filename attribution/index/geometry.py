@@ -1,26 +1,49 @@
-"""What is learned once from a sample of the text, and then frozen for all of an index."""
+"""The direction of a state, as the index stores it: centred, whitened and of unit length."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from attribution.index.codebook import Codebook, dimensions_kept
-from attribution.index.whitening import Whitening
-from prism.chunking import chunks
 from prism.head.bank import Bank
+from prism.runtime import chunks
 from prism.states import States
 from prism.storage import damaged
 
+_DAMPING = 1e-3
 GEOMETRY = "geometry.safetensors"
 _MIXTURES_PER_PROTOTYPE = 4
 _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32
 _REACH_DAMPING = 0.3
+# The error on memorised text tends to zero, and its sources would vanish with it.
+ERROR_FLOOR = 0.4
+_DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class Whitening:
+    mean_D: Tensor
+    projection_DE: Tensor
+
+    @classmethod
+    def fit(cls, states_TD: Tensor, kept: int) -> "Whitening":
+        """Keeps the strongest directions: short codes lose less in fewer dimensions."""
+        states_TD = states_TD.double()
+        mean_D = states_TD.mean(0)
+        centred_TD = states_TD - mean_D
+        variances, directions = torch.linalg.eigh(centred_TD.T @ centred_TD / len(states_TD))
+        damped = variances[-kept:].clamp(min=0) + _DAMPING * variances.mean() + 1e-12
+        return cls(mean_D.float(), (directions[:, -kept:] * damped.rsqrt()).float().contiguous())
+
+    def directions(self, states_TD: Tensor) -> Tensor:
+        return F.normalize((states_TD - self.mean_D) @ self.projection_DE, dim=-1)
 
 
 def loss_gradients(states_TD: Tensor, output_VD: Tensor, targets_T: Tensor) -> Tensor:
@@ -105,3 +128,36 @@ def _reach(output_VD: Tensor, covariance_DD: Tensor, targets_T: Tensor) -> Tenso
     scales = (variances.clamp(min=0) + _REACH_DAMPING * variances.mean() + 1e-12).rsqrt()
     squares_V = ((output_VD - output_VD[targets_T].mean(0)) @ (axes * scales)).square().sum(-1)
     return squares_V / squares_V[targets_T].mean().clamp(min=1e-12)
+
+
+def floored_errors(probabilities_T: Tensor) -> Tensor:
+    return (1 - probabilities_T).clamp(min=ERROR_FLOOR)
+
+
+@dataclass(frozen=True)
+class TokenWeights:
+    """One number for each token of the vocabulary.
+
+    `output_V`: a token that was predicted wrongly in many places owes less to each of them.
+    `input_V`: the same, for the token before. `reach_V`: how hard an error on the token pulls at
+    the layers below. `rarity_V`: what it is worth for two contexts to share the token.
+    """
+
+    output_V: np.ndarray
+    input_V: np.ndarray
+    reach_V: np.ndarray
+    rarity_V: np.ndarray
+
+    @classmethod
+    def of(
+        cls, counts_V: np.ndarray, squared_errors_V: np.ndarray, reach_V: np.ndarray
+    ) -> "TokenWeights":
+        damped_V = squared_errors_V / squared_errors_V.mean() + _DAMPING
+        rarity_V = np.log((counts_V.sum() + 2) / (counts_V + 1)) ** 1.5
+        return cls(
+            *(a.astype(np.float32) for a in (1 / damped_V, damped_V**-0.75, reach_V, rarity_V))
+        )
+
+    def typical(self, tokens: np.ndarray | slice) -> np.ndarray:
+        """About the score of these tokens' best entries, at an error of 1."""
+        return self.output_V[tokens] + self.reach_V[tokens]

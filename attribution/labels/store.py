@@ -10,8 +10,7 @@ from typing import Any
 from filelock import FileLock
 
 from attribution.indexed_model import IndexedModel
-from attribution.labels.categories import Signatures
-from attribution.labels.words import Words, distinctive
+from attribution.labels.words import Signatures, Words, distinctive
 from prism.errors import PrismError
 from prism.run import Run
 from prism.storage import damaged, read_manifest, write_manifest

@@ -7,9 +7,9 @@ from typing import Any
 
 import httpx
 
-from prism.errors import JobFailed, PrismError, first_line
-from prism.model_folder import quiet_transformers
-from prism.ranks import default_device
+from prism.errors import JobFailed, PrismError, arg, first_line
+from prism.model import quiet_transformers
+from prism.runtime import default_device
 
 Writer = Callable[[str], str]
 
@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 120
 def endpoint_writer(url: str, model: str) -> Writer:
     if not url.startswith(("http://", "https://")):
         raise PrismError(
-            f'--endpoint is "{url}". Give an address such as http://localhost:8000/v1.'
+            f'{arg("endpoint")} is "{url}". Give an address such as http://localhost:8000/v1.'
         )
     address = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
     key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -37,7 +37,7 @@ def endpoint_writer(url: str, model: str) -> Writer:
                 reply = httpx.post(address, json=request, headers=headers, timeout=120)
             except httpx.InvalidURL as error:
                 raise PrismError(
-                    f"--endpoint is not an address ({first_line(error)}). Mend it."
+                    f"{arg('endpoint')} is not an address ({first_line(error)}). Mend it."
                 ) from None
             except httpx.HTTPError as error:
                 cause = first_line(error)
@@ -55,14 +55,14 @@ def endpoint_writer(url: str, model: str) -> Writer:
 def _content(reply: Any, address: str) -> str:
     if reply.status_code != 200:
         raise PrismError(
-            f"{address} answered with status {reply.status_code}. Check --endpoint, --model and "
-            f"the key in {KEY_VARIABLE}."
+            f"{address} answered with status {reply.status_code}. Check {arg('endpoint')}, "
+            f"{arg('model')} and the key in {KEY_VARIABLE}."
         )
     try:
         return str(reply.json()["choices"][0]["message"]["content"] or "")
     except (ValueError, LookupError, TypeError):
         raise PrismError(
-            f"{address} did not answer as OpenAI's chat API does. Check --endpoint."
+            f"{address} did not answer as OpenAI's chat API does. Check {arg('endpoint')}."
         ) from None
 
 
@@ -76,9 +76,13 @@ def local_writer(name: str) -> Writer:
                 name, trust_remote_code=False, use_safetensors=True
             )
     except Exception as error:  # the hub and transformers raise many kinds
-        raise PrismError(f"cannot load {name} ({first_line(error)}). Check --model.") from None
+        raise PrismError(
+            f"cannot load {name} ({first_line(error)}). Check {arg('model')}."
+        ) from None
     if not tokenizer.chat_template:
-        raise PrismError(f"{name} has no chat template. Give an instruction model as --model.")
+        raise PrismError(
+            f"{name} has no chat template. Give an instruction model as {arg('model')}."
+        )
     model.to(default_device())
     model = model.float() if model.device.type == "cpu" else model
 

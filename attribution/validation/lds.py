@@ -1,12 +1,110 @@
-"""The linear datamodeling score: do summed scores rank the halves as retraining does?
+"""The sequences of a retraining trial, the halves drawn from them, and what each half teaches."""
 
-Shape suffixes: H halves, Q queries, R training rows, N retrainings (the halves, then repeats).
-"""
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+import torch
 from scipy.stats import rankdata
 
+from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet, Sequences
+from prism.errors import PrismError, arg
+from prism.model import PrismForCausalLM
+from prism.run import Exposure
+from prism.runtime import Runtime
+from prism.states import log_probabilities, pass_over, sequences_at_once
+
+# Sequences are drawn in stretches, so that a query has relatives among the training sequences.
+_SPAN_SEQUENCES = 10
 _RESAMPLES = 1000
+
+
+class Retrain(Protocol):
+    """Trains fresh copies of `start`, for `passes` over the sequences."""
+
+    start: PrismForCausalLM
+    passes: int
+    from_scratch: bool
+
+    def __call__(self, sequences: Sequences, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
+        """On these sequences, in the order that the seed gives."""
+
+    def on_all(self, sequences: Sequences) -> PrismForCausalLM:
+        """The model whose outputs are attributed. Its bank must be usable."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Every sequence is full. `subsets_HR` marks the training sequences of each retraining."""
+
+    training: Sequences
+    queries: Sequences
+    subsets_HR: np.ndarray
+
+
+def unseen_positions(corpus: Corpus, exposures: list[Exposure]) -> PositionSet:
+    """The documents of which no part, and no exact copy, was trained on."""
+    seen = [hashes for exposure in exposures for hashes in exposure.text_hashes()]
+    seen_hashes, starts, ends = np.concatenate([np.empty(0, np.uint64), *seen]), [], []
+    for hashes, edges in corpus.hashes_and_edges():
+        is_new = ~np.isin(hashes, seen_hashes)
+        starts.append(edges[:-1][is_new])
+        ends.append(edges[1:][is_new])
+    return PositionSet.of(np.concatenate(starts), np.concatenate(ends))
+
+
+def draw_trial(
+    corpus: Corpus,
+    positions: PositionSet,
+    *,
+    rows: int,
+    queries: int,
+    row_tokens: int,
+    halves: int,
+    seed: int,
+) -> Trial:
+    lengths = (positions.ends - positions.starts) // row_tokens * row_tokens
+    bounds = np.stack([positions.starts, positions.starts + lengths], 1)[lengths > 0]
+    candidates, wanted = Sequences(corpus, bounds.tolist(), row_tokens), rows + queries
+    if len(candidates) < wanted:
+        raise PrismError(
+            f"the trial needs {wanted:,} sequences of {row_tokens} tokens that the model has not "
+            f"seen, and {corpus.path} has {len(candidates):,}. Give other text with {arg('data')}, "
+            f"or lower {arg('rows')} and {arg('queries')}."
+        )
+    draw = np.random.default_rng(seed)
+    spans = -(-len(candidates) // _SPAN_SEQUENCES)
+    chosen = draw.choice(spans, min(spans, wanted // _SPAN_SEQUENCES + 2), replace=False)
+    numbers = (chosen[:, None] * _SPAN_SEQUENCES + np.arange(_SPAN_SEQUENCES)).flatten()
+    numbers = draw.permutation(numbers[numbers < len(candidates)][:wanted])
+
+    def taken(part: np.ndarray) -> Sequences:
+        return Sequences(corpus, np.stack(candidates.bounds(np.sort(part)), 1).tolist(), row_tokens)
+
+    subsets_HR = draw.permuted(np.tile(np.arange(rows) < rows // 2, (halves, 1)), axis=1)
+    return Trial(taken(numbers[:rows]), taken(numbers[rows:]), subsets_HR)
+
+
+def sequence_log_likelihoods(model: PrismForCausalLM, sequences: Sequences) -> np.ndarray:
+    batch_size, runtime = sequences_at_once(sequences, model.device), Runtime(model.device)
+    parts = [
+        log_probabilities(part.states_TD, model.lm_head.weight, part.targets_T)
+        for part in pass_over(
+            model.states, sequences, np.arange(len(sequences)), batch_size, runtime
+        )
+    ]
+    return torch.cat(parts).view(len(sequences), -1).double().sum(1).cpu().numpy()
+
+
+def outcome(trial: Trial, retrain: Retrain, number: int) -> np.ndarray:
+    """The queries' log-likelihoods after one retraining.
+
+    Past the last half the halves begin again, in new orders. Those repeats measure the noise.
+    """
+    subset_R = trial.subsets_HR[number % len(trial.subsets_HR)]
+    model = retrain(trial.training, np.flatnonzero(subset_R), number + 1)
+    return sequence_log_likelihoods(model, trial.queries)
 
 
 def rank_correlations(predicted_HQ: np.ndarray, measured_HQ: np.ndarray) -> np.ndarray:
@@ -17,15 +115,15 @@ def rank_correlations(predicted_HQ: np.ndarray, measured_HQ: np.ndarray) -> np.n
     return (one * other).sum(0) / np.where(sizes > 0, sizes, 1)
 
 
-def lds(scores_QR: np.ndarray, halves_HR: np.ndarray, outcomes_NQ: np.ndarray) -> float:
-    return float(rank_correlations(halves_HR @ scores_QR.T, outcomes_NQ[: len(halves_HR)]).mean())
+def lds(scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray) -> float:
+    return float(rank_correlations(subsets_HR @ scores_QR.T, outcomes_NQ[: len(subsets_HR)]).mean())
 
 
 def resampled_lds(
-    scores_QR: np.ndarray, halves_HR: np.ndarray, outcomes_NQ: np.ndarray
+    scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray
 ) -> np.ndarray:
     """A bootstrap over halves and queries. Every method gets the same draws, so they pair."""
-    draw, predicted_HQ = np.random.default_rng(0), halves_HR @ scores_QR.T
+    draw, predicted_HQ = np.random.default_rng(0), subsets_HR @ scores_QR.T
     values = np.empty(_RESAMPLES)
     for number in range(_RESAMPLES):
         picked = np.ix_(*(draw.integers(size, size=size) for size in predicted_HQ.shape))

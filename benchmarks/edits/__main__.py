@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from attribution import build_index
-from attribution.editing.sample_text import SampleText, row_tokens
+from attribution.editing.sample_text import SampleText, sequence_tokens
 from benchmarks.edits.controllers import controllers, mean_gains
 from benchmarks.edits.subjects import split_by_article, write_bank_text
 from benchmarks.edits.suppression import SUBJECTS, Suppression
@@ -48,7 +48,7 @@ def main() -> None:
     @cache
     def ordinary(part: str) -> SampleText:
         texts = [t for some in paragraphs[part].values() for t in some[:_ORDINARY_ROWS_PER_SUBJECT]]
-        rows = [row[: row_tokens(lm)] for row in lm.tokenizer.encode_batch(texts)]
+        rows = [row[: sequence_tokens(lm)] for row in lm.tokenizer.encode_batch(texts)]
         return SampleText.read(lm, rows, f"text for {part}")
 
     def controlled(task: str) -> Any:

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from attribution.editing.calibrating import controller_for, measure
-from attribution.editing.responses import Responses
+from attribution.editing.calibrate import controller_for, measure
 from attribution.editing.sample_text import SampleText
-from attribution.editing.task_states import SCORINGS, TaskStates
+from attribution.editing.task_states import SCORINGS, Responses, TaskStates
 from benchmarks.edits.tasks import CachedTasks
 from prism.edits.editor import Editor
 from prism.head.bank import Bank

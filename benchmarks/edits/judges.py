@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.edits.subjects import Paragraphs
-from prism.ranks import default_device
+from prism.runtime import default_device
 from prism.states import log_probabilities
 
 # About as long as a sample.

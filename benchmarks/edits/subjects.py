@@ -5,9 +5,9 @@ import random
 from collections import defaultdict
 from pathlib import Path
 
-from training.reading.options import ReadOptions
-from training.reading.origins import origins_of
-from training.reading.records import Account
+from training.readers.options import ReadOptions
+from training.readers.origins import origins_of
+from training.readers.records import ReadStatistics
 
 Paragraphs = dict[str, list[str]]
 
@@ -21,7 +21,7 @@ def split_by_article(data: str) -> dict[str, Paragraphs]:
     """For each part, each subject's paragraphs in a fixed random order."""
     articles: dict[str, list[str]] = defaultdict(list)
     [origin] = origins_of(data, ReadOptions())
-    subject_of = {one.text: one.metadata["subject"] for one in origin.documents(Account())}
+    subject_of = {one.text: one.metadata["subject"] for one in origin.documents(ReadStatistics())}
     for text, subject in subject_of.items():
         articles[subject].append(text)
     parts: dict[str, Paragraphs] = {part: defaultdict(list) for part in _DEALING}

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from attribution.editing.behaviours import from_documents
-from attribution.editing.repelling import repelling, usual_count
-from attribution.editing.sample_text import SampleText, row_tokens
+from attribution.editing.sample_text import SampleText, sequence_tokens
+from attribution.editing.suppress import repelling, usual_count
 from attribution.indexed_model import IndexedModel
 from benchmarks.edits import biases
 from benchmarks.edits.judges import FluencyJudge, SubjectJudge, repetition
 from benchmarks.edits.subjects import Paragraphs
 from prism import Edit
-from prism.generation import draws
+from prism.generate import draws
 from prism.run import Run
 from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
@@ -87,7 +87,7 @@ class Suppression:
         """With the other subject whose mean state is most like this one's."""
         lm, bank, choosing = self._lm, self._indexed.bank, self._choosing
         behaviour = from_documents(self._indexed, {"subject": subject}, _BEHAVIOUR_TOKENS)
-        inside, count = SampleText.read(lm, behaviour.rows, subject), usual_count(bank)
+        inside, count = SampleText.read(lm, behaviour.sequences, subject), usual_count(bank)
         drawn = np.random.default_rng(SUBJECTS.index(subject)).permutation(len(bank.prototypes_KD))
 
         def edit(ranked: list[int]) -> Edit:
@@ -105,7 +105,7 @@ class Suppression:
         unseen = self._read("choosing", [subject], _NEAREST_ROWS)
         best_list = 1 + biases.removed_shares(unseen, scaled_BV[1:], lm.output_VD).argmax()
         likeness_T = bank.directions(choosing.states_TD) @ bank.directions(inside.states_TD).mean(0)
-        likeness = np.bincount(choosing.rows_T // _ROWS_PER_SUBJECT, likeness_T.cpu().numpy())
+        likeness = np.bincount(choosing.owners_T // _ROWS_PER_SUBJECT, likeness_T.cpu().numpy())
         changes: dict[str, Change] = {
             "prism": edit(behaviour.ranked),
             "banned_words": scaled_BV[best_list],
@@ -116,7 +116,7 @@ class Suppression:
 
     def _read(self, part: str, subjects: list[str], rows: int) -> SampleText:
         texts = [text for subject in subjects for text in self._parts[part][subject][:rows]]
-        cut = [row[: row_tokens(self._lm)] for row in self._lm.tokenizer.encode_batch(texts)]
+        cut = [row[: sequence_tokens(self._lm)] for row in self._lm.tokenizer.encode_batch(texts)]
         return SampleText.read(self._lm, cut, f"text for {part}")
 
     def _openings(self, paragraph: str) -> Iterator[list[int]]:
@@ -165,7 +165,7 @@ class Suppression:
             assert change is not None
             moved_TD = self._lm.with_edits(change).model.edited(text.states_TD)
             rises_T = text.rises(self._lm.output_VD, moved_TD)
-        return _share(rises_T, text.losses_T.cpu().numpy(), text.rows_T)
+        return _share(rises_T, text.losses_T.cpu().numpy(), text.owners_T)
 
     def _quality(self, prompts: Tokens, before: Tokens, after: Tokens) -> dict[str, Any]:
         """After its prompt, a sample that leaves the subject surprises, however well it reads."""

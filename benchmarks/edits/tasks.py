@@ -8,8 +8,7 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from attribution.editing.responses import Pulls
-from attribution.editing.task_states import TaskStates
+from attribution.editing.task_states import Pulls, TaskStates
 from prism.tasks import Task
 from prism.token_model import TokenModel
 from training import read_task

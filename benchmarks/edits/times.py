@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from attribution import suppress
-from attribution.editing.calibrating import controller_for
-from attribution.editing.responses import Responses
+from attribution.editing.calibrate import controller_for
 from attribution.editing.sample_text import SampleText
+from attribution.editing.task_states import Responses
 from benchmarks.edits.tasks import CachedTasks
 from benchmarks.turns import speed_against, take_turns
 from prism import Edit
-from prism.generation import draws
+from prism.generate import draws
 from prism.token_model import TokenModel
 
 _PROMPT, _NEW_TOKENS, _ROUNDS = "The first churches of the city were built", 32, 15

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from prism.data.corpus import Corpus, is_corpus
+from prism.data.sequences import Batch, Sequences
 from prism.query import encode_query
-from prism.text.corpus import Corpus, is_corpus
-from prism.text.rows import Batch, Rows
 from training import prepare
 
 FACTS_BY_REPEATS = {1: 48, 10: 24, 100: 12}
 _SHARING_AN_ANSWER = 4
 _BACKGROUND_ROWS = 300
-_ROW_TOKENS = 40
+_SEQUENCE_TOKENS = 40
 # How each kind of fact is told, and how it is asked.
 _RELATIONS = (
     (
@@ -41,7 +41,7 @@ _ASIDES = ("{} died in", "{} was a student of", "{} wrote a book about", "{} oft
 class Planted:
     """`tells_QR` marks the rows that state each query's fact."""
 
-    training: Rows
+    training: Sequences
     queries: Batch
     tells_QR: np.ndarray
     repeats_Q: np.ndarray
@@ -79,17 +79,19 @@ def plant(background: Corpus, out: Path, seed: int) -> Planted:
         prepare([text for text, _ in rows], out, tokenizer=tokenizer, holdout=0)
     corpus = Corpus(out)
     spans = [corpus.document_span(number) for number in range(len(corpus))]
-    training = Rows(corpus, [(a, min(b, a + _ROW_TOKENS)) for a, b in spans], _ROW_TOKENS)
+    training = Sequences(
+        corpus, [(a, min(b, a + _SEQUENCE_TOKENS)) for a, b in spans], _SEQUENCE_TOKENS
+    )
     fact_Q, repeats_Q = np.array([query[2:] for query in asked]).T
     tells_QR = fact_Q[:, None] == np.array([fact for _, fact in rows])
     return Planted(training, _batch(corpus, [q[:2] for q in asked]), tells_QR, repeats_Q, fact_Q)
 
 
 def _batch(corpus: Corpus, pairs: list[tuple[str, str]]) -> Batch:
-    tokens = np.full((len(pairs), _ROW_TOKENS + 1), corpus.tokenizer.separator)
-    counted = np.zeros((len(pairs), _ROW_TOKENS), bool)
+    tokens = np.full((len(pairs), _SEQUENCE_TOKENS + 1), corpus.tokenizer.separator)
+    counted = np.zeros((len(pairs), _SEQUENCE_TOKENS), bool)
     for row, pair in enumerate(pairs):
-        query = encode_query(corpus.tokenizer, *pair, _ROW_TOKENS)
+        query = encode_query(corpus.tokenizer, *pair, _SEQUENCE_TOKENS)
         whole = query.context + query.targets
         tokens[row, : len(whole)] = whole
         counted[row, len(query.context) - 1 : len(whole) - 1] = True

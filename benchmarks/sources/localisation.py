@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from attribution import Attributor
-from attribution.methods.curvature import co_usage
-from attribution.validation.measuring import compare
+from attribution.scorers.curvature import co_usage
+from attribution.validation.validate import compare
 from benchmarks.sources.quality import problem_of
 from benchmarks.sources.scale import indexed_run, queries, recall
 from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING
+from prism.data.corpus import Corpus
+from prism.data.sequences import Sequences
 from prism.head.bank import Bank
-from prism.model import PrismForCausalLM
-from prism.model_folder import save_model
-from prism.ranks import Ranks
-from prism.states import pass_over, spread_rows
-from prism.text.corpus import Corpus
-from prism.text.rows import Rows
+from prism.model import PrismForCausalLM, save_model
+from prism.runtime import Runtime
+from prism.states import pass_over, spread_sequences
 from prism.token_model import TokenModel
 
 _TOKENS = 131_072
@@ -29,8 +28,10 @@ _DAMPING = 0.1
 
 
 def _states(model: PrismForCausalLM, corpus: Corpus) -> Tensor:
-    rows = Rows(corpus, [corpus.train_span], model.config.max_position_embeddings)
-    parts = pass_over(model.states, rows, spread_rows(rows, _TOKENS), 32, Ranks(model.device))
+    rows = Sequences(corpus, [corpus.train_span], model.config.max_position_embeddings)
+    parts = pass_over(
+        model.states, rows, spread_sequences(rows, _TOKENS), 32, Runtime(model.device)
+    )
     return torch.cat([part.states_TD for part in parts])
 
 
@@ -88,8 +89,8 @@ def localisation(out: Path) -> dict[str, Any]:
         if setting is DENSE_TWIN:
             problem.lm.model.set_bank(means)
         scores = problem.ours(("influence", "curvature", "no context"))
-        halves_HR = setting.trial(out).halves_HR
-        measured[name] = compare(scores, halves_HR, setting.outcomes(out), ("no context",))
+        subsets_HR = setting.trial(out).subsets_HR
+        measured[name] = compare(scores, subsets_HR, setting.outcomes(out), ("no context",))
     if not (out / "kmeans").exists():
         shutil.copytree(out / "dense", out / "kmeans", ignore=shutil.ignore_patterns("checkpoints"))
         dense.model.set_bank(means)

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from prism.text.corpus import Corpus, is_corpus
+from prism.data.corpus import Corpus, is_corpus
 from training import prepare, train
 from training.preparing.shards import holdout_draw
-from training.reading.options import ReadOptions
-from training.reading.origins import origins_of
-from training.reading.records import Account
+from training.readers.options import ReadOptions
+from training.readers.origins import origins_of
+from training.readers.records import ReadStatistics
 
 # Of the schools Wikipedia, this is about 5M tokens.
 _PRETRAINING_SHARE = 0.2
@@ -21,7 +21,7 @@ def split_corpora(data: str, out: Path) -> tuple[Corpus, Corpus]:
         [origin] = origins_of(data, ReadOptions())
         paths = out / "pretraining.jsonl", out / "unseen.jsonl"
         with paths[0].open("w") as pretraining, paths[1].open("w") as unseen:
-            for document in origin.documents(Account()):
+            for document in origin.documents(ReadStatistics()):
                 is_unseen = holdout_draw(document.text.encode()) >= _PRETRAINING_SHARE
                 record = {"id": document.id, "text": document.text} | document.metadata
                 print(json.dumps(record), file=unseen if is_unseen else pretraining)

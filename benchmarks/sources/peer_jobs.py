@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.processes import measure
+from prism.data.sequences import Batch, Sequences
 from prism.exporting import plain_backbone
 from prism.model import PrismForCausalLM
-from prism.output_layer import NO_TARGET
-from prism.text.rows import Batch, Rows
+from prism.readout import NO_TARGET
 
 PEERS = {"EK-FAC": "ekfac", "Gradient index": "gradient_index", "BM25": "lexical"}
 
@@ -25,7 +25,7 @@ class PeerResult:
     facts: dict[str, float]
 
 
-def write_job(folder: Path, model: PrismForCausalLM, training: Rows, queries: Batch) -> None:
+def write_job(folder: Path, model: PrismForCausalLM, training: Sequences, queries: Batch) -> None:
     """The output layer is untied, so that the peers can treat it as the linear layer that it is."""
     if (folder / "rows.npz").exists():
         return

@@ -12,19 +12,22 @@ import numpy as np
 
 from attribution.index.lists import DATA_FILE
 from attribution.indexed_model import IndexedModel
-from attribution.methods.asking import asked_rows
-from attribution.methods.influence import Scope
+from attribution.scorers.asking import asked_rows
+from attribution.scorers.influence import Scope
 from attribution.validation.lds import interval, lds, noise_ceiling, resampled_lds
-from attribution.validation.measuring import compare
-from attribution.validation.row_scores import index_rows, method_scores, no_context_scores
+from attribution.validation.validate import (
+    compare,
+    index_sequences,
+    method_scores,
+    no_context_scores,
+)
 from benchmarks.sources import facts
 from benchmarks.sources.peer_jobs import PEERS, run_peer, write_job
 from benchmarks.sources.settings import ROW_TOKENS, Setting
-from prism.model import PrismForCausalLM
-from prism.model_folder import load_model, save_model
+from prism.data.corpus import Corpus
+from prism.data.sequences import Batch, Sequences
+from prism.model import PrismForCausalLM, load_model, save_model
 from prism.storage import folder_bytes, replacing
-from prism.text.corpus import Corpus
-from prism.text.rows import Batch, Rows
 from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 from training import retrainer
@@ -42,12 +45,16 @@ class Problem:
 
     folder: Path
     lm: TokenModel
-    training: Rows
+    training: Sequences
     queries: Batch
 
     @classmethod
     def trained(
-        cls, folder: Path, train: Callable[[Rows], PrismForCausalLM], training: Rows, queries: Batch
+        cls,
+        folder: Path,
+        train: Callable[[Sequences], PrismForCausalLM],
+        training: Sequences,
+        queries: Batch,
     ) -> "Problem":
         if not (folder / "trained").exists():
             folder.mkdir(exist_ok=True)
@@ -75,9 +82,9 @@ class Problem:
         asked = asked_rows(self.queries)
         with tempfile.TemporaryDirectory() as folder:
             code_bytes = _EXACT_CODE_BYTES if variant == "exact" else None
-            indexed = index_rows(self.lm, self.training, Path(folder, "whole"), code_bytes)
+            indexed = index_sequences(self.lm, self.training, Path(folder, "whole"), code_bytes)
             if variant == "half kept":
-                indexed = index_rows(
+                indexed = index_sequences(
                     self.lm, self.training, Path(folder, "half"), None, _half(indexed)
                 )
             if method == "no context":
@@ -129,14 +136,14 @@ def problem_of(setting: Setting, out: Path) -> Problem:
 
 def datamodeling(pair: tuple[Setting, Setting], out: Path, python: Path) -> dict[str, Any]:
     tuning, report = pair
-    tuning_halves, tuning_outcomes = tuning.trial(out).halves_HR, tuning.outcomes(out)
+    tuning_halves, tuning_outcomes = tuning.trial(out).subsets_HR, tuning.outcomes(out)
 
     def judge(scores_QR: np.ndarray) -> float:
         return lds(scores_QR, tuning_halves, tuning_outcomes[:, : len(scores_QR)])
 
     problems = problem_of(tuning, out), problem_of(report, out)
     scores, chosen = _with_peers(python, problems[0], judge, problems[1], _TUNING_QUERIES)
-    measured = report.trial(out).halves_HR, report.outcomes(out)
+    measured = report.trial(out).subsets_HR, report.outcomes(out)
     ours, theirs = scores["influence"], scores["EK-FAC"]
     share = lds(ours, *measured) / lds(theirs, *measured)
     drawn = resampled_lds(ours, *measured) / resampled_lds(theirs, *measured)
@@ -152,19 +159,19 @@ def cost_of_the_bound(setting: Setting, out: Path) -> list[dict[str, Any]]:
     """A trial is so small that the bound hardly acts. Here its rows lie hidden in their corpus."""
     problem, trial = problem_of(setting, out), setting.trial(out)
     corpus, asked = trial.training.corpus, asked_rows(problem.queries)
-    everything = Rows(corpus, [(0, corpus.token_count)], ROW_TOKENS)
+    everything = Sequences(corpus, [(0, corpus.token_count)], ROW_TOKENS)
     columns = everything.locate(trial.training.bounds(np.arange(setting.rows))[0])[0]
 
     def score() -> np.ndarray:
         with tempfile.TemporaryDirectory() as folder:
-            indexed = index_rows(problem.lm, everything, Path(folder))
+            indexed = index_sequences(problem.lm, everything, Path(folder))
             scopes = (Scope(), Scope(np.inf))
             return np.stack(
                 [method_scores(indexed, "influence", asked, s)[:, columns] for s in scopes]
             )
 
     scores = dict(zip(("bounded", "exhaustive"), problem.kept("hidden", score), strict=True))
-    return compare(scores, trial.halves_HR, setting.outcomes(out), ("exhaustive",))
+    return compare(scores, trial.subsets_HR, setting.outcomes(out), ("exhaustive",))
 
 
 def fact_tracing(out: Path, python: Path) -> dict[str, Any]:

@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 from attribution import Attributor
-from attribution.index.weights import floored_errors
+from attribution.aggregate import PASSAGE_TOKENS
+from attribution.index.geometry import floored_errors
 from attribution.indexed_model import IndexedModel
-from attribution.methods.asking import Asked, Prediction
-from attribution.methods.influence import Scope, influence, kernel, terms_of
-from attribution.methods.wording import WINDOW, Wording
-from attribution.passages import PASSAGE_TOKENS
+from attribution.scorers.asking import Asked, Prediction
+from attribution.scorers.influence import WINDOW, NgramOverlap, Scope, influence, kernel, terms_of
 from benchmarks.processes import measure
 from benchmarks.sources.settings import ROW_TOKENS
-from prism.ranks import Ranks
+from prism.data.corpus import Corpus, is_corpus
+from prism.runtime import Runtime
 from prism.states import log_probabilities, states_at
 from prism.storage import folder_bytes
-from prism.text.corpus import Corpus, is_corpus
 from training import prepare
 
 SIZES = {"1M": 1_000_000, "10M": 10_000_000}
@@ -85,14 +84,16 @@ def _rescored(indexed: IndexedModel, prediction: Prediction, passages: list[int]
     positions = np.unique(np.add.outer(passages, np.arange(PASSAGE_TOKENS)))
     positions = positions[positions < corpus.token_count]
     offsets, tokens = corpus.locate(positions)[1], corpus.tokens(positions)
-    states_ND = states_at(lm.model.states, segment.part.rows, positions, 32, Ranks(lm.model.device))
+    states_ND = states_at(
+        lm.model.states, segment.part.sequences, positions, 32, Runtime(lm.model.device)
+    )
     errors = floored_errors(
         log_probabilities(states_ND, lm.output_VD, torch.from_numpy(tokens)).exp()
     )
     entry, term = np.nonzero(tokens[:, None] == terms.tokens)
     columns, wording = (
         terms.columns[term],
-        Wording(prediction.asked, weights.rarity_V, lm.tokenizer.separator),
+        NgramOverlap(prediction.asked, weights.rarity_V, lm.tokenizer.separator),
     )
     windows = corpus.tokens_before(positions, offsets, WINDOW)[entry]
     directions = indexed.index.whitening.directions(states_ND).numpy()[entry]

@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from attribution.validation.trial import Trial, draw_trial, outcome
-from prism.model import PrismForCausalLM
-from prism.model_folder import load_model
+from attribution.validation.lds import Trial, draw_trial, outcome
+from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet
+from prism.model import PrismForCausalLM, load_model
 from prism.storage import replacing
-from prism.text.corpus import Corpus
-from prism.text.positions import PositionSet
-from training.architectures import model_config
+from training.backbones import model_config
 from training.config import OptimizerSettings, load_config
 from training.retraining import Retrainer
 

@@ -13,20 +13,20 @@ import numpy as np
 import torch
 
 from attribution import Attributor, build_index
+from attribution.aggregate import Grouping, Totals
 from attribution.answering import answers
-from attribution.methods.influence import Scope
-from attribution.methods.named import make_method
-from attribution.questions import Posed, Question
+from attribution.query import Posed, Question
+from attribution.scorers.influence import Scope
+from attribution.scorers.named import make_method
 from attribution.threads import in_batches
-from attribution.totals import Grouping, Totals
 from benchmarks.processes import measure
 from benchmarks.sources.peer_jobs import PEERS, run_peer, write_job
 from benchmarks.sources.quality import PEER_BYTES_PER_TOKEN
 from benchmarks.sources.scale import SIZES, corpus_of, indexed_run, queries
 from benchmarks.sources.settings import ROW_TOKENS
-from prism.ranks import Ranks
-from prism.states import log_probabilities, pass_over, rows_at_once
-from prism.text.rows import Batch, Rows
+from prism.data.sequences import Batch, Sequences
+from prism.runtime import Runtime
+from prism.states import log_probabilities, pass_over, sequences_at_once
 from prism.token_model import TokenModel
 
 _BATCH = 100
@@ -91,11 +91,11 @@ def build_times(out: Path) -> dict[str, float]:
     """The forward pass gives each token's loss, by our own chunked code, and runs on both sides."""
     run, corpus = indexed_run(out, "1M"), corpus_of(out, "1M")
     lm = TokenModel.open(run)
-    rows, device = Rows(corpus, [corpus.train_span], lm.context), lm.model.device
+    rows, device = Sequences(corpus, [corpus.train_span], lm.context), lm.model.device
 
     def forward() -> None:
-        numbers, batch_rows = np.arange(len(rows)), rows_at_once(rows, device)
-        for part in pass_over(lm.model.states, rows, numbers, batch_rows, Ranks(device)):
+        numbers, batch_rows = np.arange(len(rows)), sequences_at_once(rows, device)
+        for part in pass_over(lm.model.states, rows, numbers, batch_rows, Runtime(device)):
             log_probabilities(part.states_TD, lm.output_VD, part.targets_T)
 
     before, build = _seconds(forward), _seconds(lambda: build_index(run, data=corpus))
@@ -105,7 +105,7 @@ def build_times(out: Path) -> dict[str, float]:
 def peer_costs(out: Path, python: Path, settings: dict[str, Any]) -> dict[str, Any]:
     corpus, tokens = corpus_of(out, "1M"), np.stack([one.tokens for one in queries(out, _BATCH)])
     asked = Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], np.ones_like(tokens[:, 1:], bool))
-    rows = Rows(corpus, [corpus.train_span], ROW_TOKENS)
+    rows = Sequences(corpus, [corpus.train_span], ROW_TOKENS)
     write_job(out / "timing", TokenModel.open(out / "base").model, rows, asked)
     request = {"timed": [1, _BATCH], "bytes_per_token": PEER_BYTES_PER_TOKEN}
     return {

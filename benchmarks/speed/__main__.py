@@ -14,7 +14,7 @@ from benchmarks.speed.generation import generation
 from benchmarks.speed.presets import changed, read_preset
 from benchmarks.speed.starting import starting
 from benchmarks.speed.training import training
-from prism.ranks import default_device
+from prism.runtime import default_device
 
 _PARTS = ("training", "generation", "starting")
 _CPU_STEP_TOKENS = 2048

@@ -12,11 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.speed.presets import changed
 from prism.head import reference
-from prism.head.objective import LossWeights, Objective
-from prism.head.tally import Seen, Tally
+from prism.head.losses import LossWeights, Objective, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.ranks import Ranks
-from training.architectures import model_config
+from prism.runtime import Runtime
+from training.backbones import model_config
 from training.engine import Engine, tune_for_training, uses_bf16
 
 _WEIGHTS = LossWeights(r1=0.1, r2=0.15, residual=0.15)
@@ -42,13 +41,13 @@ class _ReferenceObjective(Objective):
     """The tuned backbone and cross-entropy, so that only the head differs."""
 
     def forward(
-        self, inputs_BL: Tensor, targets_BL: Tensor, tally: Tally | None = None
+        self, inputs_BL: Tensor, targets_BL: Tensor, statistics: StepStatistics | None = None
     ) -> tuple[Tensor, ...]:
         model, head = self.model, self.model.head
-        assert head is not None and tally is not None
+        assert head is not None and statistics is not None
         states_TD = model.states(inputs_BL).flatten(0, 1)
-        cross_entropy = model.lm_head(states_TD, targets_BL.flatten()) / tally.tokens
-        seen_TD = states_TD.unflatten(0, inputs_BL.shape)[:, tally.seen.columns].flatten(0, 1)
+        cross_entropy = model.lm_head(states_TD, targets_BL.flatten()) / statistics.tokens
+        seen_TD = states_TD.unflatten(0, inputs_BL.shape)[:, statistics.seen.columns].flatten(0, 1)
         _, head_loss = reference.head(
             z=seen_TD, P=head.prototypes, mu=head.mean, k=head.active, weights=self.weights
         )
@@ -58,18 +57,18 @@ class _ReferenceObjective(Objective):
 def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) -> Contender:
     """The step that `prism train` takes in one process."""
     torch.manual_seed(0)
-    model, ranks = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Ranks(device)
+    model, ranks = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Runtime(device)
     tune_for_training(model, preset, device)
     engine, steps = Engine(kind(model, _WEIGHTS).train(), preset, ranks), count(1)
     engine.scale_learning_rate(_RATE_SCALE)
 
     def step(tokens_BL: Tensor) -> float:
         inputs, targets = tokens_BL[:, :-1], tokens_BL[:, 1:]
-        seen = Seen.at(next(steps), preset.head.stride, np.full(len(inputs), inputs.shape[1]))
-        tally = Tally(inputs.numel(), 1, ranks, seen)
-        terms = engine.step([inputs], [targets], tally)
+        seen = Strided.at(next(steps), preset.head.stride, np.full(len(inputs), inputs.shape[1]))
+        statistics = StepStatistics(inputs.numel(), 1, ranks, seen)
+        terms = engine.step([inputs], [targets], statistics)
         if model.head is not None and kind is Objective:
-            model.head.close_step(tally)
+            model.head.close_step(statistics)
         return terms.tolist()[0]
 
     return Contender(model, engine.optimizer, step)

@@ -13,11 +13,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.turns import speed_against, summary, take_turns
-from prism.language_model import LanguageModel
+from prism.data.tokenizer import Tokenizer
+from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
-from prism.text.tokenizer import Tokenizer
 from prism.token_model import TokenModel
-from training.architectures import model_config
+from training.backbones import model_config
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 64
 _TEMPERATURE = 0.8

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prism.errors import PrismError
+from prism.console.flags import Parser
+from prism.errors import PrismError, arguments_spelled
 from prism.terminal import output_sent_to, printable, show_messages
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Report:
 
 
 def run_command(
-    parser: argparse.ArgumentParser,
+    parser: Parser,
     work: Callable[[argparse.Namespace], Report],
     argv: Sequence[str] | None,
 ) -> int:
@@ -38,10 +39,11 @@ def run_command(
     show_messages(logging.INFO if leads else logging.ERROR)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        arguments = parser.parse_args(argv)
-        # DeepSpeed and compiled libraries write to standard output, which belongs to the result.
-        with output_sent_to(2), redirect_stdout(sys.stderr):
-            report = work(arguments)
+        with arguments_spelled(parser.spell):
+            arguments = parser.parse_args(argv)
+            # DeepSpeed and compiled libraries write to standard output, which is the result's.
+            with output_sent_to(2), redirect_stdout(sys.stderr):
+                report = work(arguments)
         if leads:
             _print(report, arguments.json)
         # Were another rank to fail first, the launcher would end this one before it had printed.

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -45,6 +46,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise PrismError(f"{message}. See: {self.prog} --help")
 
+    def spell(self, name: str, value: object) -> str:
+        """The flag for one of the library's parameters, which is the flag's `dest`."""
+        flags = (a.option_strings[0] for a in self._actions if a.dest == name and a.option_strings)
+        flag = next(flags, "--" + name.replace("_", "-"))
+        return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+
     def add_run(self) -> None:
         def folder(text: str) -> Path:
             if not Path(text).is_dir():
@@ -65,7 +72,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_top(self, default: int, what: str) -> None:
         def count(text: str) -> int:
-            limits.check_count("--top", int(text), limits.RESULTS)
+            limits.check_count("top", int(text), limits.RESULTS)
             return int(text)
 
         text = f"how many {what} (default: {default})"
@@ -78,7 +85,13 @@ class Parser(argparse.ArgumentParser):
             return Path(name)
 
         self.add_argument(
-            "--edit", metavar="FILE", type=file, action="append", default=[], help=text
+            "--edit",
+            dest="edits",
+            metavar="FILE",
+            type=file,
+            action="append",
+            default=[],
+            help=text,
         )
 
     def add_new_edit(self, required: bool = True) -> None:

@@ -17,7 +17,7 @@ from prism.errors import PrismError
 from prism.storage import FORMAT_VERSIONS, check_new, check_version, replacing
 
 if TYPE_CHECKING:
-    from prism.language_model import LanguageModel
+    from prism.lm import LanguageModel
     from prism.model import PrismConfig
 
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Operation)
@@ -131,7 +131,7 @@ class Edit:
         return re.sub(r"\[\n[\d\s,]+\]", lambda ids: json.dumps(json.loads(ids[0])), text) + "\n"
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """As JSON, for `load` or `--edit`."""
+        """As JSON, for `load` or any command."""
         if not overwrite:
             check_new(path)
         with replacing(Path(path)) as partial:
@@ -149,9 +149,9 @@ class Edit:
             return dict(pairs)
 
         if not Path(path).is_file():
-            raise PrismError(f"{path} is not a file. Check the path given to --edit.")
+            raise PrismError(f"{path} is not a file. Check the edit's path.")
         if Path(path).stat().st_size > limits.EDIT_BYTES:
-            raise PrismError(f"{path} is too large to be an edit. Check the path given to --edit.")
+            raise PrismError(f"{path} is too large to be an edit. Check the edit's path.")
         try:
             stored = json.loads(Path(path).read_bytes(), object_pairs_hook=once_each)
         except json.JSONDecodeError as error:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from prism.chunking import chunks
 from prism.head.bank import Bank
-from prism.head.selection import largest
+from prism.head.kernels import largest
+from prism.runtime import chunks
 
 if TYPE_CHECKING:
     from prism.edits.operations import Operation

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.chunking import chunks
-from prism.head.selection import column_best, largest, row_argmax
-from prism.head.sparse import chosen_projections, weighted_sum
+from prism.head.kernels import chosen_projections, column_best, largest, row_argmax, weighted_sum
+from prism.runtime import chunks
 
 
 @dataclass(frozen=True)

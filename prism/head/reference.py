@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.head.objective import LossWeights
+from prism.head.losses import LossWeights
 
 
 def cosine(a: Tensor, b: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import pytest
 
 from attribution import Attributor, build_index
 from attribution.index import blocks
-from attribution.index.budget import parse_size
+from attribution.index.writer import parse_size
 from prism.errors import PrismError
 from tests import world
 from training import prepare

@@ -8,11 +8,9 @@ import torch
 
 import prism
 from attribution import calibrate, suppress
-from attribution.editing.controller import regression
-from attribution.editing.costs import Costs
-from attribution.editing.responses import OVERALL, Pulls, Responses
+from attribution.editing.controller import Costs, regression
 from attribution.editing.sample_text import dealt, ordinary_text
-from attribution.editing.task_states import TaskStates
+from attribution.editing.task_states import OVERALL, Pulls, Responses, TaskStates
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains
 from prism.run import Run

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from attribution import Attributor, build_index
 from attribution.index.geometry import loss_gradients
-from attribution.methods import curvature
+from attribution.scorers import curvature
 from prism.run import Run
 from tests import world
 
@@ -22,7 +22,7 @@ class Plain:
     def __init__(self, run, attributor):
         self.lm, self.geometry = attributor.lm, attributor._index.geometry
         [exposure] = Run(run).exposures()
-        corpus, batch = exposure.corpus, exposure.rows.read(np.flatnonzero(exposure.times))
+        corpus, batch = exposure.corpus, exposure.sequences.read(np.flatnonzero(exposure.times))
         self.z, self.p = self.read(batch.inputs, batch.counted)
         self.y = torch.from_numpy(batch.targets[batch.counted])
         self.error = (1 - self.p.gather(1, self.y[:, None])[:, 0]).clamp(min=0.4)

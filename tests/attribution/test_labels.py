@@ -7,7 +7,7 @@ import pytest
 import prism
 from attribution import label
 from attribution.labels import writers
-from attribution.labels.labelling import parse_answer
+from attribution.labels.label import parse_answer
 
 
 def stored(run):

@@ -6,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
-from attribution.index import entry_ids
 from attribution.index.codebook import Codebook
-from attribution.index.lists import Lists, spread_over
-from attribution.index.merging import entry_dtype, merge
-from attribution.methods.probing import Terms, probe, quotas
+from attribution.index.lists import Lists, entry_dtype, merge, pack_ids, spread_over, unpack_ids
+from attribution.scorers.probing import Terms, probe, quotas
 from prism import limits
 from prism.errors import PrismError
 
@@ -20,8 +18,8 @@ TOKENS = np.array([0, 5, 70_000])
 
 @given(st.integers(0, limits.VOCABULARY - 1), st.integers(0, limits.POSITIONS - 1))
 def test_an_id_keeps_its_token_and_position(token, position):
-    ids = entry_ids.pack(np.array([token], np.uint32), np.array([position]))
-    assert [int(part[0]) for part in entry_ids.unpack(ids)] == [token, position]
+    ids = pack_ids(np.array([token], np.uint32), np.array([position]))
+    assert [int(part[0]) for part in unpack_ids(ids)] == [token, position]
 
 
 class Built:
@@ -38,7 +36,7 @@ class Built:
         self.errors, self.positions = draw.random(ENTRIES), draw.permutation(ENTRIES) + 2**33
         self.codebook = Codebook.train(self.vectors[:LISTS], self.vectors, code_bytes, CPU)
         entries = np.empty(ENTRIES, entry_dtype(code_bytes))
-        entries["id"], entries["list"] = entry_ids.pack(self.tokens, self.positions), self.homes
+        entries["id"], entries["list"] = pack_ids(self.tokens, self.positions), self.homes
         entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
         merge(lambda: iter(np.array_split(entries, 10)), self.codebook, 70_001, folder)
         self.folder, self.row_of = folder, self.positions.argsort()
@@ -75,7 +73,7 @@ def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
     query = np.pad(built.vectors[:1] / built.codebook.shrinkage, ((0, 0), (0, index.d - WIDTH)))
     parameters = faiss.SearchParametersIVF(sel=selector, nprobe=LISTS)
     [products], [ids] = index.search(query.astype(np.float32), ENTRIES, params=parameters)
-    theirs = dict(zip(entry_ids.unpack(ids[ids >= 0])[1], products[ids >= 0], strict=True))
+    theirs = dict(zip(unpack_ids(ids[ids >= 0])[1], products[ids >= 0], strict=True))
     positions, _, cosines = built.read(5)
     assert dict(zip(positions, cosines, strict=True)) == pytest.approx(theirs, abs=1e-5)
 
@@ -118,7 +116,7 @@ def test_quotas_use_the_bound_and_never_ask_for_more_than_there_is(terms, entrie
 def test_a_list_out_of_order_is_noticed(tmp_path):
     built = Built(tmp_path, 16)
     ids, data = built.lists().ids(0).copy(), tmp_path / "lists.ivfdata"
-    spoiled, middle = ids.copy(), np.flatnonzero(entry_ids.unpack(ids)[0] == 5)[3]
+    spoiled, middle = ids.copy(), np.flatnonzero(unpack_ids(ids)[0] == 5)[3]
     spoiled[[0, middle]] = spoiled[[middle, 0]]
     data.write_bytes(data.read_bytes().replace(ids.tobytes(), spoiled.tobytes()))
     with pytest.raises(PrismError, match="out of order"):

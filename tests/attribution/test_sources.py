@@ -9,10 +9,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from attribution import Attributor, build_index
-from attribution.methods import influence
+from attribution.scorers import influence
+from prism.data.corpus import Corpus
 from prism.errors import PrismError
 from prism.run import Run
-from prism.text.corpus import Corpus
 from tests import world
 from training import prepare, train
 

@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr
 
-from attribution.validation.lds import lds, noise_ceiling
-from attribution.validation.measuring import compare
-from attribution.validation.row_scores import bm25_scores
-from attribution.validation.trial import draw_trial, unseen_positions
+from attribution.validation.lds import draw_trial, lds, noise_ceiling, unseen_positions
+from attribution.validation.validate import bm25_scores, compare
 from prism.run import Run
 from tests import world
 
@@ -65,7 +63,7 @@ def test_a_trial_holds_no_trained_token_and_no_query_among_its_rows(facts_run):
     )
     assert len({*training, *asked}) == 48
     assert not exposure.times_at(np.concatenate([training, asked])).any()
-    assert (trial.halves_HR.sum(1) == 4).all()
+    assert (trial.subsets_HR.sum(1) == 4).all()
 
 
 @pytest.fixture

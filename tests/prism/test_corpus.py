@@ -9,12 +9,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attribution.passages import excerpt
+from attribution.aggregate import excerpt
+from prism.data.corpus import Corpus, shard_path
+from prism.data.sequences import NO_SEQUENCE, PositionSet, Sequences
 from prism.errors import PrismError
 from prism.terminal import printable
-from prism.text.corpus import Corpus, shard_path
-from prism.text.positions import PositionSet
-from prism.text.rows import NO_ROW, Rows
 from training import prepare
 from training.preparing import shards
 
@@ -114,7 +113,7 @@ def test_positions_above_two_to_the_32_find_their_token_document_and_row(tmp_pat
     assert corpus.tokens(last).tolist() == [3, 2, 1, 4]
     assert [a.tolist() for a in corpus.locate(last)] == [[2 * copies - 1] * 4, [0, 1, 2, 3]]
     assert excerpt(corpus, 2 * copies - 1, last[1:2]).marks == [(2, 3)]
-    rows = Rows(corpus, [corpus.train_span], 2)
+    rows = Sequences(corpus, [corpus.train_span], 2)
     [row], [column] = rows.locate(last[2:3])
     assert row > 2**31
     assert rows.read(np.array([row])).targets[0, column] == 1
@@ -123,8 +122,8 @@ def test_positions_above_two_to_the_32_find_their_token_document_and_row(tmp_pat
 @given(st.integers(2, 40), st.integers(1, 500))
 def test_rows_predict_each_position_once_from_the_token_before(small_corpus, context, cut):
     corpus = Corpus(small_corpus)
-    rows = Rows(corpus, [(0, cut), (cut, cut), (cut, corpus.token_count)], context)
-    batch = rows.read(np.array([*range(len(rows)), NO_ROW]))
+    rows = Sequences(corpus, [(0, cut), (cut, cut), (cut, corpus.token_count)], context)
+    batch = rows.read(np.array([*range(len(rows)), NO_SEQUENCE]))
     everything = np.arange(corpus.token_count)
     tokens = corpus.tokens(everything).tolist()
     assert batch.positions[batch.counted].tolist() == everything.tolist()

@@ -7,19 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prism import chunking, output_layer
-from prism.faithfulness import Faithfulness
 from prism.head import reference
 from prism.head.bank import Bank
-from prism.head.objective import LossWeights, Objective
-from prism.head.tally import Seen, Tally
+from prism.head.losses import LossWeights, Objective, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.output_layer import NO_TARGET, OutputLayer
-from prism.ranks import Ranks
+from prism.readout import NO_TARGET, OutputLayer
+from prism.runtime import Runtime
 from prism.states import States
 from tests.world import small_config
-from training.architectures import model_config
+from training.backbones import model_config
+from training.held_out import Faithfulness
 
-ALONE = Ranks(torch.device("cpu"))
+ALONE = Runtime(torch.device("cpu"))
 WEIGHTS = LossWeights(r1=0.3, r2=0.7, residual=0.5, diversity=0.2)
 
 
@@ -53,10 +52,10 @@ def gradients(model):
 
 
 def tuned(model, inputs, targets, parts=1, seen=None):
-    tally = Tally(int((targets != NO_TARGET).sum()), parts, ALONE, seen)
+    statistics = StepStatistics(int((targets != NO_TARGET).sum()), parts, ALONE, seen)
     total = 0.0
     for batch in zip(inputs.chunk(parts), targets.chunk(parts), strict=True):
-        loss, _ = Objective(model, WEIGHTS)(*batch, tally)
+        loss, _ = Objective(model, WEIGHTS)(*batch, statistics)
         loss.backward()
         total += loss.item()
     return total, gradients(model)
@@ -99,7 +98,7 @@ def test_with_a_stride_the_head_is_the_reference_on_those_tokens_alone(step, str
     model, inputs, targets = make()
     model.double()
     counted = targets != NO_TARGET
-    seen = Seen.at(step, stride, counted.sum(1).numpy())
+    seen = Strided.at(step, stride, counted.sum(1).numpy())
     loss, found = tuned(model, inputs, targets, 3, seen)
 
     z, head = model.states(inputs), model.head
@@ -118,9 +117,9 @@ def test_with_a_stride_the_head_is_the_reference_on_those_tokens_alone(step, str
 def test_bf16_stays_near_the_reference(form, least_cosine):
     model, inputs, targets = make(form)
     expected_loss, expected = plain(model, inputs, targets)
-    tally = Tally(int((targets != NO_TARGET).sum()), 1, ALONE)
+    statistics = StepStatistics(int((targets != NO_TARGET).sum()), 1, ALONE)
     with torch.autocast("cpu", torch.bfloat16):
-        loss, _ = Objective(model, WEIGHTS)(inputs, targets, tally)
+        loss, _ = Objective(model, WEIGHTS)(inputs, targets, statistics)
     loss.backward()
     assert 0 < abs(loss.item() - expected_loss) < 1e-2
     for name, gradient in gradients(model).items():
@@ -136,7 +135,7 @@ def test_no_tensor_of_tokens_by_prototypes_or_vocabulary_is_kept_for_the_backwar
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        Objective(model, WEIGHTS)(inputs, targets, Tally(700, 1, ALONE))
+        Objective(model, WEIGHTS)(inputs, targets, StepStatistics(700, 1, ALONE))
     widths = set().union(*(shape for shape in shapes if inputs.numel() in shape))
     assert 32 in widths
     assert not widths & {63, 101}

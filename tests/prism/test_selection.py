@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prism.head.selection import column_best, largest
+from prism.head.kernels import column_best, largest
 
 # Rounding to bf16 makes many ties, which the quick ways must notice.
 KINDS = st.sampled_from([torch.Tensor.float, torch.Tensor.bfloat16, lambda t: t.bfloat16().float()])

@@ -14,10 +14,10 @@ import torch
 import attribution
 import prism
 import training
+from prism.data.corpus import Corpus
 from prism.errors import Interrupted
-from prism.ranks import Ranks
 from prism.run import Run
-from prism.text.corpus import Corpus
+from prism.runtime import Runtime
 from tests import world
 from training.job import train_on
 
@@ -60,7 +60,7 @@ def make():
     brief = {"tokens": 4 * 6 * 16, "polish.tokens": 0, "model.architecture": "gpt2"}
     paper = world.small_config(SETTINGS | brief | {"head.form": "paper", "model.width": 8})
     with suppress(Interrupted):
-        run, ranks = Run("unfinished"), Ranks(torch.device("cpu"))
+        run, ranks = Run("unfinished"), Runtime(torch.device("cpu"))
         train_on(ranks, paper, "corpus", run, should_stop=lambda trainer: trainer.step == 2)
     training.train(paper, "corpus", "dense", changes={"model.dense": True})
     training.convert("dense", "corpus", "converted", changes={"polish.tokens": 400})

@@ -12,14 +12,12 @@ from prism_scripts.main import COMMANDS
 import attribution
 import prism
 import training
-from attribution.audit.results import Total
 from attribution.cards import Context
-from attribution.explorer.serving import Page
-from attribution.results import TokenScore, Verbatim
-from prism.explanation import PrototypePart, TokenExplanation
+from attribution.explorer.server import Page
+from attribution.results import TokenScore, Total, Verbatim
+from prism.data.corpus import Corpus, Document
+from prism.explain import PrototypePart, TokenExplanation
 from prism.tasks import Item, Task
-from prism.text.corpus import Corpus
-from prism.text.shard import Document
 from tests.world import ROOT
 from training.config import Config
 from training.config_file import presets

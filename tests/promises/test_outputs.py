@@ -12,11 +12,11 @@ from prism_scripts.main import COMMANDS
 
 from attribution import Attributor
 from attribution.explorer.api import make_app
-from attribution.explorer.workings import Workings
-from prism.ranks import Ranks
+from attribution.explorer.explorer import Explorer
+from prism.runtime import Runtime
 from tests import world
 from tests.promises.examples import EXAMPLES, OPERATIONS, QUESTION
-from training.distributed import cluster_check, starting
+from training import check
 
 # Under these, the keys come from the user's data.
 OPEN_ENDED = ("metadata", "categories", "differing", "results", "versions", "n-shot", "n-samples")
@@ -87,8 +87,8 @@ def examples(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_commands_json_is_as_promised(command, examples, prism_command, promised, monkeypatch):
     # The launcher's tests run the real check. Here only the shape of its result matters.
-    checked = cluster_check.summary(Ranks(torch.device("cpu")), [cluster_check.Finding("", 0, 1)])
-    monkeypatch.setattr(starting, "run_on_local_ranks", lambda module, flags: checked)
+    checked = check.summary(Runtime(torch.device("cpu")), [check.Finding("", 0, 1)])
+    monkeypatch.setattr(check, "run_on_local_ranks", lambda module, flags: checked)
     monkeypatch.setattr("training.demo.python_documentation", lambda: world.stories(30))
     monkeypatch.setattr("training.demo.DEMO_PROMPTS", ["The fox"])
     facts = []
@@ -115,8 +115,8 @@ def test_tables_columns_are_as_promised(examples, promised):
 
 
 def test_routes_are_as_promised(examples, promised):
-    workings = Workings("run")
-    app, facts = make_app(workings, []), []
+    explorer = Explorer("run")
+    app, facts = make_app(explorer, []), []
     schema = app.openapi()
     for route, methods in schema["paths"].items():
         for method, about in methods.items():
@@ -129,7 +129,7 @@ def test_routes_are_as_promised(examples, promised):
                 f"{method.upper()} {route} {'needs' if is_needed else 'takes'} {key}"
                 for key, is_needed in takes.items()
             ]
-    corpus = workings.indexed.index.segments[0].corpus.fingerprint
+    corpus = explorer.indexed.index.segments[0].corpus.fingerprint
     requests = [
         ("GET", "/api/run", None),
         ("POST", "/api/generate", {"prompt": QUESTION[0], "completion": QUESTION[1]}),

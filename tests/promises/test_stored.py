@@ -8,8 +8,8 @@ import pytest
 
 import prism
 import training
+from prism.data.corpus import Corpus
 from prism.storage import FORMAT_VERSIONS
-from prism.text.corpus import Corpus
 from tests.promises.examples import EXAMPLES, readings
 
 MANIFESTS = {

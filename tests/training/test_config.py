@@ -4,18 +4,17 @@ import pytest
 import torch
 
 from prism import PrismError
-from prism.head.objective import LossWeights, Objective
-from prism.head.tally import Tally
+from prism.head.losses import LossWeights, Objective, StepStatistics
 from prism.model import PrismForCausalLM
-from prism.ranks import Ranks
+from prism.runtime import Runtime
 from tests.world import ROOT
 from training import load_config
-from training.architectures import model_config
+from training.backbones import model_config
 from training.config import Config
 from training.config_file import presets
-from training.distributed.deepspeed_settings import deepspeed_settings
 from training.planning import activation_bytes, plan
 from training.settings import keys_of
+from training.zero import deepspeed_settings
 
 
 def from_text(folder, text, encoding="utf-8"):
@@ -125,7 +124,7 @@ def test_planned_activations_are_what_autograd_keeps(architecture):
     tokens = torch.randint(4096, (8, 128))
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         objective = Objective(model, LossWeights(r1=1, r2=1, residual=1))
-        objective(tokens, tokens, Tally(1024, 1, Ranks(torch.device("cpu"))))
+        objective(tokens, tokens, StepStatistics(1024, 1, Runtime(torch.device("cpu"))))
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     assert activation_bytes(config, shape, 8) == pytest.approx(sum(kept.values()), rel=0.1)

@@ -6,10 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import prism
 from attribution import Attributor, build_index
+from prism.data.corpus import Corpus
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.run import Run
-from prism.text.corpus import Corpus
-from prism.text.tokenizer import Tokenizer
 from tests import world
 from training import convert, evaluate, train
 

@@ -17,7 +17,7 @@ from prism.tasks import Item, Task, requests
 from prism.uncertainty import ratio_interval, wilson
 from tests import world
 from training import evaluate, train
-from training.evaluation.bank_health import coherence, duplicates, grounding
+from training.evaluation.text import coherence, duplicates, grounding
 
 
 @pytest.fixture(scope="module")

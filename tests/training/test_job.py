@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import prism
+from prism.data.corpus import Corpus
+from prism.data.sequences import Sequences
 from prism.errors import Interrupted, JobFailed, PrismError
-from prism.ranks import Ranks
 from prism.run import Run
-from prism.text.corpus import Corpus
-from prism.text.rows import Rows
+from prism.runtime import Runtime
 from tests import world
 from training import checkpoints, train
-from training.checkpoints import saved_checkpoints
+from training.checkpoint import saved_checkpoints
 from training.engine import Engine
 from training.job import train_on
 from training.metrics import read_metrics
@@ -32,7 +32,7 @@ def train_until(step, config, data, out, act=None):
             act(trainer)
         return trainer.step == step and not act
 
-    return train_on(Ranks(torch.device("cpu")), config, data, Run(out), should_stop=watch)
+    return train_on(Runtime(torch.device("cpu")), config, data, Run(out), should_stop=watch)
 
 
 def steps_saved(run):
@@ -94,8 +94,8 @@ def test_the_reported_loss_is_the_saved_models_on_held_out_text(small_corpus, tm
 @pytest.mark.parametrize("tokens", [300, 9000])
 def test_the_record_counts_what_the_model_was_fed(small_corpus, tmp_path, monkeypatch, tokens):
     corpus = Corpus(small_corpus)
-    fed, read, learn, last = np.zeros(corpus.token_count, int), Rows.read, Engine.learn, []
-    monkeypatch.setattr(Rows, "read", lambda *given: last.append(read(*given)) or last[-1])
+    fed, read, learn, last = np.zeros(corpus.token_count, int), Sequences.read, Engine.learn, []
+    monkeypatch.setattr(Sequences, "read", lambda *given: last.append(read(*given)) or last[-1])
 
     def counting(*given, **named):
         np.add.at(fed, last[-1].positions[last[-1].counted], 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from prism.run import Run
 from tests import world
 from training import train
-from training.checkpoints import saved_checkpoints
+from training.checkpoint import saved_checkpoints
 
 DYING = Path(__file__).with_name("dying_rank.py")
 SAVING = {
@@ -119,7 +119,7 @@ def test_a_port_that_is_taken_gets_one_message(launch, small_corpus, tmp_path):
 def test_ranks_on_one_machine_share_its_cores(launch, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "threads.py").write_text(
-        "import torch; from prism.launcher import independent_ranks\n"
+        "import torch; from prism.runtime import independent_ranks\n"
         "torch.set_num_threads(6); independent_ranks(); print(f'<{torch.get_num_threads()}>')"
     )
     assert finish(launch(tmp_path / "threads.py"))[1].count("<3>") == 2

@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from prism.errors import JobFailed
 from tests import world
 from training import job, train
+from training import polish as divergence
 from training.metrics import read_metrics
-from training.polishing import divergence
-from training.polishing.divergence import Divergence
-from training.polishing.state_cache import StateCache
+from training.polish import Divergence, StateCache
 
 LONGER = {"tokens": 20_000, "optimizer.epsilon": 1e-8, "log.every_steps": 100}
 POLISHED = LONGER | {"polish.tokens": 4000, "polish.passes": 20, "polish.batch_tokens": 256}

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from prism import PrismError
-from prism.text.corpus import Corpus
-from prism.text.tokenizer import Tokenizer
+from prism.data.corpus import Corpus
+from prism.data.tokenizer import Tokenizer
 from tests.world import snapshot, stories
 from training import prepare
 from training.preparing import shards
-from training.preparing.repeats import RepeatCounter
+from training.preparing.shards import RepeatCounter
 
 
 def test_copies_of_a_text_fall_on_one_side_of_the_holdout_and_are_counted(tmp_path, monkeypatch):

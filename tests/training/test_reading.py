@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prism import PrismError, limits
-from training.reading.options import ReadOptions
-from training.reading.origins import origins_of
-from training.reading.records import Account
+from training.readers.options import ReadOptions
+from training.readers.origins import origins_of
+from training.readers.records import ReadStatistics
 
 RECORDS = [
     {"id": "007", "title": "Café", "text": 'Señor Müller said: "2,5 €; fine".\nA second line…'},
@@ -26,9 +26,9 @@ RECORDS = [
 EXPECTED = [(r["id"], r["text"], {"title": r["title"]}) for r in RECORDS]
 
 
-def read(data, account=None, **options):
+def read(data, statistics=None, **options):
     origins = origins_of(data, ReadOptions(**options))
-    documents = [d for origin in origins for d in origin.documents(account or Account())]
+    documents = [d for origin in origins for d in origin.documents(statistics or ReadStatistics())]
     return [(d.id, d.text, d.metadata) for d in documents]
 
 
@@ -123,7 +123,7 @@ def test_formats_with_a_schema_give_the_same_documents(tmp_path):
 
 
 def test_the_documented_hub_commands_stream_files_of_the_real_schemas(prism_command, tmp_path):
-    from prism.text.corpus import Corpus
+    from prism.data.corpus import Corpus
 
     fineweb = {
         "text": "A page.",
@@ -169,14 +169,14 @@ def test_fields_may_be_missing_null_or_of_changing_type(tmp_path):
         {"text": None, "id": "empty"},
         "bare",
     ]
-    account = Account()
-    assert read(write(tmp_path, "a.jsonl", as_lines(records)), account) == [
+    statistics = ReadStatistics()
+    assert read(write(tmp_path, "a.jsonl", as_lines(records)), statistics) == [
         ("a.jsonl:1", "a", {}),
         ("2", "b", {"tags": ["x"], "year": 1999}),
         (str(2**70), "1984", {"year": "unknown"}),
         ("a.jsonl:5", "bare", {}),
     ]
-    assert (account.read, account.empty) == (5, 1)
+    assert (statistics.read, statistics.empty) == (5, 1)
     assert read([{"text": "a", "on": datetime.date(2020, 1, 2)}])[0][2] == {"on": "2020-01-02"}
 
 
@@ -198,9 +198,9 @@ def test_folders_and_globs_are_read_in_order_and_account_for_every_file(tmp_path
     for name in ("b/é.md", "a.txt", "b/c/d.txt", "b/photo.png", ".hidden.txt", "b/run/run.json"):
         write(tmp_path, name, "words")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
-    account = Account()
-    assert [d[0] for d in read(tmp_path, account)] == ["a.txt", "b/c/d.txt", "b/é.md"]
-    assert (account.files, account.ignored_files) == (3, 4)
+    statistics = ReadStatistics()
+    assert [d[0] for d in read(tmp_path, statistics)] == ["a.txt", "b/c/d.txt", "b/é.md"]
+    assert (statistics.files, statistics.ignored_files) == (3, 4)
     (tmp_path / "b" / "loop").unlink()
     assert [d[0] for d in read(f"{tmp_path}/**/*.txt")] == ["a.txt", "b/c/d.txt"]
     assert [d[0] for d in read(f"{tmp_path}/**")] == ["a.txt", "b/c/d.txt", "b/é.md"]
@@ -228,11 +228,11 @@ BROKEN = {
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_record_stops_the_job_at_its_line_or_is_skipped_and_counted(name, tmp_path):
     content, message = BROKEN[name]
-    path, account = write(tmp_path, name, content), Account()
+    path, statistics = write(tmp_path, name, content), ReadStatistics()
     with pytest.raises(PrismError, match=f"{name}, {message}"):
         read(path)
-    assert [text for _, text, _ in read(path, account, skip_broken=True)] == ["é", "é"]
-    assert (account.read, account.skipped) == (3, 1)
+    assert [text for _, text, _ in read(path, statistics, skip_broken=True)] == ["é", "é"]
+    assert (statistics.read, statistics.skipped) == (3, 1)
 
 
 UNREADABLE = {
@@ -276,9 +276,9 @@ def test_the_flags_that_messages_name_settle_the_matter(tmp_path):
 
 
 def test_a_guessed_encoding_is_reported_and_a_mixed_file_is_not_guessed(tmp_path):
-    account = Account()
-    read(write(tmp_path, "a.txt", "un café".encode("cp1252")), account)
-    assert '"café"' in account.notes[0]
+    statistics = ReadStatistics()
+    read(write(tmp_path, "a.txt", "un café".encode("cp1252")), statistics)
+    assert '"café"' in statistics.notes[0]
     with pytest.raises(PrismError, match="line 2"):
         read(write(tmp_path, "b.txt", "café thé ôter île\n".encode("cp1252") + "é".encode()))
 

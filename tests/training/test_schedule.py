@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prism.text.corpus import Corpus
+from prism.data.corpus import Corpus
 from tests import world
 from training import prepare
 from training.config import HeadSettings, OptimizerSettings
@@ -18,7 +18,7 @@ def test_a_shuffle_visits_every_place_once(size, key):
 
 def test_each_pass_reads_every_row_once_and_in_a_new_order(small_corpus):
     order = DataOrder(Corpus(small_corpus), 16, [], seed=0)
-    size = len(order.rows)
+    size = len(order.sequences)
     first, second = order.take(0, size), order.take(size, size)
     assert sorted(first) == sorted(second) == list(range(size))
     assert (first != second).mean() > 0.9
@@ -35,7 +35,7 @@ def test_weights_set_each_origins_share_whatever_its_size(tmp_path):
     data = {"a": world.stories(5), "b": world.stories(60, 1), "c": world.stories(20, 2)}
     corpus = prepare(data, tmp_path / "corpus", vocabulary=300, holdout=0, weights=[5, 2, 3])
     order = DataOrder(corpus, 16, [], seed=0)
-    documents, _ = corpus.locate(order.rows.bounds(order.take(0, 1000))[0])
+    documents, _ = corpus.locate(order.sequences.bounds(order.take(0, 1000))[0])
     origins = [corpus.field(number, "origin") for number in documents.tolist()]
     assert [origins.count(name) for name in "abc"] == pytest.approx([500, 200, 300], abs=1)
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from prism.errors import PrismError
-from training.reading.options import ReadOptions
-from training.reading.tasks import task_of
+from training.readers.options import ReadOptions
+from training.readers.tasks import task_of
 
 EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"], 0)]
 

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prism.console.layout import indented, note_lines, table
+from prism.console.render import indented, note_lines, table
 from prism.terminal import printable
 from training.display import faithfulness_table
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from prism.data.corpus import Corpus
+from prism.data.tokenizer import Tokenizer
 from prism.run import Exposure
-from prism.text.corpus import Corpus
-from prism.text.tokenizer import Tokenizer
-from training.preparing.building import prepared_corpus
-from training.reading.options import ReadOptions
-from training.reading.origins import origins_of
-from training.reading.records import Account
+from training.preparing.prepare import prepared_corpus
+from training.readers.options import ReadOptions
+from training.readers.origins import origins_of
+from training.readers.records import ReadStatistics
 from training.schedule import scramble
-from training.settings import flag, validate
+from training.settings import validate
 
 
 def held_out_texts(corpus: Corpus) -> Iterator[str]:
@@ -25,18 +25,18 @@ def held_out_texts(corpus: Corpus) -> Iterator[str]:
             yield corpus.document(number).text
 
 
-def given_texts(data: Any, options: ReadOptions, account: Account) -> Iterator[str]:
+def given_texts(data: Any, options: ReadOptions, statistics: ReadStatistics) -> Iterator[str]:
     """Of a prepared corpus, the held-out documents if it has any. Of other text, all."""
     corpus = prepared_corpus(data)
     if corpus is not None and corpus.train_tokens < corpus.token_count:
-        account.note(f"{corpus.path} is a prepared corpus, so its held-out documents were used.")
+        statistics.note(f"{corpus.path} is a prepared corpus, so its held-out documents were used.")
         yield from held_out_texts(corpus)
         return
     origins = origins_of(data, options)
     for origin in origins:
         origin.check()
     # In turns, so that a limit on tokens does not leave out the later origins.
-    readers = [origin.documents(account) for origin in origins]
+    readers = [origin.documents(statistics) for origin in origins]
     while readers:
         for reader in list(readers):
             if (document := next(reader, None)) is None:
@@ -47,9 +47,9 @@ def given_texts(data: Any, options: ReadOptions, account: Account) -> Iterator[s
 
 def read_texts(data: Any, **options: Any) -> list[str]:
     """The documents' texts, such as for `attribution.suppress`. `options` are the reading flags."""
-    account = Account()
-    texts = list(given_texts(data, validate(ReadOptions, options, flag), account))
-    account.warn()
+    statistics = ReadStatistics()
+    texts = list(given_texts(data, validate(ReadOptions, options), statistics))
+    statistics.warn()
     return texts
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prism.errors import PrismError, first_line
-from prism.language_model import load
+from prism.errors import PrismError, arg, first_line
+from prism.lm import load
 
 
 def run_harness(
@@ -25,11 +25,13 @@ def run_harness(
     except ImportError as error:
         raise PrismError(f"{first_line(error)}. Run: pip install lm-eval") from None
     if include_path is not None and not include_path.is_dir():
-        raise PrismError(f"{include_path} is not a folder. Check --include-path.")
+        raise PrismError(f"{include_path} is not a folder. Check {arg('include_path')}.")
     lm = load(run).with_edits(*edits)
     manager = TaskManager(include_path=include_path)
     if unknown := [task for task in tasks if task not in manager.all_tasks]:
-        raise PrismError(f'lm-eval has no task "{unknown[0]}". Check --tasks and --include-path.')
+        raise PrismError(
+            f'lm-eval has no task "{unknown[0]}". Check {arg("tasks")} and {arg("include_path")}.'
+        )
     model = HFLM(lm.model, tokenizer=lm.tokenizer, batch_size=batch_size, max_length=lm.context)
     try:
         found = lm_eval.simple_evaluate(

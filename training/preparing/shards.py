@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,10 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from prism.data.corpus import SPLITS, Document, shard_path, write_shard
+from prism.data.tokenizer import Tokenizer
 from prism.storage import replacing
-from prism.text.corpus import SPLITS, shard_path
-from prism.text.shard import Document, write_shard
-from prism.text.tokenizer import Tokenizer
 
 SHARD_BYTES = 8_000_000
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -23,6 +23,7 @@ _BYTES_PER_DOCUMENT = 200
 _FEWEST_TO_HOLD_ONE_OUT = 10
 # The tokenizer's results take about 30 times their text, so it is fed a little at a time.
 _BATCH_CHARACTERS = 500_000
+_BUCKETS = 256
 
 
 def holdout_draw(utf8: bytes) -> float:
@@ -122,3 +123,38 @@ def _tokenize(texts: list[str], tokenizer: Tokenizer, dtype: np.dtype) -> Iterat
                 ids.append(tokenizer.separator)
                 yield np.array(ids, dtype)
             start, size = end, 0
+
+
+class RepeatCounter:
+    """Spills 64-bit hashes into buckets on disk, and counts one bucket at a time."""
+
+    def __init__(self, near: Path) -> None:
+        self._folder = tempfile.TemporaryDirectory(dir=near, suffix=".partial")
+        self._held: list[np.ndarray] = []
+        self._spilled = False
+
+    def add(self, hashes: Iterable[int], spill_at: int = 1_000_000) -> None:
+        self._held.append(np.fromiter(hashes, np.uint64))
+        if sum(map(len, self._held)) >= spill_at:
+            self._spill()
+
+    def finish(self) -> int:
+        """How many values were equal to an earlier one."""
+        with self._folder:
+            if not self._spilled:
+                return _repeats(np.concatenate(self._held))
+            self._spill()
+            buckets = Path(self._folder.name).iterdir()
+            return sum(_repeats(np.fromfile(bucket, np.uint64)) for bucket in buckets)
+
+    def _spill(self) -> None:
+        hashes = np.concatenate([np.empty(0, np.uint64), *self._held])
+        buckets = hashes % np.uint64(_BUCKETS)
+        for bucket in np.unique(buckets):
+            with (Path(self._folder.name) / str(bucket)).open("ab") as file:
+                file.write(hashes[buckets == bucket].tobytes())
+        self._held, self._spilled = [], True
+
+
+def _repeats(hashes: np.ndarray) -> int:
+    return len(hashes) - len(np.unique(hashes))

@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 
 from prism import limits
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, first_line
-from prism.text.tokenizer import Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")

@@ -24,7 +24,7 @@ class Job:
     def __init__(self) -> None:
         self.folder, self.out = Path(sys.argv[1]), Path(sys.argv[2])
         self.request: dict[str, Any] = json.loads(sys.argv[3])
-        self.rows = dict(np.load(self.folder / "rows.npz"))
+        self.sequences = dict(np.load(self.folder / "rows.npz"))
         self.facts: dict[str, float] = {}
         self.scores: dict[str, np.ndarray] = {}
 
@@ -34,7 +34,7 @@ class Job:
         return AutoModelForCausalLM.from_pretrained(self.folder / "model").eval()
 
     def part(self, name: str, most: int | None = None) -> tuple[Tensor, Tensor]:
-        tokens, labels = (self.rows[f"{name}_{kind}"][:most] for kind in ("tokens", "labels"))
+        tokens, labels = (self.sequences[f"{name}_{kind}"][:most] for kind in ("tokens", "labels"))
         return torch.from_numpy(tokens), torch.from_numpy(labels)
 
     def keep(self, setting: dict[str, Any], scores_QR: Any) -> None:

@@ -11,7 +11,7 @@ from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes
 
 
 def terms(job: Job, part: str, unit: str) -> list[list[str]]:
-    tokens, labels = job.rows[f"{part}_tokens"], job.rows[f"{part}_labels"]
+    tokens, labels = job.sequences[f"{part}_tokens"], job.sequences[f"{part}_labels"]
     ends = labels.shape[1] - (labels != NO_LABEL)[:, ::-1].argmax(1)
     rows = [row[1:end].tolist() for row, end in zip(tokens, ends, strict=True)]
     if unit == "tokens":

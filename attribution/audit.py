@@ -1,0 +1,293 @@
+"""Running an audit's questions and its controls."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attribution.aggregate import Grouping
+from attribution.answering import EDITED, Answer, Reporter
+from attribution.index.search import Index
+from attribution.query import Posed, Question
+from attribution.results import COLUMNS, Attribution, Audit, CsvRows, Total, new_file, result_rows
+from attribution.scorers.asking import Asked
+from attribution.scorers.named import MEANINGS
+from attribution.threads import in_batches
+from prism.data.corpus import Corpus
+from prism.errors import PrismError, arg
+from prism.storage import check_new
+from prism.terminal import progress
+
+_FEWEST_CONTROLS, _MOST_CONTROLS = 200, 1000
+_FEWEST_CONTROL_DOCUMENTS = 30
+_RESAMPLES = 1000
+# A bootstrap of fewer questions than this is far too narrow.
+FEWEST_FOR_INTERVALS = 10
+_QUESTION_COLUMNS = ("question", "prompt", "completion")
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    totals: list[tuple[np.ndarray, np.ndarray]]
+    is_verbatim: bool
+    is_bounded: bool
+    result: Attribution | None
+
+
+class Accumulator:
+    """Each question's totals, kept without their text."""
+
+    def __init__(self) -> None:
+        self._keys: list[np.ndarray] = []
+        self._scores: list[np.ndarray] = []
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(self, keys: np.ndarray, scores: np.ndarray) -> None:
+        self._keys.append(keys)
+        self._scores.append(scores.astype(np.float32))
+
+    def leading(self, top: int) -> np.ndarray:
+        keys, back = np.unique(np.concatenate(self._keys), return_inverse=True)
+        shares = np.bincount(back, np.concatenate(list(map(_shares, self._scores))), len(keys))
+        best = np.argsort(-shares, kind="stable")[:top]
+        return keys[best[shares[best] > 0]]
+
+    def table(self, wanted: np.ndarray) -> np.ndarray:
+        """The scores and the shares of these groups, with a row for each question."""
+        table = np.zeros((2, len(self), len(wanted)))
+        for row, (keys, scores) in enumerate(zip(self._keys, self._scores, strict=True)):
+            _, theirs, ours = np.intersect1d(keys, wanted, True, return_indices=True)
+            table[:, row, ours] = scores[theirs], _shares(scores)[theirs]
+        return table
+
+
+@dataclass(frozen=True)
+class Auditor:
+    reporter: Reporter
+    answers: Callable[[list[Posed]], Iterator[Answer]]
+
+    def audit(
+        self,
+        posed: list[Posed],
+        controls: list[Posed],
+        are_ours: bool,
+        out: str | os.PathLike[str] | None,
+    ) -> Audit:
+        """`are_ours` says that the user gave no controls."""
+        asked, flagged, is_bounded = self._enter("Auditing", posed, out)
+        usual, _, _ = self._enter("Asking the controls", controls, None)
+        reporter, index = self.reporter, self.reporter.indexed.index
+        sources, evidence = (
+            summarise(*accumulators, index, reporter.grouping, trained, reporter.top)
+            for accumulators, trained in (
+                ((asked[0], usual[0]), True),
+                ((asked[1], usual[1]), False),
+            )
+        )
+        return Audit(
+            method=reporter.method,
+            by=reporter.grouping.by,
+            questions=len(posed),
+            controls=len(controls),
+            verbatim=flagged,
+            sources=sources,
+            evidence=evidence,
+            bounded=is_bounded,
+            meaning=MEANINGS[reporter.method],
+            notes=_notes(index, posed, controls, are_ours, is_bounded)
+            + [EDITED] * bool(reporter.indexed.lm.edits),
+        )
+
+    def _enter(
+        self, label: str, posed: list[Posed], out: str | os.PathLike[str] | None
+    ) -> tuple[list[Accumulator], int, bool]:
+        """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
+
+        def outcomes(batch: list[Posed]) -> Iterator[_Outcome]:
+            for answer in self.answers(batch):
+                totals, findings = self.reporter.totals(answer), answer.findings
+                result = None if out is None else self.reporter.report(answer, totals)
+                sums = [(kind.keys, kind.scores) for kind in totals]
+                yield _Outcome(sums, bool(findings.matches), findings.is_bounded, result)
+
+        accumulators, flagged, is_bounded = [Accumulator(), Accumulator()], 0, False
+        with ExitStack() as stack:
+            write = None if out is None else stack.enter_context(streaming(out))
+            report = stack.enter_context(progress(label, len(posed)))
+            for done, outcome in enumerate(in_batches(outcomes, posed), 1):
+                for accumulator, sums in zip(accumulators, outcome.totals, strict=True):
+                    accumulator.add(*sums)
+                flagged += outcome.is_verbatim
+                is_bounded |= outcome.is_bounded
+                if write and outcome.result:
+                    write(outcome.result)
+                report(done, f"{done:,} questions")
+        return accumulators, flagged, is_bounded
+
+
+def _with_held_out_text(index: Index) -> Corpus | None:
+    corpora = (segment.corpus for segment in index.basis)
+    return next((one for one in corpora if one.token_count > one.train_tokens), None)
+
+
+def held_out_controls(index: Index, posed: list[Posed]) -> list[Posed]:
+    """Stretches of held-out text with the questions' own lengths, if there is any such text."""
+    if (corpus := _with_held_out_text(index)) is None:
+        return []
+    start, end = corpus.heldout_span
+    # They would find themselves.
+    if any(s.corpus is corpus and s.part.positions.within(start, end).size for s in index.segments):
+        return []
+    count = min(max(len(posed), _FEWEST_CONTROLS), _MOST_CONTROLS)
+    draw, controls = np.random.default_rng(0), []
+    for like in (posed[number % len(posed)] for number in range(count)):
+        side = like.sides[0]
+        if (length := len(side.tokens) - 1) < end - start:
+            tokens = corpus.tokens(draw.integers(start, end - length) + np.arange(length))
+            asked = Asked(np.append(side.tokens[:1], tokens), side.places)
+            controls.append(Posed(Question(""), "", [asked], like.prompt_tokens, []))
+    return controls
+
+
+def _notes(
+    index: Index, posed: list[Posed], controls: list[Posed], are_ours: bool, is_bounded: bool
+) -> list[str]:
+    notes = []
+    if noted := [one for one in posed if one.notes]:
+        first = f"question {noted[0].question.id}: {noted[0].notes[0]}"
+        notes.append(f"{len(noted):,} question(s) may not be read as meant. First, {first}")
+    if are_ours and controls and (corpus := _with_held_out_text(index)):
+        notes.append("The controls are stretches of held-out text, as long as the questions.")
+        if (count := corpus.manifest["summary"]["heldout_documents"]) < _FEWEST_CONTROL_DOCUMENTS:
+            notes.append(
+                f"They come from only {count} document(s), so enrichment reflects what those are "
+                f"about, and its interval is too narrow. Before you rely on it, give "
+                f"{arg('controls')}."
+            )
+    elif are_ours:
+        notes.append(
+            f"No held-out text could serve as controls. For enrichment, give {arg('controls')}."
+        )
+    if min(len(posed), len(controls) or len(posed)) < FEWEST_FOR_INTERVALS:
+        notes.append(f"An interval needs at least {FEWEST_FOR_INTERVALS} questions, or controls.")
+    if is_bounded:
+        notes.append(
+            "Only the nearest part of the index was read, so scores are understated and lean "
+            f"towards text like the questions. {arg('exhaustive')} reads all."
+        )
+    return notes
+
+
+def _shares(scores: np.ndarray) -> np.ndarray:
+    support = np.maximum(scores, 0, dtype=np.float64)
+    return support / (support.sum() or 1)
+
+
+def _resampled_means(values_QG: np.ndarray, seed: int) -> np.ndarray | None:
+    if (count := len(values_QG)) < FEWEST_FOR_INTERVALS:
+        return None
+    draw = np.random.default_rng(seed)
+    return np.stack(
+        [values_QG[draw.integers(count, size=count)].mean(0) for _ in range(_RESAMPLES)]
+    )
+
+
+def _interval(resampled: np.ndarray | None, column: int) -> Any:
+    if resampled is None:
+        return None
+    ends = np.quantile(resampled[:, column], [0.025, 0.975], method="nearest")
+    return [float(end) if np.isfinite(end) else None for end in ends]
+
+
+def summarise(
+    accumulator: Accumulator,
+    controls: Accumulator,
+    index: Index,
+    grouping: Grouping,
+    trained: bool,
+    top: int,
+) -> list[Total]:
+    keys = accumulator.leading(top)
+    if len(keys) == 0:
+        return []
+    scores_QG, shares_QG = accumulator.table(keys)
+    control_QG = controls.table(keys)[1]
+    scores, shares, control = map(_resampled_means, (scores_QG, shares_QG, control_QG), (0, 0, 1))
+    ratios = None
+    if shares is not None and control is not None:
+        ratios = np.divide(shares, control, out=np.where(shares > 0, np.inf, 0), where=control > 0)
+    names, sizes = _describe(index, grouping, trained, keys)
+    totals = []
+    for column, (name, size) in enumerate(zip(names, sizes.tolist(), strict=True)):
+        score, share = float(scores_QG[:, column].mean()), float(shares_QG[:, column].mean())
+        usual = float(control_QG[:, column].mean()) if len(controls) else None
+        total = Total(
+            id=name,
+            score=score,
+            score_interval=_interval(scores, column),
+            share=share,
+            share_interval=_interval(shares, column),
+            indexed_tokens=size,
+            score_per_token=score / size,
+            control_share=usual,
+            enrichment=share / usual if usual else None,
+            enrichment_interval=_interval(ratios, column) if usual else None,
+        )
+        totals.append(total)
+    return totals
+
+
+def _describe(
+    index: Index, grouping: Grouping, trained: bool, keys: np.ndarray
+) -> tuple[list[str], np.ndarray]:
+    """Each group's name, and the tokens of it that the index covers."""
+    order, names, sizes = keys.argsort(), [""] * len(keys), np.zeros(len(keys), np.int64)
+    for segment in (segment for segment in index.segments if segment.part.trained == trained):
+        corpus, first = segment.corpus, 0
+        for _, edges in corpus.hashes_and_edges():
+            covered = np.diff(segment.part.positions.count_before(edges))
+            rows = np.flatnonzero(covered)
+            theirs = grouping.keys(corpus, first + rows, rows)
+            listed = np.isin(theirs, keys)
+            rows, columns = rows[listed], order[keys[order].searchsorted(theirs[listed])]
+            np.add.at(sizes, columns, covered[rows])
+            for column, at in zip(*np.unique(columns, return_index=True), strict=True):
+                names[column] = names[column] or corpus.document(first + int(rows[at])).id
+            first += len(covered)
+    field = grouping.field
+    return [field.values[key] for key in keys.tolist()] if field else names, sizes
+
+
+def check_stream(path: str | os.PathLike[str] | None) -> None:
+    if path is not None:
+        if Path(path).suffix.lower() not in (".jsonl", ".csv"):
+            raise PrismError(
+                f"{path} ends in neither .jsonl nor .csv. Choose one for {arg('out')}."
+            )
+        check_new(path)
+
+
+@contextmanager
+def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], None]]:
+    """Each result is on disk as soon as it is known, so a stopped audit keeps what it found."""
+    is_csv = Path(path).suffix.lower() == ".csv"
+    with new_file(path, is_csv) as file:
+        rows = CsvRows(file, [*_QUESTION_COLUMNS, *COLUMNS]) if is_csv else None
+
+        def write(result: Attribution) -> None:
+            if rows:
+                values = (result.id, result.prompt, result.completion)
+                asked = dict(zip(_QUESTION_COLUMNS, values, strict=True))
+                rows.write(asked | row for row in result_rows(result) or [{"kind": "none"}])
+            else:
+                print(json.dumps(result.to_dict(), allow_nan=False), file=file)
+            file.flush()
+
+        yield write

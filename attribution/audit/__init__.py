@@ -1,1 +1,0 @@
-"""Many questions totalled by one field, against control questions, with intervals."""

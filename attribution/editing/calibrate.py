@@ -1,0 +1,179 @@
+"""`calibrate`: a sparse controller for a multiple-choice task, with the model frozen."""
+
+import math
+import os
+import time
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from attribution.editing.controller import Controller, Costs, fit_controller
+from attribution.editing.sample_text import (
+    TEXT_TOKENS,
+    SampleText,
+    check_damage,
+    check_tokens,
+    ordinary_text,
+)
+from attribution.editing.task_states import SCORINGS, Pulls, Responses, TaskStates
+from attribution.editing.trace import Tracer
+from attribution.results import FoundEdit
+from prism.edits.edit import Edit
+from prism.edits.editor import Editor
+from prism.edits.operations import Gains
+from prism.errors import PrismError, arg
+from prism.head.bank import Bank
+from prism.run import Run
+from prism.tasks import Task
+from prism.terminal import log
+from prism.token_model import TokenModel
+from prism.uncertainty import ratio_interval
+
+MOST_DAMAGE = 0.25
+_DAMAGE_TOKENS = 1500
+_HELD_OUT_SHARE = 0.2
+_FEWEST_ITEMS = 50
+_CORRECTIONS_TRACED = 3
+
+
+def calibrate(
+    run: str | os.PathLike[str],
+    task: Task,
+    *,
+    test: Task | None = None,
+    template: str | None = None,
+    scoring: str | None = None,
+    most_damage: float = MOST_DAMAGE,
+    text_tokens: int = TEXT_TOKENS,
+    seed: int = 0,
+) -> FoundEdit:
+    """Fit on `task`, choosing the penalty by cross-validation, and measure on `test`.
+
+    Without `test`, a fifth of the items is set aside for it. Tasks come from `training.read_task`.
+    `scoring` is "plain" or "normalised", and by default is chosen with the penalty. The loss on
+    ordinary text may rise by the share `most_damage`.
+    """
+    _check(task, test, scoring, seed)
+    check_tokens(text_tokens)
+    check_damage(most_damage)
+    home = Run(run)
+    home.finished_manifest()
+    lm = TokenModel.open(run)
+    bank, output_VD = lm.bank(), lm.output_VD
+    fitting, order = (
+        TaskStates.read(lm, task, template),
+        np.random.default_rng(seed).permutation(len(task.items)),
+    )
+    if test is None:
+        tested, order = np.split(order, [math.ceil(_HELD_OUT_SHARE * len(order))])
+        test = Task(task.name, [task.items[number] for number in np.sort(tested)])
+        testing = fitting.only(np.sort(tested))
+    else:
+        testing = TaskStates.read(lm, test, template)
+    fitting = fitting.only(order)
+    pulls = Pulls.of(fitting, output_VD)
+    choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).halves()
+    started = time.perf_counter()
+    controller = controller_for(
+        Responses.of(fitting, pulls, bank),
+        choosing,
+        bank,
+        output_VD,
+        scorings=(scoring,) if scoring else SCORINGS,
+        most_damage=most_damage,
+        seed=seed,
+    )
+    seconds, gains, scoring = (
+        time.perf_counter() - started,
+        controller.operation,
+        controller.scoring,
+    )
+    made = {"by": "calibrate", "task": task.name, "items": len(fitting), "scoring": scoring}
+    made |= {"template": template, "penalty": controller.penalty, "seed": seed}
+    edit, editor = Edit(lm.model.fingerprint(), (gains,), made), Editor(bank, [gains])
+
+    before, after = (testing.answers(output_VD, one) for one in (None, editor))
+    labels = testing.labels_I.cpu().numpy()
+    measured = measure(before, after, labels, scoring)
+    corrected = np.flatnonzero((before[scoring] != labels) & (after[scoring] == labels)).tolist()
+    no_gain = (
+        f"No controller within {arg('most_damage')} beat the unedited model on held-out items, so "
+        "this edit changes nothing."
+    )
+    tracer = Tracer(home, lm, edit)
+    report = (
+        made
+        | measured
+        | {"tested_on": test.name, "test_items": len(testing), "fit_seconds": seconds}
+    )
+    report |= {
+        "prototypes": len(gains.touched()),
+        "text": reporting.change(output_VD, editor),
+        "moved": tracer.moved(fitting.states_TD),
+        "corrected": [test.items[number].place for number in corrected],
+        "corrections": [
+            tracer.correction(test.items[n], testing.only(np.array([n])), scoring)
+            for n in corrected[:_CORRECTIONS_TRACED]
+        ],
+        "notes": [no_gain] * (controller.penalty is None) + tracer.notes,
+    }
+    return FoundEdit(edit, report)
+
+
+def _check(task: Task, test: Task | None, scoring: str | None, seed: int) -> None:
+    if not isinstance(task, Task) or not isinstance(test, Task | None):
+        raise PrismError("give tasks as training.read_task returns them.")
+    if scoring not in (None, *SCORINGS):
+        raise PrismError(f'{arg("scoring")} is "{scoring}". Choose {" or ".join(SCORINGS)}.')
+    if seed < 0:
+        raise PrismError(f"{arg('seed')} is {seed}. Give 0 or more.")
+    if len(task.items) < _FEWEST_ITEMS:
+        raise PrismError(f"{task.name} has {len(task.items)} items. Give at least {_FEWEST_ITEMS}.")
+    if test is not None:
+        known = {(item.context, *sorted(item.choices)) for item in task.items}
+        seen = sum((item.context, *sorted(item.choices)) in known for item in test.items)
+        if seen > len(test.items) / 2:
+            raise PrismError(
+                f"{seen:,} of the {arg('test')} items are in {arg('task')} too. Give other items."
+            )
+        if seen:
+            log.warning(
+                f"{seen:,} of the {arg('test')} items are in {arg('task')} too, which flatters the "
+                f"gain."
+            )
+
+
+def controller_for(
+    responses: Responses,
+    text: SampleText,
+    bank: Bank,
+    output_VD: Tensor,
+    *,
+    scorings: tuple[str, ...] = SCORINGS,
+    most_damage: float = MOST_DAMAGE,
+    seed: int = 0,
+) -> Controller:
+    """`text` is ordinary text, whose loss may rise by the share `most_damage`."""
+    sample = text.thinned(_DAMAGE_TOKENS)
+
+    def is_allowed(gains: Gains) -> bool:
+        return sample.damage(output_VD, Editor(bank, [gains])(sample.states_TD)) <= most_damage
+
+    return fit_controller(responses, Costs.of(text, bank, output_VD), scorings, is_allowed, seed)
+
+
+def measure(
+    before: dict[str, np.ndarray], after: dict[str, np.ndarray], labels: np.ndarray, scoring: str
+) -> dict[str, Any]:
+    """The gain is over the unedited model's better scoring on these very items."""
+    better = max(SCORINGS, key=lambda name: (before[name] == labels).sum())
+    gains = (after[scoring] == labels).astype(float) - (before[better] == labels)
+    ends = ratio_interval(gains, np.ones_like(gains))
+    return {
+        "before": {name: float((before[name] == labels).mean()) for name in SCORINGS},
+        "after": {name: float((after[name] == labels).mean()) for name in SCORINGS},
+        "gain": float(gains.mean()),
+        "gain_interval": ends,
+        "is_noise": ends is None or ends[0] <= 0 <= ends[1],
+    }

@@ -1,0 +1,155 @@
+"""Tracing an edit: the prototypes that it moves, and the text behind a corrected answer."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attribution.cards import contexts_near, make_card
+from attribution.editing.sample_text import TEXT_TOKENS, ordinary_text
+from attribution.editing.task_states import TaskStates
+from attribution.index.geometry import loss_gradients
+from attribution.indexed_model import IndexedModel
+from prism import limits
+from prism.edits.edit import Edit, as_edits
+from prism.edits.editor import Editor
+from prism.errors import PrismError, arg
+from prism.explain import signature_tokens
+from prism.run import Run
+from prism.states import log_probabilities
+from prism.tasks import Item, Task
+from prism.token_model import TokenModel
+
+_CONTEXTS = 2
+_SIGNATURE_TOKENS = 8
+_PATH_STEPS = 16
+
+
+class Tracer:
+    """Without an index it still gives prototypes and signatures, and says what is missing."""
+
+    def __init__(self, run: Run, lm: TokenModel, edit: Edit, top: int = 5) -> None:
+        self._lm, self._top = lm, top
+        self._editor = Editor(lm.bank(), edit.operations)
+        self._indexed = IndexedModel.of(run, lm) if run.index_path.exists() else None
+        self.notes = (
+            []
+            if self._indexed
+            else [f"To see the text behind each prototype, run: prism index {run.path}"]
+        )
+
+    @torch.no_grad()
+    def moved(self, states_TD: Tensor) -> list[dict[str, Any]]:
+        """The prototypes whose weight changes most over these states."""
+        before_K, change_K = states_TD.new_zeros(2, len(self._editor.bank.prototypes_KD))
+        for part in states_TD.split(512):
+            edited = self._editor.weights(part)
+            before_K += edited.before_TK.sum(0) / len(states_TD)
+            change_K += (edited.after_TK - edited.before_TK).sum(0) / len(states_TD)
+        # A gain on the whole mixture moves every prototype, and says nothing about any.
+        own_K = change_K - before_K * (change_K / before_K).nanmedian().nan_to_num()
+        return [
+            self._described(i, None)
+            | {
+                "weight_before": float(before_K[i]),
+                "weight_after": float(before_K[i] + change_K[i]),
+            }
+            for i in own_K.abs().argsort(descending=True)[: self._top].tolist()
+            if own_K[i].abs() > 1e-4 * before_K[i]
+        ]
+
+    @torch.no_grad()
+    def correction(self, item: Item, task: TaskStates, scoring: str) -> dict[str, Any]:
+        """How the right choice's lead over its strongest rival changed, split into parts.
+
+        Gradients are averaged along the way from each state to its edited one, so the parts add
+        up to the change.
+        """
+        editor, output_VD, states_TD = self._editor, self._lm.output_VD, task.states_TD
+        edited = editor.weights(states_TD)
+        moved_TD = editor.moved(states_TD, edited)
+        before_C, after_C = (
+            task.table(log_probabilities(z, output_VD, task.targets_T), scoring)[0]
+            for z in (states_TD, moved_TD)
+        )
+        rival = int(before_C.index_fill(0, task.labels_I, -torch.inf).argmax())
+        signs_T = (task.cells_T == item.label).float() - (task.cells_T == rival).float()
+        if scoring == "normalised":
+            signs_T /= task.lengths_IC[0, task.cells_T]
+        path = (states_TD.lerp(moved_TD, (step + 0.5) / _PATH_STEPS) for step in range(_PATH_STEPS))
+        pulls_TD = -signs_T[:, None] * torch.stack(
+            [loss_gradients(z, output_VD, task.targets_T) for z in path]
+        ).mean(0)
+        parts_TK = (edited.after_TK - edited.before_TK) * (pulls_TD @ editor.bank.prototypes_KD.T)
+        parts_K = parts_TK.sum(0)
+        shown = [
+            i for i in parts_K.abs().argsort(descending=True)[: self._top].tolist() if parts_K[i]
+        ]
+        return {
+            "place": item.place,
+            "context": item.context,
+            "right": item.choices[item.label],
+            "rival": item.choices[rival],
+            "chosen_before": item.choices[int(before_C.argmax())],
+            "chosen_after": item.choices[int(after_C.argmax())],
+            "lead_before": float(before_C[item.label] - before_C[rival]),
+            "lead_after": float(after_C[item.label] - after_C[rival]),
+            "prototypes": [
+                self._described(i, states_TD[parts_TK[:, i].abs().argmax()])
+                | {"contribution": float(parts_K[i])}
+                for i in shown
+            ],
+            "other_prototypes": float(parts_K.sum() - parts_K[shown].sum()),
+            "baseline": (edited.baseline - 1) * float(pulls_TD.sum(0) @ editor.bank.centre_D),
+            "residual": (edited.residual - 1)
+            * float((pulls_TD * editor.residual(states_TD, edited)).sum()),
+        }
+
+    def _described(self, prototype: int, state_D: Tensor | None) -> dict[str, Any]:
+        """With the contexts nearest to this state, or to the prototype itself."""
+        lm, chosen = self._lm, torch.tensor([prototype], device=self._lm.model.device)
+        [signature] = signature_tokens(
+            self._editor.bank, lm.output_VD, chosen, lm.tokenizer, _SIGNATURE_TOKENS
+        )
+        contexts = []
+        if self._indexed and state_D is None:
+            contexts = make_card(self._indexed, prototype, _CONTEXTS).contexts
+        elif self._indexed and state_D is not None:
+            contexts = contexts_near(self._indexed, prototype, state_D, _CONTEXTS)
+        return {"id": prototype, "signature": signature, "contexts": list(map(asdict, contexts))}
+
+
+def trace_edit(
+    run: str | os.PathLike[str],
+    edit: Edit | str | os.PathLike[str],
+    *,
+    task: Task | None = None,
+    item: int | None = None,
+    template: str | None = None,
+    top: int = 5,
+    text_tokens: int = TEXT_TOKENS,
+) -> dict[str, Any]:
+    """The prototypes that an edit moves most in ordinary text, with their neighbourhoods.
+
+    With a `task` and the number of an `item` in it, counted from 1: the prototypes and passages
+    behind the change in that item's answer.
+    """
+    limits.check_count("top", top, limits.RESULTS)
+    if (task is None) != (item is None):
+        raise PrismError(f"{arg('task')} and {arg('item')} go together. Give both, or neither.")
+    home, [loaded] = Run(run), as_edits([edit])
+    home.finished_manifest()
+    lm = TokenModel.open(run)
+    lm.with_edits(loaded)
+    tracer = Tracer(home, lm, loaded, top)
+    if task is None or item is None:
+        moved = tracer.moved(ordinary_text(home, lm, text_tokens).states_TD)
+        return {"moved": moved, "corrections": [], "notes": tracer.notes}
+    limits.check_count("item", item, len(task.items))
+    states = TaskStates.read(lm, task, template or loaded.made.get("template"), item - 1)
+    correction = tracer.correction(
+        task.items[item - 1], states, loaded.made.get("scoring", "plain")
+    )
+    return {"moved": [], "corrections": [correction], "notes": tracer.notes}

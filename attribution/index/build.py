@@ -1,0 +1,213 @@
+"""`build_index`: one pass of the model over the text, filing each token under its prototype."""
+
+import os
+import shutil
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+from attribution.index.blocks import Blocks
+from attribution.index.codebook import dimensions_kept
+from attribution.index.coverage import Part, plan_parts
+from attribution.index.geometry import sample_tokens
+from attribution.index.lists import WORD, slice_dtype
+from attribution.index.search import Index, check_tokenizer, index_manifest
+from attribution.index.writer import Writer, parse_size
+from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet
+from prism.errors import PrismError, arg
+from prism.run import Exposure, Run
+from prism.runtime import Runtime, independent_ranks
+from prism.storage import folder_bytes, locked, remove
+from prism.terminal import log, size_text
+from prism.token_model import TokenModel
+
+Text = Corpus | str | os.PathLike[str]
+CODE_SIZES = range(WORD, 256 + 1, WORD)
+# Below this many tokens size hardly matters, so each coordinate gets a byte of its own.
+_FEWEST_FOR_SHORT_CODES = 30_000
+
+
+def build_index(
+    run: str | os.PathLike[str],
+    *,
+    data: Text | None = None,
+    add: Text | None = None,
+    budget: int | str | None = None,
+    code_bytes: int | None = None,
+    batch_rows: int | None = None,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Index exactly the tokens that the run trained on, replacing any index that it has.
+
+    `data` indexes a prepared corpus instead, and `add` adds one to the index. Tokens in it that
+    the model is not known to have trained on become evidence, never sources. `budget` is the most
+    bytes for the whole index, such as "2GB". Under a launcher, the ranks share the work. The same
+    call resumes a build that was stopped. `dry_run` only estimates the size.
+    """
+    if data is not None and add is not None:
+        raise PrismError(
+            f"{arg('data')} replaces the index and {arg('add')} extends it. Choose one."
+        )
+    if batch_rows is not None and batch_rows < 1:
+        raise PrismError(f"{arg('batch_rows')} is {batch_rows}. Give 1 or more.")
+    most_bytes = None if budget is None else parse_size(budget)
+    home = Run(run)
+    home.finished_manifest()
+    runtime = independent_ranks()
+    lm = TokenModel.open(home.path, device=str(runtime.device))
+    lm.bank()
+    given = add if data is None else data
+    text = given if given is None or isinstance(given, Corpus) else Corpus(given)
+    with ExitStack() as stack:
+        runtime.leader(lambda: stack.enter_context(locked(home.path)))
+        old = Index.of(home, lm) if add is not None and home.index_path.exists() else None
+        parts = _parts(home, lm, text, old, is_default=data is None and old is None)
+        blocks = Blocks(home.indexing_path, lm, parts, batch_rows)
+        code_bytes = choose_code_bytes(code_bytes, lm, blocks.tokens, old)
+        estimate = runtime.leader(lambda: _announce(home, blocks, code_bytes, most_bytes, dry_run))
+        if dry_run:
+            return estimate
+        if parts:
+            _build(home, blocks, code_bytes, most_bytes, old, runtime)
+        return runtime.leader(lambda: _finish(home))
+
+
+def _build(
+    run: Run,
+    blocks: Blocks,
+    code_bytes: int,
+    budget: int | None,
+    old: Index | None,
+    runtime: Runtime,
+) -> None:
+    def check_shared() -> None:
+        if not blocks.folder.is_dir():
+            raise PrismError(f"some ranks cannot see {blocks.folder}. Use a shared file system.")
+
+    def write() -> None:
+        trained = _trained_tokens(run.exposures()) if _is_own_model(run, blocks.lm) else 0
+        Writer(blocks, run.pointer_to, old).write(run.index_path, trained, budget)
+
+    runtime.leader(lambda: blocks.begin(code_bytes, old))
+    runtime.each(check_shared)
+    blocks.encode(runtime)
+    runtime.leader(write)
+
+
+def _is_own_model(run: Run, lm: TokenModel) -> bool:
+    return lm.model.fingerprint() == run.finished_manifest()["model_fingerprint"]
+
+
+def _parts(
+    run: Run, lm: TokenModel, text: Corpus | None, old: Index | None, is_default: bool
+) -> list[Part]:
+    if text is not None:
+        check_tokenizer(text, lm)
+    exposures, context = run.exposures(), run.finished_manifest()["config"]["model"]["context"]
+    covered = [segment.part for segment in old.segments] if old else []
+    parts = plan_parts(exposures, text, context, covered, is_default)
+    if is_default and not exposures:
+        parts = _with_fitted_text(run, text, context)
+    if not _is_own_model(run, lm):
+        log.warning(
+            f"{run.model_path} is not the model that this run trained, so nothing is known "
+            "about its training text. All of the index is evidence."
+        )
+        parts = [Part(part.sequences, part.positions, trained=False) for part in parts]
+    for part in parts:
+        check_tokenizer(part.sequences.corpus, lm)
+    return parts
+
+
+def _with_fitted_text(run: Run, text: Corpus | None, context: int) -> list[Part]:
+    """A converted model's training text is unknown. What its bank was fitted on is evidence."""
+    [fitted] = run.fitted()
+    part = Part(fitted.sequences, fitted.positions(), trained=False)
+    if text is None and part.positions.size < fitted.corpus.train_tokens:
+        log.info(
+            f"This is the text that the bank was fitted on. For all: "
+            f"{arg('add', str(fitted.corpus.path))}"
+        )
+    return [part, *plan_parts([], text, context, [part], with_training=False)]
+
+
+def _trained_tokens(exposures: list[Exposure]) -> int:
+    by_corpus: dict[str, PositionSet] = defaultdict(PositionSet.of)
+    for exposure in exposures:
+        by_corpus[exposure.corpus.fingerprint] |= exposure.positions()
+    return sum(positions.size for positions in by_corpus.values())
+
+
+def _announce(
+    run: Run, blocks: Blocks, code_bytes: int, budget: int | None, dry_run: bool
+) -> dict[str, Any]:
+    tokens = blocks.tokens
+    size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
+    # The blocks and the merged lists stand side by side for a moment.
+    working = size + tokens * (code_bytes + WORD + 4)
+    free = shutil.disk_usage(run.path).free + folder_bytes(blocks.folder)
+    if working > free and not dry_run:
+        raise PrismError(
+            f"indexing {tokens:,} tokens needs {size_text(working)}, and {run.path} has "
+            f"{size_text(free)} free. Make room, or index part of the text with {arg('data')}."
+        )
+    if not tokens:
+        log.info("The index has all this text already.")
+    elif not dry_run:
+        log.info(f"Indexing {tokens:,} tokens, in about {size_text(size)}.")
+    return {"tokens": tokens, "bytes": size, "working_bytes": working, "estimate": True}
+
+
+def _finish(run: Run) -> dict[str, Any]:
+    remove(run.indexing_path)
+    segments = index_manifest(run)["segments"]
+    used = {segment["corpus"]["paths"][0] for segment in segments}
+    for folder in list(run.evidence_path.glob("text-*")):
+        if folder.relative_to(run.path).as_posix() not in used:
+            remove(folder)
+    tokens = sum(segment["tokens"] for segment in segments)
+    trained = sum(segment["tokens"] for segment in segments if segment["trained"])
+    return {
+        "tokens": tokens,
+        "trained_tokens": trained,
+        "evidence_tokens": tokens - trained,
+        "entries": sum(segment["entries"] for segment in segments),
+        "worth_kept": sum(s.get("worth_kept", 1) * s["tokens"] for s in segments) / tokens,
+        "anchor_spacing": max(segment.get("anchor_spacing", 1) for segment in segments),
+        "bytes": folder_bytes(run.index_path),
+    }
+
+
+def usual_code_bytes(width: int) -> int:
+    return 16 if width <= 128 else 24
+
+
+def choose_code_bytes(asked: int | None, lm: TokenModel, tokens: int, old: Index | None) -> int:
+    width = lm.model.config.hidden_size
+    if asked is not None and asked not in CODE_SIZES:
+        raise PrismError(
+            f"{arg('code_bytes')} is {asked}. Give a multiple of 8, up to {CODE_SIZES[-1]}."
+        )
+    if old is not None:
+        frozen = old.segments[0].lists.codebook.code_bytes
+        if asked not in (None, frozen):
+            raise PrismError(
+                f"this index has codes of {frozen} bytes. Leave out {arg('code_bytes')}."
+            )
+        return frozen
+    if tokens < _FEWEST_FOR_SHORT_CODES:
+        return asked or next((size for size in CODE_SIZES if size > width), CODE_SIZES[-1])
+    return asked or usual_code_bytes(width)
+
+
+def estimated_bytes(lm: TokenModel, parts: list[Part], code_bytes: int) -> int:
+    bank, vocabulary = lm.bank(), len(lm.output_VD)
+    lists, width = bank.prototypes_KD.shape
+    tokens = [part.positions.size for part in parts]
+    # Distinct pairs of token and list grow more slowly than the text does.
+    stretches = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
+    per_segment = 4 * (lists + 256) * (dimensions_kept(width, code_bytes) + 8) + 24 * vocabulary
+    geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 8 * width**2
+    entries = sum(tokens) * (code_bytes + WORD) + stretches * slice_dtype(lists).itemsize
+    return int(entries + len(parts) * per_segment + geometry * bool(parts))

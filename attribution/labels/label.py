@@ -1,0 +1,127 @@
+"""`label`: make the default labels, correct some, or have a language model write them."""
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from attribution.cards import neighbourhood_sizes, typical_contexts
+from attribution.indexed_model import IndexedModel
+from attribution.labels.store import BY_USER, BY_WORDS, LONGEST_LABEL, Label, Labels
+from attribution.labels.writers import Writer, endpoint_writer, local_writer
+from prism.errors import PrismError, arg
+from prism.run import Run
+from prism.terminal import log, progress
+
+CATEGORIES = (
+    *("grammar", "punctuation", "numbers", "names", "places", "history", "religion", "arts"),
+    *("science", "nature", "technology", "society", "everyday life", "other"),
+)
+_EXAMPLES = 8
+_SECONDS_BETWEEN_SAVES = 10
+_FIELD = re.compile(r"^\W*(label|category)\W*:(.*)$", re.IGNORECASE | re.MULTILINE)
+
+
+def label(
+    run: str | os.PathLike[str],
+    *,
+    model: str | None = None,
+    endpoint: str | None = None,
+    prototypes: Iterable[int] | None = None,
+    categories: Iterable[str] = CATEGORIES,
+    corrections: Mapping[int, Mapping[str, str]] | None = None,
+) -> dict[str, Any]:
+    """Labels come from distinctive words, unless `model` writes them.
+
+    That is a local instruction model or, with `endpoint`, a name there; **passages of the corpus
+    are then sent to it**. It takes the most used first, skips what it or a user has labelled, and
+    can be limited to `prototypes`. `corrections` maps ids to a "label", a "category" or both.
+    """
+    if model is None and (endpoint is not None or prototypes is not None):
+        raise PrismError(
+            f"{arg('endpoint')} and {arg('prototypes')} need {arg('model')}, which names the "
+            f"labeller."
+        )
+    home = Run(run)
+    indexed = IndexedModel.open(home)
+    labels, unusable = Labels(home, indexed), 0
+    if corrections:
+        if any(not texts or texts.keys() - {"label", "category"} for texts in corrections.values()):
+            raise PrismError('a correction has a "label", a "category" or both, and nothing else.')
+        labels.change({i: dict(texts) for i, texts in corrections.items()}, BY_USER)
+    if model is not None:
+        sizes, by = neighbourhood_sizes(indexed.index), f"model: {model}"
+        wanted = (
+            np.argsort(-sizes, kind="stable").tolist() if prototypes is None else list(prototypes)
+        )
+        labels.check_ids(wanted)
+        known = labels.all()
+        left = [i for i in dict.fromkeys(wanted) if sizes[i] and known[i].by not in (by, BY_USER)]
+        if left:
+            writer = local_writer(model) if endpoint is None else endpoint_writer(endpoint, model)
+            unusable = _write(labels, indexed, writer, left, list(categories), by)
+    known = labels.all()
+    return {
+        "prototypes": len(known),
+        "by": dict(Counter(one.by for one in known)),
+        "categories": dict(Counter(one.category for one in known).most_common()),
+        "unusable_answers": unusable,
+    }
+
+
+def _write(
+    labels: Labels,
+    indexed: IndexedModel,
+    writer: Writer,
+    left: list[int],
+    categories: list[str],
+    by: str,
+) -> int:
+    log.info(f"Asking for {len(left):,} labels.")
+    known, saved, unusable = labels.all(), time.monotonic(), 0
+    unsaved: dict[int, dict[str, str]] = {}
+    try:
+        with progress("Labelling", len(left)) as report:
+            for done, prototype in enumerate(left, 1):
+                prompt = _prompt(indexed, prototype, known[prototype], categories)
+                if answer := parse_answer(writer(prompt), categories):
+                    unsaved[prototype] = answer
+                unusable += not answer
+                if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                    labels.change(unsaved, by)
+                    unsaved, saved = {}, time.monotonic()
+                report(done, f"{done:,} prototypes")
+    finally:
+        labels.change(unsaved, by)
+    return unusable
+
+
+def _prompt(indexed: IndexedModel, prototype: int, known: Label, categories: list[str]) -> str:
+    lines = []
+    for context in typical_contexts(indexed, prototype, _EXAMPLES):
+        (start, end), text = context.marks[0], context.text
+        lines.append("- " + " ".join(f"{text[:start]}[[{text[start:end]}]]{text[end:]}".split()))
+    words = f"Typical marked words: {known.label}\n" * (known.by == BY_WORDS)
+    return (
+        "One feature of a language model is active at the [[marked]] word in each passage.\n\n"
+        + "\n".join(lines)
+        + f"\n\n{words}What do the marked words have in common? Answer in exactly two lines:\n"
+        f"Label: two to five words\nCategory: one of {', '.join(categories)}"
+    )
+
+
+def parse_answer(answer: str, categories: list[str]) -> dict[str, str]:
+    """A category outside the list is left out, so that a category stays a group."""
+    fields = {name.lower(): text.strip(' *"`.\r') for name, text in _FIELD.findall(answer)}
+    text = fields.get("label") or answer.strip().partition("\n")[0].strip(' *"`.\r')
+    if not 0 < len(text) <= LONGEST_LABEL or text.lower().startswith(
+        ("category", "label", "two to five", "the marked")
+    ):
+        return {}
+    known = {category.casefold(): category for category in categories}
+    category = known.get(fields.get("category", "").casefold())
+    return {"label": text} | ({"category": category} if category else {})

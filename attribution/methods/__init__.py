@@ -1,1 +1,0 @@
-"""The ways to score training tokens for a question."""

@@ -1,0 +1,1 @@
+"""The ways to score training tokens for a query."""

@@ -1,0 +1,251 @@
+"""`validate`: how well scores predict what retraining does, on the user's own model and text."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from attribution.index.blocks import Blocks
+from attribution.index.build import usual_code_bytes
+from attribution.index.coverage import Part
+from attribution.index.lists import unpack_ids
+from attribution.index.search import Index, check_tokenizer
+from attribution.index.writer import Writer
+from attribution.indexed_model import IndexedModel
+from attribution.scorers.asking import Asked, asked_rows
+from attribution.scorers.influence import Scope, terms_of
+from attribution.scorers.named import check_method, make_method
+from attribution.validation.lds import (
+    Retrain,
+    Trial,
+    draw_trial,
+    interval,
+    lds,
+    noise_ceiling,
+    outcome,
+    resampled_lds,
+    sequence_log_likelihoods,
+    unseen_positions,
+)
+from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet, Sequences
+from prism.errors import PrismError, arg
+from prism.run import Run
+from prism.runtime import Runtime
+from prism.terminal import duration_text, log, progress
+from prism.token_model import TokenModel
+
+BASELINES = ("bm25", "no_context")
+_LEAST = {"rows": 8, "queries": 4, "halves": 8, "row_tokens": 4, "seed": 0}
+_SEQUENCE_TOKENS = 64
+_TIMED_SEQUENCES = 16
+_SATURATION = 1.2
+
+
+def validate(
+    run: str | os.PathLike[str],
+    retrain: Retrain,
+    *,
+    data: Corpus | str | os.PathLike[str] | None = None,
+    methods: tuple[str, ...] | list[str] = ("influence",),
+    rows: int = 512,
+    queries: int = 128,
+    halves: int = 48,
+    row_tokens: int | None = None,
+    seed: int = 0,
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Measure the linear datamodeling score, beside BM25 and `influence` without its context.
+
+    `retrain` comes from `training.retrainer`. Sequences are drawn from `data`, a prepared corpus,
+    or else from the run's own. `dry_run` only gives the cost. The run is not changed.
+    """
+    home = Run(run)
+    manifest, lm = home.finished_manifest(), TokenModel.open(run)
+    lm.bank()
+    row_tokens = min(_SEQUENCE_TOKENS, lm.context) if row_tokens is None else row_tokens
+    sizes = {
+        "rows": rows,
+        "queries": queries,
+        "halves": halves,
+        "row_tokens": row_tokens,
+        "seed": seed,
+    }
+    for name, least in _LEAST.items():
+        if sizes[name] < least:
+            raise PrismError(f"{arg(name)} is {sizes[name]}. Give {least} or more.")
+    for method in methods:
+        check_method(method)
+    if row_tokens > lm.context:
+        raise PrismError(
+            f"{arg('row_tokens')} is {row_tokens}, and the model reads {lm.context}. Lower it."
+        )
+    text = home.follow(manifest["corpus"]) if data is None else data
+    corpus = text if isinstance(text, Corpus) else Corpus(text)
+    check_tokenizer(corpus, lm)
+    positions = PositionSet.of([0], [corpus.token_count])
+    if not retrain.from_scratch:
+        positions = unseen_positions(corpus, home.exposures())
+    trial = draw_trial(corpus, positions, **sizes)
+    retrainings = halves + max(4, halves // 8)
+    is_pretrained = manifest["config"]["model"]["architecture"] == "pretrained"
+    result: dict[str, Any] = {"validated": _what_is_validated(retrain, sizes, is_pretrained)}
+    result |= sizes | _cost(trial, retrain, retrainings)
+    log.info(
+        f"This takes {result['retrainings']} retrainings, on {result['training_tokens']:,} tokens "
+        f"in all: about {duration_text(result['estimated_seconds'])} on this machine."
+    )
+    return result if dry_run else result | _measure(lm, trial, retrain, retrainings, list(methods))
+
+
+def _what_is_validated(retrain: Retrain, sizes: dict[str, int], is_pretrained: bool) -> str:
+    sequences = f"{sizes['rows']:,} sequences of {sizes['row_tokens']} tokens"
+    if retrain.from_scratch:
+        return (
+            f"Attribution for a new model of this shape, trained from scratch on {sequences}. It "
+            f"is not a measurement of this run's own training."
+        )
+    unseen = "is not known to have seen" if is_pretrained else "has not seen"
+    return (
+        f"Attribution of fine-tuning this model on {sequences} that it {unseen}. It is not a "
+        "measurement of attribution to its pretraining text."
+    )
+
+
+def _cost(trial: Trial, retrain: Retrain, retrainings: int) -> dict[str, Any]:
+    """From a short retraining, after one that warms up.
+
+    A query costs a third of a training sequence.
+    """
+    sequences, numbers = trial.training, np.arange(min(_TIMED_SEQUENCES, len(trial.training)))
+    for _ in range(2):
+        started = time.perf_counter()
+        retrain(sequences, numbers, 0)
+    row_seconds = (time.perf_counter() - started) / len(numbers) / retrain.passes
+    trained_rows = retrain.passes * (retrainings * (len(sequences) // 2) + len(sequences))
+    return {
+        "retrainings": retrainings + 1,
+        "training_tokens": trained_rows * sequences.context,
+        "estimated_seconds": row_seconds * (trained_rows + retrainings * len(trial.queries) / 3),
+    }
+
+
+def _measure(
+    lm: TokenModel, trial: Trial, retrain: Retrain, retrainings: int, methods: list[str]
+) -> dict[str, Any]:
+    training, queries = trial.training, trial.queries
+    trained = TokenModel(retrain.on_all(training), lm.folder)
+    asked = asked_rows(queries.read(np.arange(len(queries))))
+    with tempfile.TemporaryDirectory() as folder:
+        indexed = index_sequences(trained, training, Path(folder))
+        scores = {name: method_scores(indexed, name, asked, Scope()) for name in methods}
+        stored = list(training.read(np.arange(len(training))).targets)
+        scores["bm25"] = bm25_scores(stored, [query.targets for query in asked])
+        scores["no_context"] = no_context_scores(indexed, asked)
+    outcomes = []
+    with progress("Retraining", retrainings) as report:
+        for number in range(retrainings):
+            outcomes.append(outcome(trial, retrain, number))
+            report(number + 1, f"{number + 1} of {retrainings}")
+    outcomes_NQ = np.stack(outcomes)
+    before, after = (
+        float(-sequence_log_likelihoods(model, queries).mean() / queries.context)
+        for model in (retrain.start, trained.model)
+    )
+    return {
+        "methods": compare(scores, trial.subsets_HR, outcomes_NQ, BASELINES),
+        "ceiling": noise_ceiling(outcomes_NQ, len(trial.subsets_HR)),
+        "query_loss_before": before,
+        "query_loss_after": after,
+    }
+
+
+def compare(
+    scores: dict[str, np.ndarray],
+    subsets_HR: np.ndarray,
+    outcomes_NQ: np.ndarray,
+    baselines: tuple[str, ...],
+) -> list[dict[str, Any]]:
+    """Each method's LDS, and its lead over each baseline, with paired 95% intervals."""
+    values = {name: lds(some, subsets_HR, outcomes_NQ) for name, some in scores.items()}
+    drawn = {name: resampled_lds(some, subsets_HR, outcomes_NQ) for name, some in scores.items()}
+    table = []
+    for name, value in values.items():
+        row = {"name": name, "lds": value, "lds_interval": interval(value, drawn[name])}
+        for other in () if name in baselines else baselines:
+            row[f"over_{other}"] = lead = value - values[other]
+            row[f"over_{other}_interval"] = interval(lead, drawn[name] - drawn[other])
+        table.append(row)
+    return table
+
+
+def index_sequences(
+    lm: TokenModel,
+    sequences: Sequences,
+    folder: Path,
+    code_bytes: int | None = None,
+    budget: int | None = None,
+) -> IndexedModel:
+    """However little text there is, codes are as short as a large index's, so LDS pays for them."""
+    part = Part(
+        sequences, PositionSet.of(*sequences.bounds(np.arange(len(sequences)))), trained=True
+    )
+    blocks = Blocks(folder / "blocks", lm, [part])
+    blocks.begin(code_bytes or usual_code_bytes(lm.model.config.hidden_size), None)
+    blocks.encode(Runtime(lm.model.device))
+    Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
+    return IndexedModel(lm, Index(folder / "index", lm, lambda pointer: sequences.corpus))
+
+
+def method_scores(
+    indexed: IndexedModel, name: str, queries: list[Asked], scope: Scope
+) -> np.ndarray:
+    sequences, method = indexed.index.segments[0].part.sequences, make_method(name, indexed)
+    scores_QR = np.zeros((len(queries), len(sequences)))
+    for scores_R, read in zip(scores_QR, indexed.states(queries), strict=True):
+        for hits in method(indexed, indexed.predict(*read), scope).hits:
+            scores_R += np.bincount(
+                sequences.locate(hits.positions)[0], hits.scores, len(sequences)
+            )
+    return scores_QR
+
+
+def no_context_scores(indexed: IndexedModel, queries: list[Asked]) -> np.ndarray:
+    """The first term of `influence` with every context alike, and with no bound on its work."""
+    [segment] = indexed.index.segments
+    lists, sequences = segment.lists, segment.part.sequences
+    numbers = np.flatnonzero(lists.sizes).tolist()
+    tokens, positions = unpack_ids(np.concatenate([lists.ids(n) for n in numbers]))
+    codes = np.concatenate([lists.sample(n, len(positions))[1] for n in numbers])
+    errors_VR = sparse.csr_array(
+        (lists.codebook.errors(codes), (tokens, sequences.locate(positions)[0])),
+        shape=(len(lists.counts_V), len(sequences)),
+    )
+    output_V = indexed.index.weights.output_V
+    terms = (terms_of(indexed.predict(*read), indexed.index) for read in indexed.states(queries))
+    return np.stack(
+        [(some.errors * output_V[some.tokens]) @ errors_VR[some.tokens] for some in terms]
+    )
+
+
+def bm25_scores(training: list[np.ndarray], queries: list[np.ndarray]) -> np.ndarray:
+    """Over tokens and pairs of tokens, its best unit in our benchmark.
+
+    Sequences are of one length.
+    """
+    texts = [
+        np.concatenate([sequence, (sequence[:-1] + 1 << 32) + sequence[1:]])
+        for sequence in (*training, *queries)
+    ]
+    owners = np.repeat(np.arange(len(texts)), list(map(len, texts)))
+    terms = np.unique(np.concatenate(texts), return_inverse=True)[1]
+    counts = sparse.csr_array((np.ones(len(terms)), (owners, terms)))
+    stored, asked = counts[: len(training)], counts[len(training) :]
+    having = np.bincount(stored.indices, minlength=counts.shape[1])
+    rarity = np.log1p((len(training) - having + 0.5) / (having + 0.5))
+    stored.data = rarity[stored.indices] * stored.data / (stored.data + _SATURATION)
+    return (asked @ stored.T).toarray()

@@ -1,0 +1,79 @@
+"""The pieces that terminal views are built from. Users' text enters only as escaped `Text`."""
+
+from collections.abc import Iterable
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from prism.explain import Explanation, TokenExplanation
+from prism.terminal import printable, quoted, shown
+
+_PROTOTYPES_SHOWN = 5
+_BAR_WIDTH = 14
+
+
+def table(*headers: str, numeric: Iterable[int] = ()) -> Table:
+    right = set(numeric)
+    result = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+    for column, header in enumerate(headers):
+        result.add_column(header, justify="right" if column in right else "left", overflow="fold")
+    return result
+
+
+def indented(view: RenderableType, by: int = 2) -> Padding:
+    return Padding(view, (0, 0, 0, by), expand=False)
+
+
+def token_list(tokens: Iterable[str]) -> Text:
+    return Text(" ".join(map(quoted, tokens)))
+
+
+def query_line(prompt: str, completion: str) -> Text:
+    return Text.assemble(shown(prompt), (f"«{shown(completion)}»", "bold cyan"))
+
+
+def note_lines(notes: Iterable[str]) -> list[Text]:
+    return [Text(f"Note: {printable(note)}", "yellow") for note in notes]
+
+
+def samples_view(prompt: str, samples: list[str]) -> RenderableType:
+    def lines(text: str) -> str:
+        return "\n".join(map(shown, text.split("\n")))
+
+    return Text("\n\n").join(
+        Text.assemble((lines(prompt), "dim"), lines(sample)) for sample in samples
+    )
+
+
+def explanation_view(explanation: Explanation) -> RenderableType:
+    parts: list[RenderableType] = [query_line(explanation.prompt, explanation.completion)]
+    for token in explanation.tokens:
+        heading = Text.assemble(
+            (f"\n{quoted(token.token)}", "bold cyan"),
+            f"  logit {token.logit:+.2f}, probability {token.probability:.3g}"
+            f" ({token.prototype_probability:.3g} without the residual)",
+            f"; the edit gave {token.edit:+.2f}" if token.edit else "",
+        )
+        parts += [heading, indented(_parts_table(token))]
+    legend = "\nThe parts add up to the logit, measured from its mean over the vocabulary."
+    return Group(*parts, Text(legend, "dim"), *note_lines(explanation.notes))
+
+
+def _parts_table(token: TokenExplanation) -> Table:
+    rows = [
+        (f"prototype {part.id}", part.contribution, f"{part.weight:.2f}", part.signature)
+        for part in token.prototypes[:_PROTOTYPES_SHOWN]
+    ]
+    if rest := token.prototypes[_PROTOTYPES_SHOWN:]:
+        weight = f"{sum(part.weight for part in rest):.2f}"
+        rows.append((f"{len(rest)} more", sum(part.contribution for part in rest), weight, []))
+    rows += [("baseline", token.baseline, "", []), ("residual", token.residual, "", [])]
+    largest = max(abs(row[1]) for row in rows) or 1
+    result = table("part", "logit", "", "weight", "signature", numeric=(1, 3))
+    for name, value, weight, signature in rows:
+        length = round(_BAR_WIDTH * abs(value) / largest)
+        bar = Text("█" * length, "green") if value > 0 else Text("░" * length, "red")
+        result.add_row(name, f"{value:+.2f}", bar, weight, token_list(signature))
+    return result

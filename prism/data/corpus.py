@@ -1,0 +1,264 @@
+"""One file of a corpus: an Arrow table with a row for each document, read through a memory map."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prism.data.fields import field_key
+from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError
+from prism.storage import damaged, read_manifest, replacing
+
+MANIFEST = "corpus.json"
+SPLITS = ("train", "heldout")
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """`origin` names the `data` argument that it came from, and `file` the file within it."""
+
+    id: str
+    text: str
+    metadata: dict[str, Any]
+    origin: str
+    file: str
+
+    @property
+    def title(self) -> str | None:
+        """Its "title" field, if it has one."""
+        title = self.metadata.get("title")
+        return None if title is None else str(title)
+
+
+def write_shard(
+    path: Path,
+    documents: list[Document],
+    hashes: list[int],
+    tokens: list[np.ndarray],
+    token_dtype: np.dtype,
+) -> None:
+    def strings(values: list[str]) -> pa.Array:
+        return pa.array(values, pa.large_string())
+
+    starts = np.cumsum([0, *map(len, tokens)], dtype=np.int64)
+    flat_tokens = np.concatenate([np.empty(0, token_dtype), *tokens])
+    batch = pa.record_batch(
+        {
+            "id": strings([document.id for document in documents]),
+            "text": strings([document.text for document in documents]),
+            "metadata": strings([json.dumps(document.metadata) for document in documents]),
+            "origin": strings([document.origin for document in documents]),
+            "file": strings([document.file for document in documents]),
+            "text_hash": pa.array(hashes, pa.uint64()),
+            "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
+        }
+    )
+    with (
+        replacing(path) as partial,
+        partial.open("wb") as file,
+        pa.ipc.new_stream(file, batch.schema) as writer,
+    ):
+        writer.write_batch(batch)
+
+
+def _integers(array: pa.Array) -> np.ndarray:
+    """What `to_numpy` gives. That imports pandas, which slows the start of every command."""
+    if array.null_count or not pa.types.is_integer(array.type):
+        raise pa.ArrowInvalid(f"a column of {array.type} should hold only integers")
+    values = np.frombuffer(array.buffers()[1] or b"", str(array.type), array.offset + len(array))
+    return values[array.offset :]
+
+
+class Shard:
+    def __init__(self, path: Path, documents: int, tokens: int) -> None:
+        try:
+            # The map outlives the file handle, so open shards use up no descriptors.
+            with pa.memory_map(str(path)) as mapped:
+                self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
+            self._batch.validate()
+            self.tokens = _integers(self._batch["tokens"].values)
+            self.starts = _integers(self._batch["tokens"].offsets)
+            self.text_hashes = _integers(self._batch["text_hash"])
+        except (OSError, pa.ArrowException, StopIteration, KeyError) as error:
+            raise damaged(path, error) from None
+        if (len(self._batch), len(self.tokens)) != (documents, tokens):
+            raise damaged(path, "its size is not the one in corpus.json")
+
+    def tokens_of(self, row: int) -> np.ndarray:
+        return self.tokens[self.starts[row] : self.starts[row + 1]]
+
+    def windows(self, starts: np.ndarray, count: int) -> np.ndarray:
+        """`count` tokens from each start, copied as one item, which is several times faster."""
+        tokens = self.tokens if len(self.tokens) >= count else np.resize(self.tokens, count)
+        window = np.dtype((np.void, count * tokens.itemsize))
+        at_token = np.ndarray(len(tokens) - count + 1, window, tokens, strides=tokens.itemsize)
+        return at_token[starts].view(tokens.dtype).reshape(-1, count)
+
+    def field(self, row: int, name: str) -> Any:
+        """A field of the document's own comes before one of ours with the same name."""
+        metadata = json.loads(self._batch["metadata"][row].as_py())
+        ours = self._batch[name][row].as_py() if name in ("id", "origin", "file") else None
+        return metadata.get(name, metadata.get(field_key(name), ours))
+
+    def origin(self, row: int) -> str:
+        return self._batch["origin"][row].as_py()
+
+    def document(self, row: int) -> Document:
+        fields = {
+            name: self._batch[name][row].as_py()
+            for name in ("id", "text", "metadata", "origin", "file")
+        }
+        return Document(**fields | {"metadata": json.loads(fields["metadata"])})
+
+
+def is_corpus(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and os.path.isfile(Path(path) / MANIFEST)  # noqa: PTH113
+
+
+def shard_path(corpus: Path, number: int, split: str) -> Path:
+    return corpus / "shards" / f"{number:06}-{split}.arrow"
+
+
+class Corpus:
+    """A prepared corpus. `len` and iteration are over documents, the held-out ones last."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not is_corpus(self.path):
+            raise PrismError(f"{self.path} is not a finished corpus. Prepare the text first.")
+        self.manifest = read_manifest(self.path / MANIFEST, "corpus")
+        try:
+            self.fingerprint: str = self.manifest["fingerprint"]
+            shards = list(enumerate(self.manifest["shards"]))
+            self._files = [
+                (shard_path(self.path, number, split), shard[split]["documents"], size)
+                for split in SPLITS
+                for number, shard in shards
+                if (size := shard[split]["tokens"])
+            ]
+            self.train_tokens: int = sum(shard["train"]["tokens"] for _, shard in shards)
+        except (KeyError, TypeError) as error:
+            raise damaged(self.path / MANIFEST, error) from None
+        self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
+        self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
+        self.token_count = int(self._first_position[-1])
+        self._shard = lru_cache(maxsize=16_384)(lambda number: Shard(*self._files[number]))
+
+    def __len__(self) -> int:
+        return int(self._first_document[-1])
+
+    def __iter__(self) -> Iterator[Document]:
+        return map(self.document, range(len(self)))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.open(self.path / "tokenizer")
+
+    @property
+    def train_span(self) -> Span:
+        return 0, self.train_tokens
+
+    @property
+    def heldout_span(self) -> Span:
+        return self.train_tokens, self.token_count
+
+    @property
+    def origin_spans(self) -> list[Span]:
+        """Each origin's part of the training split."""
+        ends = np.cumsum([origin["train_tokens"] for origin in self.manifest["origins"]]).tolist()
+        return list(zip([0, *ends], ends, strict=False))
+
+    def tokens(self, positions: np.ndarray) -> np.ndarray:
+        tokens = np.empty(positions.size, np.int64)
+        for number, where, local in _by_shard(positions.ravel(), self._first_position):
+            tokens[where] = self._shard(number).tokens[local]
+        return tokens.reshape(positions.shape)
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each position's document, and how many tokens into it the position is."""
+        numbers, offsets = np.empty((2, positions.size), np.int64)
+        for number, where, local in _by_shard(positions.ravel(), self._first_position):
+            starts = self._shard(number).starts
+            rows = starts.searchsorted(local, "right") - 1
+            numbers[where] = self._first_document[number] + rows
+            offsets[where] = local - starts[rows]
+        return numbers.reshape(positions.shape), offsets.reshape(positions.shape)
+
+    def tokens_before(self, positions: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
+        """The `count` tokens before each position. Separators stand in before its document."""
+        before = np.empty((len(positions), count), np.int64)
+        for number, where, local in _by_shard(positions, self._first_position):
+            before[where] = self._shard(number).windows(np.maximum(local - count, 0), count)
+        if len(early := np.flatnonzero(offsets < count)):
+            steps = np.arange(-count, 0)
+            tokens = self.tokens(np.maximum(positions[early, None] + steps, 0))
+            before[early] = np.where(
+                offsets[early, None] >= -steps, tokens, self.tokenizer.separator
+            )
+        return before
+
+    def field(self, number: int, name: str) -> Any:
+        """One field of a document, without reading its text; None if it has no such field."""
+        shard, row = self._find(number)
+        return self._shard(shard).field(row, name)
+
+    def origin(self, number: int) -> str:
+        shard, row = self._find(number)
+        return self._shard(shard).origin(row)
+
+    def document(self, number: int) -> Document:
+        shard, row = self._find(number)
+        return self._shard(shard).document(row)
+
+    def document_span(self, number: int) -> Span:
+        shard, row = self._find(number)
+        start, end = self._shard(shard).starts[row : row + 2] + self._first_position[shard]
+        return int(start), int(end)
+
+    def character_spans(self, number: int, document: Document | None = None) -> np.ndarray:
+        """[start, end) in the document's text for each of its tokens; the separator's is empty."""
+        document = document or self.document(number)
+        shard, row = self._find(number)
+        spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1])
+        if spans is None:
+            raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
+        return np.concatenate([spans, [[len(document.text)] * 2]])
+
+    def hashes_and_edges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each shard: its documents' hashes, and their first positions followed by its end."""
+        for number in range(len(self._files)):
+            shard = self._shard(number)
+            yield shard.text_hashes, shard.starts + self._first_position[number]
+
+    def hashes(self, documents: np.ndarray) -> np.ndarray:
+        hashes = np.empty(len(documents), np.uint64)
+        for number, where, rows in _by_shard(documents, self._first_document):
+            hashes[where] = self._shard(number).text_hashes[rows]
+        return hashes
+
+    def _find(self, document: int) -> tuple[int, int]:
+        if not 0 <= document < len(self):
+            raise IndexError(f"{self.path} has no document {document}")
+        shard = int(self._first_document.searchsorted(document, "right")) - 1
+        return shard, document - int(self._first_document[shard])
+
+
+def _by_shard(numbers: np.ndarray, firsts: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
+    """Each shard that holds any of these: where they stand in `numbers`, and in the shard."""
+    order = None if (numbers[1:] >= numbers[:-1]).all() else numbers.argsort()
+    ordered = numbers if order is None else numbers[order]
+    if len(ordered) and not 0 <= ordered[0] <= ordered[-1] < firsts[-1]:
+        raise IndexError("a position or document is outside the corpus")
+    cuts = ordered.searchsorted(firsts)
+    for shard in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist():
+        part = slice(cuts[shard], cuts[shard + 1])
+        yield shard, part if order is None else order[part], ordered[part] - firsts[shard]

@@ -1,0 +1,139 @@
+"""Sets of corpus positions, kept as sorted, disjoint [start, end) intervals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from prism.data.corpus import Corpus, Span
+
+NO_SEQUENCE = -1
+
+
+@dataclass(frozen=True)
+class PositionSet:
+    """`edges` is start, end, start, end, ..., strictly increasing."""
+
+    edges: np.ndarray
+
+    @classmethod
+    def of(cls, starts: ArrayLike = (), ends: ArrayLike = ()) -> "PositionSet":
+        """The union of any intervals, in any order."""
+        starts, ends = np.sort(np.asarray(starts, np.int64)), np.sort(np.asarray(ends, np.int64))
+        points = np.union1d(starts, ends)
+        inside = np.searchsorted(starts, points, "right") > np.searchsorted(ends, points, "right")
+        return cls._where(points, inside)
+
+    @classmethod
+    def _where(cls, points: np.ndarray, inside: np.ndarray) -> "PositionSet":
+        return cls(points[np.diff(inside, prepend=False)])
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.edges[0::2]
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.edges[1::2]
+
+    @property
+    def size(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def contains(self, positions: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges, positions, "right") % 2 == 1
+
+    def touches(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Whether each of these non-empty intervals shares a position with the set."""
+        crosses = np.searchsorted(self.edges, starts, "right") < np.searchsorted(self.edges, ends)
+        return crosses | self.contains(starts)
+
+    def at(self, ranks: np.ndarray) -> np.ndarray:
+        """The set's positions with these ranks, counted from 0."""
+        totals = (self.ends - self.starts).cumsum()
+        which = np.searchsorted(totals, ranks, "right")
+        return self.ends[which] - (totals[which] - ranks)
+
+    def count_before(self, positions: np.ndarray) -> np.ndarray:
+        """How many of the set's positions lie before each of these."""
+        whole = np.searchsorted(self.ends, positions, "right")
+        sizes = np.concatenate([[0], (self.ends - self.starts).cumsum()])
+        starts = np.append(self.starts, np.iinfo(np.int64).max)
+        return sizes[whole] + (positions - starts[whole]).clip(min=0)
+
+    def within(self, start: int, end: int) -> "PositionSet":
+        first, last = np.searchsorted(self.edges, [start, end], "right")
+        nearby = self.edges[first - first % 2 : last + last % 2]
+        return PositionSet(nearby) & PositionSet.of([start], [end])
+
+    def __or__(self, other: "PositionSet") -> "PositionSet":
+        points = np.union1d(self.edges, other.edges)
+        return self._where(points, self.contains(points) | other.contains(points))
+
+    def __and__(self, other: "PositionSet") -> "PositionSet":
+        points = np.union1d(self.edges, other.edges)
+        return self._where(points, self.contains(points) & other.contains(points))
+
+    def __sub__(self, other: "PositionSet") -> "PositionSet":
+        points = np.union1d(self.edges, other.edges)
+        return self._where(points, self.contains(points) & ~other.contains(points))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences x context. `targets` holds the token at `positions`; `inputs` the one before.
+
+    Where `counted` is false, a short sequence is padded on the right.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    positions: np.ndarray
+    counted: np.ndarray
+
+
+class Sequences:
+    """Each span is cut into sequences from its start.
+
+    Its last sequence may be short: no text is dropped.
+    """
+
+    def __init__(self, corpus: Corpus, spans: Sequence[Span], context: int) -> None:
+        self.corpus = corpus
+        self.spans = [(int(start), int(end)) for start, end in spans]
+        self.context = context
+        self._starts, self._ends = np.array(self.spans, np.int64).reshape(-1, 2).T
+        self.counts_by_span = -((self._starts - self._ends) // context)
+        self._firsts = np.concatenate([[0], self.counts_by_span.cumsum()])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def bounds(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The [start, end) of the positions that each sequence predicts.
+
+        `NO_SEQUENCE` predicts none.
+        """
+        span = np.searchsorted(self._firsts, numbers.clip(min=0), "right") - 1
+        starts = self._starts[span] + (numbers.clip(min=0) - self._firsts[span]) * self.context
+        ends = np.minimum(starts + self.context, self._ends[span])
+        return starts, np.where(numbers == NO_SEQUENCE, starts, ends)
+
+    def token_count(self, numbers: np.ndarray) -> int:
+        starts, ends = self.bounds(numbers)
+        return int((ends - starts).sum())
+
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sequence that predicts each position, and the column in it."""
+        span = np.searchsorted(self._ends, positions, "right")
+        numbers, columns = np.divmod(positions - self._starts[span], self.context)
+        return self._firsts[span] + numbers, columns
+
+    def read(self, numbers: np.ndarray) -> Batch:
+        starts, ends = self.bounds(numbers)
+        positions = starts[:, None] + np.arange(-1, self.context)
+        present = (positions >= 0) & (positions < ends[:, None])
+        tokens = np.full(positions.shape, self.corpus.tokenizer.separator, np.int64)
+        tokens[present] = self.corpus.tokens(positions[present])
+        return Batch(tokens[:, :-1], tokens[:, 1:], positions[:, 1:], present[:, 1:])

@@ -1,0 +1,182 @@
+"""The largest values of a wide table, by row or by column, without an indexed pass over all of it.
+
+A plain maximum is vectorised and one that keeps its index is far slower. So values are first
+reduced in groups, and indices are sought only in the groups that can hold an answer.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prism.runtime import chunks
+
+_GROUP = 8
+_ROW_GROUP = 16
+# Below this many values, calling NumPy costs more than it saves.
+_FEWEST_FOR_NUMPY = 4096
+
+
+def largest(values_TK: Tensor, count: int) -> Tensor:
+    """`topk(count).indices`, unsorted. They lie in the `count` groups with the largest maxima."""
+    size, device = values_TK.shape[1], values_TK.device
+    groups = size // _GROUP
+    if groups < 4 * count:
+        return _plain_largest(values_TK, count)
+    grouped = groups * _GROUP
+    best_groups = largest(values_TK[:, :grouped].unflatten(1, (_GROUP, groups)).amax(1), count)
+    members = torch.arange(0, grouped, groups, device=device)
+    candidates = (members[:, None] + best_groups[:, None]).flatten(1)
+    if grouped < size:
+        left_over = torch.arange(grouped, size, device=device).expand(len(values_TK), -1)
+        candidates = torch.cat([candidates, left_over], 1)
+    return candidates.gather(1, _plain_largest(values_TK.gather(1, candidates), count))
+
+
+def _plain_largest(values_TK: Tensor, count: int) -> Tensor:
+    """On a CPU, NumPy finds the least of them with vector instructions. Ties are left to torch."""
+    is_suited = values_TK.is_cpu and values_TK.dtype == torch.float32
+    if is_suited and values_TK.numel() >= _FEWEST_FOR_NUMPY:
+        values = values_TK.detach().numpy()
+        rows, size = values.shape
+        found = np.flatnonzero(values >= np.partition(values, -count)[:, -count, None])
+        if len(found) == rows * count:
+            ids = found.reshape(rows, count) - size * np.arange(rows)[:, None]
+            if ids.min() >= 0 and ids.max() < size:
+                return torch.from_numpy(ids)
+    return values_TK.topk(count, sorted=False).indices
+
+
+def row_argmax(values_TK: Tensor) -> Tensor:
+    """On a CPU, NumPy's is vectorised and torch's is not."""
+    if values_TK.is_cpu:
+        return torch.from_numpy(values_TK.numpy().argmax(-1))
+    return values_TK.argmax(-1)
+
+
+def column_best(values_TK: Tensor) -> tuple[Tensor, Tensor]:
+    """`max(0)`: each column's largest value, and the first row that holds it."""
+    rows, size = values_TK.shape
+    if not values_TK.is_cpu or rows % _ROW_GROUP or rows > _ROW_GROUP**2:
+        best_K, row_K = values_TK.max(0)
+        return best_K, row_K
+    values_GMK = values_TK.unflatten(0, (-1, _ROW_GROUP))
+    maxima_GK = values_GMK.amax(1)
+    best_K = maxima_GK.amax(0)
+    group_K = _first_equal(maxima_GK, best_K)
+    members_MK = values_GMK.gather(0, group_K.expand(1, _ROW_GROUP, size))[0]
+    return best_K, group_K * _ROW_GROUP + _first_equal(members_MK, best_K)
+
+
+def _first_equal(values_GK: Tensor, wanted_K: Tensor) -> Tensor:
+    countdown_G1 = torch.arange(len(values_GK) - 1, -1, -1, dtype=values_GK.dtype)[:, None]
+    is_equal_GK = torch.eq(values_GK, wanted_K, out=torch.empty_like(values_GK))
+    return len(values_GK) - 1 - is_equal_GK.mul_(countdown_G1).amax(0).long()
+
+
+def chosen_projections(
+    vectors_TD: Tensor, bank_KD: Tensor, lengths_K: Tensor, ids_Tn: Tensor
+) -> Tensor:
+    """`(vectors @ normalize(bank).T).gather(1, ids)`, given the lengths of the bank's rows.
+
+    Normalising the bank itself would keep a copy of it, and make several more going backward.
+    """
+    return _ChosenProjections.apply(vectors_TD, bank_KD, lengths_K.detach(), ids_Tn)
+
+
+def own_projections(vectors_KD: Tensor, bank_KD: Tensor, lengths_K: Tensor) -> Tensor:
+    """`(vectors * normalize(bank)).sum(-1)`, with gradient for the bank alone."""
+    return _OwnProjections.apply(vectors_KD.detach(), bank_KD, lengths_K.detach())
+
+
+def weighted_sum(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+    """`(weights[..., None] * bank[ids]).sum(1)`."""
+    return _WeightedSum.apply(weights_Tn, bank_KD, ids_Tn)
+
+
+def dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+    """`(vectors @ bank.T).gather(1, ids)`, for use without gradient."""
+    dots_Tn = vectors_TD.new_empty(ids_Tn.shape)
+    for part in chunks(len(ids_Tn), ids_Tn.shape[1] * bank_KD.shape[1], bank_KD.device):
+        dots_Tn[part] = F.embedding(ids_Tn[part], bank_KD).mul_(vectors_TD[part, None]).sum(-1)
+    return dots_Tn
+
+
+def _sum_by_token(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+    return F.embedding_bag(ids_Tn, bank_KD, mode="sum", per_sample_weights=weights_Tn.contiguous())
+
+
+class _ByPrototype:
+    """Sorting first makes a sum a gather. A scatter's atomic adds are not reproducible on a GPU."""
+
+    def __init__(self, ids_Tn: Tensor, size: int) -> None:
+        ids, self._order = ids_Tn.flatten().int().sort(stable=True)
+        self._tokens = self._order // ids_Tn.shape[1]
+        self._offsets = torch.searchsorted(
+            ids, torch.arange(size, dtype=ids.dtype, device=ids.device)
+        )
+
+    def sum(self, weights_Tn: Tensor, vectors_TD: Tensor) -> Tensor:
+        return F.embedding_bag(
+            self._tokens,
+            vectors_TD.contiguous(),
+            offsets=self._offsets,
+            mode="sum",
+            per_sample_weights=weights_Tn.flatten().index_select(0, self._order),
+        )
+
+
+class _ChosenProjections(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, vectors_TD: Tensor, bank_KD: Tensor, lengths_K: Tensor, ids_Tn: Tensor
+    ) -> Tensor:
+        lengths_Tn = lengths_K.take(ids_Tn)
+        projections_Tn = dots(vectors_TD, bank_KD, ids_Tn).div_(lengths_Tn)
+        ctx.save_for_backward(vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn)
+        return projections_Tn
+
+    @staticmethod
+    def backward(ctx: Any, grad_Tn: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
+        vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn = ctx.saved_tensors
+        grad_Tn, by_prototype = grad_Tn / lengths_Tn, _ByPrototype(ids_Tn, len(bank_KD))
+        # A row's length changes nothing, so the part of its gradient along it is taken out.
+        along_Tn = grad_Tn * projections_Tn / lengths_Tn
+        along_K1 = by_prototype.sum(along_Tn, along_Tn.new_ones(len(ids_Tn), 1))
+        grad_KD = by_prototype.sum(grad_Tn, vectors_TD).addcmul_(bank_KD, along_K1, value=-1)
+        grad_TD = _sum_by_token(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None
+        return grad_TD, grad_KD, None, None
+
+
+class _OwnProjections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors_KD: Tensor, bank_KD: Tensor, lengths_K: Tensor) -> Tensor:
+        parts = chunks(len(bank_KD), bank_KD.shape[1], bank_KD.device)
+        dots_K = torch.cat([(vectors_KD[part] * bank_KD[part]).sum(-1) for part in parts])
+        projections_K = dots_K / lengths_K
+        ctx.save_for_backward(vectors_KD, bank_KD, lengths_K, projections_K)
+        return projections_K
+
+    @staticmethod
+    def backward(ctx: Any, grad_K: Tensor) -> tuple[None, Tensor, None]:
+        vectors_KD, bank_KD, lengths_K, projections_K = ctx.saved_tensors
+        across_KD = torch.addcmul(vectors_KD, bank_KD, -(projections_K / lengths_K)[:, None])
+        return None, across_KD.mul_((grad_K / lengths_K)[:, None]), None
+
+
+class _WeightedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
+        ctx.save_for_backward(weights_Tn, bank_KD, ids_Tn)
+        return _sum_by_token(weights_Tn, bank_KD, ids_Tn)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, Tensor, None]:
+        weights_Tn, bank_KD, ids_Tn = ctx.saved_tensors
+        return (
+            dots(grad_TD, bank_KD, ids_Tn),
+            _ByPrototype(ids_Tn, len(bank_KD)).sum(weights_Tn, grad_TD),
+            None,
+        )

@@ -1,0 +1,209 @@
+"""`evaluate`: one run's measurements, or two runs' and their paired differences."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from prism.data.sequences import Sequences
+from prism.edits.edit import Edit, as_edits
+from prism.errors import PrismError, arg
+from prism.run import Run
+from prism.scoring import Request, choice_lengths, encode_task, log_likelihoods
+from prism.tasks import Task, checked_template
+from prism.token_model import TokenModel
+from prism.uncertainty import ratio_interval, wilson
+from training.evaluation.documents import count_seen, first_texts, given_texts, held_out_texts
+from training.evaluation.text import TextScores, score_text
+from training.held_out import Predictor
+from training.readers.options import EvaluationOptions
+from training.readers.records import ReadStatistics
+from training.readers.tasks import task_of
+from training.settings import flattened, validate
+
+_TOKENS = 100_000
+_TOKENS_BESIDE_TASKS = 10_000
+_TEXT_KEYS = ("loss", "perplexity", "bits_per_byte", "prototype_loss", "top1_agreement")
+# The data is compared by its content, and the others do not change what is learned.
+_NOT_COMPARED = ("checkpoint.", "log.", "data.")
+
+
+@dataclass(frozen=True)
+class TaskScores:
+    """`right` maps each kind of accuracy to whether each item was answered rightly."""
+
+    task: Task
+    right: dict[str, np.ndarray]
+    cut_items: int
+
+    def summary(self) -> dict[str, Any]:
+        items = self.task.items
+        result: dict[str, Any] = {"name": self.task.name, "items": len(items)}
+        for key, right in self.right.items():
+            result[key] = float(right.mean())
+            result[f"{key}_interval"] = wilson(int(right.sum()), len(right))
+        chance = float(np.mean([1 / len(item.choices) for item in items]))
+        return result | {"chance": chance, "cut_items": self.cut_items}
+
+    def minus(self, other: "TaskScores") -> dict[str, Any]:
+        result: dict[str, Any] = {"name": self.task.name}
+        for key, right in self.right.items():
+            gains = right.astype(float) - other.right[key]
+            result[key] = float(gains.mean())
+            result[f"{key}_interval"] = ratio_interval(gains, np.ones_like(gains))
+        return result
+
+
+@dataclass(frozen=True)
+class _Scores:
+    run: Run
+    text: TextScores | None
+    tasks: list[TaskScores]
+    notes: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        return (
+            {"run": str(self.run.path), **dict.fromkeys(_TEXT_KEYS)}
+            | (self.text.summary() if self.text else {})
+            | {"tasks": [task.summary() for task in self.tasks], "notes": self.notes}
+        )
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    data: Any = None,
+    tasks: Sequence[Any] = (),
+    against: str | os.PathLike[str] | None = None,
+    edits: Iterable[Edit | str | os.PathLike[str]] = (),
+    **options: Any,
+) -> dict[str, Any]:
+    """Measure a run on its held-out text, or on `data`, and on multiple-choice `tasks`.
+
+    With `against`, that run is measured on the same text and items, and the result gains `other`
+    and `difference` (this run minus the other). `edits` apply to this run alone, so the same run as
+    `against` shows their effect. `options` are the flags of `prism evaluate`.
+    """
+    settings = validate(EvaluationOptions, options)
+    if isinstance(tasks, str | os.PathLike) or any(isinstance(t, Mapping) for t in tasks):
+        tasks = [tasks]
+    if settings.template is not None:
+        checked_template(settings.template)
+    runs = [Run(path) for path in (run, against) if path is not None]
+    manifests = [one.finished_manifest() for one in runs]
+    read = [task_of(task, settings, settings.labels) for task in tasks]
+    loaded = as_edits(edits)
+    models = [TokenModel.open(one.path) for one in runs]
+    models[0] = models[0].with_edits(*loaded)
+    statistics = ReadStatistics()
+    if loaded:
+        statistics.note(
+            f"{run} is measured with {', '.join(edit.name for edit in loaded)} applied."
+        )
+    if data is None:
+        source = held_out_texts(runs[0].follow(manifests[0]["corpus"]))
+    else:
+        source = given_texts(data, settings, statistics)
+    most = settings.tokens
+    if most is None:
+        most = _TOKENS_BESIDE_TASKS if read and data is None else _TOKENS
+    texts, is_all = first_texts(source, models[0].tokenizer, most)
+    if not texts and not read:
+        cause = f"{run} has no held-out text" if is_all else f"{arg('tokens')} is {most}"
+        raise PrismError(f"{cause}, so there is nothing to measure. Give text with {arg('data')}.")
+    if texts and not is_all:
+        statistics.note(f"The text was cut at {most:,} tokens. {arg('tokens')} reads more.")
+    if statistics.skipped or statistics.empty:
+        statistics.note(
+            f"{statistics.skipped:,} record(s) were skipped, and {statistics.empty:,} empty."
+        )
+    context = settings.context or min(m["config"]["model"]["context"] for m in manifests)
+    if context > (longest := min(lm.context for lm in models)):
+        raise PrismError(
+            f"{arg('context')} is {context:,}. Give at most the model's own, {longest:,}."
+        )
+    scores = [
+        _score(one, lm, texts, read, context, settings.template)
+        for one, lm in zip(runs, models, strict=True)
+    ]
+    result = scores[0].summary()
+    result["notes"] = statistics.notes + result["notes"]
+    if against is not None:
+        same_tokenizer = len({lm.tokenizer.fingerprint for lm in models}) == 1
+        result["other"] = scores[1].summary()
+        result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
+        result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
+        if loaded:
+            result["differing"]["edits"] = [len(loaded), 0]
+    return result
+
+
+@torch.no_grad()
+def _score(
+    run: Run,
+    lm: TokenModel,
+    texts: list[str],
+    tasks: list[Task],
+    context: int,
+    template: str | None,
+) -> _Scores:
+    encoded = [encode_task(lm, task, template) for task in tasks]
+    text, banks, notes = None, None, []
+    if texts and lm.model.head is not None:
+        corpus = run.follow(run.manifest()["corpus"])
+        sequences = Sequences(corpus, [corpus.train_span], context)
+        banks = Predictor.of(lm.model, sequences).banks(sequences)
+    if texts:
+        text = score_text(lm, texts, context, banks)
+        fitted = run.fitted()
+        for exposures, verb in ((run.exposures(), "trained"), (fitted, "had its bank fitted")):
+            if seen := count_seen(texts, exposures):
+                notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
+    scored = [score_task(lm, task, items) for task, items in zip(tasks, encoded, strict=True)]
+    notes += [
+        f"In {scores.task.name}, {scores.cut_items:,} prompt(s) lost their start, to fit the "
+        f"context of {run.path}."
+        for scores in scored
+        if scores.cut_items
+    ]
+    return _Scores(run, text, scored, notes)
+
+
+def _difference(ours: _Scores, theirs: _Scores, same_tokenizer: bool) -> dict[str, Any]:
+    text = ours.text.minus(theirs.text, same_tokenizer) if ours.text and theirs.text else {}
+    pairs = zip(ours.tasks, theirs.tasks, strict=True)
+    return text | {"tasks": [one.minus(other) for one, other in pairs]}
+
+
+def _differing(
+    ours: dict[str, Any], theirs: dict[str, Any], same_tokenizer: bool
+) -> dict[str, list[Any]]:
+    def facts(manifest: dict[str, Any]) -> dict[str, Any]:
+        settings = flattened(manifest["config"])
+        return {key: settings[key] for key in settings if not key.startswith(_NOT_COMPARED)} | {
+            "data.weights": settings["data.weights"],
+            "corpus": manifest["corpus"]["fingerprint"][:12],
+            "parent": manifest["parent"] and manifest["parent"]["model_fingerprint"][:12],
+            "converted_from": manifest.get("converted_from"),
+        }
+
+    one, other = facts(ours), facts(theirs)
+    pairs = {key: [one.get(key), other.get(key)] for key in one | other}
+    differing = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    return differing if same_tokenizer else differing | {"tokenizer": ["one", "another"]}
+
+
+def score_task(lm: TokenModel, task: Task, encoded: list[list[Request]]) -> TaskScores:
+    flat = log_likelihoods(lm.model, [request for item in encoded for request in item])
+    if not np.isfinite(flat).all():
+        raise PrismError(f"{lm.folder} gives scores that are not finite. Check its weights.")
+    scores = np.split(flat, np.cumsum(list(map(len, encoded)))[:-1])
+    labels = np.array([item.label for item in task.items])
+    right = {"accuracy": np.array([item.argmax() for item in scores]) == labels}
+    lengths = choice_lengths(task, encoded)
+    scores = [item / length for item, length in zip(scores, lengths, strict=True)]
+    right["normalised_accuracy"] = np.array([item.argmax() for item in scores]) == labels
+    return TaskScores(task, right, sum(any(r.is_cut for r in item) for item in encoded))

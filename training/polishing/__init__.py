@@ -1,1 +1,0 @@
-"""Fitting a bank to a frozen backbone."""

@@ -1,0 +1,274 @@
+"""`prepare`: read documents, tokenize them in parallel, and store them as a corpus."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from prism import limits
+from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
+from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError, arg
+from prism.run import Run
+from prism.storage import PARTIAL, holds_files, locked, remove, replacing, write_manifest
+from prism.terminal import log, progress
+from training.preparing import shards
+from training.preparing.shards import RepeatCounter
+from training.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
+from training.readers.options import DataOptions, ReadOptions
+from training.readers.origins import Origin, origins_of
+from training.readers.records import ReadStatistics
+from training.settings import validate
+
+# Present until the corpus is finished, and then never again.
+_UNFINISHED = "preparing.json"
+_SAMPLE_CHARACTERS_PER_TOKEN = 3000
+_MOST_SAMPLE_CHARACTERS = 300_000_000
+_SAMPLE_PIECE = 20_000
+
+
+def prepare(data: Any, out: str | os.PathLike[str], **options: Any) -> Corpus:
+    """Make a corpus at `out`, or finish one that was interrupted.
+
+    `data` is a path, glob or "hf:NAME"; a `datasets.Dataset`; an iterable of strings or dicts; a
+    list of `Path`s; or a mapping from names to any of these. `options` are the flags of
+    `prism prepare`, such as `text_field="body"`.
+    """
+    return prepare_corpus(data, Path(out), validate(DataOptions, options))
+
+
+def prepare_corpus(
+    data: Any, out: Path, options: DataOptions, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    origins = origins_of(data, options)
+    check_weights(options.weights, len(origins))
+    for origin in origins:
+        origin.check()
+    if tokenizer is None and options.tokenizer:
+        tokenizer = existing_tokenizer(options.tokenizer)
+    recipe = {
+        "tokenizer": tokenizer.fingerprint if tokenizer else f"a BPE of {options.vocabulary}",
+        "holdout": options.holdout,
+        "weights": options.weights,
+    }
+    if is_corpus(out):
+        return _same_corpus(Corpus(out), origins, options, recipe)
+    if holds_files(out) and not (out / _UNFINISHED).is_file():
+        raise PrismError(f"{out} holds other files. Choose a new or empty folder for --out.")
+    is_new = not out.exists()
+    try:
+        with locked(out):
+            _build(origins, out, options, tokenizer, recipe)
+    except PrismError:
+        if is_new and not any(out.glob("shards/*.json")):
+            shutil.rmtree(out, ignore_errors=True)
+        raise
+    return Corpus(out)
+
+
+def prepared_corpus(data: Any) -> Corpus | None:
+    """The corpus that `data` names, if it names exactly one that is already prepared."""
+    if isinstance(data, Mapping) and len(data) == 1:
+        data = next(iter(data.values()))
+    elif isinstance(data, list | tuple) and len(data) == 1 and isinstance(data[0], os.PathLike):
+        data = data[0]
+    if isinstance(data, Corpus):
+        return data
+    return Corpus(data) if is_corpus(data) else None
+
+
+def check_weights(weights: list[float], origins: int) -> None:
+    if weights and len(weights) != origins:
+        raise PrismError(
+            f"--weights has {len(weights)} number(s) for {origins} origin(s). Give one for each "
+            "--data, and quote a glob so that it counts as one."
+        )
+
+
+def _build(
+    origins: list[Origin],
+    out: Path,
+    options: DataOptions,
+    tokenizer: Tokenizer | None,
+    recipe: dict[str, Any],
+) -> None:
+    (out / _UNFINISHED).touch()
+    for leftover in out.rglob(f"*{PARTIAL}"):
+        remove(leftover)
+    tokenizer = _settle_tokenizer(origins, out, options, tokenizer)
+    (out / "shards").mkdir(exist_ok=True)
+    statistics, texts, ids = ReadStatistics(), RepeatCounter(out), RepeatCounter(out)
+    receipts: list[dict[str, Any]] = []
+    # While one shard's last long documents occupy one core, another's keep the rest busy.
+    workers = 2 + shards.CORES // 16
+    waiting: deque[Future[dict[str, Any]]] = deque()
+    with ThreadPoolExecutor(workers) as pool, progress("Preparing", None) as report:
+        for pending in shards.cut_into_shards(_documents(origins, statistics), options.holdout):
+            waiting.append(pool.submit(shards.write_pending, out, pending, tokenizer))
+            texts.add(pending.hashes)
+            ids.add(xxhash.xxh3_64_intdigest(d.id.encode()) for d in pending.documents)
+            if len(waiting) > workers:
+                receipts.append(waiting.popleft().result())
+            report(statistics.read, f"{statistics.read:,} documents read")
+        receipts += [future.result() for future in waiting]
+
+    summary = _summary(receipts) | asdict(statistics)
+    summary |= {"duplicates": texts.finish(), "repeated_ids": ids.finish()}
+    summary["vocabulary"] = tokenizer.size
+    if not 0 < summary["tokens"] - summary["heldout_tokens"] <= limits.POSITIONS:
+        raise PrismError(
+            f"a corpus needs from 1 to {limits.POSITIONS:,} training tokens. Check --holdout."
+        )
+    train_tokens: Counter[str] = Counter()
+    for receipt in receipts:
+        train_tokens.update(receipt.pop("origins"))
+    manifest = {
+        "fingerprint": _fingerprint([receipt["name"] for receipt in receipts]),
+        "recipe": recipe,
+        "reading": options.model_dump(include=set(ReadOptions.model_fields)),
+        "summary": summary,
+        "origins": [{"name": o.name, "train_tokens": train_tokens[o.name]} for o in origins],
+        "shards": receipts,
+    }
+    write_manifest(out / MANIFEST, "corpus", manifest)
+    for path in list((out / "shards").iterdir()):
+        if path.suffix == ".json" or int(path.name.partition("-")[0]) >= len(receipts):
+            path.unlink()
+    (out / _UNFINISHED).unlink()
+
+
+def _documents(origins: list[Origin], statistics: ReadStatistics) -> Iterator[Document]:
+    return chain.from_iterable(origin.documents(statistics) for origin in origins)
+
+
+def _fingerprint(shard_names: list[str]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(shard_names).encode())
+
+
+def _summary(receipts: list[dict[str, Any]]) -> dict[str, Any]:
+    def total(what: str, splits: tuple[str, ...]) -> int:
+        return sum(receipt[split][what] for receipt in receipts for split in splits)
+
+    return {
+        "documents": total("documents", SPLITS),
+        "tokens": total("tokens", SPLITS),
+        "heldout_documents": total("documents", ("heldout",)),
+        "heldout_tokens": total("tokens", ("heldout",)),
+    }
+
+
+def _settle_tokenizer(
+    origins: list[Origin], out: Path, options: DataOptions, tokenizer: Tokenizer | None
+) -> Tokenizer:
+    """The given one; the one that an interrupted attempt trained on this text; or a new one."""
+    trained_on = ""
+    if tokenizer is None:
+        sample = _sample(origins, options)
+        digest = xxhash.xxh3_128(str(options.vocabulary).encode())
+        for piece in sample:
+            digest.update(piece.encode())
+        trained_on = json.dumps({"tokenizer_sample": digest.hexdigest()})
+        if (out / _UNFINISHED).read_text() == trained_on:
+            return Tokenizer.open(out / "tokenizer")
+        log.info(f"Training a tokenizer of {options.vocabulary:,} tokens.")
+        tokenizer = train_tokenizer(sample, options.vocabulary)
+    (out / _UNFINISHED).write_text("")
+    with replacing(out / "tokenizer") as partial:
+        tokenizer.save(partial)
+    (out / _UNFINISHED).write_text(trained_on)
+    return tokenizer
+
+
+def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
+    """The start of each origin's training text. The bound keeps memory flat."""
+    budget = min(options.vocabulary * _SAMPLE_CHARACTERS_PER_TOKEN, _MOST_SAMPLE_CHARACTERS)
+    weights = options.weights or [1] * len(origins)
+    sample = []
+    for origin, weight in zip(origins, weights, strict=True):
+        left = int(budget * weight / sum(weights)) + 1
+        for document in origin.preview():
+            if shards.holdout_draw(document.text.encode()) >= options.holdout:
+                text = document.text[:left]
+                sample += [text[i : i + _SAMPLE_PIECE] for i in range(0, len(text), _SAMPLE_PIECE)]
+                left -= len(text)
+            if left <= 0:
+                break
+    return sample
+
+
+def _same_corpus(
+    corpus: Corpus, origins: list[Origin], options: DataOptions, recipe: dict[str, Any]
+) -> Corpus:
+    """Asking again for a finished corpus is fine. Asking for another in its place is not."""
+    manifest = corpus.manifest
+    differing = [arg(key) for key, value in recipe.items() if manifest["recipe"][key] != value]
+    if not differing and not _has_same_text(corpus, origins, options):
+        differing = ["--data"]
+    if differing:
+        raise PrismError(
+            f"{corpus.path} already holds a corpus, made with another {differing[0]}. "
+            "Choose another --out."
+        )
+    return corpus
+
+
+def _has_same_text(corpus: Corpus, origins: list[Origin], options: DataOptions) -> bool:
+    manifest = corpus.manifest
+    if all(origin.is_on_hub for origin in origins):
+        # Streaming a hub data set again, only to compare it, could take days.
+        same_names = [o.name for o in origins] == [o["name"] for o in manifest["origins"]]
+        return same_names and manifest["reading"].items() <= options.model_dump().items()
+    cut = shards.cut_into_shards(_documents(origins, ReadStatistics()), options.holdout)
+    names = (pending.name(corpus.tokenizer.fingerprint) for pending in cut)
+    stored = (shard["name"] for shard in manifest["shards"])
+    return all(name == other for name, other in zip_longest(names, stored))
+
+
+def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | None = None) -> Corpus:
+    """Text for a run's model to read: as it is if prepared, or else tokenized into the run."""
+    corpus = prepared_corpus(data)
+    if corpus is None:
+        out = out or run.evidence_path / f"text-{uuid.uuid4().hex[:12]}"
+        corpus = prepare(data, out, tokenizer=run.model_path, holdout=0, **options)
+    for line in corpus_lines(corpus):
+        log.info(line)
+    return corpus
+
+
+@contextmanager
+def passing_corpus(run: Run, data: Any, options: dict[str, Any]) -> Iterator[Corpus]:
+    """The same, for text that the run does not keep."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield corpus_for_run(run, data, options, Path(folder) / "corpus")
+
+
+def corpus_lines(corpus: Corpus) -> list[str]:
+    summary = corpus.manifest["summary"]
+    lines = [
+        "Read {read:,} records: {documents:,} documents, {skipped:,} skipped, {empty:,} empty, "
+        "{duplicates:,} duplicate(s) kept.".format_map(summary),
+        "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
+        "document(s), {heldout_tokens:,} tokens.".format_map(summary),
+    ]
+    notes = list(summary["notes"])
+    if summary["ignored_files"]:
+        notes.insert(0, "{files:,} file(s) read, {ignored_files:,} left out.".format_map(summary))
+    if summary["more_notes"]:
+        notes.append(f"... and {summary['more_notes']:,} more like these.")
+    if summary["repeated_ids"]:
+        notes.append(
+            f"{summary['repeated_ids']:,} document(s) have the id of an earlier one. They stay "
+            f"separate documents; {arg('id_field')} can name a better field."
+        )
+    return lines + [f"Note: {note}" for note in notes]

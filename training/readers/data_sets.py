@@ -1,0 +1,103 @@
+"""Whatever has a schema is read by the datasets library: Parquet, Arrow, saved and hub data sets.
+
+Its JSON and CSV loaders are not used. They infer a type for each column, which turns the id "007"
+into 7 and refuses a field that changes type, and they cannot name or skip a broken line.
+"""
+
+import glob
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prism.errors import PrismError, first_line
+from training.readers.decoding import open_bytes
+from training.readers.records import Record
+
+HUB_PREFIX = "hf:"
+_ROWS_AT_ONCE = 256
+
+
+def is_saved_data_set(folder: Path) -> bool:
+    has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return has_state or (folder / "dataset_dict.json").is_file()
+
+
+def is_data_set(value: object) -> bool:
+    return any(kind.__module__.startswith("datasets.") for kind in type(value).__mro__)
+
+
+def read_data_set(data_set: Any, name: str, note: Callable[[str], None]) -> Iterator[Record]:
+    if isinstance(data_set, dict):
+        if "train" not in data_set and len(data_set) != 1:
+            raise PrismError(f"{name} has the splits {', '.join(data_set)}. Give one of them.")
+        split = "train" if "train" in data_set else next(iter(data_set))
+        if len(data_set) > 1:
+            note(f'{name} has the splits {", ".join(data_set)}. Only "{split}" was read.')
+        data_set = data_set[split]
+    number = 0
+    with _reported(name, "Check that it is whole"):
+        # As Arrow, so that image and audio columns are not decoded.
+        for batch in data_set.with_format("arrow").iter(batch_size=_ROWS_AT_ONCE):
+            for fields in batch.to_pylist():
+                number += 1
+                yield Record(f"row {number}", fields)
+
+
+def read_saved(folder: Path, note: Callable[[str], None]) -> Iterator[Record]:
+    import datasets
+
+    with _reported(folder, "Save it again with save_to_disk"):
+        data_set = datasets.load_from_disk(str(folder))
+    return read_data_set(data_set, str(folder), note)
+
+
+def read_hub(specification: str, note: Callable[[str], None]) -> Iterator[Record]:
+    """`hf:NAME[:CONFIG[:SPLIT]]`, streamed."""
+    import datasets
+
+    name, config, split = [*specification.removeprefix(HUB_PREFIX).split(":", 2), "", ""][:3]
+    with _reported(specification, "The form is hf:NAME:CONFIG:SPLIT; check it and the network"):
+        data_set = datasets.load_dataset(name, config or None, split=split or None, streaming=True)
+    return read_data_set(data_set, specification, note)
+
+
+def read_columnar(path: Path, kind: str, note: Callable[[str], None]) -> Iterator[Record]:
+    import datasets
+    import pyarrow as pa
+
+    with _seekable(path) as plain:
+        with _reported(path, f"Check that it is a whole {kind} file, or name its --format"):
+            if kind == "parquet":
+                data_set = datasets.IterableDataset.from_parquet(
+                    glob.escape(str(plain.absolute())), batch_size=_ROWS_AT_ONCE
+                )
+            elif (mapped := pa.memory_map(str(plain))).read(6) == b"ARROW1":
+                data_set = datasets.Dataset(pa.ipc.open_file(mapped).read_all(), fingerprint="file")
+            else:
+                data_set = datasets.Dataset.from_file(str(plain))
+        yield from read_data_set(data_set, str(path), note)
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[Path]:
+    """These formats are read from the end, so a compressed one is unpacked first."""
+    with open_bytes(path) as stream, path.open("rb") as raw:
+        if stream.read(8) == raw.read(8):
+            yield path
+            return
+    with tempfile.TemporaryDirectory() as folder:
+        unpacked = Path(folder) / "unpacked"
+        with open_bytes(path) as stream, unpacked.open("wb") as file:
+            shutil.copyfileobj(stream, file)
+        yield unpacked
+
+
+@contextmanager
+def _reported(place: object, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # datasets passes on the errors of half a dozen libraries
+        raise PrismError(f"{place} cannot be read ({first_line(error)}). {remedy}.") from None

@@ -1,0 +1,209 @@
+"""The training loop: the same code in one process and on many ranks."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from prism.data.sequences import Sequences
+from prism.errors import Interrupted
+from prism.head.losses import TERMS, Objective, PrototypeHead, StepStatistics, Strided
+from prism.model import PrismForCausalLM
+from prism.readout import NO_TARGET
+from prism.run import Run
+from prism.runtime import Runtime
+from prism.states import micro_batches, states_at
+from prism.terminal import log, progress
+from training.checkpoint import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
+from training.config import Config
+from training.engine import Engine, tune_for_training, uses_bf16
+from training.held_out import Predictor, measure_held_out
+from training.metrics import Metrics
+from training.polish import polished_sequences
+from training.schedule import (
+    DataOrder,
+    drawn_positions,
+    learning_rate_scale,
+    loss_weights,
+    scramble,
+)
+from training.zero import ZeroEngine
+
+# A prototype that is re-seeded later than this has no time to settle.
+_RESEED_UNTIL_SHARE = 0.8
+
+
+class Trainer:
+    def __init__(
+        self, model: PrismForCausalLM, config: Config, order: DataOrder, runtime: Runtime
+    ) -> None:
+        self.model, self.config, self.order, self.runtime = model, config, order, runtime
+        self.step = 0
+        self.tokens = 0
+        self.seconds = 0.0
+        self.tokens_timed = 0
+        hardware = config.hardware
+        tune_for_training(model, config, runtime.device)
+        objective = Objective(model, loss_weights(1, config.steps, config.head)).train()
+        count, self._batch_size = self._my_micro_batches(self._batch_at(1)).shape
+        if runtime.patient_group is None:
+            self.engine = Engine(objective, config, runtime)
+        else:
+            self.engine = ZeroEngine(objective, config, runtime, (count, self._batch_size))
+        sharding = "one process, no sharding"
+        if isinstance(self.engine, ZeroEngine):
+            sharding = f"{runtime.count} rank(s), ZeRO-{hardware.zero}"
+        log.info(
+            f"Training for {config.steps:,} steps on {runtime.device.type} ({sharding}), in "
+            f"{'bf16' if uses_bf16(config, runtime.device) else 'fp32'}, with {count} "
+            f"micro-batch(es) of {self._batch_size} sequences."
+        )
+
+    def resume(self, run: Run) -> None:
+        saved = self.runtime.leader(lambda: saved_checkpoints(run.checkpoints_path))
+        if not saved:
+            return
+        # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
+        self._learn(self._batch_at(1), 0.0)
+        self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
+        times = self.order.times_read(self.step * self.config.optimizer.batch_rows)
+        starts, ends = self.order.sequences.bounds(np.arange(len(times)))
+        self.tokens = int(times @ (ends - starts))
+        log.info(f"Resuming after step {self.step:,}.")
+
+    def train(self, run: Run, metrics: Metrics | None, should_stop: Callable[[], bool]) -> None:
+        """Only the first rank has `metrics`. The last step is saved too, if polishing follows."""
+        config, runtime = self.config, self.runtime
+        with progress("Training", config.steps, self.step) as report:
+            while self.step < config.steps:
+                line = self.take_step()
+                report(self.step, f"loss {line['train_loss']:.3f}")
+                self._record(line, metrics)
+                stops = bool(runtime.max(torch.tensor(int(should_stop()), device=runtime.device)))
+                is_due = self.step % config.checkpoint.every_steps == 0
+                if stops or is_due or (self.step == config.steps and polished_sequences(config)):
+                    keep = config.checkpoint.keep
+                    save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
+                if stops:
+                    raise Interrupted(
+                        f"stopped on request, with step {self.step} saved. "
+                        "The same command resumes."
+                    )
+
+    def take_step(self) -> dict[str, Any]:
+        started = time.perf_counter()
+        config, head = self.config, self.model.head
+        self.step += 1
+        sequence_numbers = self._batch_at(self.step)
+        scale = learning_rate_scale(self.step, config.steps, config.optimizer)
+        self.engine.objective.weights = loss_weights(self.step, config.steps, config.head)
+        statistics, terms = self._learn(sequence_numbers, scale)
+        line: dict[str, Any] = dict(zip(TERMS[: None if head else 1], terms, strict=False))
+        line["gradient_norm"] = self.engine.gradient_norm
+        for name, value in line.items():
+            if not math.isfinite(value) or (name == "gradient_norm" and value < 0):
+                raise diverged(name, self.step)
+        if head is not None:
+            head.close_step(statistics)
+            dead_K = head.idle_tokens >= config.head.dead_after_tokens
+            line |= {"dead_prototypes": int(dead_K.sum()), "reseeded": 0}
+            every = config.head.reseed_every_steps
+            if every and self.step % every == 0 and self.step <= _RESEED_UNTIL_SHARE * config.steps:
+                sequences, key = self.order.sequences, self._key(self.step)
+                line["reseeded"] = reseed(
+                    self.engine, head, dead_K, sequences, sequence_numbers, self._batch_size, key
+                )
+        seconds = time.perf_counter() - started
+        self.tokens += statistics.tokens
+        self.tokens_timed += statistics.tokens
+        self.seconds += seconds
+        return (
+            {"step": self.step, "tokens": self.tokens}
+            | line
+            | {
+                "learning_rate": scale * config.optimizer.learning_rate,
+                "tokens_per_second": statistics.tokens / seconds,
+            }
+        )
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        engine, head = self.engine, self.model.head
+        predictor = Predictor(
+            states=engine.states,
+            output_VD=engine.read(self.model.lm_head.weight),
+            bank=head.bank(*map(engine.read, head.parameters())) if head else None,
+            mean_D=head.mean if head else None,
+            batch_size=self._batch_size,
+            runtime=self.runtime,
+        )
+        return measure_held_out(predictor, self.order.sequences, self.config.log.evaluation_tokens)
+
+    def _learn(
+        self, sequence_numbers: np.ndarray, scale: float
+    ) -> tuple[StepStatistics, list[float]]:
+        sequences, mine = self.order.sequences, self._my_micro_batches(sequence_numbers)
+        starts, ends = sequences.bounds(sequence_numbers)
+        seen = Strided.at(self.step, self.config.head.stride, ends - starts)
+        statistics = StepStatistics(int((ends - starts).sum()), len(mine), self.runtime, seen)
+        self.engine.scale_learning_rate(scale)
+        if self.config.model.dropout:
+            torch.manual_seed(self._key(self.step * self.runtime.count + self.runtime.rank))
+        # One copy for the whole step: each copy to a GPU waits for the work that is queued there.
+        batch = sequences.read(mine.flatten())
+        both = np.stack([batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET)])
+        inputs, targets = torch.from_numpy(both).to(self.runtime.device).unflatten(1, mine.shape)
+        return statistics, self.engine.step(inputs.unbind(), targets.unbind(), statistics).tolist()
+
+    def _record(self, line: dict[str, Any], metrics: Metrics | None) -> None:
+        settings = self.config.log
+        evaluates = self.step % settings.evaluate_every_steps == 0 or self.step == self.config.steps
+        if evaluates:
+            line |= (measured := self.evaluate())
+            if not all(map(math.isfinite, measured.values())):
+                raise diverged("the held-out loss", self.step)
+
+        def write() -> None:
+            assert metrics is not None
+            metrics.record(line)
+            if evaluates:
+                metrics.draw()
+
+        if evaluates or line.get("reseeded") or self.step % settings.every_steps == 0:
+            self.runtime.leader(write)
+
+    def _batch_at(self, step: int) -> np.ndarray:
+        sequences = self.config.optimizer.batch_rows
+        return self.order.take((step - 1) * sequences, sequences)
+
+    def _my_micro_batches(self, sequence_numbers: np.ndarray) -> np.ndarray:
+        return micro_batches(sequence_numbers, self.config.hardware.micro_batch_rows, self.runtime)
+
+    def _key(self, number: int) -> int:
+        return int(scramble(np.array([number]), self.config.seed)[0])
+
+
+@torch.no_grad()
+def reseed(
+    engine: Engine,
+    head: PrototypeHead,
+    dead_K: torch.Tensor,
+    sequences: Sequences,
+    sequence_numbers: np.ndarray,
+    batch_size: int,
+    key: int,
+) -> int:
+    dead = dead_K.nonzero()[:, 0]
+    if len(dead) == 0:
+        return 0
+    positions = drawn_positions(sequences, sequence_numbers, len(dead), key)
+    dead = dead[: len(positions)]
+    states = states_at(engine.states, sequences, positions, batch_size, engine.runtime)
+    prototypes_KD = engine.read(head.prototypes).clone()
+    prototypes_KD[dead] = states if head.log_temperature is not None else states - head.mean
+    engine.write(head.prototypes, prototypes_KD)
+    head.idle_tokens[dead] = 0
+    return len(dead)
