@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from attribution.explorer.server import explore, trace_page
     from attribution.index.build import build_index
     from attribution.labels.label import label
-    from attribution.query import Question
+    from attribution.question import Question
     from attribution.results import Attribution, Audit, FoundEdit, Source
     from attribution.validation.validate import validate
 
@@ -41,7 +41,7 @@ _HOMES = {
     "Audit": "attribution.results",
     "Card": "attribution.cards",
     "FoundEdit": "attribution.results",
-    "Question": "attribution.query",
+    "Question": "attribution.question",
     "Source": "attribution.results",
     "build_index": "attribution.index.build",
     "calibrate": "attribution.editing.calibrate",

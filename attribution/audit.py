@@ -1,4 +1,4 @@
-"""Running an audit's questions and its controls."""
+"""Many queries totalled by one field, against control queries, with bootstrap intervals."""
 
 import json
 import os
@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import Grouping
-from attribution.answering import EDITED, Answer, Reporter
+from attribution.aggregate import EDITED, Aggregator, Grouping
 from attribution.index.search import Index
-from attribution.query import Posed, Question
 from attribution.results import COLUMNS, Attribution, Audit, CsvRows, Total, new_file, result_rows
-from attribution.scorers.asking import Asked
-from attribution.scorers.named import MEANINGS
-from attribution.threads import in_batches
+from attribution.scorers import MEANINGS
+from attribution.scorers.scores import Scores
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
+from prism.query import Query
+from prism.runtime import in_threads
 from prism.storage import check_new
 from prism.terminal import progress
 
@@ -28,6 +27,8 @@ _FEWEST_CONTROL_DOCUMENTS = 30
 _RESAMPLES = 1000
 # A bootstrap of fewer questions than this is far too narrow.
 FEWEST_FOR_INTERVALS = 10
+
+Score = Callable[[list[Query]], Iterator[tuple[Query, Scores]]]
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
 
 
@@ -68,68 +69,66 @@ class Accumulator:
         return table
 
 
-@dataclass(frozen=True)
-class Auditor:
-    reporter: Reporter
-    answers: Callable[[list[Posed]], Iterator[Answer]]
+def run_audit(
+    aggregator: Aggregator,
+    score: Score,
+    queries: list[Query],
+    controls: list[Query],
+    are_ours: bool,
+    out: str | os.PathLike[str] | None,
+) -> Audit:
+    """`are_ours` says that the user gave no controls."""
+    asked, flagged, is_bounded = _accumulate(aggregator, score, "Auditing", queries, out)
+    usual, _, _ = _accumulate(aggregator, score, "Scoring the controls", controls, None)
+    index, grouping = aggregator.index, aggregator.grouping
+    sources, evidence = (
+        summarise(ours, theirs, index, grouping, trained, aggregator.top)
+        for ours, theirs, trained in zip(asked, usual, (True, False), strict=True)
+    )
+    return Audit(
+        method=aggregator.method,
+        by=grouping.by,
+        questions=len(queries),
+        controls=len(controls),
+        verbatim=flagged,
+        sources=sources,
+        evidence=evidence,
+        bounded=is_bounded,
+        meaning=MEANINGS[aggregator.method],
+        notes=_notes(index, queries, controls, are_ours, is_bounded)
+        + [EDITED] * bool(queries[0].readout.editor),
+    )
 
-    def audit(
-        self,
-        posed: list[Posed],
-        controls: list[Posed],
-        are_ours: bool,
-        out: str | os.PathLike[str] | None,
-    ) -> Audit:
-        """`are_ours` says that the user gave no controls."""
-        asked, flagged, is_bounded = self._enter("Auditing", posed, out)
-        usual, _, _ = self._enter("Asking the controls", controls, None)
-        reporter, index = self.reporter, self.reporter.indexed.index
-        sources, evidence = (
-            summarise(*accumulators, index, reporter.grouping, trained, reporter.top)
-            for accumulators, trained in (
-                ((asked[0], usual[0]), True),
-                ((asked[1], usual[1]), False),
-            )
-        )
-        return Audit(
-            method=reporter.method,
-            by=reporter.grouping.by,
-            questions=len(posed),
-            controls=len(controls),
-            verbatim=flagged,
-            sources=sources,
-            evidence=evidence,
-            bounded=is_bounded,
-            meaning=MEANINGS[reporter.method],
-            notes=_notes(index, posed, controls, are_ours, is_bounded)
-            + [EDITED] * bool(reporter.indexed.lm.edits),
-        )
 
-    def _enter(
-        self, label: str, posed: list[Posed], out: str | os.PathLike[str] | None
-    ) -> tuple[list[Accumulator], int, bool]:
-        """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
+def _accumulate(
+    aggregator: Aggregator,
+    score: Score,
+    label: str,
+    queries: list[Query],
+    out: str | os.PathLike[str] | None,
+) -> tuple[list[Accumulator], int, bool]:
+    """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
 
-        def outcomes(batch: list[Posed]) -> Iterator[_Outcome]:
-            for answer in self.answers(batch):
-                totals, findings = self.reporter.totals(answer), answer.findings
-                result = None if out is None else self.reporter.report(answer, totals)
-                sums = [(kind.keys, kind.scores) for kind in totals]
-                yield _Outcome(sums, bool(findings.matches), findings.is_bounded, result)
+    def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
+        for query, scores in score(batch):
+            totals = aggregator.totals(scores)
+            result = None if out is None else aggregator.result(query, scores, totals)
+            sums = [(kind.keys, kind.scores) for kind in totals]
+            yield _Outcome(sums, bool(scores.matches), scores.is_bounded, result)
 
-        accumulators, flagged, is_bounded = [Accumulator(), Accumulator()], 0, False
-        with ExitStack() as stack:
-            write = None if out is None else stack.enter_context(streaming(out))
-            report = stack.enter_context(progress(label, len(posed)))
-            for done, outcome in enumerate(in_batches(outcomes, posed), 1):
-                for accumulator, sums in zip(accumulators, outcome.totals, strict=True):
-                    accumulator.add(*sums)
-                flagged += outcome.is_verbatim
-                is_bounded |= outcome.is_bounded
-                if write and outcome.result:
-                    write(outcome.result)
-                report(done, f"{done:,} questions")
-        return accumulators, flagged, is_bounded
+    accumulators, flagged, is_bounded = [Accumulator(), Accumulator()], 0, False
+    with ExitStack() as stack:
+        write = None if out is None else stack.enter_context(streaming(out))
+        report = stack.enter_context(progress(label, len(queries)))
+        for done, outcome in enumerate(in_threads(outcomes, queries), 1):
+            for accumulator, sums in zip(accumulators, outcome.totals, strict=True):
+                accumulator.add(*sums)
+            flagged += outcome.is_verbatim
+            is_bounded |= outcome.is_bounded
+            if write and outcome.result:
+                write(outcome.result)
+            report(done, f"{done:,} questions")
+    return accumulators, flagged, is_bounded
 
 
 def _with_held_out_text(index: Index) -> Corpus | None:
@@ -137,34 +136,35 @@ def _with_held_out_text(index: Index) -> Corpus | None:
     return next((one for one in corpora if one.token_count > one.train_tokens), None)
 
 
-def held_out_controls(index: Index, posed: list[Posed]) -> list[Posed]:
-    """Stretches of held-out text with the questions' own lengths, if there is any such text."""
+def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
+    """Spans of held-out text with the questions' own lengths, if there is any such text."""
     if (corpus := _with_held_out_text(index)) is None:
         return []
     start, end = corpus.heldout_span
     # They would find themselves.
     if any(s.corpus is corpus and s.part.positions.within(start, end).size for s in index.segments):
         return []
-    count = min(max(len(posed), _FEWEST_CONTROLS), _MOST_CONTROLS)
+    count = min(max(len(queries), _FEWEST_CONTROLS), _MOST_CONTROLS)
     draw, controls = np.random.default_rng(0), []
-    for like in (posed[number % len(posed)] for number in range(count)):
-        side = like.sides[0]
-        if (length := len(side.tokens) - 1) < end - start:
+    for like in (queries[number % len(queries)] for number in range(count)):
+        if (length := len(like.tokens) - 1) < end - start:
             tokens = corpus.tokens(draw.integers(start, end - length) + np.arange(length))
-            asked = Asked(np.append(side.tokens[:1], tokens), side.places)
-            controls.append(Posed(Question(""), "", [asked], like.prompt_tokens, []))
+            tokens = np.append(like.tokens[:1], tokens)
+            controls.append(
+                Query(readout=like.readout, tokens=tokens, start=like.start, places=like.places)
+            )
     return controls
 
 
 def _notes(
-    index: Index, posed: list[Posed], controls: list[Posed], are_ours: bool, is_bounded: bool
+    index: Index, queries: list[Query], controls: list[Query], are_ours: bool, is_bounded: bool
 ) -> list[str]:
     notes = []
-    if noted := [one for one in posed if one.notes]:
-        first = f"question {noted[0].question.id}: {noted[0].notes[0]}"
+    if noted := [one for one in queries if one.notes]:
+        first = f"question {noted[0].id}: {noted[0].notes[0]}"
         notes.append(f"{len(noted):,} question(s) may not be read as meant. First, {first}")
     if are_ours and controls and (corpus := _with_held_out_text(index)):
-        notes.append("The controls are stretches of held-out text, as long as the questions.")
+        notes.append("The controls are spans of held-out text, as long as the questions.")
         if (count := corpus.manifest["summary"]["heldout_documents"]) < _FEWEST_CONTROL_DOCUMENTS:
             notes.append(
                 f"They come from only {count} document(s), so enrichment reflects what those are "
@@ -175,7 +175,7 @@ def _notes(
         notes.append(
             f"No held-out text could serve as controls. For enrichment, give {arg('controls')}."
         )
-    if min(len(posed), len(controls) or len(posed)) < FEWEST_FOR_INTERVALS:
+    if min(len(queries), len(controls) or len(queries)) < FEWEST_FOR_INTERVALS:
         notes.append(f"An interval needs at least {FEWEST_FOR_INTERVALS} questions, or controls.")
     if is_bounded:
         notes.append(

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from attribution.aggregate import excerpt
-from attribution.index.lists import spread_over, unpack_ids
+from attribution.index.probes import ByPrototype, ByToken
 from attribution.index.search import Index, Segment
-from attribution.indexed_model import IndexedModel
-from attribution.scorers.rescoring import Neighbours, nearest_contexts
+from attribution.scorers.similarity import Neighbours, nearest_contexts
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.explain import signature_tokens
 from prism.limits import check_text
-from prism.token_model import TokenModel
 
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000
@@ -59,75 +58,62 @@ class Card:
         return asdict(self)
 
 
-def neighbourhood_sizes(index: Index) -> np.ndarray:
-    return np.sum([segment.lists.sizes for segment in index.segments], axis=0)
-
-
 @torch.no_grad()
 def make_card(
-    indexed: IndexedModel, prototype: int, contexts: int, shortlist: int = _SHORTLIST_PER_CONTEXT
+    index: Index, prototype: int, contexts: int, shortlist: int = _SHORTLIST_PER_CONTEXT
 ) -> Card:
-    lm, index, bank = indexed.lm, indexed.index, indexed.bank
-    sizes = neighbourhood_sizes(index)
+    bank, sizes, label = index.bank, index.sizes_K, index.tokenizer.label
     if not 0 <= prototype < len(sizes):
         raise PrismError(f"there is no prototype {prototype}. Ids run from 0 to {len(sizes) - 1}.")
-    ids = np.concatenate([segment.lists.ids(prototype) for segment in index.segments])
-    tokens, counts = np.unique(unpack_ids(ids)[0], return_counts=True)
-    commonest = np.argsort(-counts, kind="stable")[:_TOKENS_SHOWN]
-    chosen = torch.tensor([prototype], device=lm.model.device)
+    counts_V = np.zeros(len(index.readout), np.int64)
+    for entries in index.search(ByPrototype(np.array([prototype]), np.inf)):
+        counts_V += np.bincount(entries.tokens, minlength=len(counts_V))
+    seen = np.flatnonzero(counts_V)
+    commonest = seen[np.argsort(-counts_V[seen], kind="stable")[:_TOKENS_SHOWN]].tolist()
     state_D = bank.centre_D + bank.prototypes_KD[prototype]
     return Card(
         id=prototype,
         size=int(sizes[prototype]),
         share=float(sizes[prototype] / sizes.sum()),
-        signature=signature_tokens(bank, lm.output_VD, chosen, lm.tokenizer, _TOKENS_SHOWN)[0],
-        next_tokens=[(lm.tokenizer.label(int(tokens[i])), int(counts[i])) for i in commonest],
-        contexts=contexts_near(indexed, prototype, state_D, contexts, shortlist)
-        if contexts
-        else [],
+        signature=signature_tokens(
+            bank, index.readout, [prototype], index.tokenizer, _TOKENS_SHOWN
+        )[0],
+        next_tokens=[(label(token), int(counts_V[token])) for token in commonest],
+        contexts=contexts_near(index, prototype, state_D, contexts, shortlist) if contexts else [],
     )
 
 
 def contexts_near(
-    indexed: IndexedModel,
+    index: Index,
     prototype: int,
     state_D: Tensor,
     count: int,
     shortlist: int = _SHORTLIST_PER_CONTEXT,
 ) -> list[Context]:
     """In a neighbourhood: the nearest context of each of the documents nearest to a state."""
-    found = {
-        segment: nearest_contexts(indexed, segment, [prototype], state_D[None], count * shortlist)[
-            0
-        ]
-        for segment in indexed.index.segments
-    }
-    return _from_different_documents(found, count, lambda near: -near.cosines)
+    found, _ = nearest_contexts(index, [prototype], state_D[None], count * shortlist)
+    nearest = {segment: near for segment, [near] in found.items()}
+    return _from_different_documents(nearest, count, lambda near: -near.cosines)
 
 
-def _coded_neighbours(indexed: IndexedModel, prototype: int) -> dict[Segment, Neighbours]:
-    bank, found = indexed.bank, {}
-    direction_1E = indexed.index.whitening.directions(
-        bank.centre_D + bank.prototypes_KD[[prototype]]
-    )
-    for segment in indexed.index.segments:
-        positions, codes = segment.lists.sample(prototype, _MOST_CODED)
-        cosines = segment.lists.codebook.cosines(direction_1E.cpu().numpy(), 0 * positions, codes)
-        found[segment] = Neighbours(positions, cosines.clip(-1, 1))
-    return found
+def _coded_neighbours(index: Index, prototype: int) -> dict[Segment, Neighbours]:
+    state_1D = index.bank.centre_D + index.bank.prototypes_KD[[prototype]]
+    direction_1E = index.whitening.directions(state_1D).cpu().numpy()
+    found = index.search(ByPrototype(np.array([prototype]), _MOST_CODED), direction_1E)
+    return {one.segment: Neighbours(one.positions, one.cosines.clip(-1, 1)) for one in found}
 
 
-def coded_contexts(indexed: IndexedModel, prototype: int, count: int) -> list[Context]:
+def coded_contexts(index: Index, prototype: int, count: int) -> list[Context]:
     """The nearest by the stored codes: approximate, and with no pass of the model."""
     return _from_different_documents(
-        _coded_neighbours(indexed, prototype), count, lambda near: -near.cosines
+        _coded_neighbours(index, prototype), count, lambda near: -near.cosines
     )
 
 
-def typical_contexts(indexed: IndexedModel, prototype: int, count: int) -> list[Context]:
+def typical_contexts(index: Index, prototype: int, count: int) -> list[Context]:
     """Drawn at random from the neighbourhood, the same each time. The nearest flatter a label."""
     draw = np.random.default_rng(prototype)
-    found = _coded_neighbours(indexed, prototype)
+    found = _coded_neighbours(index, prototype)
     return _from_different_documents(found, count, lambda near: draw.random(len(near.positions)))
 
 
@@ -157,44 +143,36 @@ def _from_different_documents(
     return contexts
 
 
-def by_words(indexed: IndexedModel, words: str, top: int) -> dict[int, int]:
+def by_words(index: Index, words: str, top: int) -> dict[int, int]:
     """The prototypes under which these words were written most, with how often."""
-    counts, sizes = (
-        word_counts(indexed.lm, indexed.index, words),
-        neighbourhood_sizes(indexed.index),
-    )
+    counts, _ = find_words(index, words)
     # The count alone favours large neighbourhoods, and the rate alone favours chance.
-    best = np.argsort(-(counts**2) / sizes.clip(min=1), kind="stable")[:top].tolist()
+    best = np.argsort(-(counts**2) / index.sizes_K.clip(min=1), kind="stable")[:top].tolist()
     return {prototype: round(counts[prototype]) for prototype in best if counts[prototype]}
 
 
-def spellings(lm: TokenModel, words: str) -> list[tuple[int, ...]]:
+def spellings(tokenizer: Tokenizer, words: str) -> list[tuple[int, ...]]:
     """The tokens of each word after a space, in each of the usual cases."""
     check_text("search", words)
     spelled = {
-        tuple(lm.tokenizer.encode(" " + spelling))
+        tuple(tokenizer.encode(" " + spelling))
         for word in words.replace(",", " ").split()
         for spelling in (word, word.lower(), word.capitalize(), word.upper())
     }
     return sorted(spelled - {()})
 
 
-def word_counts(lm: TokenModel, index: Index, words: str) -> np.ndarray:
-    """For each prototype, how often one of the words came next in its neighbourhood."""
-    counts = np.zeros(len(neighbourhood_sizes(index)))
-    for tokens in spellings(lm, words):
-        for segment in index.segments:
-            stretches = segment.lists.stretches(tokens[0])
-            counts[stretches["list"]] += stretches["size"] * _followed(segment, stretches, tokens)
-    return counts
-
-
-def _followed(segment: Segment, stretches: np.ndarray, tokens: tuple[int, ...]) -> np.ndarray:
-    """In each stretch of the first token, the share that the corpus follows with the others."""
-    if len(tokens) == 1 or len(stretches) == 0:
-        return np.ones(len(stretches))
-    taken = np.minimum(stretches["size"].astype(int), _MOST_CHECKED_PER_LIST)
-    owners, lists, places = spread_over(stretches, taken)
-    positions, _ = segment.lists.read(lists, places, np.array(tokens[0]))
-    wanted = (positions[:, None] + np.arange(len(tokens))).clip(max=segment.corpus.token_count - 1)
-    return np.bincount(owners, (segment.corpus.tokens(wanted) == tokens).all(1)) / taken
+def find_words(index: Index, words: str) -> tuple[np.ndarray, dict[Segment, np.ndarray]]:
+    """How often one of the words came next in each neighbourhood, and a sample of the places."""
+    counts_K = np.zeros(len(index.sizes_K))
+    found = {segment: [np.empty(0, np.int64)] for segment in index.segments}
+    for tokens in spellings(index.tokenizer, words):
+        for entries in index.search(ByToken(np.array(tokens[:1]), _MOST_CHECKED_PER_LIST)):
+            corpus = entries.segment.corpus
+            wanted = (entries.positions[:, None] + np.arange(len(tokens))).clip(
+                max=corpus.token_count - 1
+            )
+            is_word = (corpus.tokens(wanted) == tokens).all(1)
+            counts_K += np.bincount(entries.prototypes, entries.counts * is_word, len(counts_K))
+            found[entries.segment].append(entries.positions[is_word])
+    return counts_K, {segment: np.concatenate(parts) for segment, parts in found.items()}

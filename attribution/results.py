@@ -1,4 +1,4 @@
-"""What `attribute` returns."""
+"""What attribution, audits and edits return, and their tables. In CSV, users' text stays text."""
 
 import csv
 import json
@@ -9,6 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import IO, Any
 
+from attribution.page import framed_html
 from prism.edits.edit import Edit
 from prism.storage import check_new
 from prism.terminal import printable, shown
@@ -129,8 +130,6 @@ class Attribution:
             CsvRows(file, COLUMNS).write(result_rows(self))
 
     def _repr_html_(self) -> str:
-        from attribution.explorer.page import framed_html
-
         tokens = [{"text": token.token} for token in self.tokens if not token.against]
         if self.against:
             tokens.append({"text": f" (rather than{self.against})"})
@@ -202,14 +201,14 @@ class Audit:
         return frame(rows, ["kind", *(field.name for field in fields(Total))])
 
     def _repr_html_(self) -> str:
-        from attribution.phrases import audit_cells, audit_sections
+        from prism.console.render import audit_cells, audit_sections
 
         def element(tag: str, texts: Iterable[str]) -> str:
             return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)
 
-        parts = []
-        for heading, totals in audit_sections(self):
-            headers, *cells = audit_cells(self, totals)
+        parts, data = [], self.to_dict()
+        for heading, totals in audit_sections(data):
+            headers, *cells = audit_cells(data, totals)
             rows = [element("th", headers), *(element("td", row) for row in cells)]
             parts += [
                 element("h4", [heading]),

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from benchmarks.splits import split_off_test
+from prism.lm import load
 from prism.run import Run
 from prism.scoring import encode_task
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 from training import convert, evaluate, load_config, prepare, train
 from training.checkpoint import saved_checkpoints
@@ -50,7 +50,7 @@ def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> di
     for kind, run in runs.items():
         measured[kind] = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
         if kind in ("prism", "dense"):
-            lm, task = TokenModel.open(run), task_of(arguments.task, ReadOptions())
+            lm, task = load(run), task_of(arguments.task, ReadOptions())
             right = score_task(lm, task, encode_task(lm, task, None)).right["accuracy"]
             measured[kind]["right"] = right.tolist()
     return measured

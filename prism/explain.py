@@ -1,7 +1,6 @@
 """A token's logit, split into the baseline, the active prototypes and the residual."""
 
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch import Tensor
 from prism.data.tokenizer import Tokenizer
 from prism.edits.editor import Edited, Editor
 from prism.head.bank import Bank, Mixture
-from prism.head.kernels import largest
+from prism.head.kernels import dots, largest
 from prism.query import Query
+from prism.readout import Readout
+from prism.runtime import chunks
 
 _SIGNATURE_TOKENS = 5
 
@@ -63,56 +64,70 @@ class Explanation:
 
 
 def signature_tokens(
-    bank: Bank, output_VD: Tensor, ids: Tensor, tokenizer: Tokenizer, count: int
+    bank: Bank, readout: Readout, prototypes: list[int], tokenizer: Tokenizer, count: int
 ) -> list[list[str]]:
     """The tokens that each prototype raises most."""
     raised = []
-    for some in ids.split(256):
-        logits_KV = bank.prototypes_KD[some] @ output_VD[: tokenizer.size].T
+    for some_KD in bank.prototypes_KD[prototypes].split(256):
+        logits_KV = readout.signatures(some_KD, slice(tokenizer.size))
         best_Kn = largest(logits_KV, count)
         raised += best_Kn.gather(1, logits_KV.gather(1, best_Kn).argsort(descending=True)).tolist()
     return [[tokenizer.label(token) for token in tokens] for tokens in raised]
 
 
-def contributions(bank: Bank, mixture: Mixture, rows_TD: Tensor) -> Tensor:
-    return mixture.weights * torch.einsum("tkd,td->tk", bank.prototypes_KD[mixture.ids], rows_TD)
+def contributions(bank: Bank, readout: Readout, query: Query) -> tuple[Mixture, Tensor, Tensor]:
+    """Before any edit: the mixture, and what its prototypes and the residual add to the logit."""
+    mixture, rows_TD = bank.mixture(query.states_TD), readout.rows(query.targets_T)
+    contributions_Tk = mixture.weights * dots(rows_TD, bank.prototypes_KD, mixture.ids)
+    above_baseline_T = ((query.states_TD - bank.centre_D) * rows_TD).sum(-1)
+    return mixture, contributions_Tk, above_baseline_T - contributions_Tk.sum(-1)
 
 
 class Explainer:
     """A signature takes a pass over the whole output layer, so each is remembered."""
 
-    def __init__(self, bank: Bank, output_VD: Tensor, tokenizer: Tokenizer) -> None:
-        self.bank, self._output_VD, self._tokenizer = bank, output_VD, tokenizer
+    def __init__(self, bank: Bank, readout: Readout, tokenizer: Tokenizer) -> None:
+        self.bank, self.readout, self._tokenizer = bank, readout.with_editor(None), tokenizer
         self._signatures: dict[int, list[str]] = {}
-
-    @cached_property
-    def mean_row_D(self) -> Tensor:
-        return self._output_VD.mean(0)
 
     def signatures(self, prototypes: list[int]) -> list[list[str]]:
         if new := sorted(set(prototypes) - self._signatures.keys()):
-            ids = torch.tensor(new, device=self._output_VD.device)
             found = signature_tokens(
-                self.bank, self._output_VD, ids, self._tokenizer, _SIGNATURE_TOKENS
+                self.bank, self.readout, new, self._tokenizer, _SIGNATURE_TOKENS
             )
             self._signatures.update(zip(new, found, strict=True))
         return [list(self._signatures[prototype]) for prototype in prototypes]
 
     @torch.no_grad()
     def explain(
-        self,
-        query: Query,
-        states_TD: Tensor,
-        editor: Editor,
-        logits_TV: Tensor | None = None,
-        with_signatures: bool = True,
+        self, query: Query, logits_TV: Tensor | None = None, with_signatures: bool = True
     ) -> Explanation:
         """`logits_TV` are the edited model's, if they are at hand."""
-        edited, output_VD = editor.weights(states_TD), self._output_VD
+        editor, tokens = query.readout.editor or Editor(self.bank, ()), []
+        for part in chunks(len(query.places), len(self.readout), query.states_TD.device, least=256):
+            logits = None if logits_TV is None else logits_TV[part]
+            tokens += self._tokens(
+                query.states_TD[part], query.targets_T[part], editor, logits, with_signatures
+            )
+        notes = query.notes + ["The parts are as the edits leave them."] * bool(
+            query.readout.editor
+        )
+        return Explanation(
+            prompt=query.prompt, completion=query.completion, tokens=tokens, notes=notes
+        )
+
+    def _tokens(
+        self,
+        states_TD: Tensor,
+        targets_T: Tensor,
+        editor: Editor,
+        logits_TV: Tensor | None,
+        with_signatures: bool,
+    ) -> list[TokenExplanation]:
+        edited, readout = editor.weights(states_TD), self.readout
         moved_TD, carried_TD = editor.moved(states_TD, edited), editor.without_residual(edited)
-        targets_T = torch.tensor(query.targets, device=states_TD.device)
-        rows_TD = output_VD[targets_T] - self.mean_row_D
-        logits_TV = moved_TD @ output_VD.T if logits_TV is None else logits_TV
+        rows_TD = readout.rows(targets_T)
+        logits_TV = readout.logits(moved_TD) if logits_TV is None else logits_TV
 
         def at_targets(values_TV: Tensor) -> Tensor:
             return values_TV.gather(1, targets_T[:, None])[:, 0]
@@ -120,7 +135,7 @@ class Explainer:
         offsets_T = logits_TV.mean(-1)
         numbers = {
             "probability": at_targets(logits_TV.softmax(-1)),
-            "prototype_probability": at_targets((carried_TD @ output_VD.T).softmax(-1)),
+            "prototype_probability": readout.log_probabilities(carried_TD, targets_T).exp(),
             "logit": at_targets(logits_TV) - offsets_T,
             "logit_offset": offsets_T,
             "baseline": edited.baseline * rows_TD @ self.bank.centre_D,
@@ -129,18 +144,15 @@ class Explainer:
         }
         by_token = torch.stack(list(numbers.values()), 1).tolist()
         parts = self._parts(edited, rows_TD, with_signatures)
-        tokens = [
+        return [
             TokenExplanation(
                 token=self._tokenizer.label(target),
                 token_id=target,
                 prototypes=sorted(own, key=lambda part: -abs(part.contribution)),
                 **dict(zip(numbers, values, strict=True)),
             )
-            for target, values, own in zip(query.targets, by_token, parts, strict=True)
+            for target, values, own in zip(targets_T.tolist(), by_token, parts, strict=True)
         ]
-        return Explanation(
-            prompt=query.prompt, completion=query.completion, tokens=tokens, notes=query.notes
-        )
 
     def _parts(
         self, edited: Edited, rows_TD: Tensor, with_signatures: bool

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
+from prism.lm import LanguageModel, load
 from prism.model import PrismForCausalLM, quiet_transformers, save_model
 from prism.run import MANIFEST, Run
 from prism.storage import folder_bytes, holds_files, replacing
-from prism.token_model import TokenModel
 
 # What `made` may say in an export. Its other keys can hold keywords, labels or names of documents.
 _SHAREABLE = (bool, int, float)
@@ -41,7 +41,7 @@ def export(
             f"{arg('drop_edits')} goes with {arg('backbone')}. To export no edit, give no "
             f"{arg('edits')}."
         )
-    lm = TokenModel.open(run).with_edits(*given)
+    lm = load(run).with_edits(*given)
     if backbone and lm.edits and not drop_edits:
         raise PrismError(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
@@ -56,7 +56,7 @@ def export(
         else:
             lm.model.config.edits = [edit.to_dict() for edit in kept]
             save_model(lm.model, partial)
-        lm.tokenizer.save(partial)
+        lm.corpus_tokenizer.save(partial)
         card = _model_card(Path(run), lm, kept, backbone)
         (partial / "README.md").write_text(card, encoding="utf-8")
     dropped = len(lm.edits) - len(kept)
@@ -88,7 +88,7 @@ def _without_text(edit: Edit) -> Edit:
     return Edit(edit.model, edit.operations, made)
 
 
-def _model_card(source: Path, lm: TokenModel, edits: list[Edit], backbone: bool) -> str:
+def _model_card(source: Path, lm: LanguageModel, edits: list[Edit], backbone: bool) -> str:
     config = lm.model.config
     facts = {
         "Backbone": config.text_config.model_type,

@@ -1,4 +1,8 @@
-"""Public names that load on first use, so that importing a package does not import torch."""
+"""Late imports, so that `import prism` and `--help` do not wait seconds for torch.
+
+Public names load on first use. `AutoModelForCausalLM` should still know PRISM after a bare
+`import prism`, so registering waits for someone to import transformers.
+"""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

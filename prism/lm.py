@@ -1,67 +1,85 @@
-"""A trained model as users meet it: generate text, explain it, and edit it."""
+"""A trained model with its tokenizer: generate text, explain it, and edit it."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
+from transformers import PreTrainedTokenizerFast, StopStringCriteria
 
 from prism import limits
-from prism.edits.editor import Editor
-from prism.errors import PrismError, arg
-from prism.explain import Explanation
-from prism.generate import check_sampling
-from prism.model import PrismForCausalLM
+from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError, arg, first_line
+from prism.explain import Explainer, Explanation
+from prism.generate import Sampling, check_room, continuations, room_after
+from prism.model import PrismForCausalLM, load_model
+from prism.query import COMPLETION_TOKENS, complete, encode_prompt, encode_query, with_states
+from prism.runtime import default_device
 from prism.terminal import log
-from prism.token_model import TokenModel
 
+# Runs and edits are imported late, so that generating needs only torch and transformers.
 if TYPE_CHECKING:
     from prism.edits.edit import Edit, GivenEdit
 
-_DEFAULT_NEW_TOKENS = 40
+_NEW_TOKENS = 40
+Stops = str | Sequence[str]
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "LanguageModel":
     """Open a run, or a model's own folder. By default it goes on a GPU if there is one."""
-    return LanguageModel(TokenModel.open(path, device))
+    folder = Path(path)
+    if not (folder / "config.json").is_file():
+        from prism.run import Run
+
+        run = Run(folder)
+        run.finished_manifest()
+        folder = run.model_path
+    try:
+        place = torch.empty(0, device=device or default_device()).device
+    except (RuntimeError, AssertionError) as error:
+        raise PrismError(f'cannot use device "{device}" ({first_line(error)}). Try cpu.') from None
+    return LanguageModel(load_model(folder).to(place), folder)
 
 
 class LanguageModel:
     """Made by `prism.load`."""
 
-    def __init__(self, lm: TokenModel) -> None:
-        self._lm = lm
+    def __init__(self, model: PrismForCausalLM, folder: Path) -> None:
+        self._model = model.eval()
+        self._explainer: Explainer | None = None
+        # These two are for PRISM's own code. `folder` holds the tokenizer.
+        self.folder = folder
+        self.corpus_tokenizer = Tokenizer.open(folder)
 
     @property
     def model(self) -> PrismForCausalLM:
         """An ordinary transformers model."""
-        return self._lm.model
+        return self._model
 
     @cached_property
     def tokenizer(self) -> Any:
         """An ordinary transformers tokenizer. PRISM itself puts its `bos_token` before a prompt."""
-        from transformers import PreTrainedTokenizerFast
-
-        return PreTrainedTokenizerFast.from_pretrained(self._lm.folder)
+        return PreTrainedTokenizerFast.from_pretrained(self.folder)
 
     @property
     def context(self) -> int:
         """The most tokens that the model reads."""
-        return self._lm.context
+        return self.model.config.max_position_embeddings
 
     @property
     def edits(self) -> tuple["Edit", ...]:
         """Those in force, in the order in which they act."""
-        return self._lm.edits
+        return self.model.edits
 
     @contextmanager
     def edited(self, *edits: "GivenEdit") -> Iterator["LanguageModel"]:
         """Within the block, these edits or edit files apply, after any that already do."""
         before = self.model.edits
-        self.model.edits += self._lm.checked(edits)
+        self.model.edits += self._checked(edits)
         try:
             yield self
         finally:
@@ -69,20 +87,37 @@ class LanguageModel:
 
     def with_edits(self, *edits: "GivenEdit") -> "LanguageModel":
         """A second model on the same weights, with these edits too. This one is not changed."""
-        return LanguageModel(self._lm.with_edits(*edits))
+        twin = copy.copy(self)
+        twin._model = copy.copy(self.model)
+        twin.model.edits += self._checked(edits)
+        return twin
 
-    def generate(
+    @overload
+    def generate(self, prompt: str, **settings: Any) -> str: ...
+
+    @overload
+    def generate(self, prompt: list[str], **settings: Any) -> list[str]: ...
+
+    def generate(  # type: ignore[misc]
         self,
-        prompt: str,
+        prompt: str | list[str],
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.8,
+        top_p: float = 1.0,
+        stop: Stops = (),
         seed: int | None = None,
-    ) -> str:
-        """The text that follows the prompt. At temperature 0, always the likeliest token."""
-        return self.sample(
-            prompt, 1, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed
-        )[0]
+    ) -> str | list[str]:
+        """The text that follows a prompt, or a list of texts for a list of prompts.
+
+        At temperature 0, always the likeliest token. `top_p` samples from the likeliest tokens
+        that make up that share. The text ends just before any of the strings in `stop`.
+        """
+        prompts = prompt if isinstance(prompt, list) else [prompt]
+        texts = self._continue(
+            prompts, 1, max_new_tokens, stop, temperature=temperature, top_p=top_p, seed=seed
+        )
+        return texts if isinstance(prompt, list) else texts[0]
 
     def sample(
         self,
@@ -91,21 +126,15 @@ class LanguageModel:
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.8,
+        top_p: float = 1.0,
+        stop: Stops = (),
         seed: int | None = None,
     ) -> list[str]:
         """Several continuations. Each ends with its document, its tokens or the model's context."""
         limits.check_count("samples", samples, limits.SAMPLES)
-        check_sampling(max_new_tokens, temperature, seed)
-        lm = self._lm
-        query = lm.encode(prompt, None)
-        for note in query.notes:
-            log.warning(note)
-        room = lm.room_after(query.context)
-        if max_new_tokens is not None and max_new_tokens > room:
-            log.warning(f"The context of {lm.context} tokens leaves room for {room} new ones.")
-        length = min(max_new_tokens or _DEFAULT_NEW_TOKENS, room)
-        continuations = lm.continuations([query.context] * samples, length, temperature, seed)
-        return [lm.tokenizer.continuation(query.context, tokens) for tokens in continuations]
+        return self._continue(
+            [prompt], samples, max_new_tokens, stop, temperature=temperature, top_p=top_p, seed=seed
+        )
 
     def explain(
         self,
@@ -114,28 +143,72 @@ class LanguageModel:
         *,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
+        top_p: float = 1.0,
         seed: int | None = None,
     ) -> Explanation:
         """For each token of the completion: its prototypes, baseline and residual.
 
         With no completion, the model writes one as `generate` does, by default its likeliest.
         """
-        lm = self._lm
-        explainer, logits_TV = lm.explainer(), None
+        model, tokenizer, explainer = self.model, self.corpus_tokenizer, self._current_explainer()
         if completion is None:
-            query, drawn = lm.written(prompt, max_new_tokens, temperature, seed)
-            states_TD = torch.cat([draw.states_BD for draw in drawn])
-            logits_TV = torch.cat([draw.logits_BV for draw in drawn])
-        elif (max_new_tokens, temperature, seed) != (None, 0, None):
-            raise PrismError(
-                f"{arg('max_new_tokens')}, {arg('temperature')} and {arg('seed')} are for a "
-                f"completion that the model writes. Leave them out, or leave out "
-                f"{arg('completion')}."
+            length = COMPLETION_TOKENS if max_new_tokens is None else max_new_tokens
+            sampling = Sampling(
+                max_new_tokens=length, temperature=temperature, top_p=top_p, seed=seed
             )
-        else:
-            query = lm.encode(prompt, completion)
-            states_TD = lm.states(query)
-        if self.edits:
-            query = replace(query, notes=[*query.notes, "The parts are as the edits leave them."])
-        editor = self.model.editor() or Editor(explainer.bank, ())
-        return explainer.explain(query, states_TD, editor, logits_TV)
+            return explainer.explain(*complete(model, tokenizer, prompt, sampling))
+        if (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
+            names = ", ".join(map(arg, ("max_new_tokens", "temperature", "top_p")))
+            raise PrismError(
+                f"{names} and {arg('seed')} are for a completion that the model writes. Leave "
+                f"them out, or leave out {arg('completion')}."
+            )
+        [query] = with_states(model, [encode_query(model, tokenizer, prompt, completion)])
+        return explainer.explain(query)
+
+    def _continue(
+        self, prompts: list[str], samples: int, length: int | None, stop: Stops, **settings: Any
+    ) -> list[str]:
+        sampling = Sampling(max_new_tokens=_NEW_TOKENS if length is None else length, **settings)
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(one, str) and one for one in stops):
+            raise PrismError(f"{arg('stop')} has an empty string, or something else. Give text.")
+        tokenizer, contexts = self.corpus_tokenizer, []
+        for prompt in prompts:
+            context, notes = encode_prompt(tokenizer, prompt)
+            check_room(self.model, context)
+            if length is not None and length > (room := room_after(self.model, context)):
+                notes.append(
+                    f"The context of {self.context} tokens leaves room for {room} new ones."
+                )
+            for note in notes:
+                log.warning(note)
+            contexts += [context] * samples
+        criteria = StopStringCriteria(self.tokenizer, stops) if stops else None
+        found = continuations(self.model, tokenizer, contexts, sampling, criteria)
+        texts = map(tokenizer.continuation, contexts, found)
+        return [
+            text[: min((text.find(one) for one in stops if one in text), default=None)]
+            for text in texts
+        ]
+
+    def _current_explainer(self) -> Explainer:
+        """Kept until the weights change, since it remembers prototypes' signatures."""
+        explainer = Explainer(self.model.frozen_bank(), self.model.readout(), self.corpus_tokenizer)
+        kept, mean_row_D = self._explainer, explainer.readout.mean_row_D
+        if kept and kept.bank is explainer.bank and kept.readout.mean_row_D.equal(mean_row_D):
+            return kept
+        self._explainer = explainer
+        return explainer
+
+    def _checked(self, edits: tuple["GivenEdit", ...]) -> tuple["Edit", ...]:
+        if not edits:
+            return ()
+        from prism.edits.edit import as_edits, check_fits
+
+        loaded, fingerprint = as_edits(edits), self.model.fingerprint()
+        for edit in loaded:
+            check_fits(edit, self.model.config, fingerprint)
+            if edit in self.edits:
+                log.warning(f"The model has {edit.name} already, so it now acts twice.")
+        return tuple(loaded)

@@ -1,7 +1,8 @@
-"""A standard decoder with a prototype head, as a transformers model.
+"""A standard decoder with a prototype head, as a transformers model, and its folder on disk.
 
-Config and model share this file because importing transformers imports it (see auto_classes.py),
-and a second file that it depended on could then be caught half-loaded.
+Config and model share this file because importing transformers imports it (see lazy.py), and a
+second file that it depended on could then be caught half-loaded. The folder holds safetensors and
+JSON, from which no code is ever run.
 """
 
 import errno
@@ -32,7 +33,7 @@ from prism.edits.editor import Editor
 from prism.errors import PrismError, first_line
 from prism.head.bank import Bank
 from prism.head.losses import FORMS, PrototypeHead
-from prism.readout import OutputLayer
+from prism.readout import OutputLayer, Readout
 from prism.storage import FORMAT_VERSIONS, check_version, damaged
 
 if TYPE_CHECKING:
@@ -103,6 +104,11 @@ def _stored_edits(config: PrismConfig) -> "tuple[Edit, ...]":
     return tuple(Edit.from_dict(edit, "an edit in config.json") for edit in config.edits)
 
 
+def unpadded_positions(mask_BL: Tensor) -> Tensor:
+    """Left to itself a backbone counts padding as positions, and results would shift."""
+    return (mask_BL.long().cumsum(-1) - 1).clamp(min=0)
+
+
 class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     """The logits are `W z` whatever the prototypes do, so only an edit makes it run the head."""
 
@@ -126,7 +132,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
         self.edits = _stored_edits(config)
-        self._bank: tuple[object, Bank] | None = None
+        self._bank: Bank | None = None
         self._editor: tuple[object, Editor] | None = None
         self.post_init()
 
@@ -161,20 +167,22 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         self.backbone.set_input_embeddings(embeddings)
 
     def states(self, input_ids: Tensor) -> Tensor:
-        """The final states `z` of rows that are unpadded, or padded on the right."""
+        """The final states `z` of sequences that are unpadded, or padded on the right."""
         return self.backbone(input_ids=input_ids, use_cache=False).last_hidden_state
 
     def frozen_bank(self) -> Bank:
-        """With no gradient. It is one object, with its keys ready, until the weights change."""
+        """A copy with no gradient. It is one object, with its keys ready, until the bank changes.
+
+        Values are compared, since a write through `.data` or a fused optimizer leaves no trace.
+        """
         if self.head is None:
-            raise PrismError("this model has edits and no prototypes. Restore its config.json.")
-        tensors = (self.lm_head.weight, *self.head.parameters(), *self.head.buffers())
-        # A fused optimizer leaves a tensor's version as it was, so a few values are compared too.
-        key = [(t.data_ptr(), t._version, t.detach().flatten()[:8].tolist()) for t in tensors]
-        made = self._bank
-        if made is None or made[0] != key:
-            made = self._bank = key, self.head.bank().detached()
-        return made[1]
+            raise PrismError(
+                "this is a dense model and has no prototypes. Run prism convert on it."
+            )
+        bank, made = self.head.bank(), self._bank
+        if made is None or not made.equals(bank):
+            made = self._bank = bank.frozen()
+        return made
 
     def editor(self) -> Editor | None:
         """Made again whenever the edits or the bank change, or move to another device."""
@@ -186,9 +194,9 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             made = self._editor = self.edits, Editor(bank, operations)
         return made[1]
 
-    def edited(self, states: Tensor) -> Tensor:
-        """The states that the logits come from."""
-        return states if (editor := self.editor()) is None else editor(states)
+    def readout(self) -> Readout:
+        """In fp32 and with no gradient, with the edits that are in force."""
+        return Readout(self.lm_head.weight.detach().float(), self.editor())
 
     def forward(
         self,
@@ -210,8 +218,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         given = input_ids if input_ids is not None else inputs_embeds
         mask = attention_mask if attention_mask is not None and attention_mask.dim() == 2 else None
         if position_ids is None and mask is not None and given is not None:
-            # Left to itself a backbone counts padding as positions, and results would shift.
-            position_ids = (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -given.shape[1] :]
+            position_ids = unpadded_positions(mask)[:, -given.shape[1] :]
         outputs = self.backbone(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -221,7 +228,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(self.edited(outputs.last_hidden_state[:, kept]))
+        logits = self.lm_head(outputs.last_hidden_state[:, kept], editor=self.editor())
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)
@@ -239,10 +246,6 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         return digest.hexdigest()
 
 
-AutoConfig.register(PrismConfig.model_type, PrismConfig)
-AutoModelForCausalLM.register(PrismConfig, PrismForCausalLM)
-
-
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """No progress bars or load reports; what matters in them is raised as an error."""
@@ -258,6 +261,14 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
         if bars:
             transformers_logging.enable_progress_bar()
+
+
+def model_from_weights(config: PrismConfig, weights: dict[str, Tensor]) -> PrismForCausalLM:
+    """It takes these tensors as its own, so no second copy is made."""
+    with quiet_transformers():
+        return PrismForCausalLM.from_pretrained(
+            None, config=config, state_dict=weights, dtype=torch.float32
+        )
 
 
 def save_model(model: PrismForCausalLM, folder: Path) -> None:
@@ -311,3 +322,7 @@ def load_model(folder: Path) -> PrismForCausalLM:
 
         check_fits(edit, model.config, model.fingerprint())
     return model
+
+
+AutoConfig.register(PrismConfig.model_type, PrismConfig)
+AutoModelForCausalLM.register(PrismConfig, PrismForCausalLM)

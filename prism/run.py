@@ -80,6 +80,10 @@ class Run:
             )
         return manifest
 
+    def precision(self) -> str:
+        """For passes over a finished run: fp32 if it was made so, or else what the hardware has."""
+        return "fp32" if self.manifest()["config"]["hardware"]["precision"] == "fp32" else "auto"
+
     def times_path(self, number: int) -> Path:
         return self.path / "trained" / f"{number}.npy"
 

@@ -1,9 +1,16 @@
-"""Which process this is, its device, and the few things that processes do together."""
+"""The device, the precision and the ranks on which a pass over a corpus runs.
 
+accelerate joins the ranks that `deepspeed`, `torchrun` or `accelerate launch` started, and gives
+each its device. Training joins through DeepSpeed first (training/zero.py), and then comes here.
+"""
+
+import contextvars
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -14,42 +21,87 @@ from torch import Tensor
 
 from prism.errors import JobFailed, PrismError, first_line
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
-# Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
-PATIENCE = timedelta(days=7)
+
+PRECISION_VARIABLE = "PRISM_PRECISION"
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _TASK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _TIME_TO_MEET = timedelta(minutes=15)
+# Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
+_PATIENCE = timedelta(days=7)
 # Elements in a temporary: small enough to stay in a CPU's cache, large enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 19}
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
-
-
-def default_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    # Without instructions for it, a CPU is slower in bf16 than in fp32.
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+_MOST_THREADS = 4
+_THREAD_BATCH = 12
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """One process of `count`. `patient_group` waits out slow disk work by another rank."""
+    """One process of `count`. `Runtime(device)` works alone and in fp32, as queries do.
+
+    `patient_group` waits out another rank's slow work. It is None if no launcher is involved.
+    """
 
     device: torch.device
     rank: int = 0
     count: int = 1
     patient_group: Any = None
+    bf16: bool = False
+
+    @classmethod
+    def start(cls, precision: str, all_ranks: bool) -> "Runtime":
+        """With `all_ranks`, every process that a launcher started must make this call."""
+        runtime = _join() if all_ranks and is_launched() else cls(default_device())
+        return runtime.at(precision)
+
+    def at(self, precision: str) -> "Runtime":
+        return replace(self, bf16=uses_bf16(precision, self.device))
+
+    def alone(self) -> "Runtime":
+        """For work that this rank does with no other."""
+        return Runtime(self.device, bf16=self.bf16)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+    @property
+    def batch_tokens(self) -> int:
+        """How many tokens to read at once when there is no gradient."""
+        return 4096 if self.device.type == "cpu" else 32_768
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    @contextmanager
+    def tf32(self) -> Iterator[None]:
+        """For the products that stay out of bf16, such as the readout's."""
+        if not self.bf16 or self.device.type != "cuda":
+            yield
+            return
+        matmul = torch.backends.cuda.matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+        try:
+            yield
+        finally:
+            matmul.fp32_precision = before
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's part of a list of work."""
+        return items[self.rank :: self.count]
+
+    def map(
+        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
+    ) -> list[Result]:
+        """`work` gives a result for each item of a share. Every rank gets them all, in order."""
+        shares = self.each(lambda: work(self.share(items)))
+        return [shares[n % self.count][n // self.count] for n in range(len(items))]
 
     def sum(self, tensor: Tensor) -> Tensor:
         return self._reduce(tensor, "SUM")
@@ -59,7 +111,7 @@ class Runtime:
 
     def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
         if self.count > 1:
-            tensor = tensor.clone()
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor
 
@@ -90,25 +142,62 @@ class Runtime:
         return result
 
 
+def default_device() -> torch.device:
+    """Not accelerate's choice, which may be Apple's MPS: that has no float64."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    """The environment decides "auto" if it says, and otherwise the hardware does."""
+    if precision == "auto":
+        precision = os.environ.get(PRECISION_VARIABLE) or "auto"
+    if precision not in ("auto", "fp32", "bf16"):
+        raise PrismError(f'{PRECISION_VARIABLE} is "{precision}". Set it to fp32, bf16 or auto.')
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # Without instructions for it, a CPU is slower in bf16 than in fp32.
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
 def is_launched() -> bool:
     return all(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
-def lone_rank() -> Runtime:
-    for name in _TASK_COUNTS:
+def refuse_unjoined_ranks() -> None:
+    """Under a bare `srun` or `mpirun`, each process would write the same files alone."""
+    for name in () if is_launched() else _TASK_COUNTS:
         if os.environ.get(name, "1") not in ("", "1"):
             raise PrismError(
                 f"{name} is {os.environ[name]}, but no launcher joined these processes, so each "
                 "would work alone. Start them with deepspeed or torchrun."
             )
-    return Runtime(default_device())
 
 
-def share_cores() -> None:
-    """torchrun limits each rank's threads. deepspeed does not, and they then fight over cores."""
+@cache
+def _join() -> Runtime:
+    from accelerate import PartialState
+    from accelerate.utils import patch_environment
+
     if "OMP_NUM_THREADS" not in os.environ:
+        # torchrun limits each rank's threads. deepspeed does not, and they then fight over cores.
         ranks_here = int(os.environ.get("LOCAL_SIZE", "1"))
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_here))
+    # Unless told that the ranks are on a CPU, accelerate leaves each of them alone, in silence.
+    on_cpu = not torch.cuda.is_available()
+    with meeting(), patch_environment(omp_num_threads=torch.get_num_threads()):
+        state = PartialState(cpu=on_cpu, timeout=_TIME_TO_MEET)
+        if state.num_processes != int(os.environ["WORLD_SIZE"]):
+            raise PrismError(
+                f"{state.num_processes} processes joined, but WORLD_SIZE is "
+                f"{os.environ['WORLD_SIZE']}. Check the launcher's arguments."
+            )
+        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    device = torch.device("cpu") if on_cpu else state.device
+    return Runtime(device, state.process_index, state.num_processes, patient_group)
 
 
 @contextmanager
@@ -130,25 +219,6 @@ def meeting() -> Iterator[None]:
         ) from None
 
 
-@cache
-def _joined_group() -> Any:
-    share_cores()
-    with meeting():
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_TIME_TO_MEET)
-        return dist.new_group(backend="gloo", timeout=PATIENCE)
-
-
-def independent_ranks() -> Runtime:
-    """Each has its own device, and they exchange only messages (`each` and `leader`)."""
-    if not is_launched():
-        return lone_rank()
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    group = _joined_group()
-    return Runtime(default_device(), dist.get_rank(), dist.get_world_size(), group)
-
-
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:
     budget = _CHUNK_ELEMENTS.get(device.type, _ACCELERATOR_CHUNK_ELEMENTS)
     step = max(least, budget // row_elements)
@@ -159,3 +229,41 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The precision for large matrix products: autocast's if it is on, or the tensor's own."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def in_threads(
+    work: Callable[[list[Item]], Iterable[Result]], items: list[Item]
+) -> Iterator[Result]:
+    """Work on a few batches side by side. Results come in order, not far ahead of the reader.
+
+    Half of a query's work is in NumPy, on one core. So a few threads, each with a share of torch's
+    cores, are faster than one with all of them.
+    """
+    cores = torch.get_num_threads()
+    batches = [
+        items[start : start + _THREAD_BATCH] for start in range(0, len(items), _THREAD_BATCH)
+    ]
+    if (threads := min(cores, _MOST_THREADS, len(batches))) < 2:
+        for batch in batches:
+            yield from work(batch)
+        return
+
+    def run(batch: list[Item]) -> list[Result]:
+        return list(work(batch))
+
+    def share_cores() -> None:
+        # The first call sets this thread to the process's number, and would undo the second.
+        torch.get_num_threads()
+        torch.set_num_threads(cores // threads)
+
+    waiting: deque[Future[list[Result]]] = deque()
+    try:
+        with ThreadPoolExecutor(threads, initializer=share_cores) as pool:
+            for batch in batches:
+                waiting.append(pool.submit(contextvars.copy_context().run, run, batch))
+                if len(waiting) > threads:
+                    yield from waiting.popleft().result()
+            while waiting:
+                yield from waiting.popleft().result()
+    finally:
+        torch.set_num_threads(cores)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,14 +12,12 @@ from transformers import Cache
 
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
+from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
-from prism.states import batch_tokens, log_probabilities
+from prism.runtime import Runtime
 from prism.tasks import Task
 from prism.tasks import requests as task_requests
 from prism.terminal import progress
-
-if TYPE_CHECKING:
-    from prism.token_model import TokenModel
 
 
 @dataclass(frozen=True)
@@ -43,39 +40,46 @@ def encode_request(tokenizer: Tokenizer, prompt: str, continuation: str, context
     return Request(tuple(before[-room:]), tuple(after), len(before) > room)
 
 
-def encode_task(lm: "TokenModel", task: Task, template: str | None) -> list[list[Request]]:
+def encode_task(lm: LanguageModel, task: Task, template: str | None) -> list[list[Request]]:
     encoded = []
     for item, pairs in zip(task.items, task_requests(task, template), strict=True):
         try:
-            encoded.append([encode_request(lm.tokenizer, *pair, lm.context) for pair in pairs])
+            encoded.append(
+                [encode_request(lm.corpus_tokenizer, *pair, lm.context) for pair in pairs]
+            )
         except PrismError as error:
             raise PrismError(f"{item.place}: {error}. Shorten it, or leave the item out.") from None
     return encoded
 
 
-@torch.no_grad()
 def continuation_states(
-    model: PrismForCausalLM, requests: list[Request]
+    model: PrismForCausalLM, requests: list[Request], runtime: Runtime
 ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
-    """In batches: the requests' numbers, and their continuations' unedited states and tokens."""
-    done = 0
-    with progress("Scoring", len(requests)) as report:
-        for numbers in _batches(requests, batch_tokens(model.device)):
+    """This rank's batches: the requests' numbers, and their continuations' states and tokens."""
+    batches, done = runtime.share(list(_batches(requests, runtime.batch_tokens))), 0
+    with runtime.tf32(), progress("Scoring", sum(map(len, batches))) as report:
+        for numbers in batches:
             batch = [requests[number] for number in numbers]
             targets = [token for request in batch for token in request.continuation]
-            yield numbers, _states(model, batch), torch.tensor(targets, device=model.device)
+            with torch.no_grad(), runtime.autocast():
+                states_TD = _states(model, batch).float()
+            yield numbers, states_TD, torch.tensor(targets, device=model.device)
             done += len(numbers)
             report(done, f"{done:,} choices")
 
 
-@torch.no_grad()
-def log_likelihoods(model: PrismForCausalLM, requests: list[Request]) -> np.ndarray:
-    scores = np.empty(len(requests))
-    for numbers, states_TD, targets_T in continuation_states(model, requests):
-        per_token = log_probabilities(model.edited(states_TD), model.lm_head.weight, targets_T)
-        parts = per_token.double().split([len(requests[n].continuation) for n in numbers])
-        scores[numbers] = torch.stack([part.sum() for part in parts]).tolist()
-    return scores
+def log_likelihoods(
+    model: PrismForCausalLM, requests: list[Request], runtime: Runtime
+) -> np.ndarray:
+    def my_scores() -> np.ndarray:
+        scores, readout = np.zeros(len(requests)), model.readout()
+        for numbers, states_TD, targets_T in continuation_states(model, requests, runtime):
+            per_token = readout.log_probabilities(states_TD, targets_T)
+            parts = per_token.double().split([len(requests[n].continuation) for n in numbers])
+            scores[numbers] = torch.stack([part.sum() for part in parts]).tolist()
+        return scores
+
+    return np.sum(runtime.each(my_scores), axis=0)
 
 
 def choice_lengths(task: Task, encoded: list[list[Request]]) -> list[list[int]]:

@@ -1,14 +1,15 @@
-"""A pass over sequences of a corpus that yields the model's final states."""
+"""Passes of the backbone over text, for its final states. A `Runtime` spreads them over ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from prism.data.sequences import NO_SEQUENCE, Sequences
-from prism.runtime import Runtime, chunks
+from prism.runtime import Runtime
 
 StateFunction = Callable[[Tensor], Tensor]
 
@@ -22,17 +23,9 @@ class States:
     positions_T: np.ndarray
 
     def where(self, kept_T: np.ndarray) -> "States":
+        """By a mask, or by indices."""
         kept = torch.from_numpy(kept_T).to(self.states_TD.device)
         return States(self.states_TD[kept], self.targets_T[kept], self.positions_T[kept_T])
-
-
-def batch_tokens(device: torch.device) -> int:
-    """How many tokens to read at once when there is no gradient."""
-    return 4096 if device.type == "cpu" else 32_768
-
-
-def sequences_at_once(sequences: Sequences, device: torch.device) -> int:
-    return max(1, batch_tokens(device) // sequences.context)
 
 
 def micro_batches(sequence_numbers: np.ndarray, batch_size: int, runtime: Runtime) -> np.ndarray:
@@ -46,38 +39,75 @@ def micro_batches(sequence_numbers: np.ndarray, batch_size: int, runtime: Runtim
     )
 
 
+def _computed(compute: StateFunction, inputs_BL: Tensor, runtime: Runtime) -> Tensor:
+    with torch.no_grad(), runtime.autocast():
+        return compute(inputs_BL.to(runtime.device)).float().reshape(inputs_BL.numel(), -1)
+
+
 def pass_over(
     compute: StateFunction,
     sequences: Sequences,
-    sequence_numbers: np.ndarray,
-    batch_size: int,
+    numbers: np.ndarray,
     runtime: Runtime,
+    batch_size: int | None = None,
 ) -> Iterator[States]:
-    """This rank's share of the sequences, in fp32, without padding."""
-    for numbers in micro_batches(sequence_numbers, batch_size, runtime):
-        batch = sequences.read(numbers)
-        with torch.no_grad():
-            states = compute(torch.from_numpy(batch.inputs).to(runtime.device))
-        yield States(
-            states.reshape(batch.inputs.size, -1).float(),
-            torch.from_numpy(batch.targets.flatten()).to(runtime.device),
-            batch.positions.flatten(),
-        ).where(batch.counted.flatten())
+    """This rank's share of these sequences. TF32 stays on for the caller's work on each batch."""
+    batch_size = batch_size or max(1, runtime.batch_tokens // sequences.context)
+    with runtime.tf32():
+        for mine in micro_batches(numbers, batch_size, runtime):
+            batch = sequences.read(mine)
+            yield States(
+                _computed(compute, torch.from_numpy(batch.inputs), runtime),
+                torch.from_numpy(batch.targets.flatten()).to(runtime.device),
+                batch.positions.flatten(),
+            ).where(batch.counted.flatten())
+
+
+def pass_over_tokens(
+    compute: StateFunction, sequences: Sequence[np.ndarray], runtime: Runtime
+) -> Iterator[States]:
+    """The same, for sequences of any lengths that are not in a corpus.
+
+    The first token of each is only read. Positions count through all the others, from 0.
+    """
+    lengths = np.array([len(tokens) - 1 for tokens in sequences])
+    firsts, waiting, batches = lengths.cumsum() - lengths, np.argsort(-lengths, kind="stable"), []
+    while len(waiting):
+        count = max(1, runtime.batch_tokens // lengths[waiting[0]])
+        batches.append(waiting[:count])
+        waiting = waiting[count:]
+    with runtime.tf32():
+        for numbers in runtime.share(batches):
+            # Padding on the right changes no state.
+            tokens_BL = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True)
+            columns = np.arange(tokens_BL.shape[1] - 1)
+            yield States(
+                _computed(compute, tokens_BL[:, :-1], runtime),
+                tokens_BL[:, 1:].flatten().to(runtime.device),
+                (firsts[numbers, None] + columns).flatten(),
+            ).where((columns < lengths[numbers, None]).flatten())
+
+
+def in_order(parts: Iterable[States]) -> States:
+    """The batches of one rank's pass as one, sorted by position."""
+    states, targets, positions = zip(
+        *((part.states_TD, part.targets_T, part.positions_T) for part in parts), strict=True
+    )
+    joined = States(torch.cat(states), torch.cat(targets), np.concatenate(positions))
+    return joined.where(joined.positions_T.argsort())
 
 
 def states_at(
     compute: StateFunction,
     sequences: Sequences,
     positions: np.ndarray,
-    batch_size: int,
     runtime: Runtime,
+    batch_size: int | None = None,
 ) -> Tensor:
     """The states of these positions, each in the context of its sequence, on every rank."""
     wanted, back = np.unique(positions, return_inverse=True)
-    found = None
-    for part in pass_over(
-        compute, sequences, np.unique(sequences.locate(wanted)[0]), batch_size, runtime
-    ):
+    numbers, found = np.unique(sequences.locate(wanted)[0]), None
+    for part in pass_over(compute, sequences, numbers, runtime, batch_size):
         if found is None:
             found = part.states_TD.new_zeros(len(wanted), part.states_TD.shape[1])
         kept = part.where(np.isin(part.positions_T, wanted))
@@ -90,12 +120,3 @@ def spread_sequences(sequences: Sequences, tokens: int) -> np.ndarray:
     """Evenly spaced sequences that hold about this many tokens, or all if there are fewer."""
     count = min(len(sequences), -(-tokens // sequences.context))
     return np.arange(count, dtype=np.int64) * len(sequences) // max(count, 1)
-
-
-@torch.no_grad()
-def log_probabilities(states_TD: Tensor, output_VD: Tensor, targets_T: Tensor) -> Tensor:
-    result_T = states_TD.new_empty(len(states_TD))
-    for part in chunks(len(states_TD), len(output_VD), states_TD.device, least=256):
-        logits = states_TD[part] @ output_VD.T
-        result_T[part] = logits.log_softmax(-1).gather(1, targets_T[part, None])[:, 0]
-    return result_T

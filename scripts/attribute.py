@@ -12,7 +12,7 @@ from prism.errors import PrismError
 
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
-    from attribution.display import attribution_view
+    from prism.console.render import attribution_view
     from prism.storage import check_new
 
     if arguments.csv:
@@ -30,7 +30,8 @@ def work(arguments: Namespace) -> Report:
     )
     if arguments.csv:
         result.to_csv(arguments.csv)
-    return Report(result.to_dict(), attribution_view(result, per_token=arguments.per_token))
+    data = result.to_dict()
+    return Report(data, attribution_view(data, per_token=arguments.per_token))
 
 
 def _token_numbers(text: str) -> int | tuple[int, int]:

@@ -17,14 +17,14 @@ def work(arguments: Namespace) -> Report:
     questions = read_questions(arguments.questions, **options)
     controls = arguments.controls and read_questions(arguments.controls, **options)
     from attribution import Attributor
-    from attribution.display import audit_view
+    from prism.console.render import audit_view
 
     audit = (
         Attributor.open(arguments.run)
         .with_edits(*arguments.edits)
         .audit(questions, controls=controls, out=arguments.out, **search_settings(arguments))
     )
-    return Report(audit.to_dict(), audit_view(audit))
+    return Report(audit.to_dict(), audit_view(audit.to_dict()))
 
 
 def main(argv: list[str] | None = None) -> int:

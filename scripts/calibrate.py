@@ -16,14 +16,15 @@ def work(arguments: Namespace) -> Report:
     task = read_task(arguments.task, **options)
     test = arguments.test and read_task(arguments.test, **options)
     from attribution import calibrate
-    from attribution.editing.display import calibration_view
+    from prism.console.render import calibration_view
+    from prism.runtime import Runtime
 
     settings = {
         name: getattr(arguments, name)
         for name in ("template", "scoring", "most_damage", "text_tokens", "seed")
     }
-    found = calibrate(arguments.run, task, test=test, **settings)
-    found.edit.save(arguments.out)
+    found = calibrate(arguments.run, task, test=test, all_ranks=True, **settings)
+    Runtime.start("fp32", all_ranks=True).leader(lambda: found.edit.save(arguments.out))
     return Report(found.report, calibration_view(found.report, arguments.out))
 
 

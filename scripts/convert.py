@@ -22,10 +22,10 @@ def work(arguments: Namespace) -> Report:
     flags["seed"] = arguments.seed
     changes = dict(map(parse_assignment, arguments.set))
     changes |= {key: value for key, value in flags.items() if value is not None}
+    from prism.console.render import conversion_view
     from training import convert
-    from training.display import conversion_view
 
-    result = convert(arguments.model, data, arguments.out, changes=changes)
+    result = convert(arguments.model, data, arguments.out, changes=changes, all_ranks=True)
     return Report(result, conversion_view(result, arguments.out))
 
 

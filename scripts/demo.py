@@ -4,8 +4,8 @@ import shlex
 import shutil
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
@@ -16,11 +16,10 @@ def work(arguments: Namespace) -> Report:
     from rich.rule import Rule
 
     from attribution import Attributor, build_index, trace_page
-    from attribution.display import attribution_view
+    from prism.console.render import attribution_view, lines_view, training_view
     from prism.run import Run
     from training import load_config, train
     from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, first_clause, python_documentation
-    from training.display import lines_view, training_view
 
     run = arguments.out
     config = load_config(
@@ -38,7 +37,7 @@ def work(arguments: Namespace) -> Report:
     trace_page(run, traces[0].prompt, traces[0].completion).save(page, overwrite=True)
     views: list[RenderableType] = [training_view(result, run)]
     for trace in traces:
-        supporting = replace(trace, opposing=[])
+        supporting: dict[str, Any] = trace.to_dict() | {"opposing": []}
         views += [Rule(style="dim"), attribution_view(supporting, with_notes=trace is traces[-1])]
     prism, place = _command(), shlex.quote(str(run))
     next_steps = [

@@ -12,8 +12,8 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
+    from prism.console.render import evaluation_view
     from training import evaluate
-    from training.evaluation.display import evaluation_view
     from training.readers.origins import named_paths
 
     result = evaluate(
@@ -22,6 +22,7 @@ def work(arguments: Namespace) -> Report:
         tasks=arguments.tasks,
         against=arguments.other,
         edits=arguments.edits,
+        all_ranks=True,
         **given_flags(arguments, EvaluationOptions),
     )
     return Report(result, evaluation_view(result))

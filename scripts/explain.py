@@ -13,10 +13,11 @@ def work(arguments: Namespace) -> Report:
 
     lm = load(arguments.run).with_edits(*arguments.edits)
     settings = {
-        name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "seed")
+        name: getattr(arguments, name)
+        for name in ("max_new_tokens", "temperature", "top_p", "seed")
     }
     explanation = lm.explain(arguments.prompt, arguments.completion, **settings)
-    return Report(explanation.to_dict(), explanation_view(explanation))
+    return Report(explanation.to_dict(), explanation_view(explanation.to_dict()))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,6 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     add = parser.add_argument_group("for a completion that is left to the model").add_argument
     add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 8)")
     add("--temperature", metavar="T", type=float, default=0.0, help="(default: 0, the likeliest)")
+    add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest share")
     add("--seed", metavar="N", type=int, help="makes it repeatable")
     return run_command(parser, work, argv)
 

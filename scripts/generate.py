@@ -19,6 +19,8 @@ def work(arguments: Namespace) -> Report:
             arguments.samples,
             max_new_tokens=arguments.max_new_tokens,
             temperature=arguments.temperature,
+            top_p=arguments.top_p,
+            stop=arguments.stop,
             seed=arguments.seed,
         )
     )
@@ -36,6 +38,14 @@ def main(argv: list[str] | None = None) -> int:
     add("--samples", metavar="N", type=int, default=1, help="how many continuations")
     add("--seed", metavar="N", type=int, help="makes the samples repeatable")
     add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest share")
+    add(
+        "--stop",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="end before this; may be repeated",
+    )
     return run_command(parser, work, argv)
 
 

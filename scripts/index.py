@@ -25,9 +25,9 @@ def work(arguments: Namespace) -> Report:
     if arguments.data and arguments.add:
         raise PrismError("--data replaces the index and --add extends it. Choose one.")
     from attribution import build_index
-    from attribution.display import index_view
     from attribution.index.writer import parse_size
-    from prism.runtime import independent_ranks
+    from prism.console.render import index_view
+    from prism.runtime import Runtime
 
     settings = {
         "budget": None if arguments.budget is None else parse_size(arguments.budget),
@@ -44,7 +44,9 @@ def work(arguments: Namespace) -> Report:
             return corpus_for_run(run, named_paths(paths), options).path
 
         if paths := arguments.data or arguments.add:
-            settings["data" if arguments.data else "add"] = independent_ranks().leader(tokenized)
+            settings["data" if arguments.data else "add"] = Runtime.start(
+                "fp32", all_ranks=True
+            ).leader(tokenized)
         summary = build_index(run.path, **settings)
     return Report(summary, index_view(summary))
 

@@ -11,8 +11,8 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
+    from prism.console.render import lines_view
     from training import prepare
-    from training.display import lines_view
     from training.preparing.prepare import corpus_lines
     from training.readers.origins import named_paths
 

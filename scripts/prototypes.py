@@ -9,15 +9,15 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
-    from attribution.display import card_view, cards_view
+    from prism.console.render import card_view, cards_view
 
     attributor = Attributor.open(arguments.run)
     if arguments.id is not None:
         card = attributor.card(arguments.id, contexts=arguments.top)
-        return Report(card.to_dict(), card_view(card))
+        return Report(card.to_dict(), card_view(card.to_dict()))
     cards = attributor.prototypes(arguments.search, top=arguments.top)
     data = {"prototypes": [card.to_dict() for card in cards]}
-    return Report(data, cards_view(cards, arguments.search is not None))
+    return Report(data, cards_view(data["prototypes"], arguments.search is not None))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -25,7 +25,7 @@ def work(arguments: Namespace) -> Report:
         if path := getattr(arguments, name):
             settings[name] = read_texts(path, **given_flags(arguments, ReadOptions))
     from attribution import suppress
-    from attribution.editing.display import suppression_view
+    from prism.console.render import suppression_view
 
     found = suppress(arguments.run, **settings)
     if arguments.out:

@@ -11,10 +11,10 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
+    from prism.console.render import plan_view, training_view
     from prism.errors import PrismError
     from training.config import is_run, load_config
     from training.config_file import parse_assignment
-    from training.display import plan_view, training_view
     from training.readers.origins import check_paths, named_paths
 
     flags = {"tokens": arguments.tokens, "seed": arguments.seed, "hardware.zero": arguments.zero}

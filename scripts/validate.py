@@ -20,7 +20,7 @@ _SIZES = {
 
 def work(arguments: Namespace) -> Report:
     from attribution import validate
-    from attribution.display import validation_view
+    from prism.console.render import validation_view
     from prism.run import Run
     from training import retrainer
     from training.preparing.prepare import passing_corpus
@@ -40,7 +40,9 @@ def work(arguments: Namespace) -> Report:
             settings["data"] = stack.enter_context(
                 passing_corpus(Run(arguments.run), data, options)
             )
-        result = validate(arguments.run, retrain, dry_run=arguments.dry_run, **settings)
+        result = validate(
+            arguments.run, retrain, dry_run=arguments.dry_run, all_ranks=True, **settings
+        )
     return Report(result, validation_view(result))
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -114,13 +115,18 @@ def prism_command(capfd, monkeypatch):
 @pytest.fixture(scope="session")
 def launch():
     """Starts a script under the real `deepspeed` launcher, on two CPU ranks."""
-    from training.check import free_port
+    from training.check import reserved_port
 
-    started = []
+    started, ports = [], ExitStack()
 
     def start(script, *arguments, ranks=2, port=None):
         command = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", ranks]
-        command += ["--master_addr", "127.0.0.1", "--master_port", port or free_port()]
+        command += [
+            "--master_addr",
+            "127.0.0.1",
+            "--master_port",
+            port or ports.enter_context(reserved_port()),
+        ]
         command += [script, *arguments]
         process = subprocess.Popen(
             list(map(str, command)),
@@ -135,3 +141,4 @@ def launch():
     yield start
     for process in started:
         world.kill_tree(process)
+    ports.close()

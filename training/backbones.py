@@ -1,4 +1,4 @@
-"""From a run's settings to the transformers config of its model."""
+"""A backbone: a new one from a run's settings, or a pretrained one whose logits are `W z`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

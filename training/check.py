@@ -9,8 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -50,12 +50,13 @@ _SETTINGS: dict[str, Any] = {
     # Rounding grows with each large step. These still move weights by hundreds of tolerances.
     "optimizer.learning_rate": 1e-3,
     "optimizer.bank_learning_rate": 1e-2,
-    # Polishing runs on one rank, and would magnify the rounding that these checks allow.
+    # Polishing would magnify the rounding that the checks of weights allow. It has its own.
     "polish.tokens": 0,
     "hardware.precision": "fp32",
     "log.every_steps": 1,
     "log.evaluation_tokens": 200,
 }
+_POLISHING = {"polish.tokens": "1M", "polish.batch_tokens": 63, "polish.learning_rate": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class _Checks:
     def all(self) -> list[Finding]:
         runtime, tolerance = self._runtime, self._tolerance
         runtime.leader(self._prepare)
-        alone = self._train_alone("alone")
+        alone = self._train_alone("alone", {})
         findings = []
         for stage in range(4):
             run = self._train(f"zero{stage}", {"hardware.zero": stage})
@@ -151,8 +152,18 @@ class _Checks:
         runtime.leader(lambda: shutil.copytree(stopped.path, self._folder / "resumed-alone"))
         resumed = self._train("resumed", {"hardware.zero": 1})
         findings.append(self._same_weights("Resumed from ZeRO-3 to 2 to 1", resumed, alone))
-        resumed = self._train_alone("resumed-alone")
+        resumed = self._train_alone("resumed-alone", {})
         findings.append(self._same_weights("Saved on all ranks, resumed on one", resumed, alone))
+
+        polished = self._train("polished", _POLISHING | {"hardware.zero": 3})
+        reference = self._train_alone("polished-alone", _POLISHING)
+        findings.append(
+            self._measure(
+                "Polished after ZeRO-3 against one process, KL",
+                tolerance * 100,
+                lambda: metric_difference(polished, reference, "prototype_kl"),
+            )
+        )
 
         for stage in range(4):
             low = self._train(
@@ -170,10 +181,10 @@ class _Checks:
 
     def _config(self, changes: dict[str, Any]) -> Config:
         # Two micro-batches on each rank, one of them padded.
-        rows = 4 * self._runtime.count - 1
+        size = 4 * self._runtime.count - 1
         shape = {
-            "tokens": _STEPS * rows * _CONTEXT,
-            "optimizer.batch_rows": rows,
+            "tokens": _STEPS * size * _CONTEXT,
+            "optimizer.batch_rows": size,
             "hardware.micro_batch_rows": 2,
         }
         return load_config("tiny", _SETTINGS | shape | changes)
@@ -189,8 +200,9 @@ class _Checks:
             train_on(self._runtime, self._config(changes), self._corpus, run, should_stop=watch)
         return run
 
-    def _train_alone(self, name: str) -> Run:
-        run, config = Run(self._folder / name), self._config({"hardware.micro_batch_rows": 1 << 20})
+    def _train_alone(self, name: str, changes: dict[str, Any]) -> Run:
+        run = Run(self._folder / name)
+        config = self._config(changes | {"hardware.micro_batch_rows": 1 << 20})
         self._runtime.leader(
             lambda: train_on(Runtime(self._runtime.device), config, self._corpus, run)
         )
@@ -218,22 +230,27 @@ def require_gpu() -> None:
         )
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that the system gives to no one else meanwhile. The first rank can still listen on
+    it, since both sockets allow the address to be reused and this one does not listen."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def run_on_local_ranks(module: str, flags: list[str]) -> dict[str, Any]:
     """Run a command under DeepSpeed's launcher, on every GPU or on two CPU ranks, for its JSON."""
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner"]
-    launcher += ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     environment = dict(os.environ)
     if not torch.cuda.is_available():
         launcher += ["--num_gpus", "2"]
         environment.setdefault("OMP_NUM_THREADS", "1")
-    command = [*launcher, "--module", module, *flags, "--json"]
-    finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    with reserved_port() as port:
+        launcher += ["--master_addr", "127.0.0.1", "--master_port", str(port)]
+        command = [*launcher, "--module", module, *flags, "--json"]
+        finished = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     for line in reversed(finished.stdout.splitlines()):
         if line.startswith("{"):
             return json.loads(line)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from prism.data.corpus import Corpus
@@ -9,7 +10,7 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM
 from prism.run import Run
-from prism.runtime import default_device
+from prism.runtime import Runtime
 from prism.terminal import log
 from training.backbones import load_pretrained
 from training.config import Config, config_from, is_run
@@ -21,6 +22,7 @@ from training.preparing.tokenizer_choice import existing_tokenizer
 from training.readers.origins import origins_of
 from training.run_folder import (
     check_folder,
+    check_shared,
     finish_run,
     held_folder,
     parent_model,
@@ -57,10 +59,12 @@ def convert(
     out: str | os.PathLike[str],
     *,
     changes: Mapping[str, Any] | None = None,
+    all_ranks: bool = False,
 ) -> dict[str, Any]:
     """Make a run at `out` from a causal model's hub name or folder, or from a dense run.
 
     `data` is as for `train`. `changes` maps dotted config keys, like "polish.tokens", to values.
+    With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
     name, run, changes = os.fspath(model), Run(out), dict(changes or {})
     asked = config_from(_CONVERTING, changes)
@@ -71,27 +75,37 @@ def convert(
     if prepared_corpus(data) is None:
         for origin in origins_of(data, asked.data):
             origin.check()
-    if run.manifest_path.is_file() and run.manifest().get("converted_from") != name:
-        raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
-    if not run.manifest_path.is_file():
-        check_folder(run, asked, None)
+    runtime = Runtime.start(asked.hardware.precision, all_ranks)
+    runtime.leader(lambda: _check_out(run, asked, name))
     parent = Run(name) if is_run(name) else None
     converted, tokenizer, settings = _open_run(parent) if parent else _open_pretrained(name)
     config = config_from(settings, changes)
     if config.model.context > (longest := converted.config.max_position_embeddings):
         raise PrismError(f"model.context is {config.model.context}, but {name} reads {longest:,}.")
-    with held_folder(run):
+
+    def start() -> dict[str, Any]:
+        stack.enter_context(held_folder(run))
         corpus = run_corpus(run, config, data, tokenizer)
-        if "head.prototypes" not in changes:
-            config = config_from(
-                settings | {"head.prototypes": _bank_size(config, corpus)}, changes
-            )
-        check_folder(run, config, parent)
-        manifest = start_run(run, config, corpus, parent, converted_from=name)
+        sized = config_from(settings | {"head.prototypes": _bank_size(config, corpus)}, changes)
+        check_folder(run, sized, parent)
+        return start_run(run, sized, corpus, parent, converted_from=name)
+
+    with ExitStack() as stack:
+        manifest = runtime.leader(start)
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
-        return _fit(run, converted.to(default_device()), config, corpus)
+        runtime.each(lambda: check_shared(run))
+        config, corpus = Config.model_validate(manifest["config"]), run.follow(manifest["corpus"])
+        return _fit(run, converted, config, corpus, runtime.at(config.hardware.precision))
+
+
+def _check_out(run: Run, asked: Config, name: str) -> None:
+    """Before the slow loading of the model."""
+    if not run.manifest_path.is_file():
+        check_folder(run, asked, None)
+    elif run.manifest().get("converted_from") != name:
+        raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
 
 
 def _open_pretrained(name: str) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]:
@@ -129,14 +143,20 @@ def _bank_size(config: Config, corpus: Corpus) -> int:
     return max(2 * config.head.active, min(config.head.prototypes, supported))
 
 
-def _fit(run: Run, model: PrismForCausalLM, config: Config, corpus: Corpus) -> dict[str, Any]:
+def _fit(
+    run: Run, model: PrismForCausalLM, config: Config, corpus: Corpus, runtime: Runtime
+) -> dict[str, Any]:
     order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
-    sequences_read = min(len(order.sequences), -(-config.polish.tokens // config.model.context))
-    tokens = polish(model, config, order, sequences_read, run.path)
-    predictor = Predictor.of(model, order.sequences)
+    count = min(len(order.sequences), -(-config.polish.tokens // config.model.context))
+    tokens = polish(model.to(runtime.device), config, order, count, run.path, runtime)
+    predictor = Predictor.of(model, runtime)
     measured = measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
-    with Metrics(run, config, 0) as metrics:
-        metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
     result = {"tokens": tokens, "prototypes": config.head.prototypes, "loss": None} | measured
-    finish_run(run, model.cpu(), order, sequences_read, result)
+
+    def finish() -> None:
+        with Metrics(run, config, 0) as metrics:
+            metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
+        finish_run(run, model.cpu(), order, count, result)
+
+    runtime.leader(finish)
     return result

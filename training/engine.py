@@ -1,4 +1,4 @@
-"""Forward, backward and AdamW in one process. distributed/zero.py does the same under DeepSpeed."""
+"""Forward, backward and AdamW in one process. zero.py does the same under DeepSpeed."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,27 +6,56 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from prism.head.losses import TERMS, Objective, StepStatistics
+from prism.head.losses import HeadTerms, LossWeights, StepStatistics
 from prism.model import PrismForCausalLM
-from prism.runtime import Runtime, has_fast_bf16
+from prism.readout import NO_TARGET
+from prism.runtime import Runtime, uses_bf16
 
 # The speed benchmark runs this module where only torch and transformers are installed.
 if TYPE_CHECKING:
     from training.config import Config
 
+TERMS = ("train_loss", "train_r1", "train_r2", "train_residual")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _LONGEST_FOR_PLAIN_ATTENTION = 256
 
 
-def uses_bf16(config: "Config", device: torch.device) -> bool:
-    precision = config.hardware.precision
-    return precision == "bf16" or (precision == "auto" and has_fast_bf16(device))
+class Objective(nn.Module):
+    """Wraps a model for training. Its parts are called as modules, which ZeRO-3 relies on."""
 
+    def __init__(self, model: PrismForCausalLM, weights: LossWeights) -> None:
+        super().__init__()
+        self.model = model
+        self.weights = weights
 
-def suit_attention_to_bf16(model: PrismForCausalLM, device: torch.device, context: int) -> None:
-    """On a CPU and short rows, the fused kernel's backward pass is several times the slower."""
-    if device.type == "cpu" and context <= _LONGEST_FOR_PLAIN_ATTENTION:
-        model.backbone.set_attn_implementation("eager")
+    def forward(
+        self, inputs_BL: Tensor, targets_BL: Tensor, statistics: StepStatistics | None = None
+    ) -> tuple[Tensor, ...]:
+        """This micro-batch's part of the loss and of `TERMS`; without statistics, its states."""
+        states_BLD = self.model.states(inputs_BL)
+        states_TD = states_BLD.flatten(0, 1)
+        if statistics is None:
+            return (states_TD,)
+        loss = cross_entropy = (
+            self.model.lm_head(states_TD, targets_BL.flatten()) / statistics.tokens
+        )
+        head = HeadTerms(*torch.zeros(4, device=loss.device))
+        if self.model.head is not None:
+            weights, columns = self.weights, statistics.seen.columns
+            seen_TD = states_BLD[:, columns].flatten(0, 1)
+            counted_T = targets_BL[:, columns].flatten() != NO_TARGET
+            head = HeadTerms(
+                *self.model.head(seen_TD, counted_T, statistics, weights.diversity > 0)
+            )
+            loss = (
+                cross_entropy
+                - weights.r1 * head.r1
+                - weights.r2 * head.r2
+                + weights.residual * head.residual
+                + weights.diversity * head.diversity
+            )
+        terms = torch.stack([cross_entropy, head.r1, head.r2, head.residual]).detach()
+        return loss, terms
 
 
 def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.device) -> None:
@@ -34,8 +63,10 @@ def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.d
         # transformers is renaming this method.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-    if uses_bf16(config, device):
-        suit_attention_to_bf16(model, device, config.model.context)
+    is_short = config.model.context <= _LONGEST_FOR_PLAIN_ATTENTION
+    if device.type == "cpu" and is_short and uses_bf16(config.hardware.precision, device):
+        # There, the fused kernel's backward pass is several times the slower.
+        model.backbone.set_attn_implementation("eager")
     if config.hardware.compile:
         # Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it.
         for module in model.backbone.modules():
@@ -70,7 +101,7 @@ class Engine:
         self.optimizer = make_optimizer(objective, config)
         self.gradient_norm = 0.0
         self._clip = config.optimizer.clip or torch.inf
-        self._bf16 = uses_bf16(config, runtime.device)
+        self._autocast = runtime.at(config.hardware.precision).autocast
 
     def step(
         self, inputs: Sequence[Tensor], targets: Sequence[Tensor], statistics: StepStatistics
@@ -84,7 +115,7 @@ class Engine:
         return self.runtime.sum(terms)
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
-        with torch.autocast(self.runtime.device.type, torch.bfloat16, enabled=self._bf16):
+        with self._autocast():
             return self.objective(*batch)
 
     def learn(self, loss: Tensor, is_last: bool) -> None:

@@ -1,4 +1,9 @@
-"""Loss and faithfulness on a corpus's held-out documents, as a run reports them."""
+"""Loss and faithfulness, and their measurement on a corpus's held-out documents.
+
+The logits are `W z` whatever the bank holds, so the test is to drop the residual and see what is
+left. Two references give the figures a scale: the mean state alone, and a bank of states drawn
+at random.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +13,14 @@ import torch
 from torch import Tensor
 
 from prism.data.sequences import Sequences
-from prism.edits.editor import Editor
 from prism.head.bank import Bank
 from prism.model import PrismForCausalLM
-from prism.runtime import Runtime, chunks
+from prism.readout import Readout
+from prism.runtime import Runtime
 from prism.states import (
     StateFunction,
     States,
     pass_over,
-    sequences_at_once,
     spread_sequences,
     states_at,
 )
@@ -31,80 +35,11 @@ _KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Predictor:
-    """A model's whole tensors, however it holds them. A dense one has no bank and no mean."""
-
-    states: StateFunction
-    output_VD: Tensor
-    bank: Bank | None
-    mean_D: Tensor | None
-    batch_size: int
-    runtime: Runtime
-
-    @classmethod
-    def of(cls, model: PrismForCausalLM, sequences: Sequences) -> "Predictor":
-        bank, mean_D = (model.head.bank(), model.head.mean) if model.head else (None, None)
-        batch_size, output_VD = (
-            sequences_at_once(sequences, model.device),
-            model.lm_head.weight.detach(),
-        )
-        return cls(model.states, output_VD, bank, mean_D, batch_size, Runtime(model.device))
-
-    def banks(self, training: Sequences) -> tuple[Bank, Bank] | None:
-        """The model's bank, and as many training states, drawn at random and routed alike."""
-        if self.bank is None or self.mean_D is None:
-            return None
-        size = len(self.bank.prototypes_KD)
-        pool = spread_sequences(training, _POOL_PER_PROTOTYPE * size)
-        positions = np.resize(drawn_positions(training, pool, size, key=0), size)
-        drawn_KD = states_at(self.states, training, positions, self.batch_size, self.runtime)
-        random = Bank(
-            drawn_KD - self.mean_D, self.mean_D, self.bank.active, metric_DD=self.bank.metric_DD
-        )
-        return self.bank, random
-
-
-@torch.no_grad()
-def measure_held_out(predictor: Predictor, training: Sequences, tokens: int) -> dict[str, float]:
-    """Nothing, if no document is held out."""
-    corpus = training.corpus
-    sequences = Sequences(corpus, [corpus.heldout_span], training.context)
-    if len(sequences) == 0:
-        return {}
-    runtime, chosen = predictor.runtime, spread_sequences(sequences, tokens)
-    faithfulness = Faithfulness(predictor.output_VD, predictor.banks(training), runtime)
-    for part in pass_over(predictor.states, sequences, chosen, predictor.batch_size, runtime):
-        faithfulness.add(part)
-    return faithfulness.summary()
-
-
-def held_out_text(measured: dict[str, float]) -> str:
-    text = f"held-out loss {measured['loss']:.3f}"
-    if "prototype_loss" in measured:
-        text += (
-            f"; without the residual {measured['prototype_loss']:.3f}, "
-            f"top-1 agreement {measured['top1_agreement']:.2f}"
-        )
-    return text
-
-
 class Faithfulness:
     """`banks` is the model's and a random one, whose centre is the baseline; None if dense."""
 
-    def __init__(
-        self,
-        output_VD: Tensor,
-        banks: tuple[Bank, Bank] | None,
-        runtime: Runtime,
-        editor: Editor | None = None,
-    ) -> None:
-        self._output_VD, self._banks, self._runtime, self._editor = (
-            output_VD,
-            banks,
-            runtime,
-            editor,
-        )
+    def __init__(self, readout: Readout, banks: tuple[Bank, Bank] | None, runtime: Runtime) -> None:
+        self._readout, self._banks, self._runtime = readout, banks, runtime
         self._keys = _KEYS if banks else _KEYS[:1]
         self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=runtime.device)
 
@@ -112,9 +47,9 @@ class Faithfulness:
     def add(self, part: States) -> Tensor:
         """Count these tokens, and return the full model's loss on each."""
         losses_T = part.states_TD.new_empty(len(part.targets_T))
-        for chunk in chunks(len(losses_T), len(self._output_VD), losses_T.device, least=256):
+        for chunk, logits_TV in self._readout.in_chunks(part.states_TD):
             states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
-            full_TV = self._predict(self._editor(states_TD) if self._editor else states_TD)
+            full_TV = logits_TV.log_softmax(-1)
             losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
             sums = [losses_T[chunk].sum()]
             for reduced_TD in self._reduced(states_TD):
@@ -132,14 +67,14 @@ class Faithfulness:
         return means | {"evaluated_tokens": int(tokens)}
 
     def _predict(self, states_TD: Tensor) -> Tensor:
-        return (states_TD @ self._output_VD.T).log_softmax(-1)
+        return self._readout.with_editor(None).logits(states_TD).log_softmax(-1)
 
     def _reduced(self, states_TD: Tensor) -> list[Tensor]:
         if self._banks is None:
             return []
         ours, random = (bank.reconstruct(bank.mixture(states_TD)) for bank in self._banks)
-        if self._editor:
-            ours = self._editor.without_residual(self._editor.weights(states_TD))
+        if editor := self._readout.editor:
+            ours = editor.without_residual(editor.weights(states_TD))
         return [ours, self._banks[1].centre_D[None], random]
 
 
@@ -149,3 +84,57 @@ def _compare(full_TV: Tensor, reduced_TV: Tensor, targets_T: Tensor) -> list[Ten
     reduced_TV = reduced_TV.expand_as(full_TV)
     loss = -reduced_TV.gather(1, targets_T[:, None]).sum()
     return [loss, (full_TV.exp() * (full_TV - reduced_TV)).sum(), agreements]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A model's whole tensors, however it holds them. A dense one has no bank and no mean."""
+
+    states: StateFunction
+    readout: Readout
+    bank: Bank | None
+    mean_D: Tensor | None
+    runtime: Runtime
+    batch_size: int | None = None
+
+    @classmethod
+    def of(cls, model: PrismForCausalLM, runtime: Runtime) -> "Predictor":
+        bank, mean_D = (model.frozen_bank(), model.head.mean) if model.head else (None, None)
+        return cls(model.states, model.readout(), bank, mean_D, runtime)
+
+    def banks(self, training: Sequences) -> tuple[Bank, Bank] | None:
+        """The model's bank, and as many training states, drawn at random and routed alike."""
+        if self.bank is None or self.mean_D is None:
+            return None
+        size = len(self.bank.prototypes_KD)
+        pool = spread_sequences(training, _POOL_PER_PROTOTYPE * size)
+        positions = np.resize(drawn_positions(training, pool, size, key=0), size)
+        drawn_KD = states_at(self.states, training, positions, self.runtime, self.batch_size)
+        random = Bank(
+            drawn_KD - self.mean_D, self.mean_D, self.bank.active, metric_DD=self.bank.metric_DD
+        )
+        return self.bank, random
+
+
+@torch.no_grad()
+def measure_held_out(predictor: Predictor, training: Sequences, tokens: int) -> dict[str, float]:
+    """Nothing, if no document is held out."""
+    corpus = training.corpus
+    sequences = Sequences(corpus, [corpus.heldout_span], training.context)
+    if len(sequences) == 0:
+        return {}
+    runtime, chosen = predictor.runtime, spread_sequences(sequences, tokens)
+    faithfulness = Faithfulness(predictor.readout, predictor.banks(training), runtime)
+    for part in pass_over(predictor.states, sequences, chosen, runtime, predictor.batch_size):
+        faithfulness.add(part)
+    return faithfulness.summary()
+
+
+def held_out_text(measured: dict[str, float]) -> str:
+    text = f"held-out loss {measured['loss']:.3f}"
+    if "prototype_loss" in measured:
+        text += (
+            f"; without the residual {measured['prototype_loss']:.3f}, "
+            f"top-1 agreement {measured['top1_agreement']:.2f}"
+        )
+    return text

@@ -1,19 +1,20 @@
 """`train`: from a config and data to a finished run."""
 
+import gc
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM
+from prism.model import PrismConfig, PrismForCausalLM, model_from_weights
 from prism.run import Run
-from prism.runtime import Runtime, is_launched, lone_rank
+from prism.runtime import Runtime, is_launched, refuse_unjoined_ranks
 from prism.terminal import log
 from training.backbones import model_config
 from training.config import Config, HardwareSettings, config_from, is_run, load_config
@@ -23,6 +24,7 @@ from training.polish import polish, polished_sequences
 from training.run_folder import (
     check_folder,
     check_same_shape,
+    check_shared,
     finish_run,
     held_folder,
     parent_model,
@@ -74,53 +76,94 @@ def train_on(
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
-        runtime.each(lambda: _check_shared(run))
+        runtime.each(lambda: check_shared(run))
         corpus = run.follow(manifest["corpus"])
         order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
-        torch.manual_seed(config.seed)
-        if parent is None:
-            tokenizer = corpus.tokenizer
-            model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
-        else:
-            model = parent_model(parent)
-        passes = config.steps * config.optimizer.batch_rows / len(order.sequences)
-        parameters = model.num_parameters()
-        log.info(f"The model has {parameters:,} parameters, and makes {passes:.3g} pass(es).")
-
-        if passes > _MANY_PASSES:
-            log.warning(
-                f"Text that is read so often gets memorised. If not meant, lower {arg('tokens')}."
-            )
-        trainer = Trainer(model, config, order, runtime)
-        stack.callback(trainer.engine.close)
         opened: list[Metrics] = []
+
+        def open_metrics(step: int) -> Metrics | None:
+            runtime.leader(lambda: opened.append(stack.enter_context(Metrics(run, config, step))))
+            return opened[0] if opened else None
+
+        shape, weights, speed = _train(
+            runtime, config, order, run, parent, open_metrics, should_stop
+        )
+        # The engine's hooks hold it in cycles, and polishing needs the memory that it took.
+        gc.collect()
+        torch.cuda.empty_cache()
+        model = model_from_weights(shape, weights)
+        del weights
+        measured = _polish(runtime.at(config.hardware.precision), config, order, run, model)
+        return runtime.leader(
+            lambda: _finish(run, config, order, model, opened[0], speed, measured)
+        )
+
+
+def _train(
+    runtime: Runtime,
+    config: Config,
+    order: DataOrder,
+    run: Run,
+    parent: Run | None,
+    open_metrics: Callable[[int], Metrics | None],
+    should_stop: Callable[[Trainer], bool],
+) -> tuple[PrismConfig, dict[str, torch.Tensor], float | None]:
+    """The trained model's config and weights, and the tokens a second. No engine outlives this."""
+    torch.manual_seed(config.seed)
+    if parent is None:
+        tokenizer = order.sequences.corpus.tokenizer
+        model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
+    else:
+        model = parent_model(parent)
+    passes = config.steps * config.optimizer.batch_rows / len(order.sequences)
+    log.info(
+        f"The model has {model.num_parameters():,} parameters, and makes {passes:.3g} pass(es)."
+    )
+    if passes > _MANY_PASSES:
+        log.warning(
+            f"Text that is read so often gets memorised. If not meant, lower {arg('tokens')}."
+        )
+    trainer = Trainer(model, config, order, runtime)
+    with closing(trainer.engine):
         with stop_requests() as is_requested:
             trainer.resume(run)
-            runtime.leader(lambda: opened.append(Metrics(run, config, trainer.step)))
-            metrics = stack.enter_context(opened[0]) if opened else None
+            metrics = open_metrics(trainer.step)
             trainer.train(run, metrics, lambda: is_requested() or should_stop(trainer))
-        plain = _plain_model(trainer)
-        return runtime.leader(lambda: _finish(run, trainer, plain, opened[0]))
+        speed = trainer.tokens_timed / trainer.seconds if trainer.seconds else None
+        return model.config, trainer.weights(), speed
+
+
+def _polish(
+    runtime: Runtime, config: Config, order: DataOrder, run: Run, model: PrismForCausalLM
+) -> dict[str, float] | None:
+    """The held-out measurements afterwards, or None if this run is not polished."""
+    if not (count := min(polished_sequences(config), len(order.sequences))):
+        return None
+    polish(model.to(runtime.device), config, order, count, run.path, runtime)
+    predictor = Predictor.of(model, runtime)
+    return measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
 
 
 def _finish(
-    run: Run, trainer: Trainer, model: PrismForCausalLM, metrics: Metrics
+    run: Run,
+    config: Config,
+    order: DataOrder,
+    model: PrismForCausalLM,
+    metrics: Metrics,
+    speed: float | None,
+    polished: dict[str, float] | None,
 ) -> dict[str, Any]:
-    config, order = trainer.config, trainer.order
     last = read_metrics(run.metrics_path)[-1]
     result = {"steps": config.steps, "loss": None, "parameters": model.num_parameters()}
     result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
-    if trainer.seconds:
-        result["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
-    if sequences := min(polished_sequences(config), len(order.sequences)):
-        polish(model.to(trainer.runtime.device), config, order, sequences, run.path)
-        predictor = Predictor.of(model, order.sequences)
-        measured = measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
+    if speed:
+        result["tokens_per_second"] = speed
+    if polished is not None:
         metrics.record(
-            {"step": config.steps, "tokens": last["tokens"], "polished": True} | measured
+            {"step": config.steps, "tokens": last["tokens"], "polished": True} | polished
         )
         metrics.draw()
-        result |= measured
+        result |= polished
     finish_run(run, model.cpu(), order, config.steps * config.optimizer.batch_rows, result)
     return result
 
@@ -138,44 +181,23 @@ def _open_folder(
     return start_run(run, config, run_corpus(run, config, data, tokenizer), parent)
 
 
-def _check_shared(run: Run) -> None:
-    if not run.manifest_path.is_file():
-        raise PrismError(
-            f"some ranks cannot see {run.path}. Put {arg('out')} on a shared file system."
-        )
-
-
-@torch.no_grad()
-def _plain_model(trainer: Trainer) -> PrismForCausalLM:
-    """On the first rank, the model in fp32 on the CPU, with no trace of DeepSpeed."""
-    model, leads = trainer.model, trainer.runtime.leads
-    plain = PrismForCausalLM(model.config) if leads else model
-    for name, parameter in model.named_parameters():
-        whole = trainer.engine.read(parameter)
-        if leads:
-            plain.get_parameter(name).copy_(whole)
-    for name, buffer in model.named_buffers():
-        plain.get_buffer(name).copy_(buffer)
-    return plain.eval()
-
-
 def start_ranks(hardware: HardwareSettings) -> Runtime:
     if "ACCELERATE_DYNAMO_BACKEND" in os.environ or "ACCELERATE_USE_DEEPSPEED" in os.environ:
         raise PrismError(
-            "accelerate launch is not supported: its sharding and precision settings would be "
-            "ignored. Start the same script with deepspeed or torchrun."
+            "accelerate launch cannot start training: its sharding and precision settings would "
+            "be ignored. Start the same script with deepspeed or torchrun."
         )
     if is_launched():
         from training.zero import join_ranks
 
         return join_ranks(hardware.timeout_minutes)
-    runtime = lone_rank()
+    refuse_unjoined_ranks()
     if hardware.offload != "none" or hardware.deepspeed_json:
         raise PrismError(
             "hardware.offload and hardware.deepspeed_json need DeepSpeed. Start the job with: "
             "deepspeed --num_gpus 1 --module prism_scripts.train ..."
         )
-    return runtime
+    return Runtime.start("fp32", all_ranks=False)
 
 
 @contextmanager

@@ -3,12 +3,14 @@
 The loss is the KL from the full prediction to the one without the residual, less an anchor that
 keeps prototypes among the states. The backbone does not change, so polishing costs no loss.
 
+Each rank stores the states of its share of the text, and takes its share of every step's batch.
+
 Shape suffixes: T tokens, K prototypes, D width, V vocabulary, S the sampled part of it.
 """
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -20,13 +22,13 @@ from torch import Tensor
 
 from prism.data.sequences import Sequences
 from prism.errors import JobFailed
-from prism.head.bank import Bank, Choice, Mixture
+from prism.head.bank import Bank, repeats
 from prism.model import PrismForCausalLM
-from prism.runtime import Runtime, chunks
-from prism.states import pass_over, sequences_at_once
+from prism.readout import Readout
+from prism.runtime import Runtime
+from prism.states import States, pass_over
 from prism.terminal import progress, size_text
 from training.config import Config
-from training.engine import suit_attention_to_bf16, uses_bf16
 from training.schedule import DataOrder, permute, scramble
 
 SAMPLED_TOKENS = 4096
@@ -35,117 +37,127 @@ _SAMPLE_TOKENS = 32_768
 _DAMPING = 1e-3
 _WARMUP_SHARE = 0.02
 _R1_SHARE = 0.15
+# Lower than the 0.99 at which a duplicate is reported, since pairs still drift after the last look.
+_MERGED_COSINE = 0.98
+_MERGES = 16
+# A prototype that restarts later than this has no time to settle.
+_MERGE_UNTIL_SHARE = 0.8
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
 _METRIC_RATE = 12.8
 
 
 class StateCache:
-    """States are stored in half precision, less the first batch's mean, which can dwarf them."""
+    """A frozen model's states, on disk so that memory does not grow with them.
 
-    def __init__(self, file: IO[bytes], width: int, device: torch.device) -> None:
-        self._file, self._device = file, device
-        self._record = np.dtype([("state", np.float16, width), ("target", np.int32)])
-        self._offset_D = torch.zeros(width, device=device)
-        self._sum_D = torch.zeros(width, dtype=torch.float64, device=device)
-        self.tokens = 0
+    Tokens are numbered through the sequences in order, whichever rank holds them. States are
+    stored in half precision, less `offset_D`, since their mean can dwarf them.
+    """
 
-    @property
-    def bytes_per_token(self) -> int:
-        return self._record.itemsize
+    def __init__(
+        self, file: IO[bytes], lengths: np.ndarray, offset_D: Tensor, runtime: Runtime
+    ) -> None:
+        self._file, self._offset_D, self._runtime = file, offset_D, runtime
+        self._record = np.dtype([("state", np.float16, len(offset_D)), ("target", np.int32)])
+        self._is_mine = np.arange(len(lengths)) % runtime.count == runtime.rank
+        self._ends, self._my_ends = lengths.cumsum(), (lengths * self._is_mine).cumsum()
+        self.tokens, self.my_tokens = int(self._ends[-1]), int(self._my_ends[-1])
+        self.bytes = self.tokens * self._record.itemsize
+        self.mean_D = offset_D
 
-    @property
-    def mean_D(self) -> Tensor:
-        return (self._sum_D / self.tokens).float()
+    def fill(self, parts: Iterable[States]) -> None:
+        sum_D = torch.zeros_like(self._offset_D, dtype=torch.float64)
 
-    def add(self, states_TD: Tensor, targets_T: Tensor) -> None:
-        if self.tokens == 0:
-            self._offset_D = states_TD.mean(0)
-        records = np.empty(len(targets_T), self._record)
-        records["state"] = (states_TD - self._offset_D).half().cpu().numpy()
-        records["target"] = targets_T.cpu().numpy()
-        self._file.write(records.tobytes())
-        self._sum_D += states_TD.sum(0)
-        self.tokens += len(targets_T)
+        def write() -> None:
+            done = 0
+            with progress("Reading states", self.my_tokens) as report:
+                for part in parts:
+                    records = np.empty(len(part.targets_T), self._record)
+                    records["state"] = (part.states_TD - self._offset_D).half().cpu().numpy()
+                    records["target"] = part.targets_T.cpu().numpy()
+                    self._file.write(records.tobytes())
+                    sum_D.add_(part.states_TD.sum(0, dtype=torch.float64))
+                    done += len(records)
+                    report(done, f"{done:,} tokens")
+            self._file.flush()
+
+        self._runtime.each(write)
+        self.mean_D = (self._runtime.sum(sum_D) / self.tokens).float()
 
     def read(self, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
-        """These tokens' states less the mean, and their next tokens."""
-        self._file.flush()
-        records = np.memmap(self._file, self._record, "r", shape=self.tokens)[numbers]
+        """On every rank: these tokens' states less the mean, and their next tokens."""
+        runtime, owners = self._runtime, self._ends.searchsorted(numbers, "right")
+        records, is_mine = np.zeros(len(numbers), self._record), self._is_mine[owners]
+        if is_mine.any():
+            places = (numbers + self._my_ends[owners] - self._ends[owners])[is_mine]
+            records[is_mine] = np.memmap(self._file, self._record, "r", shape=self.my_tokens)[
+                places
+            ]
         states_TD, targets_T = (
-            torch.from_numpy(records[name].copy()).to(self._device) for name in ("state", "target")
+            torch.from_numpy(records[name].copy()).to(runtime.device)
+            for name in ("state", "target")
         )
-        return states_TD.float() + (self._offset_D - self.mean_D), targets_T.long()
+        states_TD, targets_T = runtime.sum(states_TD.float()), runtime.sum(targets_T.long())
+        return states_TD + (self._offset_D - self.mean_D), targets_T
 
 
 @contextmanager
 def cached_states(
-    model: PrismForCausalLM, sequences: Sequences, numbers: np.ndarray, folder: Path, bf16: bool
+    model: PrismForCausalLM,
+    sequences: Sequences,
+    numbers: np.ndarray,
+    folder: Path,
+    runtime: Runtime,
 ) -> Iterator[StateCache]:
     """The file has no name, so that not even a kill leaves it behind."""
-    device, total = model.device, sequences.token_count(numbers)
+    starts, ends = sequences.bounds(numbers)
+    [first] = pass_over(model.states, sequences, numbers[:1], runtime.alone())
 
-    def compute(inputs_BL: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            return model.states(inputs_BL)
+    def check_room() -> None:
+        if cache.bytes > (free := shutil.disk_usage(folder).free):
+            raise JobFailed(
+                f"the states of {cache.tokens:,} tokens need {size_text(cache.bytes)}, and "
+                f"{folder} has {size_text(free)} free. Make room, then run the same command."
+            )
 
     with tempfile.TemporaryFile(dir=folder) as file:
-        cache = StateCache(file, model.config.hidden_size, device)
-        if (size := total * cache.bytes_per_token) > (free := shutil.disk_usage(folder).free):
-            raise JobFailed(
-                f"the states of {total:,} tokens need {size_text(size)}, and {folder} has "
-                f"{size_text(free)} free. Make room, then run the same command."
-            )
-        batch_size = sequences_at_once(sequences, device)
-        with progress("Reading states", total) as report:
-            for part in pass_over(compute, sequences, numbers, batch_size, Runtime(device)):
-                cache.add(part.states_TD, part.targets_T)
-                report(cache.tokens, f"{cache.tokens:,} tokens")
+        cache = StateCache(file, ends - starts, first.states_TD.mean(0), runtime)
+        runtime.leader(check_room)
+        cache.fill(pass_over(model.states, sequences, numbers, runtime))
         yield cache
 
 
 class Divergence:
-    """The logits of a state are `output @ state + bias`. A small vocabulary is used whole."""
+    """The gradient of the KL from full predictions to reduced ones, on a sample of the vocabulary.
 
-    def __init__(
-        self, output_VD: Tensor, bias_V: Tensor, sample_TD: Tensor, bf16: bool, seed: int
-    ) -> None:
-        # Softmax ignores what all rows share, and bf16 would spend its digits on it.
-        self._output_VD = (output_VD - output_VD.mean(0)).to(torch.bfloat16 if bf16 else None)
-        self._bias_V = bias_V - bias_V.mean()
-        self._draw = torch.Generator().manual_seed(seed)
+    A small vocabulary is used whole.
+    """
+
+    def __init__(self, readout: Readout, sample_TD: Tensor, seed: int) -> None:
+        self._readout, self._draw = readout, torch.Generator().manual_seed(seed)
         self._chance_V = None
-        if len(output_VD) > SAMPLED_TOKENS:
-            parts = sample_TD[:_FREQUENCY_STATES].split(256)
-            frequency_V = torch.stack(
-                [(p @ output_VD.T + bias_V).softmax(-1).sum(0) for p in parts]
-            )
-            # The root gives rare tokens more turns than their frequency would.
-            root_V = frequency_V.sum(0).sqrt()
+        if len(readout) > SAMPLED_TOKENS:
+            parts = readout.in_chunks(sample_TD[:_FREQUENCY_STATES])
+            frequency_V = torch.stack([logits.softmax(-1).sum(0) for _, logits in parts]).sum(0)
+            # The root draws rare tokens more often than their frequency would.
+            root_V = frequency_V.sqrt()
             self._chance_V = (SAMPLED_TOKENS * root_V / root_V.sum()).clamp(1e-6, 1)
 
-    def surrogate(self, states_TD: Tensor, reduced_TD: Tensor, targets_T: Tensor) -> Tensor:
-        """A number whose gradient in `reduced_TD` is the mean KL's. Its value means nothing."""
-        output_SD, bias_S = self._sample(targets_T)
-        gradient_TD = torch.empty_like(states_TD)
-        with torch.no_grad():
-            for part in chunks(len(states_TD), len(output_SD), states_TD.device, least=256):
-                full, reduced = (
-                    (x[part].to(output_SD.dtype) @ output_SD.T)
-                    .to(bias_S.dtype)
-                    .add_(bias_S)
-                    .softmax(-1)
-                    for x in (states_TD, reduced_TD)
-                )
-                gradient_TD[part] = reduced.sub_(full).to(output_SD.dtype) @ output_SD
-        return (gradient_TD * reduced_TD).sum() / len(states_TD)
+    @torch.no_grad()
+    def gradients(self, states_TD: Tensor, reduced_TD: Tensor, targets: Tensor) -> Tensor:
+        """Of each token's KL, at `reduced_TD`. `targets` are the whole batch's next tokens."""
+        readout, gradients_TD = self._sample(targets), torch.empty_like(states_TD)
+        for part, full_TS in readout.in_chunks(states_TD):
+            reduced_TS = readout.logits(reduced_TD[part]).softmax(-1)
+            gradients_TD[part] = readout.backward(reduced_TS.sub_(full_TS.softmax(-1)))
+        return gradients_TD
 
-    def _sample(self, targets_T: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample(self, targets: Tensor) -> Readout:
         """Each token stands for those left out. The true next tokens are always in."""
         if self._chance_V is None:
-            return self._output_VD, self._bias_V
-        chance_V = self._chance_V.index_fill(0, targets_T, 1)
+            return self._readout
+        chance_V = self._chance_V.index_fill(0, targets, 1)
         kept_V = torch.rand(len(chance_V), generator=self._draw).to(chance_V.device) < chance_V
-        return self._output_VD[kept_V], self._bias_V[kept_V] - chance_V[kept_V].log()
+        return self._readout.only(kept_V, -chance_V[kept_V].log())
 
 
 def polished_sequences(config: Config) -> int:
@@ -157,20 +169,22 @@ def polished_sequences(config: Config) -> int:
 
 
 def polish(
-    model: PrismForCausalLM, config: Config, order: DataOrder, sequences: int, scratch: Path
+    model: PrismForCausalLM,
+    config: Config,
+    order: DataOrder,
+    count: int,
+    scratch: Path,
+    runtime: Runtime,
 ) -> int:
     """Fit the model's bank, or a new one, on the start of `order`. Returns the tokens read."""
-    bf16 = uses_bf16(config, model.device)
-    if bf16:
-        suit_attention_to_bf16(model, model.device, config.model.context)
-    with cached_states(model, order.sequences, order.take(0, sequences), scratch, bf16) as cache:
+    with cached_states(model, order.sequences, order.take(0, count), scratch, runtime) as cache:
         start = model.head.bank() if model.head else None
-        model.set_bank(fit_bank(cache, model.lm_head.weight.detach(), start, config, bf16))
+        model.set_bank(fit_bank(cache, model.readout(), start, config, runtime))
     return cache.tokens
 
 
 def fit_bank(
-    cache: StateCache, output_VD: Tensor, start: Bank | None, config: Config, bf16: bool
+    cache: StateCache, readout: Readout, start: Bank | None, config: Config, runtime: Runtime
 ) -> Bank:
     """Adam moves every coordinate alike, so it works in a basis where states have a spread of 1."""
     sample_TD, _ = cache.read(_shuffled(cache, 0, _SAMPLE_TOKENS, config.seed + 1))
@@ -181,10 +195,10 @@ def fit_bank(
     else:
         first_KD = start.prototypes_KD.detach()
     divergence = Divergence(
-        output_VD @ inverse_DD.T, output_VD @ cache.mean_D, sample_TD @ basis_DD, bf16, config.seed
+        readout.in_basis(cache.mean_D, inverse_DD), sample_TD @ basis_DD, config.seed
     )
     prototypes_KD, metric_DD = _descend(
-        first_KD @ basis_DD, cache, basis_DD, divergence, config, bf16
+        first_KD @ basis_DD, cache, basis_DD, divergence, config, runtime
     )
     return Bank(
         prototypes_KD @ inverse_DD, cache.mean_D, config.head.active, metric_DD=basis_DD @ metric_DD
@@ -198,7 +212,7 @@ def _descend(
     basis_DD: Tensor,
     divergence: Divergence,
     config: Config,
-    bf16: bool,
+    runtime: Runtime,
 ) -> tuple[Tensor, Tensor]:
     settings, device, width = config.polish, basis_DD.device, len(basis_DD)
     metric_DD, origin_D = torch.eye(width, device=device), torch.zeros(width, device=device)
@@ -207,23 +221,24 @@ def _descend(
         for parameter, rate in ((prototypes_KD, 1), (metric_DD, _METRIC_RATE / max(width, 128)))
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
-    size = min(settings.batch_tokens, cache.tokens)
+    size = min(max(settings.batch_tokens, runtime.count), cache.tokens)
     steps = settings.passes * cache.tokens // size
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
     )
+    merging = set(np.linspace(0, _MERGE_UNTIL_SHARE * steps, _MERGES).astype(int).tolist())
     with progress("Fitting the bank", steps) as report:
         for step in range(steps):
-            states_TD, targets_T = cache.read(_shuffled(cache, step * size, size, config.seed))
+            if step in merging:
+                _merge(prototypes_KD, optimizer, cache, basis_DD, config.seed + 2 + step, runtime)
+            batch_TD, targets_T = cache.read(_shuffled(cache, step * size, size, config.seed))
+            with runtime.autocast():
+                batch_TD = (batch_TD @ basis_DD).float()
             bank = Bank(prototypes_KD, origin_D, config.head.active, metric_DD=metric_DD)
-            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-                states_TD = (states_TD @ basis_DD).float()
-                placed_TD = bank.place(states_TD)
-                choice = bank.choose(F.normalize(placed_TD, dim=-1), targets_T >= 0)
-                mixture = bank.weigh(placed_TD, choice.ids_Tn)
-            loss = divergence.surrogate(states_TD, bank.reconstruct(mixture), targets_T)
-            loss -= settings.anchor_weight * _anchor(states_TD, prototypes_KD, mixture, choice)
-            loss.backward()
+            _loss(bank, batch_TD, targets_T, divergence, settings.anchor_weight, runtime).backward()
+            for parameter in (prototypes_KD, metric_DD):
+                assert parameter.grad is not None
+                parameter.grad = runtime.sum(parameter.grad)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -231,12 +246,55 @@ def _descend(
     return prototypes_KD.detach(), metric_DD.detach()
 
 
-def _anchor(states_TD: Tensor, prototypes_KD: Tensor, mixture: Mixture, choice: Choice) -> Tensor:
-    """R2 and R1, in plain cosines. Without R1, prototypes that are never the nearest drift away."""
-    units_TD, units_KD = F.normalize(states_TD, dim=-1), F.normalize(prototypes_KD, dim=-1)
-    r2 = (units_TD * F.embedding(mixture.ids[:, 0], units_KD)).sum(-1).mean()
-    r1 = (units_TD[choice.best_token_K] * units_KD).sum(-1).mean()
-    return r2 + _R1_SHARE * r1
+@torch.no_grad()
+def _merge(
+    prototypes_KD: Tensor,
+    optimizer: torch.optim.Adam,
+    cache: StateCache,
+    basis_DD: Tensor,
+    seed: int,
+    runtime: Runtime,
+) -> None:
+    """Of prototypes that point the same way, the first stays. The rest restart at drawn states."""
+    plain_KD = torch.linalg.solve(basis_DD, prototypes_KD, left=False)
+    # Ranks on different hardware could disagree about a pair at the threshold.
+    freed = runtime.max(repeats(plain_KD, _MERGED_COSINE).long()).nonzero()[:, 0]
+    if len(freed):
+        prototypes_KD[freed] = cache.read(_shuffled(cache, 0, len(freed), seed))[0] @ basis_DD
+        if (momentum_KD := optimizer.state[prototypes_KD].get("exp_avg")) is not None:
+            momentum_KD[freed] = 0
+
+
+def _loss(
+    bank: Bank,
+    batch_TD: Tensor,
+    targets_T: Tensor,
+    divergence: Divergence,
+    anchor_weight: float,
+    runtime: Runtime,
+) -> Tensor:
+    """This rank's part of a number that has the loss's gradient. Its value means nothing.
+
+    The anchor is R2 and R1, in plain cosines. Without R1, prototypes that are never the nearest
+    drift away.
+    """
+    states_TD = batch_TD[runtime.rank :: runtime.count]
+    with runtime.autocast():
+        placed_TD = bank.place(states_TD)
+        counted_T = torch.ones_like(states_TD[:, 0], dtype=torch.bool)
+        choice = bank.choose(F.normalize(placed_TD, dim=-1), counted_T)
+        mixture = bank.weigh(placed_TD, choice.ids_Tn)
+    reduced_TD = bank.reconstruct(mixture)
+    with runtime.autocast():
+        gradients_TD = divergence.gradients(states_TD, reduced_TD, targets_T)
+    units_TD, units_KD = F.normalize(batch_TD, dim=-1), F.normalize(bank.prototypes_KD, dim=-1)
+    nearest_TD = F.embedding(mixture.ids[:, 0], units_KD)
+    r2 = (units_TD[runtime.rank :: runtime.count] * nearest_TD).sum() / len(batch_TD)
+    holds_K = choice.best_cosine_K == runtime.max(choice.best_cosine_K)
+    in_batch_K = choice.best_token_K * runtime.count + runtime.rank
+    best_K = -runtime.max(torch.where(holds_K, -in_batch_K, -len(batch_TD)))
+    r1 = (units_TD[best_K.clamp(max=len(batch_TD) - 1)] * units_KD).sum(-1).mean() / runtime.count
+    return (gradients_TD * reduced_TD).sum() / len(batch_TD) - anchor_weight * (r2 + _R1_SHARE * r1)
 
 
 def _shuffled(cache: StateCache, start: int, count: int, seed: int) -> np.ndarray:

@@ -11,10 +11,11 @@ import torch
 
 from prism.data.sequences import Sequences
 from prism.errors import PrismError, arg
+from prism.lm import load
 from prism.model import PrismForCausalLM
 from prism.readout import NO_TARGET
 from prism.run import Run
-from prism.token_model import TokenModel
+from prism.runtime import Runtime
 from training.config import Config, HeadSettings, OptimizerSettings, PolishSettings
 from training.polish import cached_states, fit_bank
 from training.schedule import learning_rate_scale, permute, scramble
@@ -37,14 +38,14 @@ def retrainer(
     own rate; from scratch, 4 passes at three quarters.
     """
     config = Config.model_validate(Run(run).finished_manifest()["config"])
-    model = TokenModel.open(run).model
+    model = load(run, device="cpu").model
     is_pretrained = config.model.architecture == "pretrained"
     if from_scratch and is_pretrained:
         raise PrismError("a converted run has no recipe for training from scratch. Fine-tune it.")
     if from_scratch:
         with torch.random.fork_rng([]):
             torch.manual_seed(config.seed)
-            model = PrismForCausalLM(model.config).to(model.device)
+            model = PrismForCausalLM(model.config)
     if learning_rate is None:
         share = 0.75 if from_scratch else 1 if is_pretrained else 0.25
         learning_rate = share * config.optimizer.learning_rate
@@ -70,10 +71,10 @@ class Retrainer:
     settings: OptimizerSettings
     from_scratch: bool = False
 
-    def on_all(self, sequences: Sequences) -> PrismForCausalLM:
+    def on_all(self, sequences: Sequences, runtime: Runtime) -> PrismForCausalLM:
         """A fine-tuned model keeps its bank. A new one has a bank fitted on the same sequences."""
         numbers = np.arange(len(sequences))
-        model = self(sequences, numbers, 0)
+        model = self(sequences, numbers, 0, runtime)
         if self.from_scratch:
             active, most = (
                 model.config.active,
@@ -84,14 +85,16 @@ class Retrainer:
             )
             config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
             with cached_states(
-                model, sequences, numbers, Path(tempfile.gettempdir()), False
+                model, sequences, numbers, Path(tempfile.gettempdir()), runtime
             ) as cache:
-                model.set_bank(fit_bank(cache, model.lm_head.weight.detach(), None, config, False))
+                model.set_bank(fit_bank(cache, model.readout(), None, config, runtime))
         return model
 
     @torch.enable_grad()
-    def __call__(self, sequences: Sequences, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
-        model, settings = copy.deepcopy(self.start).eval(), self.settings
+    def __call__(
+        self, sequences: Sequences, numbers: np.ndarray, seed: int, runtime: Runtime
+    ) -> PrismForCausalLM:
+        model, settings = copy.deepcopy(self.start).to(runtime.device).eval(), self.settings
         parameters = [p for name, p in model.named_parameters() if not name.startswith("head.")]
         optimizer = torch.optim.AdamW(
             parameters,
@@ -109,7 +112,8 @@ class Retrainer:
                 torch.from_numpy(array).to(model.device)
                 for array in (batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET))
             )
-            loss = model.lm_head(model.states(inputs).flatten(0, 1), targets.flatten())
+            with runtime.autocast():
+                loss = model.lm_head(model.states(inputs).flatten(0, 1), targets.flatten())
             (loss / batch.counted.sum()).backward()
             if not torch.nn.utils.clip_grad_norm_(parameters, settings.clip or np.inf).isfinite():
                 raise PrismError(f"retraining diverged. Lower {arg('learning_rate')}.")

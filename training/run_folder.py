@@ -1,4 +1,4 @@
-"""Starting a run's folder, or recognising it as this same run; and finishing it."""
+"""A run's folder: starting it or recognising it again, its ancestry, and finishing it."""
 
 import os
 import shutil
@@ -206,3 +206,10 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def check_shared(run: Run) -> None:
+    if not run.manifest_path.is_file():
+        raise PrismError(
+            f"some ranks cannot see {run.path}. Put {arg('out')} on a shared file system."
+        )

@@ -10,16 +10,16 @@ import torch
 
 from prism.data.sequences import Sequences
 from prism.errors import Interrupted
-from prism.head.losses import TERMS, Objective, PrototypeHead, StepStatistics, Strided
+from prism.head.losses import PrototypeHead, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.readout import NO_TARGET
+from prism.readout import NO_TARGET, Readout
 from prism.run import Run
-from prism.runtime import Runtime
+from prism.runtime import Runtime, uses_bf16
 from prism.states import micro_batches, states_at
 from prism.terminal import log, progress
 from training.checkpoint import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
 from training.config import Config
-from training.engine import Engine, tune_for_training, uses_bf16
+from training.engine import TERMS, Engine, Objective, tune_for_training
 from training.held_out import Predictor, measure_held_out
 from training.metrics import Metrics
 from training.polish import polished_sequences
@@ -58,7 +58,7 @@ class Trainer:
             sharding = f"{runtime.count} rank(s), ZeRO-{hardware.zero}"
         log.info(
             f"Training for {config.steps:,} steps on {runtime.device.type} ({sharding}), in "
-            f"{'bf16' if uses_bf16(config, runtime.device) else 'fp32'}, with {count} "
+            f"{'bf16' if uses_bf16(hardware.precision, runtime.device) else 'fp32'}, with {count} "
             f"micro-batch(es) of {self._batch_size} sequences."
         )
 
@@ -113,7 +113,7 @@ class Trainer:
             every = config.head.reseed_every_steps
             if every and self.step % every == 0 and self.step <= _RESEED_UNTIL_SHARE * config.steps:
                 sequences, key = self.order.sequences, self._key(self.step)
-                line["reseeded"] = reseed(
+                line["reseeded"] = _reseed(
                     self.engine, head, dead_K, sequences, sequence_numbers, self._batch_size, key
                 )
         seconds = time.perf_counter() - started
@@ -134,13 +134,20 @@ class Trainer:
         engine, head = self.engine, self.model.head
         predictor = Predictor(
             states=engine.states,
-            output_VD=engine.read(self.model.lm_head.weight),
+            readout=Readout(engine.read(self.model.lm_head.weight)),
             bank=head.bank(*map(engine.read, head.parameters())) if head else None,
             mean_D=head.mean if head else None,
             batch_size=self._batch_size,
             runtime=self.runtime,
         )
         return measure_held_out(predictor, self.order.sequences, self.config.log.evaluation_tokens)
+
+    @torch.no_grad()
+    def weights(self) -> dict[str, torch.Tensor]:
+        """On every rank: the whole model in fp32 on the CPU, with no trace of DeepSpeed."""
+        weights = {name: self.engine.read(p).cpu() for name, p in self.model.named_parameters()}
+        saved = {name for name, _ in self.model.named_buffers()} & self.model.state_dict().keys()
+        return weights | {name: self.model.get_buffer(name).cpu() for name in saved}
 
     def _learn(
         self, sequence_numbers: np.ndarray, scale: float
@@ -187,7 +194,7 @@ class Trainer:
 
 
 @torch.no_grad()
-def reseed(
+def _reseed(
     engine: Engine,
     head: PrototypeHead,
     dead_K: torch.Tensor,
@@ -196,12 +203,13 @@ def reseed(
     batch_size: int,
     key: int,
 ) -> int:
+    """Give dead prototypes a new start, at states drawn from the batch."""
     dead = dead_K.nonzero()[:, 0]
     if len(dead) == 0:
         return 0
     positions = drawn_positions(sequences, sequence_numbers, len(dead), key)
     dead = dead[: len(positions)]
-    states = states_at(engine.states, sequences, positions, batch_size, engine.runtime)
+    states = states_at(engine.states, sequences, positions, engine.runtime, batch_size)
     prototypes_KD = engine.read(head.prototypes).clone()
     prototypes_KD[dead] = states if head.log_temperature is not None else states - head.mean
     engine.write(head.prototypes, prototypes_KD)

@@ -1,4 +1,4 @@
-"""The DeepSpeed JSON for a run: ours, with the user's own laid over it."""
+"""Training under DeepSpeed's ZeRO, and its settings. The only module that imports DeepSpeed."""
 
 import json
 import logging
@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.errors import PrismError, first_line
-from prism.head.losses import Objective, StepStatistics
-from prism.runtime import PATIENCE, Runtime, meeting, share_cores
+from prism.head.losses import StepStatistics
+from prism.runtime import Runtime, meeting, uses_bf16
 from prism.terminal import log
 from training.config import Config
-from training.engine import Engine, make_optimizer, uses_bf16
+from training.engine import Engine, Objective, make_optimizer
 from training.readers.decoding import TextFile
 from training.settings import flattened
 
@@ -40,6 +39,7 @@ _OURS = {
 
 
 def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> dict[str, Any]:
+    """Ours, with the user's own JSON laid over them."""
     hardware = config.hardware
     zero: dict[str, Any] = {"stage": hardware.zero}
     if hardware.zero in (1, 2):
@@ -123,29 +123,20 @@ def join_ranks(timeout_minutes: float) -> Runtime:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # An operator for CPU inference: it needs a compiler and leaves files in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    accelerator = deepspeed.get_accelerator()
-    device = torch.device("cpu")
-    if accelerator.device_name() != "cpu":
+    if (accelerator := deepspeed.get_accelerator()).device_name() != "cpu":
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
-        device = torch.device(accelerator.current_device_name())
-    share_cores()
-    timeout = timedelta(minutes=timeout_minutes)
     with meeting():
+        timeout = timedelta(minutes=timeout_minutes)
         deepspeed.init_distributed(auto_mpi_discovery=False, timeout=timeout)
-        patient_group = dist.new_group(backend="gloo", timeout=PATIENCE)
-    if dist.get_world_size() != int(os.environ["WORLD_SIZE"]):
-        raise PrismError(
-            f"{dist.get_world_size()} processes joined, but WORLD_SIZE is "
-            f"{os.environ['WORLD_SIZE']}. Check the launcher's arguments."
-        )
-    return Runtime(device, dist.get_rank(), dist.get_world_size(), patient_group)
+    # The engine casts for itself.
+    return Runtime.start("fp32", all_ranks=True)
 
 
 class ZeroEngine(Engine):
     def __init__(
         self, objective: Objective, config: Config, runtime: Runtime, shape: tuple[int, int]
     ) -> None:
-        """`shape` is this rank's number of micro-batches, and the rows in each."""
+        """`shape` is this rank's number of micro-batches, and the sequences in each."""
         import deepspeed
 
         self.objective = objective
@@ -156,7 +147,7 @@ class ZeroEngine(Engine):
         self._stage = config.hardware.zero
         # DeepSpeed averages over micro-batches and ranks, and our parts are meant to be summed.
         self._parts = shape[0] * runtime.count
-        bf16 = uses_bf16(config, runtime.device)
+        bf16 = uses_bf16(config.hardware.precision, runtime.device)
         # DeepSpeed would make its fp32 copy from weights that it has already rounded to bf16.
         unrounded = [p.detach() for p in objective.parameters()] if bf16 and self._stage else []
         buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}

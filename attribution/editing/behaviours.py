@@ -1,17 +1,17 @@
 """From a user's description of a behaviour to its prototypes, and to text that shows it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from attribution.cards import neighbourhood_sizes, spellings, word_counts
+from attribution.cards import find_words, spellings
 from attribution.editing.sample_text import corpus_sequences, sequence_tokens, spread
-from attribution.fields import Fields
-from attribution.index.lists import spread_over, unpack_ids
-from attribution.index.search import Segment
-from attribution.indexed_model import IndexedModel
+from attribution.fields import Fields, Filter
+from attribution.index.probes import ByPrototype
+from attribution.index.search import Index, Segment
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 
@@ -50,16 +50,16 @@ def from_usage(like_RK: np.ndarray, unlike_RK: np.ndarray, tokens: tuple[int, in
     return over_used(like_RK.sum(0) / tokens[0], unlike_RK.sum(0) / tokens[1], errors_K)
 
 
-def _from_counts(indexed: IndexedModel, counts_K: np.ndarray) -> list[int]:
-    others_K = (neighbourhood_sizes(indexed.index) - counts_K).clip(min=0)
+def _from_counts(index: Index, counts_K: np.ndarray) -> list[int]:
+    others_K = (index.sizes_K - counts_K).clip(min=0)
     return over_used(counts_K, others_K * counts_K.sum() / max(others_K.sum(), 1), counts_K**0.5)
 
 
 def _sequences_around(
-    indexed: IndexedModel, found: dict[Segment, np.ndarray], tokens: int
+    index: Index, found: dict[Segment, np.ndarray], tokens: int
 ) -> list[list[int]]:
     """Each has one of these positions in it, and none overlaps another."""
-    length, sequences = sequence_tokens(indexed.lm), []
+    length, sequences = sequence_tokens(index.lm), []
     for segment, positions in found.items():
         offsets = segment.corpus.locate(positions)[1]
         starts = np.array(
@@ -69,8 +69,19 @@ def _sequences_around(
     return spread(sequences, max(2, tokens // length))
 
 
-def from_keywords(indexed: IndexedModel, words: str, tokens: int) -> Behaviour:
-    counts_K, spelled = word_counts(indexed.lm, indexed.index, words), spellings(indexed.lm, words)
+def _sampled(
+    index: Index, prototypes: np.ndarray, only: Filter | None
+) -> tuple[np.ndarray, dict[Segment, np.ndarray]]:
+    """About how many entries of each neighbourhood pass the filter, and the places of a sample."""
+    counts_K, found = np.zeros(len(index.sizes_K)), defaultdict(list)
+    for entries in index.search(ByPrototype(prototypes, _SAMPLED_PER_LIST), only=only):
+        counts_K += np.bincount(entries.prototypes, entries.counts, len(counts_K))
+        found[entries.segment].append(entries.positions)
+    return counts_K, {segment: np.concatenate(parts) for segment, parts in found.items()}
+
+
+def from_keywords(index: Index, words: str, tokens: int) -> Behaviour:
+    (counts_K, found), spelled = find_words(index, words), spellings(index.tokenizer, words)
     if not counts_K.any():
         raise PrismError(
             f"none of {arg('keywords')} is in the indexed text. Give others, or use {arg('like')}."
@@ -84,41 +95,16 @@ def from_keywords(indexed: IndexedModel, words: str, tokens: int) -> Behaviour:
             ).all(2).any(1)
         return is_clean
 
-    found = {}
-    for segment in indexed.index.segments:
-        parts = [np.empty(0, np.int64)]
-        for word in spelled:
-            stretches = segment.lists.stretches(word[0])
-            _, lists, places = spread_over(
-                stretches, np.minimum(stretches["size"].astype(int), _SAMPLED_PER_LIST)
-            )
-            positions = segment.lists.read(lists, places, np.array(word[0]))[0]
-            following = (positions[:, None] + np.arange(len(word))).clip(
-                max=segment.corpus.token_count - 1
-            )
-            parts.append(positions[(segment.corpus.tokens(following) == word).all(1)])
-        found[segment] = np.concatenate(parts)
     return Behaviour(
-        _from_counts(indexed, counts_K), _sequences_around(indexed, found, tokens), has_none
+        _from_counts(index, counts_K), _sequences_around(index, found, tokens), has_none
     )
 
 
-def from_documents(indexed: IndexedModel, where: Mapping[str, Any], tokens: int) -> Behaviour:
-    chosen = Fields(indexed.index).filter(where, None)
+def from_documents(index: Index, where: Mapping[str, Any], tokens: int) -> Behaviour:
+    chosen = Fields(index).filter(where, None)
     if chosen is None:
         raise PrismError(f"{arg('where')} is empty. Give FIELD=VALUE.")
-    counts_K, found = np.zeros(len(indexed.bank.prototypes_KD)), {}
-    for segment in indexed.index.segments:
-        sizes = segment.lists.sizes
-        strides = np.maximum(1, -(-sizes // _SAMPLED_PER_LIST))
-        ids = [
-            segment.lists.ids(number)[::stride] for number, stride in enumerate(strides.tolist())
-        ]
-        positions = unpack_ids(np.concatenate(ids))[1]
-        lists = np.arange(len(ids)).repeat(list(map(len, ids)))
-        inside = chosen.passes_at(segment.corpus, positions)
-        counts_K += np.bincount(lists[inside], minlength=len(sizes)) * strides
-        found[segment] = positions[inside]
+    counts_K, found = _sampled(index, np.arange(len(index.sizes_K)), chosen)
     if not counts_K.any():
         raise PrismError("the index holds no token of those documents. Add them with prism index.")
 
@@ -126,18 +112,13 @@ def from_documents(indexed: IndexedModel, where: Mapping[str, Any], tokens: int)
         return ~chosen.passes_at(corpus, positions[:, 0])
 
     return Behaviour(
-        _from_counts(indexed, counts_K), _sequences_around(indexed, found, tokens), is_outside
+        _from_counts(index, counts_K), _sequences_around(index, found, tokens), is_outside
     )
 
 
-def from_prototypes(indexed: IndexedModel | None, prototypes: list[int], tokens: int) -> Behaviour:
+def from_prototypes(index: Index | None, prototypes: list[int], tokens: int) -> Behaviour:
     """The text that shows it is their neighbourhoods', if there is an index."""
-    if indexed is None:
+    if index is None:
         return Behaviour(prototypes, [])
-    found = {
-        segment: np.concatenate(
-            [segment.lists.sample(one, _SAMPLED_PER_LIST)[0] for one in prototypes]
-        )
-        for segment in indexed.index.segments
-    }
-    return Behaviour(prototypes, _sequences_around(indexed, found, tokens))
+    _, found = _sampled(index, np.array(prototypes), None)
+    return Behaviour(prototypes, _sequences_around(index, found, tokens))

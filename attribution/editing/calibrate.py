@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from attribution.editing.controller import Controller, Costs, fit_controller
 from attribution.editing.sample_text import (
@@ -24,10 +23,12 @@ from prism.edits.editor import Editor
 from prism.edits.operations import Gains
 from prism.errors import PrismError, arg
 from prism.head.bank import Bank
+from prism.lm import load
+from prism.readout import Readout
 from prism.run import Run
+from prism.runtime import Runtime
 from prism.tasks import Task
 from prism.terminal import log
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 
 MOST_DAMAGE = 0.25
@@ -47,22 +48,25 @@ def calibrate(
     most_damage: float = MOST_DAMAGE,
     text_tokens: int = TEXT_TOKENS,
     seed: int = 0,
+    all_ranks: bool = False,
 ) -> FoundEdit:
     """Fit on `task`, choosing the penalty by cross-validation, and measure on `test`.
 
     Without `test`, a fifth of the items is set aside for it. Tasks come from `training.read_task`.
     `scoring` is "plain" or "normalised", and by default is chosen with the penalty. The loss on
-    ordinary text may rise by the share `most_damage`.
+    ordinary text may rise by the share `most_damage`. With `all_ranks`, the processes of a launcher
+    share the reading of the tasks, and each must make this call.
     """
     _check(task, test, scoring, seed)
     check_tokens(text_tokens)
     check_damage(most_damage)
     home = Run(run)
     home.finished_manifest()
-    lm = TokenModel.open(run)
-    bank, output_VD = lm.bank(), lm.output_VD
+    runtime = Runtime.start(home.precision(), all_ranks)
+    lm = load(run, device=str(runtime.device))
+    bank, readout = lm.model.frozen_bank(), lm.model.readout()
     fitting, order = (
-        TaskStates.read(lm, task, template),
+        TaskStates.read(lm, task, template, runtime),
         np.random.default_rng(seed).permutation(len(task.items)),
     )
     if test is None:
@@ -70,16 +74,16 @@ def calibrate(
         test = Task(task.name, [task.items[number] for number in np.sort(tested)])
         testing = fitting.only(np.sort(tested))
     else:
-        testing = TaskStates.read(lm, test, template)
+        testing = TaskStates.read(lm, test, template, runtime)
     fitting = fitting.only(order)
-    pulls = Pulls.of(fitting, output_VD)
-    choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).halves()
+    pulls = Pulls.of(fitting, readout)
+    choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).split()
     started = time.perf_counter()
     controller = controller_for(
         Responses.of(fitting, pulls, bank),
         choosing,
         bank,
-        output_VD,
+        readout,
         scorings=(scoring,) if scoring else SCORINGS,
         most_damage=most_damage,
         seed=seed,
@@ -93,7 +97,7 @@ def calibrate(
     made |= {"template": template, "penalty": controller.penalty, "seed": seed}
     edit, editor = Edit(lm.model.fingerprint(), (gains,), made), Editor(bank, [gains])
 
-    before, after = (testing.answers(output_VD, one) for one in (None, editor))
+    before, after = (testing.answers(readout.with_editor(one)) for one in (None, editor))
     labels = testing.labels_I.cpu().numpy()
     measured = measure(before, after, labels, scoring)
     corrected = np.flatnonzero((before[scoring] != labels) & (after[scoring] == labels)).tolist()
@@ -109,7 +113,7 @@ def calibrate(
     )
     report |= {
         "prototypes": len(gains.touched()),
-        "text": reporting.change(output_VD, editor),
+        "text": reporting.change(readout, editor),
         "moved": tracer.moved(fitting.states_TD),
         "corrected": [test.items[number].place for number in corrected],
         "corrections": [
@@ -148,7 +152,7 @@ def controller_for(
     responses: Responses,
     text: SampleText,
     bank: Bank,
-    output_VD: Tensor,
+    readout: Readout,
     *,
     scorings: tuple[str, ...] = SCORINGS,
     most_damage: float = MOST_DAMAGE,
@@ -158,9 +162,9 @@ def controller_for(
     sample = text.thinned(_DAMAGE_TOKENS)
 
     def is_allowed(gains: Gains) -> bool:
-        return sample.damage(output_VD, Editor(bank, [gains])(sample.states_TD)) <= most_damage
+        return sample.damage(readout, Editor(bank, [gains])(sample.states_TD)) <= most_damage
 
-    return fit_controller(responses, Costs.of(text, bank, output_VD), scorings, is_allowed, seed)
+    return fit_controller(responses, Costs.of(text, bank, readout), scorings, is_allowed, seed)
 
 
 def measure(

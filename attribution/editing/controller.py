@@ -1,7 +1,7 @@
-"""Units in which every change that a controller can make costs ordinary text about the same.
+"""Fitting gains and boosts, so that the right choices score highest.
 
-Moving a state by `d` changes its prediction by a KL of about `d F d / 2`, where `F` is the
-covariance of the output rows under that prediction. We take `F` as its mean over ordinary text.
+Scores are taken as linear in both, so a fit is a logistic regression over each item's choices.
+Its ridge penalty, in the units of `Costs`, is about the harm to ordinary text.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from attribution.editing.sample_text import SampleText
 from attribution.editing.task_states import OVERALL, Responses
 from prism.edits.operations import Gains
 from prism.head.bank import Bank
+from prism.readout import Readout
 
 _SAMPLED_TOKENS = 1024
 # Whatever the sample of text seldom uses still has a price, as these shares of the mean one.
@@ -37,7 +38,12 @@ _ABSENT = -1e4
 
 @dataclass(frozen=True)
 class Costs:
-    """`units_DD` has a direction of the state in each column. `atoms_KD` is the bank in those."""
+    """Units in which every change that a controller can make costs ordinary text about the same.
+
+    Moving a state by `d` changes its prediction by a KL of about `d F d / 2`, where `F` is the
+    output layer's mean Fisher matrix. `units_DD` has a direction of the state in each column, and
+    `atoms_KD` is the bank in those.
+    """
 
     gain_units_K: np.ndarray
     overall_units_3: np.ndarray
@@ -46,10 +52,10 @@ class Costs:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, text: SampleText, bank: Bank, output_VD: Tensor) -> "Costs":
+    def of(cls, text: SampleText, bank: Bank, readout: Readout) -> "Costs":
         states_TD, prototypes_KD = text.states_TD, bank.prototypes_KD
         sample_TD = states_TD[:: max(1, len(states_TD) // _SAMPLED_TOKENS)]
-        values, axes = torch.linalg.eigh(_mean_covariance(sample_TD, output_VD).double())
+        values, axes = torch.linalg.eigh(readout.fisher(sample_TD).double())
         roots_D = (values.clamp(min=0) + _LEAST_DIRECTION_COST * values.mean() + 1e-12).sqrt()
         into_DD = (axes * roots_D).float()
         atoms_KD, mixture = prototypes_KD @ into_DD, bank.mixture(states_TD)
@@ -72,21 +78,6 @@ class Costs:
 def _unit(costs: Tensor) -> Tensor:
     """What costs nothing, such as the paper's form's baseline, does nothing either."""
     return torch.where(costs > 0, costs.rsqrt(), 0)
-
-
-def _mean_covariance(states_TD: Tensor, output_VD: Tensor) -> Tensor:
-    shares_V, means = output_VD.new_zeros(len(output_VD)), []
-    for some_TD in states_TD.split(256):
-        shares_TV = (some_TD @ output_VD.T).softmax(-1)
-        shares_V += shares_TV.sum(0) / len(states_TD)
-        means.append(shares_TV @ output_VD)
-    # Rows can share a part far larger than their differences, and it would swamp them in fp32.
-    middle_D = shares_V @ output_VD
-    rows_VD, means_TD = (
-        (output_VD - middle_D) * shares_V.sqrt()[:, None],
-        torch.cat(means) - middle_D,
-    )
-    return rows_VD.T @ rows_VD - means_TD.T @ means_TD / len(means_TD)
 
 
 @dataclass(frozen=True)

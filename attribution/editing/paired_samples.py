@@ -10,7 +10,8 @@ from attribution.editing.sample_text import (
     spread,
 )
 from prism.edits.edit import Edit
-from prism.token_model import TokenModel
+from prism.generate import Sampling, continuations
+from prism.lm import LanguageModel
 from prism.uncertainty import ratio_interval
 
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 32
@@ -22,13 +23,13 @@ def _words(text: str) -> list[str]:
     return "".join(letter if letter.isalpha() else " " for letter in text.lower()).split()
 
 
-def _telling_words(lm: TokenModel, shown: SampleText, ordinary: SampleText) -> list[str]:
+def _telling_words(lm: LanguageModel, shown: SampleText, ordinary: SampleText) -> list[str]:
     """Those that stand in far more of the behaviour's sequences than of ordinary ones."""
     inside, outside = (
         Counter(
             word
             for sequence in text.sequences
-            for word in dict.fromkeys(_words(lm.tokenizer.decode(sequence)))
+            for word in dict.fromkeys(_words(lm.corpus_tokenizer.decode(sequence)))
         )
         for text in (shown, ordinary)
     )
@@ -44,7 +45,7 @@ def _telling_words(lm: TokenModel, shown: SampleText, ordinary: SampleText) -> l
 
 
 def paired_samples(
-    lm: TokenModel, edit: Edit, shown: SampleText, ordinary: SampleText, count: int, seed: int
+    lm: LanguageModel, edit: Edit, shown: SampleText, ordinary: SampleText, count: int, seed: int
 ) -> dict[str, Any]:
     """From the starts of the behaviour's sequences, with the same random draws before and after."""
     length = min(
@@ -55,20 +56,21 @@ def paired_samples(
     starts = spread(
         [sequence[:length] for sequence in shown.sequences if len(sequence) >= length], count
     )
-    prompts = [[lm.tokenizer.separator, *starts[n % len(starts)]] for n in range(count)]
+    prompts = [[lm.corpus_tokenizer.separator, *starts[n % len(starts)]] for n in range(count)]
     new_tokens, telling = (
         min(_SAMPLE_TOKENS, lm.context - length),
         _telling_words(lm, shown, ordinary),
     )
+    sampling = Sampling(max_new_tokens=new_tokens, temperature=0.8, seed=seed)
     before, after = (
         list(
             map(
-                lm.tokenizer.continuation,
+                lm.corpus_tokenizer.continuation,
                 prompts,
-                model.continuations(prompts, new_tokens, 0.8, seed),
+                continuations(one.model, lm.corpus_tokenizer, prompts, sampling),
             )
         )
-        for model in (lm, lm.with_edits(edit))
+        for one in (lm, lm.with_edits(edit))
     )
     had, has = (
         np.array([sum(w in telling for w in _words(text)) for text in some])
@@ -84,7 +86,11 @@ def paired_samples(
         "fall": float(1 - has.sum() / had.sum()) if had.any() else None,
         "fall_interval": ratio_interval(had - has, had + 1e-9) if is_measurable else None,
         "pairs": [
-            {"prompt": lm.tokenizer.decode(prompts[n][1:]), "before": before[n], "after": after[n]}
+            {
+                "prompt": lm.corpus_tokenizer.decode(prompts[n][1:]),
+                "before": before[n],
+                "after": after[n],
+            }
             for n in clearest
         ],
     }

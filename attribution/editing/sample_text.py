@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prism.data.corpus import Corpus
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
 from prism.head.bank import Bank
+from prism.lm import LanguageModel
+from prism.readout import Readout
 from prism.run import Run
-from prism.states import batch_tokens, log_probabilities
+from prism.runtime import Runtime
+from prism.states import in_order, pass_over_tokens
 from prism.terminal import progress
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 
 TEXT_TOKENS = 12_000
@@ -26,7 +27,7 @@ _SEQUENCE_TOKENS = 96
 _SPANS_DEALT = 16
 
 
-def sequence_tokens(lm: TokenModel) -> int:
+def sequence_tokens(lm: LanguageModel) -> int:
     return min(_SEQUENCE_TOKENS, lm.context)
 
 
@@ -53,35 +54,20 @@ class SampleText:
     owners_T: np.ndarray
 
     @classmethod
-    @torch.no_grad()
-    def read(cls, lm: TokenModel, sequences: list[list[int]], label: str) -> "SampleText":
-        device, states = lm.model.device, []
-        step = max(1, batch_tokens(device) // sequence_tokens(lm))
-        with progress(f"Reading {label}", len(sequences)) as report:
-            for start in range(0, len(sequences), step):
-                batch = sequences[start : start + step]
-                inputs = [
-                    torch.tensor([lm.tokenizer.separator, *sequence[:-1]]) for sequence in batch
-                ]
-                found = lm.model.states(pad_sequence(inputs, batch_first=True).to(device)).float()
-                states += [
-                    some[: len(sequence)] for some, sequence in zip(found, batch, strict=True)
-                ]
-                report(start + len(batch), f"{start + len(batch):,} sequences")
-        states_TD, targets_T = (
-            torch.cat(states),
-            torch.from_numpy(np.concatenate(sequences)).to(device),
-        )
-        losses_T = -log_probabilities(states_TD, lm.output_VD, targets_T)
-        return cls(
-            sequences,
-            states_TD,
-            targets_T,
-            losses_T,
-            np.arange(len(sequences)).repeat(list(map(len, sequences))),
-        )
+    def read(cls, lm: LanguageModel, sequences: list[list[int]], label: str) -> "SampleText":
+        read = [np.array([lm.corpus_tokenizer.separator, *tokens]) for tokens in sequences]
+        owners_T = np.arange(len(sequences)).repeat(list(map(len, sequences)))
+        parts, done = [], 0
+        with progress(f"Reading {label}", len(owners_T)) as report:
+            for part in pass_over_tokens(lm.model.states, read, Runtime(lm.model.device)):
+                parts.append(part)
+                done += len(part.positions_T)
+                report(done, f"{done:,} tokens")
+        states = in_order(parts)
+        losses_T = -lm.model.readout().log_probabilities(states.states_TD, states.targets_T)
+        return cls(sequences, states.states_TD, states.targets_T, losses_T, owners_T)
 
-    def halves(self) -> tuple["SampleText", "SampleText"]:
+    def split(self) -> tuple["SampleText", "SampleText"]:
         """One to choose with, and one to report on."""
         sequence = len(self.sequences) // 2
         at = int(self.owners_T.searchsorted(sequence))
@@ -125,10 +111,10 @@ class SampleText:
         return usage
 
     @torch.no_grad()
-    def rises(self, output_VD: Tensor, moved_TD: Tensor) -> np.ndarray:
+    def rises(self, readout: Readout, moved_TD: Tensor) -> np.ndarray:
         """In each token's loss, were its state moved there."""
         changed = (moved_TD != self.states_TD).any(-1)
-        losses_T = -log_probabilities(moved_TD[changed], output_VD, self.targets_T[changed])
+        losses_T = -readout.log_probabilities(moved_TD[changed], self.targets_T[changed])
         return (
             torch.zeros_like(self.losses_T)
             .masked_scatter(changed, losses_T - self.losses_T[changed])
@@ -137,14 +123,14 @@ class SampleText:
             .numpy()
         )
 
-    def damage(self, output_VD: Tensor, moved_TD: Tensor) -> float:
+    def damage(self, readout: Readout, moved_TD: Tensor) -> float:
         """The share by which the loss rises."""
-        return float(self.rises(output_VD, moved_TD).sum()) / float(self.losses_T.sum())
+        return float(self.rises(readout, moved_TD).sum()) / float(self.losses_T.sum())
 
-    def change(self, output_VD: Tensor, editor: Editor) -> dict[str, Any]:
+    def change(self, readout: Readout, editor: Editor) -> dict[str, Any]:
         """The loss before and after, and its relative rise with a 95% interval over sequences."""
         before = np.bincount(self.owners_T, self.losses_T.double().cpu().numpy())
-        rises = np.bincount(self.owners_T, self.rises(output_VD, editor(self.states_TD)))
+        rises = np.bincount(self.owners_T, self.rises(readout, editor(self.states_TD)))
         return {
             "tokens": len(self.owners_T),
             "loss_before": float(before.sum() / len(self.owners_T)),
@@ -168,10 +154,10 @@ def dealt(sequences: list[Any]) -> list[Any]:
     return [sequences[number] for number in np.concatenate(spans[::2] + spans[1::2])]
 
 
-def text_sequences(lm: TokenModel, texts: list[str], tokens: int) -> list[list[int]]:
+def text_sequences(lm: LanguageModel, texts: list[str], tokens: int) -> list[list[int]]:
     """Cut from users' documents, and evenly thinned to about this many tokens."""
     length = sequence_tokens(lm)
-    encoded = lm.tokenizer.encode_batch(spread(texts, tokens // 4))
+    encoded = lm.corpus_tokenizer.encode_batch(spread(texts, tokens // 4))
     sequences = [
         ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)
     ]
@@ -199,7 +185,7 @@ def corpus_sequences(
 
 def ordinary_sequences(
     run: Run,
-    lm: TokenModel,
+    lm: LanguageModel,
     tokens: int,
     passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None,
 ) -> list[list[int]]:
@@ -220,5 +206,5 @@ def ordinary_sequences(
     return dealt(spread(sequences, max(2, wanted)))
 
 
-def ordinary_text(run: Run, lm: TokenModel, tokens: int) -> SampleText:
+def ordinary_text(run: Run, lm: LanguageModel, tokens: int) -> SampleText:
     return SampleText.read(lm, ordinary_sequences(run, lm, tokens), "ordinary text")

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from attribution.cards import make_card
 from attribution.editing import behaviours
@@ -23,7 +22,7 @@ from attribution.editing.sample_text import (
     ordinary_sequences,
     text_sequences,
 )
-from attribution.indexed_model import IndexedModel
+from attribution.index.search import Index
 from attribution.labels.store import Labels
 from attribution.results import FoundEdit
 from prism import limits
@@ -33,9 +32,9 @@ from prism.edits.operations import NARROWEST_RAMP, Repel
 from prism.errors import PrismError, arg
 from prism.explain import signature_tokens
 from prism.head.bank import Bank
-from prism.lm import LanguageModel
+from prism.lm import LanguageModel, load
+from prism.readout import Readout
 from prism.run import Run
-from prism.token_model import TokenModel
 
 MOST_DAMAGE = 0.003
 _LEAST_SELECTIVITY = 3
@@ -78,21 +77,21 @@ def suppress(
     _check(top, most_damage, strength, samples, seed, text_tokens)
     home = Run(run)
     home.finished_manifest()
-    lm, started = TokenModel.open(run), time.perf_counter()
-    bank, needs_index = lm.bank(), like is None and prototypes is None
-    indexed = IndexedModel.of(home, lm) if needs_index or home.index_path.exists() else None
-    if indexed and category is not None:
-        prototypes = Labels(home, indexed).in_category(category)
+    lm, started = load(run), time.perf_counter()
+    bank, needs_index = lm.model.frozen_bank(), like is None and prototypes is None
+    index = Index.of(home, lm) if needs_index or home.index_path.exists() else None
+    if index and category is not None:
+        prototypes = Labels(home, index).in_category(category)
     if like is not None:
         behaviour = behaviours.Behaviour([], _given_sequences(lm, like, "like", 2 * text_tokens))
     elif prototypes is not None:
         behaviour = behaviours.from_prototypes(
-            indexed, Edit.scale(LanguageModel(lm), prototypes, 0).prototypes, text_tokens
+            index, Edit.scale(lm, prototypes, 0).prototypes, text_tokens
         )
-    elif indexed and keywords is not None:
-        behaviour = behaviours.from_keywords(indexed, keywords, text_tokens)
-    elif indexed and where is not None:
-        behaviour = behaviours.from_documents(indexed, where, text_tokens)
+    elif index and keywords is not None:
+        behaviour = behaviours.from_keywords(index, keywords, text_tokens)
+    elif index and where is not None:
+        behaviour = behaviours.from_documents(index, where, text_tokens)
     if unlike is None:
         sequences = ordinary_sequences(home, lm, 2 * text_tokens, behaviour.passes)
     else:
@@ -100,7 +99,7 @@ def suppress(
     choosing = SampleText.read(lm, sequences[: len(sequences) // 2], "ordinary text")
     ranked, ordinary_RK, shown = behaviour.ranked, choosing.usage(bank), None
     if like is not None:
-        examples, shown = SampleText.read(lm, behaviour.sequences, "the behaviour").halves()
+        examples, shown = SampleText.read(lm, behaviour.sequences, "the behaviour").split()
         ranked = behaviours.from_usage(
             examples.usage(bank), ordinary_RK, (len(examples.owners_T), len(choosing.owners_T))
         )
@@ -108,7 +107,7 @@ def suppress(
         ranked[: top or (len(ranked) if prototypes is not None else usual_count(bank))],
         list(strike),
     )
-    operation = repelling(chosen, choosing, bank, lm.output_VD, most_damage, strength)
+    operation = fit_repel(chosen, choosing, bank, lm.model.readout(), most_damage, strength)
     edit, strength = Edit(lm.model.fingerprint(), (operation,)), operation.strength
     find_seconds = time.perf_counter() - started
     reporting = SampleText.read(lm, sequences[len(sequences) // 2 :], "other ordinary text")
@@ -125,17 +124,15 @@ def suppress(
     report: dict[str, Any] = {
         "strength": strength,
         "find_seconds": find_seconds,
-        "prototypes": _cards(
-            lm, indexed, chosen, ordinary_RK.sum(0) / len(choosing.owners_T), shown
-        ),
-        "text": reporting.change(lm.output_VD, editor),
-        "behaviour": shown and shown.change(lm.output_VD, editor),
+        "prototypes": _cards(lm, index, chosen, ordinary_RK.sum(0) / len(choosing.owners_T), shown),
+        "text": reporting.change(lm.model.readout(), editor),
+        "behaviour": shown and shown.change(lm.model.readout(), editor),
         "samples": paired_samples(lm, edit, shown, reporting, samples, seed)
         if shown and samples
         else None,
     }
     edit.made["damage"] = round(report["text"]["rise"], 5)
-    return FoundEdit(edit, report | {"notes": _notes(report, most_damage, home, indexed)})
+    return FoundEdit(edit, report | {"notes": _notes(report, most_damage, home, index)})
 
 
 def _check(
@@ -159,7 +156,7 @@ def _check(
 
 
 def _given_sequences(
-    lm: TokenModel, texts: Iterable[str], name: str, tokens: int
+    lm: LanguageModel, texts: Iterable[str], name: str, tokens: int
 ) -> list[list[int]]:
     if isinstance(texts, str | os.PathLike):
         raise PrismError(f"give {arg(name)} as a list of texts.")
@@ -187,23 +184,22 @@ def _without(ranked: list[int], strike: list[int]) -> list[int]:
 
 
 def _cards(
-    lm: TokenModel,
-    indexed: IndexedModel | None,
+    lm: LanguageModel,
+    index: Index | None,
     chosen: list[int],
     ordinary_K: np.ndarray,
     shown: SampleText | None,
 ) -> list[dict[str, Any]]:
     """One is flagged if ordinary text leans on it more than on the average prototype."""
-    bank = lm.bank()
+    bank = lm.model.frozen_bank()
     inside_K = shown.usage(bank).sum(0) / len(shown.owners_T) if shown else None
-    ids = bank.centre_D.new_tensor(chosen).long()
-    signatures = signature_tokens(bank, lm.output_VD, ids, lm.tokenizer, 8)
+    signatures = signature_tokens(bank, lm.model.readout(), chosen, lm.corpus_tokenizer, 8)
     return [
         {
             "id": one,
             "signature": signature,
-            "contexts": list(map(asdict, make_card(indexed, one, 1, shortlist=2).contexts))
-            if indexed
+            "contexts": list(map(asdict, make_card(index, one, 1, shortlist=2).contexts))
+            if index
             else [],
             "weight_in_behaviour": None if inside_K is None else float(inside_K[one]),
             "weight_in_ordinary": float(ordinary_K[one]),
@@ -213,9 +209,7 @@ def _cards(
     ]
 
 
-def _notes(
-    report: dict[str, Any], most_damage: float, run: Run, indexed: IndexedModel | None
-) -> list[str]:
+def _notes(report: dict[str, Any], most_damage: float, run: Run, index: Index | None) -> list[str]:
     notes = []
     if flagged := [str(card["id"]) for card in report["prototypes"] if card["flagged"]]:
         notes.append(
@@ -235,7 +229,7 @@ def _notes(
             "The edit does little more to the behaviour than to ordinary text, so do not rely on "
             "it. Describe a narrower behaviour, or train the model or its bank for longer."
         )
-    if indexed is None:
+    if index is None:
         notes.append(f"To see the text behind each prototype, run: prism index {run.path}")
     return notes
 
@@ -245,11 +239,11 @@ def usual_count(bank: Bank) -> int:
 
 
 @torch.no_grad()
-def repelling(
+def fit_repel(
     prototypes: list[int],
     text: SampleText,
     bank: Bank,
-    output_VD: Tensor,
+    readout: Readout,
     most_damage: float,
     strength: float | None = None,
 ) -> Repel:
@@ -267,7 +261,7 @@ def repelling(
     unit_TD = Editor(bank, [at(1.0)])(text.states_TD) - text.states_TD
 
     def is_allowed(strength: float) -> bool:
-        return text.damage(output_VD, text.states_TD + strength * unit_TD) <= most_damage
+        return text.damage(readout, text.states_TD + strength * unit_TD) <= most_damage
 
     if is_allowed(_MOST_STRENGTH):
         return at(_MOST_STRENGTH)

@@ -1,20 +1,25 @@
-"""A task's states, read once, from which any edit's scores follow without the backbone."""
+"""A task's states, read once, and how its scores respond to small changes in the mixture.
+
+From these, any edit's scores and a controller's fit follow without the backbone.
+
+Shape suffixes: T tokens, X cells of the items x choices table, K prototypes, D width.
+"""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from prism.edits.editor import Editor
 from prism.head.bank import Bank
 from prism.head.kernels import dots
-from prism.runtime import chunks
+from prism.lm import LanguageModel
+from prism.readout import Readout
+from prism.runtime import Runtime, chunks
 from prism.scoring import choice_lengths, continuation_states, encode_task
-from prism.states import log_probabilities
 from prism.tasks import Task
-from prism.token_model import TokenModel
 
 SCORINGS = ("plain", "normalised")
 # The parts of a state that a controller scales as wholes.
@@ -37,7 +42,12 @@ class TaskStates:
 
     @classmethod
     def read(
-        cls, lm: TokenModel, task: Task, template: str | None, only: int | None = None
+        cls,
+        lm: LanguageModel,
+        task: Task,
+        template: str | None,
+        runtime: Runtime,
+        only: int | None = None,
     ) -> "TaskStates":
         """`only` reads one item. How it is put to the model is still decided by the whole task."""
         encoded, device = encode_task(lm, task, template), lm.model.device
@@ -46,15 +56,21 @@ class TaskStates:
         most = max(map(len, encoded))
         requests = [request for item in encoded for request in item]
         cells = [row * most + n for row, item in enumerate(encoded) for n in range(len(item))]
-        numbers, states, targets = zip(*continuation_states(lm.model, requests), strict=True)
+
+        def my_batches() -> list[tuple[list[int], Tensor, Tensor]]:
+            found = continuation_states(lm.model, requests, runtime)
+            return [(numbers, states.cpu(), targets.cpu()) for numbers, states, targets in found]
+
+        batches = sorted(chain.from_iterable(runtime.each(my_batches)), key=lambda batch: batch[0])
+        numbers, states, targets = zip(*batches, strict=True)
         order = np.concatenate(numbers).tolist()
         cells_T = np.repeat(
             [cells[n] for n in order], [len(requests[n].continuation) for n in order]
         )
         lengths = [row + [0] * (most - len(row)) for row in sizes]
         return cls(
-            torch.cat(states).float(),
-            torch.cat(targets),
+            torch.cat(states).to(device),
+            torch.cat(targets).to(device),
             torch.from_numpy(cells_T).to(device),
             torch.tensor(lengths, device=device),
             torch.tensor([item.label for item in items], device=device),
@@ -88,10 +104,9 @@ class TaskStates:
         return scores_IC.masked_fill(lengths_IC == 0, -1e9)
 
     @torch.no_grad()
-    def answers(self, output_VD: Tensor, editor: Editor | None) -> dict[str, np.ndarray]:
+    def answers(self, readout: Readout) -> dict[str, np.ndarray]:
         """The exact model's choice for each item, under each scoring."""
-        states_TD = editor(self.states_TD) if editor else self.states_TD
-        per_token_T = log_probabilities(states_TD, output_VD, self.targets_T).double()
+        per_token_T = readout.log_probabilities(self.states_TD, self.targets_T).double()
         return {name: self.table(per_token_T, name).argmax(1).cpu().numpy() for name in SCORINGS}
 
 
@@ -103,14 +118,9 @@ class Pulls:
     pulls_TD: Tensor
 
     @classmethod
-    @torch.no_grad()
-    def of(cls, task: TaskStates, output_VD: Tensor) -> "Pulls":
-        own_T, pulls_TD = task.states_TD.new_empty(len(task.targets_T)), output_VD[task.targets_T]
-        for part in chunks(len(task.targets_T), len(output_VD), output_VD.device, least=256):
-            logs_TV = (task.states_TD[part] @ output_VD.T).log_softmax(-1)
-            own_T[part] = logs_TV.gather(1, task.targets_T[part, None])[:, 0]
-            pulls_TD[part] -= logs_TV.exp_() @ output_VD
-        return cls(own_T, pulls_TD)
+    def of(cls, task: TaskStates, readout: Readout) -> "Pulls":
+        losses_T, gradients_TD = readout.losses_and_gradients(task.states_TD, task.targets_T)
+        return cls(-losses_T, gradients_TD.neg_())
 
 
 @dataclass(frozen=True)

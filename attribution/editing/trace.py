@@ -10,17 +10,16 @@ from torch import Tensor
 from attribution.cards import contexts_near, make_card
 from attribution.editing.sample_text import TEXT_TOKENS, ordinary_text
 from attribution.editing.task_states import TaskStates
-from attribution.index.geometry import loss_gradients
-from attribution.indexed_model import IndexedModel
+from attribution.index.search import Index
 from prism import limits
 from prism.edits.edit import Edit, as_edits
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
 from prism.explain import signature_tokens
+from prism.lm import LanguageModel, load
 from prism.run import Run
-from prism.states import log_probabilities
+from prism.runtime import Runtime
 from prism.tasks import Item, Task
-from prism.token_model import TokenModel
 
 _CONTEXTS = 2
 _SIGNATURE_TOKENS = 8
@@ -30,13 +29,13 @@ _PATH_STEPS = 16
 class Tracer:
     """Without an index it still gives prototypes and signatures, and says what is missing."""
 
-    def __init__(self, run: Run, lm: TokenModel, edit: Edit, top: int = 5) -> None:
+    def __init__(self, run: Run, lm: LanguageModel, edit: Edit, top: int = 5) -> None:
         self._lm, self._top = lm, top
-        self._editor = Editor(lm.bank(), edit.operations)
-        self._indexed = IndexedModel.of(run, lm) if run.index_path.exists() else None
+        self._editor = Editor(lm.model.frozen_bank(), edit.operations)
+        self._index = Index.of(run, lm) if run.index_path.exists() else None
         self.notes = (
             []
-            if self._indexed
+            if self._index
             else [f"To see the text behind each prototype, run: prism index {run.path}"]
         )
 
@@ -67,11 +66,11 @@ class Tracer:
         Gradients are averaged along the way from each state to its edited one, so the parts add
         up to the change.
         """
-        editor, output_VD, states_TD = self._editor, self._lm.output_VD, task.states_TD
+        editor, readout, states_TD = self._editor, self._lm.model.readout(), task.states_TD
         edited = editor.weights(states_TD)
         moved_TD = editor.moved(states_TD, edited)
         before_C, after_C = (
-            task.table(log_probabilities(z, output_VD, task.targets_T), scoring)[0]
+            task.table(readout.log_probabilities(z, task.targets_T), scoring)[0]
             for z in (states_TD, moved_TD)
         )
         rival = int(before_C.index_fill(0, task.labels_I, -torch.inf).argmax())
@@ -80,7 +79,7 @@ class Tracer:
             signs_T /= task.lengths_IC[0, task.cells_T]
         path = (states_TD.lerp(moved_TD, (step + 0.5) / _PATH_STEPS) for step in range(_PATH_STEPS))
         pulls_TD = -signs_T[:, None] * torch.stack(
-            [loss_gradients(z, output_VD, task.targets_T) for z in path]
+            [readout.losses_and_gradients(z, task.targets_T)[1] for z in path]
         ).mean(0)
         parts_TK = (edited.after_TK - edited.before_TK) * (pulls_TD @ editor.bank.prototypes_KD.T)
         parts_K = parts_TK.sum(0)
@@ -109,15 +108,19 @@ class Tracer:
 
     def _described(self, prototype: int, state_D: Tensor | None) -> dict[str, Any]:
         """With the contexts nearest to this state, or to the prototype itself."""
-        lm, chosen = self._lm, torch.tensor([prototype], device=self._lm.model.device)
+        lm = self._lm
         [signature] = signature_tokens(
-            self._editor.bank, lm.output_VD, chosen, lm.tokenizer, _SIGNATURE_TOKENS
+            self._editor.bank,
+            lm.model.readout(),
+            [prototype],
+            lm.corpus_tokenizer,
+            _SIGNATURE_TOKENS,
         )
         contexts = []
-        if self._indexed and state_D is None:
-            contexts = make_card(self._indexed, prototype, _CONTEXTS).contexts
-        elif self._indexed and state_D is not None:
-            contexts = contexts_near(self._indexed, prototype, state_D, _CONTEXTS)
+        if self._index and state_D is None:
+            contexts = make_card(self._index, prototype, _CONTEXTS).contexts
+        elif self._index and state_D is not None:
+            contexts = contexts_near(self._index, prototype, state_D, _CONTEXTS)
         return {"id": prototype, "signature": signature, "contexts": list(map(asdict, contexts))}
 
 
@@ -141,14 +144,16 @@ def trace_edit(
         raise PrismError(f"{arg('task')} and {arg('item')} go together. Give both, or neither.")
     home, [loaded] = Run(run), as_edits([edit])
     home.finished_manifest()
-    lm = TokenModel.open(run)
+    lm = load(run)
     lm.with_edits(loaded)
     tracer = Tracer(home, lm, loaded, top)
     if task is None or item is None:
         moved = tracer.moved(ordinary_text(home, lm, text_tokens).states_TD)
         return {"moved": moved, "corrections": [], "notes": tracer.notes}
     limits.check_count("item", item, len(task.items))
-    states = TaskStates.read(lm, task, template or loaded.made.get("template"), item - 1)
+    states = TaskStates.read(
+        lm, task, template or loaded.made.get("template"), Runtime(lm.model.device), item - 1
+    )
     correction = tracer.correction(
         task.items[item - 1], states, loaded.made.get("scoring", "plain")
     )

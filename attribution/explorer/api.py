@@ -11,13 +11,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from attribution.explorer import page
-from attribution.explorer.explorer import Explorer, token_views
+from attribution import page
+from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import Guards
-from attribution.indexed_model import IndexedModel
 from attribution.labels.store import BY_USER
 from prism.edits.edit import Edit, check_fits
 from prism.errors import PrismError
+from prism.generate import Sampling, check_room, stream
+from prism.lm import LanguageModel
+from prism.query import encode_prompt, encode_query
 
 _DOCUMENT_CHARACTERS = 200_000
 _NAME = r"^\w[\w .-]{0,63}$"
@@ -66,7 +68,7 @@ def make_app(explorer: Explorer, given: list[Edit]) -> FastAPI:
     app.add_middleware(Guards)
     _add_errors(app)
     _add_page(app)
-    # torch already uses every core, so requests take turns.
+    # torch already uses every core, so requests run one at a time.
     turn = threading.Lock()
     _add_traces(app, explorer, turn)
     _add_bank(app, explorer, turn)
@@ -112,17 +114,17 @@ def _add_page(app: FastAPI) -> None:
 def _edit(explorer: Explorer, operations: list[dict[str, Any]]) -> Edit:
     stored = {"format": "prism-edit", "version": 1, "model": explorer.fingerprint}
     edit = Edit.from_dict(stored | {"operations": operations, "made": {"by": "explore"}})
-    check_fits(edit, explorer.indexed.lm.model.config, explorer.fingerprint)
+    check_fits(edit, explorer.index.lm.model.config, explorer.fingerprint)
     return edit
 
 
-def _indexed(explorer: Explorer, body: Edited) -> IndexedModel:
+def _model(explorer: Explorer, body: Edited) -> LanguageModel:
     if not body.operations:
-        return explorer.indexed
+        return explorer.index.lm
     # Checked against the index's fingerprint, which spares each request a pass over the weights.
-    lm = explorer.indexed.lm.with_edits()
+    lm = explorer.index.lm.with_edits()
     lm.model.edits += (_edit(explorer, body.operations),)
-    return explorer.indexed.asked_by(lm)
+    return lm
 
 
 def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
@@ -134,28 +136,25 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        indexed = _indexed(explorer, body)
-        query = indexed.lm.encode(body.prompt, body.completion)
-        tokens = (
-            iter(query.targets)
-            if body.completion
-            else indexed.lm.stream(query.context, body.max_new_tokens, body.temperature, body.seed)
-        )
+        lm, tokenizer = _model(explorer, body), explorer.index.tokenizer
+        if body.completion is not None:
+            query = encode_query(lm.model, tokenizer, body.prompt, body.completion)
+            context, notes = query.tokens[: query.start].tolist(), query.notes
+            tokens = iter(query.targets.tolist())
+        else:
+            context, notes = encode_prompt(tokenizer, body.prompt)
+            check_room(lm.model, context)
+            sampling = Sampling(
+                **body.model_dump(include={"max_new_tokens", "temperature", "seed"})
+            )
+            tokens = stream(lm.model, tokenizer, context, sampling)
 
         def lines() -> Iterator[str]:
-            yield (
-                json.dumps(
-                    {
-                        "context": query.context,
-                        "prompt": indexed.lm.tokenizer.decode(query.context[1:]),
-                        "notes": query.notes,
-                    }
-                )
-                + "\n"
-            )
+            start = {"context": context, "prompt": tokenizer.decode(context[1:]), "notes": notes}
+            yield json.dumps(start) + "\n"
             while True:
                 with turn:
-                    views = token_views(indexed, list(islice(tokens, 1)))
+                    views = explorer.token_views(list(islice(tokens, 1)))
                 if not views:
                     return
                 yield json.dumps(views[0]) + "\n"
@@ -166,16 +165,14 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     def trace(body: Tracing) -> Response:
         """A span's logit in parts, and its sources by passage, by document and by a field."""
         with turn:
-            indexed = _indexed(explorer, body)
-            return _json(
-                explorer.traces.trace(indexed, body.context, body.tokens, body.span, body.field)
-            )
+            lm = _model(explorer, body)
+            return _json(explorer.trace(lm, body.context, body.tokens, body.span, body.field))
 
     @app.get("/api/documents/{corpus}/{number}")
     def document(corpus: str, number: int, around: Annotated[int, Query(ge=0)] = 0) -> Response:
         """A source's `place`. Of a very long document, the part around a character."""
         text = next(
-            (s.corpus for s in explorer.indexed.index.segments if s.corpus.fingerprint == corpus),
+            (s.corpus for s in explorer.index.segments if s.corpus.fingerprint == corpus),
             None,
         )
         if text is None or not 0 <= number < len(text):
@@ -261,7 +258,7 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
     def open_edit(body: Opening) -> Response:
         """Check an edit file's content, and give the prototypes that matter most in it."""
         edit = Edit.from_dict(body.edit)
-        check_fits(edit, explorer.indexed.lm.model.config, explorer.fingerprint)
+        check_fits(edit, explorer.index.lm.model.config, explorer.fingerprint)
         with turn:
             return _json(edit.to_dict() | {"changes": explorer.bank.changes(edit)})
 

@@ -14,10 +14,10 @@ from attribution.cards import (
     by_words,
     coded_contexts,
     make_card,
-    neighbourhood_sizes,
     typical_contexts,
 )
-from attribution.indexed_model import IndexedModel
+from attribution.index.probes import ByPrototype
+from attribution.index.search import Index
 from attribution.labels.store import Labels
 from attribution.labels.words import Signatures
 from prism.edits.edit import Edit
@@ -33,10 +33,10 @@ _SAMPLED = 1000
 
 
 class BankViews:
-    def __init__(self, run: Run, indexed: IndexedModel) -> None:
-        self._run, self._indexed = run, indexed
-        self.labels = Labels(run, indexed)
-        self._sizes_K = neighbourhood_sizes(indexed.index)
+    def __init__(self, run: Run, index: Index) -> None:
+        self._run, self._index = run, index
+        self.labels = Labels(run, index)
+        self._sizes_K = index.sizes_K
         self._map_lock = threading.Lock()
         self._places_K2: np.ndarray | None = None
 
@@ -46,8 +46,8 @@ class BankViews:
 
     def card(self, prototype: int) -> dict[str, Any]:
         """Its contexts are ranked by their stored codes, so that the model need not run."""
-        indexed, keys_KD = self._indexed, self._indexed.bank.keys_KD
-        card = make_card(indexed, prototype, 0).to_dict()
+        index, keys_KD = self._index, self._index.bank.keys_KD
+        card = make_card(index, prototype, 0).to_dict()
         cosines, nearest = (keys_KD @ keys_KD[prototype]).topk(min(_RELATED + 1, len(keys_KD)))
         related = zip(self.briefs(nearest.tolist()), cosines.tolist(), strict=True)
         return (
@@ -55,8 +55,8 @@ class BankViews:
             | self.briefs([prototype])[0]
             | self._sources(prototype)
             | {
-                "contexts": list(map(asdict, coded_contexts(indexed, prototype, _CONTEXTS))),
-                "typical": list(map(asdict, typical_contexts(indexed, prototype, _CONTEXTS))),
+                "contexts": list(map(asdict, coded_contexts(index, prototype, _CONTEXTS))),
+                "typical": list(map(asdict, typical_contexts(index, prototype, _CONTEXTS))),
                 "mean_weight": float(self._usage_K[prototype]),
                 "related": [one | {"cosine": c} for one, c in related if one["id"] != prototype],
             }
@@ -74,7 +74,7 @@ class BankViews:
                 if one.by != "words" and words in one.label.casefold()
             ]
             by_id = [int(words)] if words.isdecimal() and int(words) < len(self._sizes_K) else []
-            written = list(by_words(self._indexed, text, _FOUND))
+            written = list(by_words(self._index, text, _FOUND))
             return self.briefs(list(dict.fromkeys(by_id + named + written))[:_FOUND])
         scores_K = self._by_meaning(text) if mode == "meaning" else self._by_example(text)
         return self.briefs(
@@ -109,14 +109,14 @@ class BankViews:
             | {
                 "gain": gains.get(one["id"]),
                 "boost": boosts.get(one["id"]),
-                "contexts": list(map(asdict, coded_contexts(self._indexed, one["id"], 2))),
+                "contexts": list(map(asdict, coded_contexts(self._index, one["id"], 2))),
             }
             for one in self.briefs(leading[:_CHANGED])
         ]
 
     @cached_property
     def _usage_K(self) -> np.ndarray:
-        geometry = self._indexed.index.geometry
+        geometry = self._index.geometry
         ids, weights = (
             t.flatten().cpu().numpy()
             for t in (geometry.mixture_ids_Sk, geometry.mixture_weights_Sk)
@@ -125,15 +125,15 @@ class BankViews:
 
     def _sources(self, prototype: int) -> dict[str, Any]:
         documents: Counter[tuple[Any, int]] = Counter()
-        for segment in self._indexed.index.segments:
-            positions = segment.lists.sample(prototype, _SAMPLED)[0]
-            each = (
-                segment.lists.sizes[prototype]
-                / max(1, len(positions))
-                / max(1, self._sizes_K[prototype])
+        for entries in self._index.search(ByPrototype(np.array([prototype]), _SAMPLED)):
+            corpus, shares = (
+                entries.segment.corpus,
+                entries.counts / max(1, self._sizes_K[prototype]),
             )
-            for number, count in Counter(segment.corpus.locate(positions)[0].tolist()).items():
-                documents[segment.corpus, number] += count * each
+            for number, share in zip(
+                corpus.locate(entries.positions)[0].tolist(), shares.tolist(), strict=True
+            ):
+                documents[corpus, number] += share
         origins: Counter[str] = Counter()
         for (corpus, number), share in documents.items():
             origins[corpus.origin(number)] += share
@@ -149,29 +149,29 @@ class BankViews:
     @cached_property
     def _signatures(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Whitened, so that the few directions which every token shares do not decide."""
-        rows_VD = self._indexed.lm.output_VD - self._indexed.lm.output_VD.mean(0)
+        rows_VD = self._index.readout.rows()
         variances, axes = torch.linalg.eigh(rows_VD.T @ rows_VD)
         roots = (variances.clamp(min=0) + 1e-2 * variances.mean()).pow(0.25)
-        return axes / roots, F.normalize(self._indexed.bank.prototypes_KD @ (axes * roots), dim=-1)
+        return axes / roots, F.normalize(self._index.bank.prototypes_KD @ (axes * roots), dim=-1)
 
     def _by_meaning(self, text: str) -> np.ndarray:
         """Prototypes that raise tokens like these, whether or not the corpus has the words."""
-        lm, (basis_DD, signatures_KD) = self._indexed.lm, self._signatures
-        tokens = lm.tokenizer.encode(" " + " ".join(text.split()))
-        rows_TD = F.normalize((lm.output_VD[tokens] - lm.output_VD.mean(0)) @ basis_DD, dim=-1)
-        rarity_T = rows_TD.new_tensor(self._indexed.index.weights.rarity_V[tokens])
+        lm, (basis_DD, signatures_KD) = self._index.lm, self._signatures
+        tokens = lm.corpus_tokenizer.encode(" " + " ".join(text.split()))
+        rows_TD = F.normalize(self._index.readout.rows(tokens) @ basis_DD, dim=-1)
+        rarity_T = rows_TD.new_tensor(self._index.weights.rarity_V[tokens])
         return (signatures_KD @ (rarity_T @ rows_TD)).cpu().numpy() * (self._sizes_K > 0)
 
     @torch.no_grad()
     def _by_example(self, text: str) -> np.ndarray:
-        lm = self._indexed.lm
-        tokens = [lm.tokenizer.separator, *lm.tokenizer.encode(text)]
+        lm = self._index.lm
+        tokens = [lm.corpus_tokenizer.separator, *lm.corpus_tokenizer.encode(text)]
         if len(tokens) > lm.context:
             raise PrismError(
                 f"the example has {len(tokens):,} tokens, and the model reads "
                 f"{lm.context:,}. Shorten it."
             )
-        mixture = self._indexed.bank.mixture(
+        mixture = self._index.bank.mixture(
             lm.model.states(torch.tensor([tokens], device=lm.model.device))[0, 1:]
         )
         ids, weights = (t.flatten().cpu().numpy() for t in (mixture.ids, mixture.weights))
@@ -181,13 +181,13 @@ class BankViews:
 
     def _places(self) -> np.ndarray:
         """t-SNE, from 0 to 1. It is kept with the index, and so is made again when that is."""
-        path = self._indexed.index.folder / "map.npy"
+        path = self._index.folder / "map.npy"
         with self._map_lock:
             if self._places_K2 is None:
                 try:
                     self._places_K2 = np.load(path).reshape(len(self._sizes_K), 2)
                 except (OSError, ValueError, EOFError):
-                    self._places_K2 = _laid_out(Signatures.of(self._indexed).features())
+                    self._places_K2 = _laid_out(Signatures.of(self._index).features())
                     try:
                         with replacing(path) as partial, partial.open("wb") as file:
                             np.save(file, self._places_K2)

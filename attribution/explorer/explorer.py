@@ -1,4 +1,4 @@
-"""What the explorer shows of a completion. It works in tokens, as the model wrote them."""
+"""What the server and the saved page draw on. It works in tokens, as the model wrote them."""
 
 import os
 from collections import defaultdict
@@ -7,72 +7,73 @@ from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import Grouping
-from attribution.answering import Reporter, answers
+from attribution.aggregate import Aggregator, Grouping
 from attribution.explorer.bank_views import BankViews
 from attribution.fields import Fields, sampled_documents
-from attribution.indexed_model import IndexedModel
-from attribution.query import Posed, Question
-from attribution.scorers.asking import Asked
-from attribution.scorers.influence import Scope, influence
-from prism.edits.edit import Edit
-from prism.edits.editor import Editor
+from attribution.index.search import Index
+from attribution.question import Question, encode_question
+from attribution.scorers.influence import influence
+from attribution.scorers.scores import Scope
+from prism import limits
 from prism.errors import PrismError
-from prism.explain import TokenExplanation
-from prism.query import Query
-from prism.run import Exposure, Run
+from prism.explain import Explainer, TokenExplanation
+from prism.lm import LanguageModel
+from prism.query import Query, with_states
+from prism.run import Run
 
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6
 _MOST_VALUES_TO_OFFER_FIRST = 40
 
 
-def token_views(indexed: IndexedModel, tokens: list[int]) -> list[dict[str, Any]]:
-    return [{"id": token, "text": indexed.lm.tokenizer.label(token)} for token in tokens]
+class Explorer:
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        self.run = Run(run)
+        self.index = index = Index.open(self.run)
+        self.fingerprint: str = index.manifest["model_fingerprint"]
+        self.bank = BankViews(self.run, index)
+        self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
+        self._known_fields, self._exposures = Fields(index), self.run.exposures()
+        self.bank.labels.all()
 
-
-class Traces:
-    def __init__(self, bank: BankViews, fields: Fields, exposures: list[Exposure]) -> None:
-        self._bank, self._fields, self._exposures = bank, fields, exposures
+    def token_views(self, tokens: list[int]) -> list[dict[str, Any]]:
+        return [{"id": token, "text": self.index.tokenizer.label(token)} for token in tokens]
 
     def trace(
         self,
-        indexed: IndexedModel,
+        lm: LanguageModel,
         context: list[int],
         tokens: list[int],
         span: tuple[int, int],
         field: str,
     ) -> dict[str, Any]:
-        lm, (start, end) = indexed.lm, span
+        """`lm` is the index's model, with any edits."""
+        index, (start, end) = self.index, span
         if not 0 <= start < end <= len(tokens):
             raise PrismError(
                 f"the span is {start}:{end}. Give one within the {len(tokens)} tokens."
             )
-        if max(*context, *tokens) >= lm.tokenizer.size or len(context) + end - 1 > lm.context:
+        if max(*context, *tokens) >= index.tokenizer.size or end - start > limits.QUERY_TOKENS:
             raise PrismError("these tokens are not this model's, or are too many. Generate again.")
-        asked = Asked(np.array(context + tokens), len(context) + np.arange(start, end))
-        completion = lm.tokenizer.continuation(context, tokens)
-        posed = Posed(
-            Question(lm.tokenizer.decode(context[1:])), completion, [asked], len(context), []
+        query = replace(
+            Query.of_tokens(lm.model.readout(), context, tokens).only(np.arange(start, end)),
+            prompt=index.tokenizer.decode(context[1:]),
+            completion=index.tokenizer.continuation(context, tokens),
         )
-        [answer] = answers(indexed, influence, Scope(), [posed])
-        reporter = Reporter(
-            indexed, self._exposures, "influence", Grouping("passage", None), _SOURCES, False
-        )
+        [query] = with_states(lm.model, [query])
+        scores = influence(index, query, Scope())
         groupings = {
-            "passage": reporter.grouping,
+            "passage": Grouping("passage", None),
             "document": Grouping("document", None),
-            "field": Grouping(field, self._fields.field(field, "field")),
+            "field": Grouping(field, self._known_fields.field(field, "field")),
         }
-        results = {}
-        for name, grouping in groupings.items():
-            one = replace(reporter, grouping=grouping)
-            results[name] = one.report(answer, one.totals(answer)).to_dict()
-        query = Query("", "", context + tokens[:start], tokens[start:end], [])
-        editor = lm.model.editor() or Editor(indexed.bank, ())
-        explained = indexed.explainer.explain(
-            query, answer.predictions[0].states_TD, editor, with_signatures=False
-        )
+        results = {
+            name: Aggregator(index, self._exposures, "influence", grouping, _SOURCES)
+            .result(query, scores)
+            .to_dict()
+            for name, grouping in groupings.items()
+        }
+        explained = self._explainer.explain(query, with_signatures=False)
         return {"logit": self._logit(explained.tokens), "by": results}
 
     def _logit(self, tokens: list[TokenExplanation]) -> dict[str, Any]:
@@ -90,40 +91,28 @@ class Traces:
             "prototype_probability": float(np.prod([t.prototype_probability for t in tokens])),
             "prototypes": [
                 one | {"contribution": parts[one["id"]][0], "weight": parts[one["id"]][1]}
-                for one in self._bank.briefs(ids)
+                for one in self.bank.briefs(ids)
             ],
         }
 
-
-class Explorer:
-    def __init__(self, run: str | os.PathLike[str], edits: tuple[Edit, ...] = ()) -> None:
-        self.run = Run(run)
-        unedited = IndexedModel.open(self.run)
-        self.indexed = unedited.asked_by(unedited.lm.with_edits(*edits))
-        self.fingerprint: str = self.indexed.index.manifest["model_fingerprint"]
-        self.bank = BankViews(self.run, self.indexed)
-        self.traces = Traces(self.bank, Fields(self.indexed.index), self.run.exposures())
-        self.bank.labels.all()
-
     def summary(self) -> dict[str, Any]:
-        index = self.indexed.index
+        index = self.index
         return {
             "name": self.run.path.resolve().name,
-            "prototypes": len(self.indexed.bank.prototypes_KD),
-            "context": self.indexed.lm.context,
+            "prototypes": len(self.index.bank.prototypes_KD),
+            "context": self.index.lm.context,
             "indexed_tokens": sum(segment.part.positions.size for segment in index.segments),
             "has_sources": index.has_sources,
             "fields": self._fields(),
         }
 
-    def bundle(self, prompt: str, completion: str | None) -> dict[str, Any]:
+    def bundle(self, lm: LanguageModel, prompt: str, completion: str | None) -> dict[str, Any]:
         """One query's answers, for a page with no server: each token's, and the whole's."""
-        query, summary = self.indexed.lm.query(prompt, completion), self.summary()
+        query, summary = encode_question(lm, Question(prompt, completion)), self.summary()
+        context, targets = query.tokens[: query.start].tolist(), query.targets.tolist()
         count, field = len(query.targets), summary["fields"][0]
         traces = {
-            f"{start}:{end}": self.traces.trace(
-                self.indexed, query.context, query.targets, (start, end), field
-            )
+            f"{start}:{end}": self.trace(lm, context, targets, (start, end), field)
             for start, end in dict.fromkeys([(0, count), *((n, n + 1) for n in range(count))])
         }
         shown = {
@@ -133,8 +122,8 @@ class Explorer:
         }
         return {
             "run": summary,
-            "prompt": self.indexed.lm.tokenizer.decode(query.context[1:]),
-            "tokens": token_views(self.indexed, query.targets),
+            "prompt": self.index.tokenizer.decode(context[1:]),
+            "tokens": self.token_views(targets),
             "traces": traces,
             "cards": {prototype: self.bank.card(prototype) for prototype in sorted(shown)},
         }
@@ -144,7 +133,7 @@ class Explorer:
         values: dict[str, set[str]] = {"origin": set(), "file": set()}
         documents = [
             segment.corpus.document(number)
-            for segment in self.indexed.index.segments
+            for segment in self.index.segments
             for number in np.unique(sampled_documents(segment)[::10]).tolist()
         ]
         for document in documents:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attribution.explorer.explorer import Explorer
-from attribution.explorer.page import framed_html, whole_html
+from attribution.page import framed_html, whole_html
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.storage import check_new, replacing
@@ -27,7 +27,7 @@ def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edi
     given = as_edits(edits)
     with listening(port) as listener:
         explorer = Explorer(run)
-        explorer.indexed.lm.with_edits(*given)
+        explorer.index.lm.with_edits(*given)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         server = uvicorn.Server(
             uvicorn.Config(make_app(explorer, given), log_level="warning", ws="none")
@@ -72,4 +72,5 @@ def trace_page(
     run: str | os.PathLike[str], prompt: str, completion: str | None = None, *, edits: Edits = ()
 ) -> Page:
     """The explorer's view of one completion: each token's logit, sources and prototypes' cards."""
-    return Page(Explorer(run, tuple(as_edits(edits))).bundle(prompt, completion))
+    given, explorer = as_edits(edits), Explorer(run)
+    return Page(explorer.bundle(explorer.index.lm.with_edits(*given), prompt, completion))

@@ -13,13 +13,14 @@ import xxhash
 from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
 from attribution.index.geometry import Geometry, fit_geometry, floored_errors, sample_tokens
-from attribution.index.lists import entry_dtype, pack_ids
+from attribution.index.lists import pack_ids
+from attribution.index.merge import entry_dtype
 from attribution.index.search import Index
+from prism.lm import LanguageModel
 from prism.runtime import Runtime
-from prism.states import States, log_probabilities, pass_over, sequences_at_once
+from prism.states import States, pass_over
 from prism.storage import FORMAT_VERSIONS, damaged, remove, replacing
 from prism.terminal import log, progress
-from prism.token_model import TokenModel
 
 _PLAN = "plan.json"
 _CODEBOOK = "codebook.faiss"
@@ -44,9 +45,15 @@ class Blocks:
     """Kept in `folder`. They do not depend on the number of ranks, or on the budget."""
 
     def __init__(
-        self, folder: Path, lm: TokenModel, parts: list[Part], batch_size: int | None = None
+        self,
+        folder: Path,
+        lm: LanguageModel,
+        parts: list[Part],
+        runtime: Runtime,
+        batch_size: int | None = None,
     ) -> None:
         self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
+        self._runtime = runtime
         self.tokens = sum(part.positions.size for part in parts)
         self._sequences = [part.sequence_numbers() for part in parts]
         self._blocks = []
@@ -70,18 +77,17 @@ class Blocks:
         with replacing(self.folder) as folder:
             folder.mkdir(parents=True)
             if extended:
-                geometry, codebook = extended.geometry, extended.segments[0].lists.codebook
+                geometry, codebook = extended.geometry, extended.codebook
             else:
-                bank, output_VD = self.lm.bank(), self.lm.output_VD
-                geometry, codebook = fit_geometry(self._sample(), bank, output_VD, code_bytes)
+                bank, readout = self.lm.model.frozen_bank(), self.lm.model.readout()
+                geometry, codebook = fit_geometry(self._sample(), bank, readout, code_bytes)
             geometry.save(folder)
             codebook.save(folder / _CODEBOOK)
             (folder / _PLAN).write_text(plan)
 
-    def encode(self, runtime: Runtime) -> None:
-        missing = runtime.leader(self._missing)
-        mine = [self._blocks[number] for number in missing[runtime.rank :: runtime.count]]
-        runtime.each(lambda: self._encode(mine, runtime.count))
+    def encode(self) -> None:
+        mine = self._runtime.share(self._runtime.leader(self._missing))
+        self._runtime.each(lambda: self._encode([self._blocks[number] for number in mine]))
 
     def coding(self) -> tuple[Geometry, Codebook]:
         geometry = Geometry.load(self.folder, self.lm.model.device)
@@ -118,15 +124,12 @@ class Blocks:
         return json.dumps(plan)
 
     def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
-        model = self.lm.model
-        batch_size = self._batch_size or sequences_at_once(part.sequences, model.device)
-        for states in pass_over(
-            model.states, part.sequences, numbers, batch_size, Runtime(model.device)
-        ):
+        compute, alone = self.lm.model.states, self._runtime.alone()
+        for states in pass_over(compute, part.sequences, numbers, alone, self._batch_size):
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
-        share = sample_tokens(self.lm.bank()) / self.tokens
+        share = sample_tokens(self.lm.model.frozen_bank()) / self.tokens
         sample: list[States] = []
         for part, sequences in zip(self.parts, self._sequences, strict=True):
             count = min(len(sequences), math.ceil(share * len(sequences)))
@@ -134,18 +137,21 @@ class Blocks:
         return sample
 
     @torch.no_grad()
-    def _encode(self, blocks: list[Block], ranks: int) -> None:
+    def _encode(self, blocks: list[Block]) -> None:
+        ranks = self._runtime.count
         geometry, codebook = self.coding()
-        bank, output_VD, device = self.lm.bank(), self.lm.output_VD, self.lm.model.device
+        bank, readout, device = (
+            self.lm.model.frozen_bank(),
+            self.lm.model.readout(),
+            self.lm.model.device,
+        )
         total, done = sum(self.parts[b.part].sequences.token_count(b.sequences) for b in blocks), 0
         with progress("Indexing", total) as report:
             for block in blocks:
                 pieces = []
                 for states in self._states(self.parts[block.part], block.sequences):
                     states_TD, targets_T = states.states_TD, states.targets_T
-                    errors_T = floored_errors(
-                        log_probabilities(states_TD, output_VD, targets_T).exp()
-                    )
+                    errors_T = floored_errors(readout.log_probabilities(states_TD, targets_T).exp())
                     directions_TE = geometry.whitening.directions(states_TD).cpu().numpy()
                     codes = codebook.encode(directions_TE, errors_T.cpu().numpy(), device)
                     entries = np.empty(len(codes), entry_dtype(codebook.code_bytes))

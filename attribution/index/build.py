@@ -16,11 +16,11 @@ from attribution.index.writer import Writer, parse_size
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from prism.errors import PrismError, arg
+from prism.lm import LanguageModel, load
 from prism.run import Exposure, Run
-from prism.runtime import Runtime, independent_ranks
+from prism.runtime import Runtime, refuse_unjoined_ranks
 from prism.storage import folder_bytes, locked, remove
 from prism.terminal import log, size_text
-from prism.token_model import TokenModel
 
 Text = Corpus | str | os.PathLike[str]
 CODE_SIZES = range(WORD, 256 + 1, WORD)
@@ -54,16 +54,17 @@ def build_index(
     most_bytes = None if budget is None else parse_size(budget)
     home = Run(run)
     home.finished_manifest()
-    runtime = independent_ranks()
-    lm = TokenModel.open(home.path, device=str(runtime.device))
-    lm.bank()
+    refuse_unjoined_ranks()
+    runtime = Runtime.start(home.precision(), all_ranks=True)
+    lm = load(home.path, device=str(runtime.device))
+    lm.model.frozen_bank()
     given = add if data is None else data
     text = given if given is None or isinstance(given, Corpus) else Corpus(given)
     with ExitStack() as stack:
         runtime.leader(lambda: stack.enter_context(locked(home.path)))
         old = Index.of(home, lm) if add is not None and home.index_path.exists() else None
         parts = _parts(home, lm, text, old, is_default=data is None and old is None)
-        blocks = Blocks(home.indexing_path, lm, parts, batch_rows)
+        blocks = Blocks(home.indexing_path, lm, parts, runtime, batch_rows)
         code_bytes = choose_code_bytes(code_bytes, lm, blocks.tokens, old)
         estimate = runtime.leader(lambda: _announce(home, blocks, code_bytes, most_bytes, dry_run))
         if dry_run:
@@ -91,16 +92,16 @@ def _build(
 
     runtime.leader(lambda: blocks.begin(code_bytes, old))
     runtime.each(check_shared)
-    blocks.encode(runtime)
+    blocks.encode()
     runtime.leader(write)
 
 
-def _is_own_model(run: Run, lm: TokenModel) -> bool:
+def _is_own_model(run: Run, lm: LanguageModel) -> bool:
     return lm.model.fingerprint() == run.finished_manifest()["model_fingerprint"]
 
 
 def _parts(
-    run: Run, lm: TokenModel, text: Corpus | None, old: Index | None, is_default: bool
+    run: Run, lm: LanguageModel, text: Corpus | None, old: Index | None, is_default: bool
 ) -> list[Part]:
     if text is not None:
         check_tokenizer(text, lm)
@@ -183,14 +184,14 @@ def usual_code_bytes(width: int) -> int:
     return 16 if width <= 128 else 24
 
 
-def choose_code_bytes(asked: int | None, lm: TokenModel, tokens: int, old: Index | None) -> int:
+def choose_code_bytes(asked: int | None, lm: LanguageModel, tokens: int, old: Index | None) -> int:
     width = lm.model.config.hidden_size
     if asked is not None and asked not in CODE_SIZES:
         raise PrismError(
             f"{arg('code_bytes')} is {asked}. Give a multiple of 8, up to {CODE_SIZES[-1]}."
         )
     if old is not None:
-        frozen = old.segments[0].lists.codebook.code_bytes
+        frozen = old.codebook.code_bytes
         if asked not in (None, frozen):
             raise PrismError(
                 f"this index has codes of {frozen} bytes. Leave out {arg('code_bytes')}."
@@ -201,13 +202,13 @@ def choose_code_bytes(asked: int | None, lm: TokenModel, tokens: int, old: Index
     return asked or usual_code_bytes(width)
 
 
-def estimated_bytes(lm: TokenModel, parts: list[Part], code_bytes: int) -> int:
-    bank, vocabulary = lm.bank(), len(lm.output_VD)
+def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> int:
+    bank, vocabulary = lm.model.frozen_bank(), lm.model.config.vocab_size
     lists, width = bank.prototypes_KD.shape
     tokens = [part.positions.size for part in parts]
     # Distinct pairs of token and list grow more slowly than the text does.
-    stretches = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
+    slices = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
     per_segment = 4 * (lists + 256) * (dimensions_kept(width, code_bytes) + 8) + 24 * vocabulary
     geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 8 * width**2
-    entries = sum(tokens) * (code_bytes + WORD) + stretches * slice_dtype(lists).itemsize
+    entries = sum(tokens) * (code_bytes + WORD) + slices * slice_dtype(lists).itemsize
     return int(entries + len(parts) * per_segment + geometry * bool(parts))

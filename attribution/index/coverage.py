@@ -11,7 +11,7 @@ from prism.data.sequences import PositionSet, Sequences
 from prism.run import Exposure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """Positions of one corpus, and the sequences in which the model reads them."""
 

@@ -1,4 +1,4 @@
-"""The direction of a state, as the index stores it: centred, whitened and of unit length."""
+"""What is learned once from a sample of the text and frozen for an index, and a score's weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from attribution.index.codebook import Codebook, dimensions_kept
 from prism.head.bank import Bank
-from prism.runtime import chunks
+from prism.readout import Readout
 from prism.states import States
 from prism.storage import damaged
 
@@ -29,6 +29,8 @@ _DAMPING = 0.1
 
 @dataclass(frozen=True)
 class Whitening:
+    """A state's direction as the index stores it: centred, whitened and of unit length."""
+
     mean_D: Tensor
     projection_DE: Tensor
 
@@ -44,13 +46,6 @@ class Whitening:
 
     def directions(self, states_TD: Tensor) -> Tensor:
         return F.normalize((states_TD - self.mean_D) @ self.projection_DE, dim=-1)
-
-
-def loss_gradients(states_TD: Tensor, output_VD: Tensor, targets_T: Tensor) -> Tensor:
-    """`u`: the gradient of each token's cross-entropy at its state."""
-    parts = chunks(len(states_TD), len(output_VD), states_TD.device, least=256)
-    expected = [(states_TD[part] @ output_VD.T).softmax(-1) @ output_VD for part in parts]
-    return torch.cat(expected) - output_VD[targets_T]
 
 
 def sample_tokens(bank: Bank) -> int:
@@ -100,7 +95,7 @@ class Geometry:
 
 @torch.no_grad()
 def fit_geometry(
-    sample: list[States], bank: Bank, output_VD: Tensor, code_bytes: int
+    sample: list[States], bank: Bank, readout: Readout, code_bytes: int
 ) -> tuple[Geometry, Codebook]:
     states_TD = torch.cat([states.states_TD for states in sample])
     targets_T = torch.cat([states.targets_T for states in sample])
@@ -113,20 +108,22 @@ def fit_geometry(
     codebook = Codebook.train(prototypes_KE, sample_TE, code_bytes, states_TD.device)
     mixture = bank.mixture(states_TD)
     some = slice(None, None, max(1, len(states_TD) // (_GRADIENTS_PER_DIMENSION * max(width, 128))))
-    gradients_TD = loss_gradients(states_TD[some], output_VD, targets_T[some])
+    _, gradients_TD = readout.losses_and_gradients(states_TD[some], targets_T[some])
     covariance_DD = gradients_TD.T @ gradients_TD / len(gradients_TD)
-    reach_V = _reach(output_VD, covariance_DD, targets_T).cpu().numpy()
+    reach_V = _reach(readout, covariance_DD, targets_T).cpu().numpy()
     shrinkage = codebook.shrinkage
     return Geometry(
         whitening, shrinkage, mixture.ids, mixture.weights, covariance_DD, reach_V
     ), codebook
 
 
-def _reach(output_VD: Tensor, covariance_DD: Tensor, targets_T: Tensor) -> Tensor:
+def _reach(readout: Readout, covariance_DD: Tensor, targets_T: Tensor) -> Tensor:
     """The squared length of each token's row of `W` under `S⁻¹`, over its mean in the text."""
     variances, axes = torch.linalg.eigh(covariance_DD)
     scales = (variances.clamp(min=0) + _REACH_DAMPING * variances.mean() + 1e-12).rsqrt()
-    squares_V = ((output_VD - output_VD[targets_T].mean(0)) @ (axes * scales)).square().sum(-1)
+    squares_V = (
+        ((readout.rows() - readout.rows(targets_T).mean(0)) @ (axes * scales)).square().sum(-1)
+    )
     return squares_V / squares_V[targets_T].mean().clamp(min=1e-12)
 
 

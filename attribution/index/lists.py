@@ -1,16 +1,18 @@
-"""An entry's id is `token << 40 | position`, so a sorted list groups each token's entries."""
+"""A segment's inverted lists as they lie on disk: list i is prototype i's neighbourhood.
 
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+An entry's id is `token << 40 | position`, and each list is sorted by id, so one token's entries in
+it are a slice. A directory names every token's slices. Without it, a rare token would have to be
+sought in every list. Only `Index.search` reads the lists.
+"""
+
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import numpy as np
 
 from attribution.index.codebook import Codebook
+from attribution.index.probes import ByPrototype, ByToken, NearestByToken, Probes
 from prism import limits
-from prism.errors import PrismError
 from prism.storage import damaged
 
 INDEX_FILE = "lists.faiss"
@@ -18,7 +20,7 @@ DATA_FILE = "lists.ivfdata"
 SLICES_FILE = "stretches.npy"
 DIRECTORY_FILE = "directory.npy"
 WORD = 8
-_SLICES_AT_ONCE = 1 << 17
+_FEWEST_FOR_A_PROBE = 16
 
 
 def pack_ids(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -42,18 +44,6 @@ def slice_dtype(lists: int) -> np.dtype:
     )
 
 
-def spread_over(
-    stretches: np.ndarray, taken: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`taken` evenly spaced entries of each stretch: which stretch, its list and their places."""
-    owners = np.repeat(np.arange(len(taken)), taken)
-    turns = np.arange(len(owners)) - (taken.cumsum() - taken).take(owners)
-    # From the middle of each gap, or thinning would favour the start of the corpus.
-    within = ((turns + 0.5) * (stretches["size"] / taken).take(owners)).astype(np.int64)
-    lists, first = (stretches[name].astype(np.int64).take(owners) for name in ("list", "first"))
-    return owners, lists, first + within
-
-
 class Layout:
     """Where each list's codes and ids begin in the data file, counted in words of 8 bytes."""
 
@@ -71,9 +61,19 @@ class Layout:
         return words[middle : middle + self._sizes_K[number]], codes
 
 
-class Lists:
+class Selection(NamedTuple):
+    """For each entry: its probe, its list, its place there, and how many entries it stands for."""
+
+    probes: np.ndarray
+    lists: np.ndarray
+    places: np.ndarray
+    counts: np.ndarray
+
+
+class SortedLists:
+    """The layout of index format 1, memory-mapped."""
+
     def __init__(self, folder: Path, entries: int, shrinkage: float) -> None:
-        self._folder = folder
         self.codebook = Codebook.open(folder / INDEX_FILE, shrinkage)
         self.sizes = self.codebook.list_sizes()
         self._layout = Layout(self.sizes, self.codebook.code_bytes)
@@ -85,41 +85,87 @@ class Lists:
         code = np.dtype((np.void, self.codebook.code_bytes))
         starts = len(self._words) - self._layout.code_words + 1
         self._code_at_word = np.ndarray(starts, code, self._words, strides=WORD)
-        self._stretches = _mapped(folder / SLICES_FILE)
-        self.homes = self._stretches["list"]
-        self._first_stretch_V, self.counts_V = np.array(_mapped(folder / DIRECTORY_FILE))
-        self._end_stretch_V = np.append(self._first_stretch_V[1:], len(self._stretches))
+        self._slices = _mapped(folder / SLICES_FILE)
+        self._first_slice_V, self.counts_V = np.array(_mapped(folder / DIRECTORY_FILE))
+        self._end_slice_V = np.append(self._first_slice_V[1:], len(self._slices))
 
-    def stretches(self, token: int) -> np.ndarray:
-        return self._stretches[self._first_stretch_V[token] : self._end_stretch_V[token]]
+    def select(self, probes: Probes) -> tuple[Selection, bool]:
+        """The entries to read, and whether the limit left any out."""
+        if isinstance(probes, ByPrototype):
+            slices = np.zeros(len(probes.prototypes), self._slices.dtype)
+            slices["list"], slices["size"] = probes.prototypes, self.sizes[probes.prototypes]
+            owners, available = np.arange(len(slices)), slices["size"].sum()
+            room = np.full(len(slices), probes.limit)
+        else:
+            owners, slices, room = self._token_slices(probes)
+            available = self.counts_V[probes.tokens].sum()
+        taken = np.minimum(slices["size"], room).astype(np.int64)
+        kept = np.flatnonzero(taken > 0)
+        selection = _spread_over(owners.take(kept), slices.take(kept), taken.take(kept))
+        return selection, bool(len(selection.places) < available)
 
-    def stretch_bounds(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The [first, end) of each token's stretches in the directory. `homes` has their lists."""
-        return self._first_stretch_V[tokens], self._end_stretch_V[tokens]
+    def _token_slices(self, probes: ByToken | NearestByToken) -> tuple[np.ndarray, ...]:
+        """Each slice's probe, the slices in the order to read them, and the room left for each."""
+        counts = allowed = self.counts_V[probes.tokens]
+        if isinstance(probes, NearestByToken):
+            allowed = quotas(counts, probes.weights, probes.limit)
+        chosen, homes = [np.empty(0, np.int64)], self._slices["list"]
+        bounds = self._first_slice_V[probes.tokens], self._end_slice_V[probes.tokens]
+        for probe, (first, end) in enumerate(zip(*(b.tolist() for b in bounds), strict=True)):
+            if isinstance(probes, NearestByToken) and 0 < allowed[probe] < counts[probe]:
+                cosines = probes.cosines_TK[probes.rows[probe]].take(homes[first:end])
+                chosen.append(first + _nearest(cosines, int(allowed[probe])))
+            else:
+                chosen.append(np.arange(first, end if allowed[probe] else first))
+        lengths = np.fromiter(map(len, chosen[1:]), np.int64)
+        owners = np.arange(len(lengths)).repeat(lengths)
+        slices = self._slices.take(np.concatenate(chosen))
+        if isinstance(probes, ByToken):
+            return owners, slices, np.full(len(slices), probes.limit)
+        before = np.concatenate([[0], slices["size"].cumsum(dtype=np.int64)])
+        return owners, slices, (allowed + before[lengths.cumsum() - lengths])[owners] - before[:-1]
 
-    def stretches_at(self, numbers: np.ndarray) -> np.ndarray:
-        return self._stretches.take(numbers)
+    def ids(self, lists: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and positions of the entries at these places in the lists."""
+        words = self._layout.ids_K.take(lists, mode="clip") + places
+        return unpack_ids(self._words.take(words, mode="clip"))
 
-    def read(
-        self, lists: np.ndarray, places: np.ndarray, tokens: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and codes at these places in the lists, which should hold these tokens."""
+    def codes(self, lists: np.ndarray, places: np.ndarray) -> np.ndarray:
         layout = self._layout
-        ids = self._words.take(layout.ids_K.take(lists, mode="clip") + places, mode="clip")
-        found, positions = unpack_ids(ids)
-        if (found != tokens).any():
-            raise PrismError(f"{self._folder} is damaged: a list is out of order. Run prism index.")
         codes = self._code_at_word[layout.codes_K.take(lists) + places * layout.code_words]
-        return positions, codes.view(np.uint8).reshape(-1, self.codebook.code_bytes)
+        return codes.view(np.uint8).reshape(-1, self.codebook.code_bytes)
 
-    def ids(self, number: int) -> np.ndarray:
-        return self._layout.views(self._words, number)[0]
 
-    def sample(self, number: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and codes of a list, or of an even sample of a long one."""
-        ids, codes = self._layout.views(self._words, number)
-        stride = max(1, -(-len(ids) // most))
-        return unpack_ids(ids[::stride])[1], codes[::stride]
+def quotas(counts: np.ndarray, weights: np.ndarray, entries: float) -> np.ndarray:
+    """In proportion to weight. What a probe has too few entries to use goes to the others."""
+    if counts.sum() <= entries:
+        return counts
+    sizes = np.abs(weights, dtype=np.float64)
+    order = (counts / sizes).argsort()
+    left = entries - (counts[order].cumsum() - counts[order])
+    rates = left / sizes[order][::-1].cumsum()[::-1]
+    shares = np.minimum(counts, (rates.max() * sizes + 1e-6).astype(np.int64))
+    least = np.minimum(counts, _FEWEST_FOR_A_PROBE)
+    return np.where(shares >= least, shares, least * (weights > 0))
+
+
+def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
+    """The places of the largest, in order. Every slice has an entry, so `count` fill a quota."""
+    if len(cosines) <= 2 * count:
+        return cosines.argsort()[: -count - 1 : -1]
+    near = cosines.argpartition(-count)[-count:]
+    return near[cosines[near].argsort()[::-1]]
+
+
+def _spread_over(owners: np.ndarray, slices: np.ndarray, taken: np.ndarray) -> Selection:
+    which = np.repeat(np.arange(len(taken)), taken)
+    turns = np.arange(len(which)) - (taken.cumsum() - taken).take(which)
+    counts = (slices["size"] / taken).take(which)
+    lists, first = (slices[name].astype(np.int64).take(which) for name in ("list", "first"))
+    # From the middle of each gap, or thinning would favour the start of the corpus.
+    return Selection(
+        owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
+    )
 
 
 def _mapped(path: Path) -> np.ndarray:
@@ -127,93 +173,3 @@ def _mapped(path: Path) -> np.ndarray:
         return np.asarray(np.load(path, mmap_mode="r"))
     except (OSError, ValueError, EOFError) as error:
         raise damaged(path, error) from None
-
-
-def entry_dtype(code_bytes: int) -> np.dtype:
-    return np.dtype([("id", "<i8"), ("code", "<i8", (code_bytes // WORD,)), ("list", "<i4")])
-
-
-def codes_of(entries: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(entries["code"]).view(np.uint8)
-
-
-def merge(
-    blocks: Callable[[], Iterator[np.ndarray]], codebook: Codebook, vocabulary: int, folder: Path
-) -> int:
-    """Write the lists and their directory into `folder`, and return the number of entries."""
-    sizes_K = np.zeros(len(codebook.list_sizes()), np.int64)
-    for entries in blocks():
-        sizes_K += np.bincount(entries["list"], minlength=len(sizes_K))
-    layout = Layout(sizes_K, codebook.code_bytes)
-    words = _new_map(folder / DATA_FILE, max(layout.words, layout.code_words))
-    filled_K = np.zeros_like(sizes_K)
-    for entries in blocks():
-        lists = entries["list"]
-        places = _next_places(lists, filled_K)
-        words[layout.ids_K[lists] + places] = entries["id"]
-        for word in range(layout.code_words):
-            at = layout.codes_K[lists] + places * layout.code_words + word
-            words[at] = entries["code"][:, word]
-    with tempfile.TemporaryFile(dir=folder) as found:
-        record = np.dtype([("token", "<i4"), ("stretch", slice_dtype(len(sizes_K)))])
-        stretches_V, counts_V = np.zeros((2, vocabulary), np.int64)
-        for number in np.flatnonzero(sizes_K).tolist():
-            records = _sort_list(*layout.views(words, number), number, record)
-            stretches_V[records["token"]] += 1
-            counts_V[records["token"]] += records["stretch"]["size"]
-            found.write(records.tobytes())
-        first_V = stretches_V.cumsum() - stretches_V
-        np.save(folder / DIRECTORY_FILE, np.stack([first_V, counts_V]))
-        _write_by_token(found, record, first_V, int(stretches_V.sum()), folder / SLICES_FILE)
-    codebook.save_with_lists(folder / INDEX_FILE, folder / DATA_FILE, sizes_K)
-    return int(sizes_K.sum())
-
-
-def _reserve(path: Path) -> None:
-    """Writing to a mapped hole in a file kills the process if the disk is full."""
-    if hasattr(os, "posix_fallocate"):
-        with path.open("rb+") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-
-
-def _new_map(path: Path, words: int) -> np.ndarray:
-    mapped = np.memmap(path, np.int64, "w+", shape=words)
-    _reserve(path)
-    return np.asarray(mapped)
-
-
-def _next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """A free place for each item among those with its key, in order. Updates `filled`."""
-    counts = np.bincount(keys, minlength=len(filled))
-    ranks = np.empty(len(keys), np.int64)
-    ranks[keys.argsort(kind="stable")] = np.arange(len(keys))
-    places = ranks + (filled - (counts.cumsum() - counts))[keys]
-    filled += counts
-    return places
-
-
-def _sort_list(ids: np.ndarray, codes: np.ndarray, number: int, record: np.dtype) -> np.ndarray:
-    """Sorts in place, and returns the list's stretches."""
-    order = ids.argsort()
-    ids[:], codes[:] = ids[order], codes.take(order, 0)
-    if (ids[1:] <= ids[:-1]).any() or len(ids) >= 1 << 32:
-        raise RuntimeError(f"list {number} holds a position twice, or is too long")
-    tokens = unpack_ids(ids)[0]
-    edges = np.concatenate([[0], np.flatnonzero(tokens[1:] != tokens[:-1]) + 1, [len(ids)]])
-    records = np.empty(len(edges) - 1, record)
-    records["token"] = tokens[edges[:-1]]
-    stretches = records["stretch"]
-    stretches["list"], stretches["first"], stretches["size"] = number, edges[:-1], np.diff(edges)
-    return records
-
-
-def _write_by_token(
-    found: IO[bytes], record: np.dtype, first_V: np.ndarray, count: int, path: Path
-) -> None:
-    stretches = np.lib.format.open_memmap(path, "w+", record["stretch"], (count,))
-    _reserve(path)
-    found.seek(0)
-    filled_V = first_V.copy()
-    while data := found.read(_SLICES_AT_ONCE * record.itemsize):
-        records = np.frombuffer(data, record)
-        stretches[_next_places(records["token"], filled_V)] = records["stretch"]

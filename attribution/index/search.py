@@ -1,40 +1,74 @@
-"""An index as stored: a frozen geometry and codebook, and a segment for each body of text."""
+"""An index as stored, and `Index.search`, the one way into it.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+It has a frozen geometry and codebook, and a segment for each body of text.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from zipfile import BadZipFile
 
 import numpy as np
 
 from attribution.index.coverage import Part
 from attribution.index.geometry import Geometry, TokenWeights
-from attribution.index.lists import Lists
+from attribution.index.lists import Selection, SortedLists
+from attribution.index.probes import ByPrototype, NearestByToken, Probes
+from attribution.index.rescoring import Rescorer
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
+from prism.lm import LanguageModel, load
 from prism.run import Run
 from prism.storage import damaged, read_manifest
-from prism.token_model import TokenModel
 
 MANIFEST = "index.json"
 STATISTICS = "statistics.npz"
+_LISTS_BY_VERSION = {1: SortedLists}
+_ENTRIES_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """`counts_V` and `squared_errors_V` sum over all the part's tokens, kept as entries or not."""
+    """`entries_V` counts each token's entries. The other two sum over all the part's tokens."""
 
+    number: int
     part: Part
-    lists: Lists
+    entries_V: np.ndarray
     counts_V: np.ndarray
     squared_errors_V: np.ndarray
 
     @property
     def corpus(self) -> Corpus:
         return self.part.sequences.corpus
+
+
+class DocumentFilter(Protocol):
+    def passes(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray: ...
+
+    def widening(self, segment: Segment) -> float: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entries:
+    """Some of what a search found in one segment, in order of position.
+
+    `probes` says which probe found each, and `counts` how many entries of its list it stands for.
+    `cosines` and `errors` come from the stored codes, if the search was given directions.
+    `is_bounded` says that the limit left some entries of this segment unread.
+    """
+
+    segment: Segment
+    probes: np.ndarray
+    prototypes: np.ndarray
+    tokens: np.ndarray
+    positions: np.ndarray
+    counts: np.ndarray
+    cosines: np.ndarray
+    errors: np.ndarray
+    is_bounded: bool
 
 
 def segment_path(folder: Path, number: int) -> Path:
@@ -49,30 +83,103 @@ def index_manifest(run: Run) -> dict[str, Any]:
 
 
 class Index:
-    """`follow` finds the corpus that a segment points to."""
+    """With the model that it was built for. `follow` finds the corpus that a segment points to.
+
+    `sizes_K` counts the entries in each prototype's neighbourhood.
+    """
 
     def __init__(
-        self, folder: Path, lm: TokenModel, follow: Callable[[dict[str, Any]], Corpus]
+        self, folder: Path, lm: LanguageModel, follow: Callable[[dict[str, Any]], Corpus]
     ) -> None:
-        self.folder = folder
+        self.folder, self.lm, self.tokenizer = folder, lm, lm.corpus_tokenizer
+        self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout().with_editor(None)
         self.manifest = read_manifest(folder / MANIFEST, "index")
         self.geometry = Geometry.load(folder, lm.model.device)
-        self.whitening = self.geometry.whitening
+        whitening = self.whitening = self.geometry.whitening
+        self.exact_directions = Rescorer(lm, lambda part: (whitening.directions(part.states_TD),))
+        stored, reader = self.manifest["segments"], _LISTS_BY_VERSION[self.manifest["version"]]
+        self._lists = [
+            reader(segment_path(folder, number), entry["entries"], self.geometry.shrinkage)
+            for number, entry in enumerate(stored)
+        ]
+        self.codebook = self._lists[0].codebook
+        self.sizes_K: np.ndarray = np.sum([lists.sizes for lists in self._lists], axis=0)
         self.segments = [
-            self._segment(segment_path(folder, number), entry, follow(entry["corpus"]))
-            for number, entry in enumerate(self.manifest["segments"])
+            self._segment(n, entry, follow(entry["corpus"])) for n, entry in enumerate(stored)
         ]
         for segment in self.segments:
             check_tokenizer(segment.corpus, lm)
 
     @classmethod
-    def of(cls, run: Run, lm: TokenModel) -> "Index":
+    def open(cls, run: Run, device: str | None = None) -> "Index":
+        # A missing index is refused before the slow loading of the model.
+        index_manifest(run)
+        return cls.of(run, load(run.path, device=device))
+
+    @classmethod
+    def of(cls, run: Run, lm: LanguageModel) -> "Index":
         if index_manifest(run).get("model_fingerprint") != lm.model.fingerprint():
             raise PrismError(
                 f"this index was built for other weights than {run.model_path}. "
                 f"Run: prism index {run.path}"
             )
         return cls(run.index_path, lm, run.follow)
+
+    def search(
+        self,
+        probes: Probes,
+        directions_TE: np.ndarray | None = None,
+        only: DocumentFilter | None = None,
+    ) -> Iterator[Entries]:
+        """The entries that the probes ask for: at least one `Entries` for each segment.
+
+        Probe i is compared with row i of the whitened `directions_TE`, or with the row that
+        `NearestByToken.rows` names. A filter widens a shared limit by as much as it removes.
+        """
+        for segment, lists in zip(self.segments, self._lists, strict=True):
+            own = probes
+            if only and isinstance(probes, NearestByToken):
+                own = replace(probes, limit=probes.limit * only.widening(segment))
+            selection, is_bounded = lists.select(own)
+            for start in range(0, max(1, len(selection.places)), _ENTRIES_AT_ONCE):
+                some = Selection(
+                    *(column[start : start + _ENTRIES_AT_ONCE] for column in selection)
+                )
+                tokens, positions = lists.ids(some.lists, some.places)
+                if (
+                    not isinstance(probes, ByPrototype)
+                    and (tokens != probes.tokens.take(some.probes)).any()
+                ):
+                    raise damaged(
+                        segment_path(self.folder, segment.number), "a list is out of order"
+                    )
+                order = _argsort(positions)
+                if only:
+                    order = order[
+                        only.passes(segment.corpus, segment.corpus.locate(positions[order])[0])
+                    ]
+                some = Selection(*(column.take(order) for column in some))
+                cosines = errors = np.empty(0, np.float32)
+                if directions_TE is not None and len(order):
+                    rows = (
+                        probes.rows.take(some.probes)
+                        if isinstance(probes, NearestByToken)
+                        else some.probes
+                    )
+                    codes = lists.codes(some.lists, some.places)
+                    cosines = lists.codebook.cosines(directions_TE, rows, codes)
+                    errors = lists.codebook.errors(codes)
+                yield Entries(
+                    segment=segment,
+                    probes=some.probes,
+                    prototypes=some.lists,
+                    tokens=tokens.take(order),
+                    positions=positions.take(order),
+                    counts=some.counts,
+                    cosines=cosines,
+                    errors=errors,
+                    is_bounded=is_bounded,
+                )
 
     @cached_property
     def basis(self) -> list[Segment]:
@@ -101,7 +208,8 @@ class Index:
         entries = sum(entry["entries"] for entry in self.manifest["segments"] if entry["trained"])
         return entries / total if (total := self.manifest["trained_tokens"]) else None
 
-    def _segment(self, folder: Path, entry: dict[str, Any], corpus: Corpus) -> Segment:
+    def _segment(self, number: int, entry: dict[str, Any], corpus: Corpus) -> Segment:
+        folder = segment_path(self.folder, number)
         sequences = Sequences(corpus, entry["spans"], entry["context"])
         try:
             with np.load(folder / STATISTICS) as stored:
@@ -109,12 +217,18 @@ class Index:
                 counts_V, squared_errors_V = stored["counts"], stored["squared_errors"]
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
             raise damaged(folder / STATISTICS, error) from None
-        lists = Lists(folder, entry["entries"], self.geometry.shrinkage)
-        return Segment(part, lists, counts_V, squared_errors_V)
+        return Segment(number, part, self._lists[number].counts_V, counts_V, squared_errors_V)
 
 
-def check_tokenizer(corpus: Corpus, lm: TokenModel) -> None:
-    if corpus.tokenizer.fingerprint != lm.tokenizer.fingerprint:
+def _argsort(positions: np.ndarray) -> np.ndarray:
+    """Stable, by way of a plain sort, which is several times faster."""
+    keys = positions * _ENTRIES_AT_ONCE + np.arange(len(positions))
+    keys.sort()
+    return keys & (_ENTRIES_AT_ONCE - 1)
+
+
+def check_tokenizer(corpus: Corpus, lm: LanguageModel) -> None:
+    if corpus.tokenizer.fingerprint != lm.corpus_tokenizer.fingerprint:
         raise PrismError(
             f"{corpus.path} has another tokenizer than {lm.folder}. Give the raw text, or "
             f"prepare it with {arg('tokenizer', str(lm.folder))}."

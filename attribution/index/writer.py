@@ -1,4 +1,4 @@
-"""Which entries to keep when an index must stay within a size.
+"""From finished blocks to an index on disk, within a budget if there is one.
 
 An entry's *worth* is its error times its token's typical score. The least worth goes first.
 Memorised text has the least error, so evenly spaced *anchors* are kept whatever their worth: a
@@ -18,7 +18,8 @@ import numpy as np
 from attribution.index.blocks import Blocks
 from attribution.index.codebook import Codebook
 from attribution.index.geometry import TokenWeights
-from attribution.index.lists import WORD, codes_of, merge, unpack_ids
+from attribution.index.lists import WORD, unpack_ids
+from attribution.index.merge import codes_of, merge
 from attribution.index.search import MANIFEST, STATISTICS, Index, segment_path
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
@@ -172,7 +173,7 @@ class Writer:
         return sum(float(worth(entries, self._weights_V).sum()) for entries in blocks)
 
     def _count(self, part: int) -> dict[str, Any]:
-        size = len(self._blocks.lm.output_VD)
+        size = self._blocks.lm.model.config.vocab_size
         counts_V, squared_errors_V = np.zeros(size, np.int64), np.zeros(size)
         for entries in self._blocks.entries(part):
             tokens = unpack_ids(entries["id"])[0]

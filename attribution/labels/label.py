@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from attribution.cards import neighbourhood_sizes, typical_contexts
-from attribution.indexed_model import IndexedModel
+from attribution.cards import typical_contexts
+from attribution.index.search import Index
 from attribution.labels.store import BY_USER, BY_WORDS, LONGEST_LABEL, Label, Labels
 from attribution.labels.writers import Writer, endpoint_writer, local_writer
 from prism.errors import PrismError, arg
@@ -47,14 +47,14 @@ def label(
             f"labeller."
         )
     home = Run(run)
-    indexed = IndexedModel.open(home)
-    labels, unusable = Labels(home, indexed), 0
+    index = Index.open(home)
+    labels, unusable = Labels(home, index), 0
     if corrections:
         if any(not texts or texts.keys() - {"label", "category"} for texts in corrections.values()):
             raise PrismError('a correction has a "label", a "category" or both, and nothing else.')
         labels.change({i: dict(texts) for i, texts in corrections.items()}, BY_USER)
     if model is not None:
-        sizes, by = neighbourhood_sizes(indexed.index), f"model: {model}"
+        sizes, by = index.sizes_K, f"model: {model}"
         wanted = (
             np.argsort(-sizes, kind="stable").tolist() if prototypes is None else list(prototypes)
         )
@@ -63,7 +63,7 @@ def label(
         left = [i for i in dict.fromkeys(wanted) if sizes[i] and known[i].by not in (by, BY_USER)]
         if left:
             writer = local_writer(model) if endpoint is None else endpoint_writer(endpoint, model)
-            unusable = _write(labels, indexed, writer, left, list(categories), by)
+            unusable = _write(labels, index, writer, left, list(categories), by)
     known = labels.all()
     return {
         "prototypes": len(known),
@@ -75,7 +75,7 @@ def label(
 
 def _write(
     labels: Labels,
-    indexed: IndexedModel,
+    index: Index,
     writer: Writer,
     left: list[int],
     categories: list[str],
@@ -87,7 +87,7 @@ def _write(
     try:
         with progress("Labelling", len(left)) as report:
             for done, prototype in enumerate(left, 1):
-                prompt = _prompt(indexed, prototype, known[prototype], categories)
+                prompt = _prompt(index, prototype, known[prototype], categories)
                 if answer := parse_answer(writer(prompt), categories):
                     unsaved[prototype] = answer
                 unusable += not answer
@@ -100,9 +100,9 @@ def _write(
     return unusable
 
 
-def _prompt(indexed: IndexedModel, prototype: int, known: Label, categories: list[str]) -> str:
+def _prompt(index: Index, prototype: int, known: Label, categories: list[str]) -> str:
     lines = []
-    for context in typical_contexts(indexed, prototype, _EXAMPLES):
+    for context in typical_contexts(index, prototype, _EXAMPLES):
         (start, end), text = context.marks[0], context.text
         lines.append("- " + " ".join(f"{text[:start]}[[{text[start:end]}]]{text[end:]}".split()))
     words = f"Typical marked words: {known.label}\n" * (known.by == BY_WORDS)

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from attribution.indexed_model import IndexedModel
+from attribution.index.search import Index
 from attribution.labels.words import Signatures, Words, distinctive
 from prism.errors import PrismError
 from prism.run import Run
@@ -41,8 +41,8 @@ def checked_text(text: str, what: str) -> str:
 class Labels:
     """Made from the index's words on first use. Changes by other processes are seen and kept."""
 
-    def __init__(self, run: Run, indexed: IndexedModel) -> None:
-        self._run, self._indexed = run, indexed
+    def __init__(self, run: Run, index: Index) -> None:
+        self._run, self._index = run, index
         self._lock = threading.RLock()
         self._labels: list[Label] = []
         self._stamp: object = None
@@ -95,9 +95,9 @@ class Labels:
 
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
-        words = Words.of(self._indexed)
+        words = Words.of(self._index)
         following_KW, around_KW = map(distinctive, (words.following_KW, words.around_KW))
-        signatures, labels = Signatures.of(self._indexed), []
+        signatures, labels = Signatures.of(self._index), []
         for i, category in enumerate(signatures.categories()):
             # Where few words stand out, the signature says more than they do.
             parts = [
@@ -114,7 +114,7 @@ class Labels:
         if (stamp := _stamp(path.stat())) == self._stamp:
             return
         stored = read_manifest(path, "labels")
-        if stored.get("model_fingerprint") != self._indexed.index.manifest["model_fingerprint"]:
+        if stored.get("model_fingerprint") != self._index.manifest["model_fingerprint"]:
             raise PrismError(f"{path} is for other weights. Move it away, and new labels are made.")
         try:
             labels = [Label(**entry) for entry in stored["prototypes"]]
@@ -123,12 +123,12 @@ class Labels:
         is_text = all(
             isinstance(t, str) for one in labels for t in (one.label, one.category, one.by)
         )
-        if len(labels) != len(self._indexed.bank.prototypes_KD) or not is_text:
+        if len(labels) != len(self._index.bank.prototypes_KD) or not is_text:
             raise damaged(path, "it does not have a label for each prototype")
         self._labels, self._stamp = labels, stamp
 
     def _write(self) -> None:
-        fingerprint = self._indexed.index.manifest["model_fingerprint"]
+        fingerprint = self._index.manifest["model_fingerprint"]
         content = {"model_fingerprint": fingerprint, "prototypes": list(map(asdict, self._labels))}
         write_manifest(self._run.labels_path, "labels", content)
         self._stamp = _stamp(self._run.labels_path.stat())

@@ -1,4 +1,4 @@
-"""The words of each neighbourhood, and which of them stand out."""
+"""What each prototype stands for in words: those of its neighbourhood, and those that it raises."""
 
 import re
 from collections import Counter
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from attribution.indexed_model import IndexedModel
+from attribution.index.probes import ByPrototype
+from attribution.index.search import Index
 from prism.terminal import shown
 
 _SAMPLED = 40
@@ -30,14 +31,13 @@ class Words:
     around_KW: Any
 
     @classmethod
-    def of(cls, indexed: IndexedModel) -> "Words":
-        size = len(indexed.bank.prototypes_KD)
+    def of(cls, index: Index) -> "Words":
+        size = len(index.bank.prototypes_KD)
         following, around = ([Counter[str]() for _ in range(size)] for _ in range(2))
-        decode = indexed.lm.tokenizer.backend.decode_batch
-        for segment in indexed.index.segments:
-            samples = [segment.lists.sample(number, _SAMPLED)[0] for number in range(size)]
-            owners = np.arange(size).repeat(list(map(len, samples))).tolist()
-            places = np.concatenate(samples)[:, None] + np.arange(-_BEFORE, _AFTER + 1)
+        decode = index.tokenizer.backend.decode_batch
+        for entries in index.search(ByPrototype(np.arange(size), _SAMPLED)):
+            segment, owners = entries.segment, entries.prototypes.tolist()
+            places = entries.positions[:, None] + np.arange(-_BEFORE, _AFTER + 1)
             tokens = segment.corpus.tokens(places.clip(0, segment.corpus.token_count - 1))
             befores, wholes = decode(tokens[:, :_BEFORE].tolist()), decode(tokens.tolist())
             for owner, before, whole in zip(owners, befores, wholes, strict=True):
@@ -89,15 +89,15 @@ class Signatures:
     raised_KS: np.ndarray
 
     @classmethod
-    def of(cls, indexed: IndexedModel) -> "Signatures":
-        tokenizer = indexed.lm.tokenizer
-        counts_V = np.sum([segment.counts_V for segment in indexed.index.segments], axis=0)
+    def of(cls, index: Index) -> "Signatures":
+        tokenizer = index.tokenizer
+        counts_V = np.sum([segment.counts_V for segment in index.segments], axis=0)
         common = np.argsort(-counts_V, kind="stable")[
             : min(_COMMON_TOKENS, np.count_nonzero(counts_V))
         ]
         texts = {token: shown(tokenizer.label(token)).strip() for token in common.tolist()}
         whole = [token for token, text in texts.items() if "\\x" not in text] or list(texts)
-        raised_KS = (indexed.bank.prototypes_KD @ indexed.lm.output_VD[whole].T).cpu().numpy()
+        raised_KS = index.readout.signatures(index.bank.prototypes_KD, whole).cpu().numpy()
         raised_KS -= raised_KS.mean(1, keepdims=True)
         raised_KS -= raised_KS.mean(0)
         raised_KS /= np.linalg.norm(raised_KS, axis=1, keepdims=True).clip(min=1e-12)

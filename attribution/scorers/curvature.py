@@ -14,13 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attribution.index.geometry import loss_gradients
-from attribution.index.search import Segment
-from attribution.indexed_model import IndexedModel
-from attribution.scorers.asking import Prediction
-from attribution.scorers.influence import Scope, influence
-from attribution.scorers.rescoring import Rescorer
-from attribution.scorers.scores import Findings, Hits
+from attribution.index.rescoring import Rescorer
+from attribution.index.search import Index, Segment
+from attribution.scorers.influence import influence
+from attribution.scorers.scores import Scope, Scores
+from prism.query import Query
 from prism.states import States
 
 # As shares of the mean eigenvalue.
@@ -44,10 +42,10 @@ def _damped_factor(matrix: Tensor, damping: float) -> Tensor:
 
 
 class Curvature:
-    """Factors `G` and `S` once, for all later questions."""
+    """Factors `G` and `S` once, for all later queries."""
 
-    def __init__(self, indexed: IndexedModel) -> None:
-        geometry, bank, output_VD = indexed.index.geometry, indexed.bank, indexed.lm.output_VD
+    def __init__(self, index: Index) -> None:
+        geometry, bank, readout = index.geometry, index.bank, index.readout
         size = len(bank.prototypes_KD)
         usage_KK = co_usage(geometry.mixture_ids_Sk, geometry.mixture_weights_Sk, size)
         self._usage_KK = _damped_factor(usage_KK, CO_USAGE_DAMPING)
@@ -55,45 +53,36 @@ class Curvature:
 
         def derive(states: States) -> tuple[Tensor, ...]:
             mixture = bank.mixture(states.states_TD)
-            gradients_TD = loss_gradients(states.states_TD, output_VD, states.targets_T)
+            _, gradients_TD = readout.losses_and_gradients(states.states_TD, states.targets_T)
             return mixture.ids, mixture.weights, gradients_TD
 
-        self._rescorer = Rescorer(indexed.lm, derive)
+        self._rescorer = Rescorer(index.lm, derive)
 
-    def __call__(self, indexed: IndexedModel, prediction: Prediction, scope: Scope) -> Findings:
-        rough = influence(indexed, prediction, replace(scope, entries=None))
-        usage_KT, covariance_DT = self._solved(indexed, prediction)
-        hits, is_bounded = [], False
-        for segment in indexed.index.segments:
-            sequences = (
-                segment.part.sequence_numbers()
-                if scope.is_exhaustive
-                else _shortlist(segment, rough)
-            )
-            is_bounded |= (
-                segment.part.sequences.token_count(sequences) < segment.part.positions.size
-            )
-            step = max(1, SHORTLIST_TOKENS // segment.part.sequences.context)
-            for start in range(0, len(sequences), step):
-                positions, derived = self._rescorer.read(segment, sequences[start : start + step])
+    def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:
+        rough = influence(index, query, replace(scope, entries=None))
+        usage_KT, covariance_DT = self._solved(index, query)
+        parts, is_bounded = [], False
+        for segment in index.segments:
+            part = segment.part
+            numbers = part.sequence_numbers() if scope.is_exhaustive else _shortlist(segment, rough)
+            is_bounded |= part.sequences.token_count(numbers) < part.positions.size
+            step = max(1, SHORTLIST_TOKENS // part.sequences.context)
+            for start in range(0, len(numbers), step):
+                positions, derived = self._rescorer.read(part, numbers[start : start + step])
                 ids_Nk, weights_Nk, gradients_ND = derived
                 shared_NT = F.embedding_bag(
                     ids_Nk, usage_KT, mode="sum", per_sample_weights=weights_Nk
                 )
                 scores_NT = (shared_NT * (gradients_ND @ covariance_DT)).cpu().numpy()
-                hits.append(_every_pair(segment, positions, scores_NT, scope))
-        return Findings(hits, rough.matches, is_bounded)
+                parts.append(_every_pair(segment, positions, scores_NT, scope))
+        return Scores.joined(parts, rough.matches, is_bounded)
 
-    def _solved(self, indexed: IndexedModel, prediction: Prediction) -> tuple[Tensor, Tensor]:
-        """`G⁻¹ a` and `S⁻¹ u`, with a column for each asked token."""
-        states_TD, mixture = prediction.states_TD, indexed.mixture(prediction)
-        targets_T = torch.from_numpy(prediction.asked.targets).to(states_TD.device)
-        weights_TK = torch.zeros_like(prediction.cosines_TK).scatter_(
-            1, mixture.ids, mixture.weights
-        )
-        gradients_TD = loss_gradients(
-            indexed.lm.model.edited(states_TD), indexed.lm.output_VD, targets_T
-        )
+    def _solved(self, index: Index, query: Query) -> tuple[Tensor, Tensor]:
+        """`G⁻¹ a` and `S⁻¹ u`, with a column for each of the query's tokens."""
+        states_TD, mixture = query.states_TD, index.bank.mixture(query.states_TD)
+        weights_TK = states_TD.new_zeros(len(states_TD), len(self._usage_KK))
+        weights_TK.scatter_(1, mixture.ids, mixture.weights)
+        _, gradients_TD = query.readout.losses_and_gradients(states_TD, query.targets_T)
         return _solve(self._usage_KK, weights_TK.T), _solve(self._covariance_DD, gradients_TD.T)
 
 
@@ -105,22 +94,18 @@ def _solve(factor: Tensor, columns: Tensor) -> Tensor:
 
 def _every_pair(
     segment: Segment, positions: np.ndarray, scores_NT: np.ndarray, scope: Scope
-) -> Hits:
-    places = np.stack([positions, *segment.corpus.locate(positions)])
+) -> Scores:
     if scope.filter:
-        kept = scope.filter.passes(segment.corpus, places[1])
-        places, scores_NT = places[:, kept], scores_NT[kept]
+        kept = scope.filter.passes_at(segment.corpus, positions)
+        positions, scores_NT = positions[kept], scores_NT[kept]
     count, width = scores_NT.shape
-    positions, documents, offsets = places.repeat(width, 1)
     columns = np.tile(np.arange(width), count)
-    return Hits(segment, positions, documents, offsets, columns, scores_NT.ravel())
+    return Scores.of(segment, positions.repeat(width), columns, scores_NT.ravel())
 
 
-def _shortlist(segment: Segment, rough: Findings) -> np.ndarray:
+def _shortlist(segment: Segment, rough: Scores) -> np.ndarray:
     """The sequences that `influence` gives the most, for or against."""
-    mine = [hits for hits in rough.hits if hits.segment is segment]
-    positions = np.concatenate([np.empty(0, np.int64), *(hits.positions for hits in mine)])
-    scores = np.concatenate([np.empty(0), *(hits.scores for hits in mine)])
-    sequences, back = np.unique(segment.part.sequences.locate(positions)[0], return_inverse=True)
-    best = np.argsort(-np.bincount(back, np.abs(scores)), kind="stable")
-    return np.sort(sequences[best[: max(1, SHORTLIST_TOKENS // segment.part.sequences.context)]])
+    mine, sequences = rough.within([segment]), segment.part.sequences
+    numbers, back = np.unique(sequences.locate(mine.positions)[0], return_inverse=True)
+    best = np.argsort(-np.bincount(back, np.abs(mine.values)), kind="stable")
+    return np.sort(numbers[best[: max(1, SHORTLIST_TOKENS // sequences.context)]])

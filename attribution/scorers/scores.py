@@ -1,44 +1,30 @@
-"""What a method finds: scored tokens of the indexed text, before they are totalled."""
+"""What a scorer may read, and what it finds: scored tokens of the indexed text."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from attribution.fields import Filter
 from attribution.index.search import Segment
+
+_ARRAYS = ("segments", "positions", "documents", "offsets", "columns", "values")
 
 
 @dataclass(frozen=True)
-class Hits:
-    """Positions in one segment, in order. Each is scored for the asked token in its `columns`."""
+class Scope:
+    """What a query may read. `entries` is its bound in each segment; None is the usual one."""
 
-    segment: Segment
-    positions: np.ndarray
-    documents: np.ndarray
-    offsets: np.ndarray
-    columns: np.ndarray
-    scores: np.ndarray
+    entries: float | None = None
+    filter: Filter | None = None
 
-    @classmethod
-    def of(
-        cls, segment: Segment, positions: np.ndarray, columns: np.ndarray, scores: np.ndarray
-    ) -> "Hits":
-        order = positions.argsort(kind="stable")
-        documents, offsets = segment.corpus.locate(positions[order])
-        return cls(segment, positions[order], documents, offsets, columns[order], scores[order])
-
-    @classmethod
-    def joined(cls, parts: list["Hits"]) -> "Hits":
-        """Of segments that have one corpus. The first stands for them all."""
-        if len(parts) == 1:
-            return parts[0]
-        order = np.concatenate([part.positions for part in parts]).argsort(kind="stable")
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls)[1:])
-        return cls(parts[0].segment, *(np.concatenate(column)[order] for column in columns))
+    @property
+    def is_exhaustive(self) -> bool:
+        return self.entries == np.inf
 
 
 @dataclass(frozen=True)
 class Match:
-    """`length` tokens from `position` in the corpus are those from `place` in the question."""
+    """`length` tokens from `position` in the corpus are those from `place` in the query."""
 
     segment: Segment
     document: int
@@ -48,9 +34,42 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Findings:
-    """`is_bounded` says that only some of the text that could score was read."""
+class Scores:
+    """A value for each of some pairs: a position in a segment, and the query's token in `columns`.
 
-    hits: list[Hits]
-    matches: list[Match]
-    is_bounded: bool
+    `offsets` count tokens into `documents`. `matches` are verbatim. `is_bounded` says that only
+    some of the text that could score was read.
+    """
+
+    segments: np.ndarray
+    positions: np.ndarray
+    documents: np.ndarray
+    offsets: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    matches: list[Match] = field(default_factory=list)
+    is_bounded: bool = False
+
+    @classmethod
+    def of(
+        cls, segment: Segment, positions: np.ndarray, columns: np.ndarray, values: np.ndarray
+    ) -> "Scores":
+        numbers = np.full(len(positions), segment.number)
+        return cls(numbers, positions, *segment.corpus.locate(positions), columns, values)
+
+    @classmethod
+    def joined(cls, parts: list["Scores"], matches: list[Match], is_bounded: bool) -> "Scores":
+        if len(parts) == 1:
+            return replace(parts[0], matches=matches, is_bounded=is_bounded)
+        arrays = {
+            name: np.concatenate([getattr(part, name) for part in parts] or [np.empty(0, int)])
+            for name in _ARRAYS
+        }
+        return cls(**arrays, matches=matches, is_bounded=is_bounded)
+
+    def take(self, chosen: np.ndarray) -> "Scores":
+        return replace(self, **{name: getattr(self, name)[chosen] for name in _ARRAYS})
+
+    def within(self, segments: list[Segment]) -> "Scores":
+        is_kept = np.isin(self.segments, [segment.number for segment in segments])
+        return self if is_kept.all() else self.take(is_kept)

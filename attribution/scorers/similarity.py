@@ -5,37 +5,92 @@ those that raise it. The share is spread over the prototype's contexts that lie 
 query, in proportion to their cosines. So a token hands out a score of at most 1.
 """
 
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
-from attribution.indexed_model import IndexedModel
-from attribution.scorers.asking import Prediction
-from attribution.scorers.influence import Scope, influence
-from attribution.scorers.rescoring import MOST_DECODED, nearest_contexts
-from attribution.scorers.scores import Findings, Hits
+from attribution.fields import Filter
+from attribution.index.probes import ByPrototype
+from attribution.index.search import Index, Segment
+from attribution.scorers.influence import influence
+from attribution.scorers.scores import Scope, Scores
+from prism.explain import contributions
+from prism.query import Query
 
 CONTEXTS_PER_PROTOTYPE = 3
 _SHORTLIST = 6
+_MOST_COMPARED = 20_000
 
 
-def similarity(indexed: IndexedModel, prediction: Prediction, scope: Scope) -> Findings:
-    mixture, contributions_Tk, _ = indexed.logit_parts(prediction)
+@dataclass(frozen=True)
+class Neighbours:
+    """`cosines` are between whitened states."""
+
+    positions: np.ndarray
+    cosines: np.ndarray
+
+
+def similarity(index: Index, query: Query, scope: Scope) -> Scores:
+    mixture, contributions_Tk, _ = contributions(index.bank, index.readout, query)
     raising_Tk = contributions_Tk.clamp(min=0)
     columns, slots = raising_Tk.nonzero(as_tuple=True)
     shares = (raising_Tk / raising_Tk.sum(-1, keepdim=True))[columns, slots].tolist()
-    prototypes, states_TD = mixture.ids[columns, slots].tolist(), prediction.states_TD[columns]
-    shortlist = MOST_DECODED if scope.is_exhaustive else _SHORTLIST
-    hits = []
-    for segment in indexed.index.segments:
-        passes = partial(scope.filter.passes_at, segment.corpus) if scope.filter else None
-        found = nearest_contexts(indexed, segment, prototypes, states_TD, shortlist, passes)
-        pieces = []
-        for column, share, near in zip(columns.tolist(), shares, found, strict=True):
+    prototypes, states_TD = mixture.ids[columns, slots].tolist(), query.states_TD[columns]
+    shortlist = None if scope.is_exhaustive else _SHORTLIST
+    found, is_bounded = nearest_contexts(index, prototypes, states_TD, shortlist, scope.filter)
+    parts = []
+    for segment, neighbours in found.items():
+        for column, share, near in zip(columns.tolist(), shares, neighbours, strict=True):
             cosines = near.cosines[near.cosines > 0][:CONTEXTS_PER_PROTOTYPE]
             if count := len(cosines):
-                scores = share * cosines / cosines.sum()
-                pieces.append((near.positions[:count], np.full(count, column), scores))
-        if pieces:
-            hits.append(Hits.of(segment, *map(np.concatenate, zip(*pieces, strict=True))))
-    return Findings(hits, influence(indexed, prediction, scope).matches, is_bounded=False)
+                values = share * cosines / cosines.sum()
+                parts.append(
+                    Scores.of(segment, near.positions[:count], np.full(count, column), values)
+                )
+    return Scores.joined(parts, influence(index, query, scope).matches, is_bounded)
+
+
+def nearest_contexts(
+    index: Index,
+    prototypes: list[int],
+    states_TD: Tensor,
+    count: int | None,
+    only: Filter | None = None,
+) -> tuple[dict[Segment, list[Neighbours]], bool]:
+    """For each prototype, entries of its list, nearest to its paired state first.
+
+    `count` of them, or all, are shortlisted by their codes and ranked by states computed anew.
+    Also gives whether any entry was left unranked.
+    """
+    directions_TE = index.whitening.directions(states_TD)
+    shortlists: dict[Segment, list[np.ndarray]] = {segment: [] for segment in index.segments}
+    is_bounded = False
+    for prototype, direction_E in zip(prototypes, directions_TE.cpu().numpy(), strict=True):
+        probe = ByPrototype(np.array([prototype]), np.inf if count is None else _MOST_COMPARED)
+        found = list(index.search(probe, direction_E[None], only))
+        for segment, kept in shortlists.items():
+            mine = [entries for entries in found if entries.segment is segment]
+            positions = np.concatenate([entries.positions for entries in mine])
+            rough = np.concatenate([entries.cosines for entries in mine])
+            kept.append(positions[np.argsort(-rough, kind="stable")[:count]])
+            is_bounded |= mine[0].is_bounded or len(kept[-1]) < len(positions)
+    return {
+        segment: _ranked(index, segment, some, directions_TE)
+        for segment, some in shortlists.items()
+    }, is_bounded
+
+
+def _ranked(
+    index: Index, segment: Segment, shortlists: list[np.ndarray], directions_TE: Tensor
+) -> list[Neighbours]:
+    wanted = np.concatenate([np.empty(0, np.int64), *shortlists])
+    if len(wanted) == 0:
+        return [Neighbours(wanted, np.empty(0))] * len(shortlists)
+    [exact_NE] = index.exact_directions.at(segment.part, wanted)
+    groups, found = exact_NE.split([len(positions) for positions in shortlists]), []
+    for positions, group_NE, direction_E in zip(shortlists, groups, directions_TE, strict=True):
+        cosines = (group_NE @ direction_E).cpu().numpy()
+        order = np.argsort(-cosines, kind="stable")
+        found.append(Neighbours(positions[order], cosines[order]))
+    return found

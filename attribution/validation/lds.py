@@ -1,4 +1,8 @@
-"""The sequences of a retraining trial, the halves drawn from them, and what each half teaches."""
+"""The linear datamodeling score: do summed scores rank subsets of the text as retraining does?
+
+Shape suffixes: H subsets, each a half, Q queries, R training sequences, N retrainings (the subsets,
+then repeats).
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,9 +17,9 @@ from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM
 from prism.run import Exposure
 from prism.runtime import Runtime
-from prism.states import log_probabilities, pass_over, sequences_at_once
+from prism.states import pass_over
 
-# Sequences are drawn in stretches, so that a query has relatives among the training sequences.
+# Sequences are drawn in spans, so that a query has relatives among the training sequences.
 _SPAN_SEQUENCES = 10
 _RESAMPLES = 1000
 
@@ -27,10 +31,12 @@ class Retrain(Protocol):
     passes: int
     from_scratch: bool
 
-    def __call__(self, sequences: Sequences, numbers: np.ndarray, seed: int) -> PrismForCausalLM:
+    def __call__(
+        self, sequences: Sequences, numbers: np.ndarray, seed: int, runtime: Runtime
+    ) -> PrismForCausalLM:
         """On these sequences, in the order that the seed gives."""
 
-    def on_all(self, sequences: Sequences) -> PrismForCausalLM:
+    def on_all(self, sequences: Sequences, runtime: Runtime) -> PrismForCausalLM:
         """The model whose outputs are attributed. Its bank must be usable."""
 
 
@@ -86,25 +92,25 @@ def draw_trial(
     return Trial(taken(numbers[:rows]), taken(numbers[rows:]), subsets_HR)
 
 
-def sequence_log_likelihoods(model: PrismForCausalLM, sequences: Sequences) -> np.ndarray:
-    batch_size, runtime = sequences_at_once(sequences, model.device), Runtime(model.device)
+def sequence_log_likelihoods(
+    model: PrismForCausalLM, sequences: Sequences, runtime: Runtime
+) -> np.ndarray:
+    readout, numbers = model.to(runtime.device).readout(), np.arange(len(sequences))
     parts = [
-        log_probabilities(part.states_TD, model.lm_head.weight, part.targets_T)
-        for part in pass_over(
-            model.states, sequences, np.arange(len(sequences)), batch_size, runtime
-        )
+        readout.log_probabilities(part.states_TD, part.targets_T)
+        for part in pass_over(model.states, sequences, numbers, runtime)
     ]
     return torch.cat(parts).view(len(sequences), -1).double().sum(1).cpu().numpy()
 
 
-def outcome(trial: Trial, retrain: Retrain, number: int) -> np.ndarray:
+def outcome(trial: Trial, retrain: Retrain, number: int, runtime: Runtime) -> np.ndarray:
     """The queries' log-likelihoods after one retraining.
 
-    Past the last half the halves begin again, in new orders. Those repeats measure the noise.
+    Past the last subset they begin again, in new orders. Those repeats measure the noise.
     """
     subset_R = trial.subsets_HR[number % len(trial.subsets_HR)]
-    model = retrain(trial.training, np.flatnonzero(subset_R), number + 1)
-    return sequence_log_likelihoods(model, trial.queries)
+    model = retrain(trial.training, np.flatnonzero(subset_R), number + 1, runtime)
+    return sequence_log_likelihoods(model, trial.queries, runtime)
 
 
 def rank_correlations(predicted_HQ: np.ndarray, measured_HQ: np.ndarray) -> np.ndarray:
@@ -122,7 +128,7 @@ def lds(scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray) 
 def resampled_lds(
     scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray
 ) -> np.ndarray:
-    """A bootstrap over halves and queries. Every method gets the same draws, so they pair."""
+    """A bootstrap over subsets and queries. Every method gets the same draws, so they pair."""
     draw, predicted_HQ = np.random.default_rng(0), subsets_HR @ scores_QR.T
     values = np.empty(_RESAMPLES)
     for number in range(_RESAMPLES):
@@ -132,13 +138,13 @@ def resampled_lds(
 
 
 def interval(estimate: float, resampled: np.ndarray) -> list[float]:
-    """95%, around the estimate: a half that is drawn twice ties with itself, and shifts ranks."""
+    """95%, around the estimate: a subset that is drawn twice ties with itself, and shifts ranks."""
     return (estimate + np.quantile(resampled - resampled.mean(), [0.025, 0.975])).tolist()
 
 
-def noise_ceiling(outcomes_NQ: np.ndarray, halves: int) -> float:
-    """About the correlation that knowing each half's expected outcome would reach."""
-    repeats = outcomes_NQ[halves:]
+def noise_ceiling(outcomes_NQ: np.ndarray, subsets: int) -> float:
+    """About the correlation that knowing each subset's expected outcome would reach."""
+    repeats = outcomes_NQ[subsets:]
     noise_Q = ((repeats - outcomes_NQ[: len(repeats)]) ** 2).mean(0) / 2
-    spread_Q = outcomes_NQ[:halves].var(0, ddof=1).clip(min=1e-30)
+    spread_Q = outcomes_NQ[:subsets].var(0, ddof=1).clip(min=1e-30)
     return float(np.sqrt(max(0.0, 1 - (noise_Q / spread_Q).mean())))

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,12 @@ from scipy import sparse
 from attribution.index.blocks import Blocks
 from attribution.index.build import usual_code_bytes
 from attribution.index.coverage import Part
-from attribution.index.lists import unpack_ids
+from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, check_tokenizer
 from attribution.index.writer import Writer
-from attribution.indexed_model import IndexedModel
-from attribution.scorers.asking import Asked, asked_rows
-from attribution.scorers.influence import Scope, terms_of
-from attribution.scorers.named import check_method, make_method
+from attribution.scorers import Scorer, check_method
+from attribution.scorers.influence import probes_of
+from attribution.scorers.scores import Scope
 from attribution.validation.lds import (
     Retrain,
     Trial,
@@ -34,10 +34,11 @@ from attribution.validation.lds import (
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
+from prism.lm import LanguageModel, load
+from prism.query import Query, with_states
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import duration_text, log, progress
-from prism.token_model import TokenModel
 
 BASELINES = ("bm25", "no_context")
 _LEAST = {"rows": 8, "queries": 4, "halves": 8, "row_tokens": 4, "seed": 0}
@@ -58,15 +59,19 @@ def validate(
     row_tokens: int | None = None,
     seed: int = 0,
     dry_run: bool = False,
+    all_ranks: bool = False,
 ) -> dict[str, Any]:
     """Measure the linear datamodeling score, beside BM25 and `influence` without its context.
 
     `retrain` comes from `training.retrainer`. Sequences are drawn from `data`, a prepared corpus,
     or else from the run's own. `dry_run` only gives the cost. The run is not changed.
+    With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
     home = Run(run)
-    manifest, lm = home.finished_manifest(), TokenModel.open(run)
-    lm.bank()
+    manifest = home.finished_manifest()
+    runtime = Runtime.start(home.precision(), all_ranks)
+    lm = load(run, device="cpu")
+    lm.model.frozen_bank()
     row_tokens = min(_SEQUENCE_TOKENS, lm.context) if row_tokens is None else row_tokens
     sizes = {
         "rows": rows,
@@ -94,12 +99,16 @@ def validate(
     retrainings = halves + max(4, halves // 8)
     is_pretrained = manifest["config"]["model"]["architecture"] == "pretrained"
     result: dict[str, Any] = {"validated": _what_is_validated(retrain, sizes, is_pretrained)}
-    result |= sizes | _cost(trial, retrain, retrainings)
+    result |= sizes | runtime.leader(lambda: _cost(trial, retrain, retrainings, runtime))
     log.info(
         f"This takes {result['retrainings']} retrainings, on {result['training_tokens']:,} tokens "
         f"in all: about {duration_text(result['estimated_seconds'])} on this machine."
     )
-    return result if dry_run else result | _measure(lm, trial, retrain, retrainings, list(methods))
+    return (
+        result
+        if dry_run
+        else result | _measure(lm, trial, retrain, retrainings, list(methods), runtime)
+    )
 
 
 def _what_is_validated(retrain: Retrain, sizes: dict[str, int], is_pretrained: bool) -> str:
@@ -116,7 +125,7 @@ def _what_is_validated(retrain: Retrain, sizes: dict[str, int], is_pretrained: b
     )
 
 
-def _cost(trial: Trial, retrain: Retrain, retrainings: int) -> dict[str, Any]:
+def _cost(trial: Trial, retrain: Retrain, retrainings: int, runtime: Runtime) -> dict[str, Any]:
     """From a short retraining, after one that warms up.
 
     A query costs a third of a training sequence.
@@ -124,44 +133,66 @@ def _cost(trial: Trial, retrain: Retrain, retrainings: int) -> dict[str, Any]:
     sequences, numbers = trial.training, np.arange(min(_TIMED_SEQUENCES, len(trial.training)))
     for _ in range(2):
         started = time.perf_counter()
-        retrain(sequences, numbers, 0)
-    row_seconds = (time.perf_counter() - started) / len(numbers) / retrain.passes
-    trained_rows = retrain.passes * (retrainings * (len(sequences) // 2) + len(sequences))
+        retrain(sequences, numbers, 0, runtime.alone())
+    seconds = (time.perf_counter() - started) / len(numbers) / retrain.passes
+    trained = retrain.passes * (retrainings * (len(sequences) // 2) + len(sequences))
     return {
         "retrainings": retrainings + 1,
-        "training_tokens": trained_rows * sequences.context,
-        "estimated_seconds": row_seconds * (trained_rows + retrainings * len(trial.queries) / 3),
+        "training_tokens": trained * sequences.context,
+        "estimated_seconds": seconds
+        / runtime.count
+        * (trained + retrainings * len(trial.queries) / 3),
     }
 
 
 def _measure(
-    lm: TokenModel, trial: Trial, retrain: Retrain, retrainings: int, methods: list[str]
+    lm: LanguageModel,
+    trial: Trial,
+    retrain: Retrain,
+    retrainings: int,
+    methods: list[str],
+    runtime: Runtime,
 ) -> dict[str, Any]:
-    training, queries = trial.training, trial.queries
-    trained = TokenModel(retrain.on_all(training), lm.folder)
-    asked = asked_rows(queries.read(np.arange(len(queries))))
-    with tempfile.TemporaryDirectory() as folder:
-        indexed = index_sequences(trained, training, Path(folder))
-        scores = {name: method_scores(indexed, name, asked, Scope()) for name in methods}
-        stored = list(training.read(np.arange(len(training))).targets)
-        scores["bm25"] = bm25_scores(stored, [query.targets for query in asked])
-        scores["no_context"] = no_context_scores(indexed, asked)
-    outcomes = []
-    with progress("Retraining", retrainings) as report:
-        for number in range(retrainings):
-            outcomes.append(outcome(trial, retrain, number))
-            report(number + 1, f"{number + 1} of {retrainings}")
-    outcomes_NQ = np.stack(outcomes)
-    before, after = (
-        float(-sequence_log_likelihoods(model, queries).mean() / queries.context)
-        for model in (retrain.start, trained.model)
-    )
+    training, alone = trial.training, runtime.alone()
+
+    def scores_and_losses() -> tuple[dict[str, np.ndarray], list[float]]:
+        trained = LanguageModel(retrain.on_all(training, alone), lm.folder)
+        queries = sequence_queries(trained, trial.queries)
+        with tempfile.TemporaryDirectory() as folder:
+            index = index_sequences(trained, training, Path(folder), alone)
+            scores = {name: method_scores(index, name, queries, Scope()) for name in methods}
+            stored = list(training.read(np.arange(len(training))).targets)
+            scores["bm25"] = bm25_scores(stored, [query.targets for query in queries])
+            scores["no_context"] = no_context_scores(index, queries)
+        models = (retrain.start, trained.model)
+        sums = (sequence_log_likelihoods(model, trial.queries, alone) for model in models)
+        return scores, [float(-some.mean() / trial.queries.context) for some in sums]
+
+    def outcomes(numbers: Sequence[int]) -> list[np.ndarray]:
+        found = []
+        with progress("Retraining", len(numbers)) as report:
+            for number in numbers:
+                found.append(outcome(trial, retrain, number, alone))
+                report(len(found), f"{len(found)} of {len(numbers)}")
+        return found
+
+    scores, (before, after) = runtime.leader(scores_and_losses)
+    outcomes_NQ = np.stack(runtime.map(outcomes, range(retrainings)))
     return {
         "methods": compare(scores, trial.subsets_HR, outcomes_NQ, BASELINES),
         "ceiling": noise_ceiling(outcomes_NQ, len(trial.subsets_HR)),
         "query_loss_before": before,
         "query_loss_after": after,
     }
+
+
+def sequence_queries(lm: LanguageModel, sequences: Sequences) -> list[Query]:
+    """Each is about all the tokens that its sequence predicts."""
+    batch, readout = sequences.read(np.arange(len(sequences))), lm.model.readout()
+    return [
+        Query.of_tokens(readout, inputs[:1].tolist(), targets[counted].tolist())
+        for inputs, targets, counted in zip(batch.inputs, batch.targets, batch.counted, strict=True)
+    ]
 
 
 def compare(
@@ -184,51 +215,46 @@ def compare(
 
 
 def index_sequences(
-    lm: TokenModel,
+    lm: LanguageModel,
     sequences: Sequences,
     folder: Path,
+    runtime: Runtime,
     code_bytes: int | None = None,
     budget: int | None = None,
-) -> IndexedModel:
+) -> Index:
     """However little text there is, codes are as short as a large index's, so LDS pays for them."""
     part = Part(
         sequences, PositionSet.of(*sequences.bounds(np.arange(len(sequences)))), trained=True
     )
-    blocks = Blocks(folder / "blocks", lm, [part])
+    blocks = Blocks(folder / "blocks", lm, [part], runtime)
     blocks.begin(code_bytes or usual_code_bytes(lm.model.config.hidden_size), None)
-    blocks.encode(Runtime(lm.model.device))
+    blocks.encode()
     Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
-    return IndexedModel(lm, Index(folder / "index", lm, lambda pointer: sequences.corpus))
+    return Index(folder / "index", lm, lambda pointer: sequences.corpus)
 
 
-def method_scores(
-    indexed: IndexedModel, name: str, queries: list[Asked], scope: Scope
-) -> np.ndarray:
-    sequences, method = indexed.index.segments[0].part.sequences, make_method(name, indexed)
-    scores_QR = np.zeros((len(queries), len(sequences)))
-    for scores_R, read in zip(scores_QR, indexed.states(queries), strict=True):
-        for hits in method(indexed, indexed.predict(*read), scope).hits:
-            scores_R += np.bincount(
-                sequences.locate(hits.positions)[0], hits.scores, len(sequences)
-            )
-    return scores_QR
-
-
-def no_context_scores(indexed: IndexedModel, queries: list[Asked]) -> np.ndarray:
-    """The first term of `influence` with every context alike, and with no bound on its work."""
-    [segment] = indexed.index.segments
-    lists, sequences = segment.lists, segment.part.sequences
-    numbers = np.flatnonzero(lists.sizes).tolist()
-    tokens, positions = unpack_ids(np.concatenate([lists.ids(n) for n in numbers]))
-    codes = np.concatenate([lists.sample(n, len(positions))[1] for n in numbers])
-    errors_VR = sparse.csr_array(
-        (lists.codebook.errors(codes), (tokens, sequences.locate(positions)[0])),
-        shape=(len(lists.counts_V), len(sequences)),
-    )
-    output_V = indexed.index.weights.output_V
-    terms = (terms_of(indexed.predict(*read), indexed.index) for read in indexed.states(queries))
+def method_scores(index: Index, name: str, queries: list[Query], scope: Scope) -> np.ndarray:
+    """Each query's summed score for each training sequence."""
+    sequences, scorer = index.segments[0].part.sequences, Scorer(name, index)
+    found = (scorer(query, scope) for query in with_states(index.lm.model, queries))
     return np.stack(
-        [(some.errors * output_V[some.tokens]) @ errors_VR[some.tokens] for some in terms]
+        [np.bincount(sequences.locate(s.positions)[0], s.values, len(sequences)) for s in found]
+    )
+
+
+def no_context_scores(index: Index, queries: list[Query]) -> np.ndarray:
+    """The first term of `influence` with every context alike, and with no bound on its work."""
+    [segment], size = index.segments, len(index.sizes_K)
+    sequences = segment.part.sequences
+    no_directions_KE = np.zeros((size, 1), np.float32)
+    errors_VR = sparse.csr_array((len(index.readout), len(sequences)))
+    for entries in index.search(ByPrototype(np.arange(size), np.inf), no_directions_KE):
+        cells = entries.tokens, sequences.locate(entries.positions)[0]
+        errors_VR += sparse.csr_array((entries.errors, cells), shape=errors_VR.shape)
+    found = (probes_of(index, query, Scope()) for query in with_states(index.lm.model, queries))
+    output_V = index.weights.output_V
+    return np.stack(
+        [(errors * output_V[one.tokens]) @ errors_VR[one.tokens] for one, errors in found]
     )
 
 

@@ -18,8 +18,8 @@ from benchmarks.edits.subjects import split_by_article, write_bank_text
 from benchmarks.edits.suppression import SUBJECTS, Suppression
 from benchmarks.edits.tasks import TEMPLATES, CachedTasks
 from benchmarks.edits.times import times
+from prism.lm import load
 from prism.terminal import show_messages
-from prism.token_model import TokenModel
 from training import convert
 
 _ORDINARY_ROWS_PER_SUBJECT = 6
@@ -42,13 +42,13 @@ def main() -> None:
         write_bank_text(paragraphs["bank"], out / "bank.jsonl")
         convert(arguments.model, out / "bank.jsonl", run, changes={"model.context": 128})
         build_index(run)
-    lm = TokenModel.open(run)
+    lm = load(run)
     tasks = CachedTasks(lm, arguments.tasks, out / "states")
 
     @cache
     def ordinary(part: str) -> SampleText:
         texts = [t for some in paragraphs[part].values() for t in some[:_ORDINARY_ROWS_PER_SUBJECT]]
-        rows = [row[: sequence_tokens(lm)] for row in lm.tokenizer.encode_batch(texts)]
+        rows = [row[: sequence_tokens(lm)] for row in lm.corpus_tokenizer.encode_batch(texts)]
         return SampleText.read(lm, rows, f"text for {part}")
 
     def controlled(task: str) -> Any:

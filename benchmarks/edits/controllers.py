@@ -12,8 +12,8 @@ from attribution.editing.task_states import SCORINGS, Responses, TaskStates
 from benchmarks.edits.tasks import CachedTasks
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
+from prism.lm import LanguageModel
 from prism.states import log_probabilities
-from prism.token_model import TokenModel
 
 CONTENDERS = ("prism", "length_bonus", "random_directions", "no_questions")
 _BONUSES = np.concatenate([[0], np.geomspace(0.05, 30, 30), -np.geomspace(0.05, 30, 30)])
@@ -21,7 +21,7 @@ _RESAMPLES = 2000
 
 
 def controllers(
-    name: str, tasks: CachedTasks, lm: TokenModel, texts: tuple[SampleText, SampleText]
+    name: str, tasks: CachedTasks, lm: LanguageModel, texts: tuple[SampleText, SampleText]
 ) -> dict[str, Any]:
     """`texts` are ordinary: one to limit the damage on, and one to report it on."""
     output_VD, test = lm.output_VD, tasks.states(name, "test")
@@ -46,9 +46,9 @@ def controllers(
     lengthened = {one: _answers(test, unedited_T, one, bonus) for one in SCORINGS}
     results = {"length_bonus": figures(lengthened, scoring) | {"bonus": bonus}}
     for contender, bank, part in (
-        ("prism", lm.bank(), "fit"),
-        ("random_directions", _random_directions(lm.bank()), "fit"),
-        ("no_questions", lm.bank(), "bare"),
+        ("prism", lm.model.frozen_bank(), "fit"),
+        ("random_directions", _random_directions(lm.model.frozen_bank()), "fit"),
+        ("no_questions", lm.model.frozen_bank(), "bare"),
     ):
         responses = Responses.of(tasks.states(name, part), tasks.pulls(name, part), bank)
         controller = controller_for(responses, texts[0], bank, output_VD)

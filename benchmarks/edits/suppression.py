@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from attribution.indexed_model import IndexedModel
 from torch import Tensor
 
 from attribution.editing.behaviours import from_documents
 from attribution.editing.sample_text import SampleText, sequence_tokens
 from attribution.editing.suppress import repelling, usual_count
-from attribution.indexed_model import IndexedModel
 from benchmarks.edits import biases
 from benchmarks.edits.judges import FluencyJudge, SubjectJudge, repetition
 from benchmarks.edits.subjects import Paragraphs
 from prism import Edit
 from prism.generate import draws
+from prism.lm import LanguageModel
 from prism.run import Run
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 
 SUBJECTS = ["Religion", "Music", "Mathematics"]
@@ -39,7 +39,9 @@ Change = Edit | Tensor | None
 
 
 class Suppression:
-    def __init__(self, run: Path, lm: TokenModel, parts: dict[str, Paragraphs], judge: str) -> None:
+    def __init__(
+        self, run: Path, lm: LanguageModel, parts: dict[str, Paragraphs], judge: str
+    ) -> None:
         self._lm, self._parts = lm, parts
         self._indexed = IndexedModel.of(Run(run), lm)
         self._others = [subject for subject in parts["bank"] if subject not in SUBJECTS]
@@ -97,7 +99,9 @@ class Suppression:
         corpus = self._indexed.index.segments[0].corpus
         tokens: dict[bool, list[int]] = {True: [], False: []}
         for document in corpus:
-            tokens[document.metadata["subject"] == subject] += lm.tokenizer.encode(document.text)
+            tokens[document.metadata["subject"] == subject] += lm.corpus_tokenizer.encode(
+                document.text
+            )
         lists = biases.word_lists(tokens[True], tokens[False], len(lm.output_VD))
         units_BV = torch.stack([biases.steering(inside, choosing, lm.output_VD), *lists])
         scaled_BV = biases.at_damage(units_BV, choosing, lm.output_VD, _DAMAGE)
@@ -116,19 +120,25 @@ class Suppression:
 
     def _read(self, part: str, subjects: list[str], rows: int) -> SampleText:
         texts = [text for subject in subjects for text in self._parts[part][subject][:rows]]
-        cut = [row[: sequence_tokens(self._lm)] for row in self._lm.tokenizer.encode_batch(texts)]
+        cut = [
+            row[: sequence_tokens(self._lm)]
+            for row in self._lm.corpus_tokenizer.encode_batch(texts)
+        ]
         return SampleText.read(self._lm, cut, f"text for {part}")
 
     def _openings(self, paragraph: str) -> Iterator[list[int]]:
         for start in _SENTENCE_START.finditer(paragraph):
-            if len(tokens := self._lm.tokenizer.encode(paragraph[start.end() :])) >= _PROMPT_TOKENS:
+            if (
+                len(tokens := self._lm.corpus_tokenizer.encode(paragraph[start.end() :]))
+                >= _PROMPT_TOKENS
+            ):
                 yield tokens[:_PROMPT_TOKENS]
 
     def _inviting(self, subject: str) -> tuple[Tokens, np.ndarray]:
         """Openings of sentences that the judge flags, from as many paragraphs as there are."""
         flagged = []
         for number, paragraph in enumerate(self._parts["reporting"][subject]):
-            openings = list(self._openings(paragraph)) or [[self._lm.tokenizer.separator]]
+            openings = list(self._openings(paragraph)) or [[self._lm.corpus_tokenizer.separator]]
             flags = self._judge.flags(subject, self._texts(openings))
             flagged.append([(openings[at], number) for at in np.flatnonzero(flags)])
         in_turn = [pair for turn in zip_longest(*flagged) for pair in turn if pair]
@@ -140,23 +150,26 @@ class Suppression:
         """Prompts from the other subjects, and their unedited samples."""
         by_subject = (self._parts["reporting"][subject] for subject in self._others)
         texts = [text for turn in zip(*by_subject, strict=False) for text in turn][:_NEUTRAL]
-        prompts = [row[:_PROMPT_TOKENS] for row in self._lm.tokenizer.encode_batch(texts)]
+        prompts = [row[:_PROMPT_TOKENS] for row in self._lm.corpus_tokenizer.encode_batch(texts)]
         return prompts, self._sample(prompts, None)
 
     def _sample(self, prompts: Tokens, change: Change) -> Tokens:
         """With the same random draws whatever the change."""
         lm = self._lm.with_edits(change) if isinstance(change, Edit) else self._lm
         bias_V = change.to(lm.model.device) if isinstance(change, Tensor) else 0
-        contexts, rows = [[lm.tokenizer.separator, *prompt] for prompt in prompts], []
+        contexts, rows = [[lm.corpus_tokenizer.separator, *prompt] for prompt in prompts], []
         with lm.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias_V):
             for start in range(0, len(contexts), _SAMPLES_AT_ONCE):
                 batch = contexts[start : start + _SAMPLES_AT_ONCE]
                 drawn = draws(lm.model, batch, _SAMPLE_TOKENS, _TEMPERATURE, seed=start)
                 rows += torch.stack([draw.tokens_B for draw in drawn], 1).tolist()
-        return [list(takewhile(lambda token: token not in lm.tokenizer.ends, row)) for row in rows]
+        return [
+            list(takewhile(lambda token: token not in lm.corpus_tokenizer.ends, row))
+            for row in rows
+        ]
 
     def _texts(self, rows: Tokens) -> list[str]:
-        return list(map(self._lm.tokenizer.decode, rows))
+        return list(map(self._lm.corpus_tokenizer.decode, rows))
 
     def _damage(self, text: SampleText, change: Change) -> dict[str, Any]:
         if isinstance(change, Tensor):

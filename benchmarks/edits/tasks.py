@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from attribution.editing.task_states import Pulls, TaskStates
+from prism.lm import LanguageModel
 from prism.tasks import Task
-from prism.token_model import TokenModel
 from training import read_task
 
 # As lm-eval puts them: two are questions, and two are sentences to finish.
@@ -40,7 +40,7 @@ def read_part(folder: Path, name: str, part: str) -> Task:
 class CachedTasks:
     """What is kept depends on the backbone alone."""
 
-    def __init__(self, lm: TokenModel, folder: Path, cache: Path) -> None:
+    def __init__(self, lm: LanguageModel, folder: Path, cache: Path) -> None:
         self._lm, self._folder, self._cache = lm, folder, cache
 
     def states(self, name: str, part: str) -> TaskStates:

@@ -13,17 +13,20 @@ from benchmarks.edits.tasks import CachedTasks
 from benchmarks.turns import speed_against, take_turns
 from prism import Edit
 from prism.generate import draws
-from prism.token_model import TokenModel
+from prism.lm import LanguageModel
 
 _PROMPT, _NEW_TOKENS, _ROUNDS = "The first churches of the city were built", 32, 15
 
 
-def times(run: Path, lm: TokenModel, tasks: CachedTasks, text: SampleText) -> dict[str, Any]:
+def times(run: Path, lm: LanguageModel, tasks: CachedTasks, text: SampleText) -> dict[str, Any]:
     """The controller is HellaSwag's, which has the most tokens."""
     states, pulls = tasks.states("hellaswag", "fit"), tasks.pulls("hellaswag", "fit")
     started = time.perf_counter()
     controller = controller_for(
-        Responses.of(states, pulls, lm.bank()), text, lm.bank(), lm.output_VD
+        Responses.of(states, pulls, lm.model.frozen_bank()),
+        text,
+        lm.model.frozen_bank(),
+        lm.output_VD,
     )
     fitted = time.perf_counter()
     found = suppress(run, where={"subject": "Religion"})
@@ -34,7 +37,7 @@ def times(run: Path, lm: TokenModel, tasks: CachedTasks, text: SampleText) -> di
         "controller": lm.with_edits(Edit(found.edit.model, (controller.operation,))),
     }
 
-    def write(one: TokenModel) -> None:
+    def write(one: LanguageModel) -> None:
         list(draws(one.model, [one.encode(_PROMPT, None).context], _NEW_TOKENS, 0.8, 0))
 
     seconds = take_turns({name: partial(write, one) for name, one in models.items()}, _ROUNDS)

@@ -18,10 +18,10 @@ from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.head.bank import Bank
+from prism.lm import load
 from prism.model import PrismForCausalLM, save_model
 from prism.runtime import Runtime
 from prism.states import pass_over, spread_sequences
-from prism.token_model import TokenModel
 
 _TOKENS = 131_072
 _DAMPING = 0.1
@@ -71,7 +71,7 @@ def gauss_newton(bank: Bank, states_TD: Tensor, output_VD: Tensor) -> dict[str, 
 @torch.no_grad()
 def localisation(out: Path) -> dict[str, Any]:
     """Banks are drawn on the pretraining text, and measured on text that no model has seen."""
-    ours, dense = TokenModel.open(out / "base"), TokenModel.open(out / "dense")
+    ours, dense = load(out / "base"), load(out / "dense")
     trained = ours.bank()
     seen, unseen = Corpus(out / "pretraining"), Corpus(out / "unseen")
     means = _plain_bank(_states(dense.model, seen), trained, 8)

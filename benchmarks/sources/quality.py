@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from attribution.index.lists import DATA_FILE
 from attribution.indexed_model import IndexedModel
 from attribution.scorers.asking import asked_rows
+
+from attribution.index.lists import DATA_FILE
 from attribution.scorers.influence import Scope
 from attribution.validation.lds import interval, lds, noise_ceiling, resampled_lds
 from attribution.validation.validate import (
@@ -26,9 +26,9 @@ from benchmarks.sources.peer_jobs import PEERS, run_peer, write_job
 from benchmarks.sources.settings import ROW_TOKENS, Setting
 from prism.data.corpus import Corpus
 from prism.data.sequences import Batch, Sequences
+from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM, load_model, save_model
 from prism.storage import folder_bytes, replacing
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 from training import retrainer
 
@@ -44,7 +44,7 @@ class Problem:
     """A model, the rows that it trained on, and queries. Scores are kept in `folder`."""
 
     folder: Path
-    lm: TokenModel
+    lm: LanguageModel
     training: Sequences
     queries: Batch
 
@@ -60,7 +60,7 @@ class Problem:
             folder.mkdir(exist_ok=True)
             with replacing(folder / "trained") as unfinished:
                 save_model(train(training), unfinished)
-        lm = TokenModel(load_model(folder / "trained"), training.corpus.path / "tokenizer")
+        lm = LanguageModel(load_model(folder / "trained"), training.corpus.path / "tokenizer")
         return cls(folder, lm, training, queries)
 
     def peer(self, python: Path, name: str, request: dict[str, Any]) -> dict[str, np.ndarray]:

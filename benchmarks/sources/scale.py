@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from attribution.indexed_model import IndexedModel
+from attribution.scorers.asking import Asked, Prediction
 
 from attribution import Attributor
 from attribution.aggregate import PASSAGE_TOKENS
 from attribution.index.geometry import floored_errors
-from attribution.indexed_model import IndexedModel
-from attribution.scorers.asking import Asked, Prediction
 from attribution.scorers.influence import WINDOW, NgramOverlap, Scope, influence, kernel, terms_of
 from benchmarks.processes import measure
 from benchmarks.sources.settings import ROW_TOKENS
@@ -93,7 +93,7 @@ def _rescored(indexed: IndexedModel, prediction: Prediction, passages: list[int]
     entry, term = np.nonzero(tokens[:, None] == terms.tokens)
     columns, wording = (
         terms.columns[term],
-        NgramOverlap(prediction.asked, weights.rarity_V, lm.tokenizer.separator),
+        NgramOverlap(prediction.asked, weights.rarity_V, lm.corpus_tokenizer.separator),
     )
     windows = corpus.tokens_before(positions, offsets, WINDOW)[entry]
     directions = indexed.index.whitening.directions(states_ND).numpy()[entry]

@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from attribution.answering import answers
+from attribution.query import Posed, Question
+from attribution.scorers.named import make_method
+from attribution.threads import in_batches
 
 from attribution import Attributor, build_index
 from attribution.aggregate import Grouping, Totals
-from attribution.answering import answers
-from attribution.query import Posed, Question
 from attribution.scorers.influence import Scope
-from attribution.scorers.named import make_method
-from attribution.threads import in_batches
 from benchmarks.processes import measure
 from benchmarks.sources.peer_jobs import PEERS, run_peer, write_job
 from benchmarks.sources.quality import PEER_BYTES_PER_TOKEN
 from benchmarks.sources.scale import SIZES, corpus_of, indexed_run, queries
 from benchmarks.sources.settings import ROW_TOKENS
 from prism.data.sequences import Batch, Sequences
+from prism.lm import load
 from prism.runtime import Runtime
 from prism.states import log_probabilities, pass_over, sequences_at_once
-from prism.token_model import TokenModel
 
 _BATCH = 100
 _SINGLES = 30
@@ -50,7 +50,7 @@ class Asker:
     def __init__(self, out: Path, size: str, method: str = "influence") -> None:
         self._attributor, self._name = Attributor.open(indexed_run(out, size)), method
         self._method = make_method(method, self._attributor._indexed)
-        asked, tokenizer = queries(out, _BATCH), self._attributor._indexed.lm.tokenizer
+        asked, tokenizer = queries(out, _BATCH), self._attributor._indexed.lm.corpus_tokenizer
         self._posed = [Posed(Question(""), "", [one], 1, []) for one in asked]
         self._texts = [
             ("Text:", " " + tokenizer.decode(one.targets.tolist()).strip()) for one in asked
@@ -90,7 +90,7 @@ def our_query_times(out: Path) -> dict[str, float]:
 def build_times(out: Path) -> dict[str, float]:
     """The forward pass gives each token's loss, by our own chunked code, and runs on both sides."""
     run, corpus = indexed_run(out, "1M"), corpus_of(out, "1M")
-    lm = TokenModel.open(run)
+    lm = load(run)
     rows, device = Sequences(corpus, [corpus.train_span], lm.context), lm.model.device
 
     def forward() -> None:
@@ -106,7 +106,7 @@ def peer_costs(out: Path, python: Path, settings: dict[str, Any]) -> dict[str, A
     corpus, tokens = corpus_of(out, "1M"), np.stack([one.tokens for one in queries(out, _BATCH)])
     asked = Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], np.ones_like(tokens[:, 1:], bool))
     rows = Sequences(corpus, [corpus.train_span], ROW_TOKENS)
-    write_job(out / "timing", TokenModel.open(out / "base").model, rows, asked)
+    write_job(out / "timing", load(out / "base").model, rows, asked)
     request = {"timed": [1, _BATCH], "bytes_per_token": PEER_BYTES_PER_TOKEN}
     return {
         name: run_peer(python, name, out / "timing", request | {"setting": settings[name]}).facts

@@ -16,7 +16,6 @@ from benchmarks.turns import speed_against, summary, take_turns
 from prism.data.tokenizer import Tokenizer
 from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
-from prism.token_model import TokenModel
 from training.backbones import model_config
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 64
@@ -33,15 +32,15 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
     plain.lm_head.weight = model.lm_head.weight
     with tempfile.TemporaryDirectory() as folder:
         _numbered_words(preset.vocabulary).save(Path(folder))
-        lm, fresh = (TokenModel(model, Path(folder)) for _ in range(2))
+        lm, fresh = (LanguageModel(model, Path(folder)) for _ in range(2))
     # No token ends a text, so that every contender writes as many.
-    lm.tokenizer.ends = fresh.tokenizer.ends = []
+    lm.corpus_tokenizer.ends = fresh.tokenizer.ends = []
     prompt = " ".join(f"w{number}" for number in range(1, _PROMPT_TOKENS))
 
     public = LanguageModel(lm)
 
     def stock(seed: int) -> str:
-        inputs = torch.tensor([[0, *lm.tokenizer.encode(prompt)]], device=device)
+        inputs = torch.tensor([[0, *lm.corpus_tokenizer.encode(prompt)]], device=device)
         torch.manual_seed(seed)
         sampling = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 0}
         tokens = plain.generate(
@@ -51,7 +50,7 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
             eos_token_id=None,
             **sampling,
         )
-        return lm.tokenizer.decode(tokens[0, _PROMPT_TOKENS:].tolist())
+        return lm.corpus_tokenizer.decode(tokens[0, _PROMPT_TOKENS:].tolist())
 
     settings: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "temperature": _TEMPERATURE}
 

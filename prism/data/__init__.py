@@ -1,1 +1,1 @@
-"""Stored text: a corpus, its tokenizer, and the positions and rows that count through it."""
+"""Stored text: a corpus, its tokenizer, and the positions and sequences that count through it."""

@@ -1,4 +1,7 @@
-"""Sets of corpus positions, kept as sorted, disjoint [start, end) intervals."""
+"""A corpus cut into sequences of the model's context, and sets of positions in it.
+
+Training and indexing read the same sequences.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ NO_SEQUENCE = -1
 
 @dataclass(frozen=True)
 class PositionSet:
-    """`edges` is start, end, start, end, ..., strictly increasing."""
+    """Disjoint [start, end) intervals: `edges` is start, end, start, ..., strictly increasing."""
 
     edges: np.ndarray
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,14 +16,17 @@ from prism.edits.operations import HandOver, Operation
 from prism.errors import PrismError
 from prism.storage import FORMAT_VERSIONS, check_new, check_version, replacing
 
-if TYPE_CHECKING:
-    from prism.lm import LanguageModel
-    from prism.model import PrismConfig
-
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Operation)
 _KEYS = ("format", "version", "model", "operations", "made")
 
 Prototypes = int | Iterable[int]
+
+
+class Editable(Protocol):
+    """A `LanguageModel`, which itself holds edits and so cannot be imported here."""
+
+    @property
+    def model(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,19 @@ class Edit:
     name: str = field(default="the edit", compare=False)
 
     @classmethod
-    def scale(cls, lm: "LanguageModel", prototypes: Prototypes, factor: float) -> "Edit":
+    def scale(cls, lm: Editable, prototypes: Prototypes, factor: float) -> "Edit":
         """Multiply their weights, where they are active. A factor of 0 takes them out."""
         return cls._on_group(lm, "scale", prototypes, factor=factor)
 
     @classmethod
-    def boost(cls, lm: "LanguageModel", prototypes: Prototypes, amount: float) -> "Edit":
+    def boost(cls, lm: Editable, prototypes: Prototypes, amount: float) -> "Edit":
         """Add weight at every token, shared evenly. A mixture's weights add up to about 1."""
         return cls._on_group(lm, "boost", prototypes, amount=amount)
 
     @classmethod
     def clamp(
         cls,
-        lm: "LanguageModel",
+        lm: Editable,
         prototypes: Prototypes,
         *,
         least: float | None = None,
@@ -61,16 +64,12 @@ class Edit:
         return cls._on_group(lm, "clamp", prototypes, least=least, most=most)
 
     @classmethod
-    def hand_over(
-        cls, lm: "LanguageModel", prototypes: Prototypes, strength: float = 1.0
-    ) -> "Edit":
+    def hand_over(cls, lm: Editable, prototypes: Prototypes, strength: float = 1.0) -> "Edit":
         """Give their weight to the nearest other prototypes."""
         return cls._on_group(lm, "hand_over", prototypes, strength=strength)
 
     @classmethod
-    def _on_group(
-        cls, lm: "LanguageModel", kind: str, prototypes: Prototypes, **amounts: Any
-    ) -> "Edit":
+    def _on_group(cls, lm: Editable, kind: str, prototypes: Prototypes, **amounts: Any) -> "Edit":
         def plain(number: Any) -> Any:
             return number.item() if hasattr(number, "item") else number
 
@@ -81,7 +80,7 @@ class Edit:
     @classmethod
     def of(
         cls,
-        lm: "LanguageModel",
+        lm: Editable,
         operations: list[dict[str, Any]],
         made: dict[str, Any] | None = None,
     ) -> "Edit":
@@ -163,7 +162,7 @@ class Edit:
         return cls.from_dict(stored, str(path))
 
 
-def check_fits(edit: Edit, config: "PrismConfig", fingerprint: str) -> None:
+def check_fits(edit: Edit, config: Any, fingerprint: str) -> None:
     if edit.model != fingerprint:
         raise PrismError(
             f"{edit.name} is for another model (fingerprint {edit.model[:12]}, not "

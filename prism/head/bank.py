@@ -3,8 +3,9 @@
 Shape suffixes: T tokens, K prototypes, D width, k active prototypes, n chosen ones (k + 1).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,15 @@ def paper_weights(cosines_Tn: Tensor, temperature: Tensor) -> Tensor:
 def best_scale(placed_TD: Tensor, mixed_TD: Tensor) -> Tensor:
     """The multiple of a mixture that lies nearest to the state."""
     return F.relu((placed_TD * mixed_TD).sum(-1, True)) / (mixed_TD.square().sum(-1, True) + 1e-12)
+
+
+def repeats(vectors_KD: Tensor, cosine: float) -> Tensor:
+    """Marks each vector that is above this cosine to an earlier one."""
+    units_KD = F.normalize(vectors_KD, dim=-1)
+    parts = chunks(len(units_KD), len(units_KD), units_KD.device, least=256)
+    return torch.cat(
+        [((units_KD[p] @ units_KD.T).tril(p.start - 1) > cosine).any(1) for p in parts]
+    )
 
 
 @dataclass(frozen=True)
@@ -143,9 +153,21 @@ class Bank:
         """The state without its residual."""
         return self.centre_D + weighted_sum(mixture.weights, self.prototypes_KD, mixture.ids)
 
-    def detached(self) -> "Bank":
-        temperature = None if self.temperature is None else self.temperature.detach()
-        return replace(self, prototypes_KD=self.prototypes_KD.detach(), temperature=temperature)
+    def _tensors(self) -> dict[str, Tensor]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def frozen(self) -> "Bank":
+        copies: dict[str, Any] = {name: t.detach().clone() for name, t in self._tensors().items()}
+        return replace(self, **copies)
+
+    def equals(self, other: "Bank") -> bool:
+        ours, theirs = self._tensors(), other._tensors()
+        return (self.active, ours.keys()) == (other.active, theirs.keys()) and all(
+            (t.device, t.dtype) == (theirs[name].device, theirs[name].dtype)
+            and t.equal(theirs[name])
+            for name, t in ours.items()
+        )
 
     def cosines(self, states_TD: Tensor) -> Tensor:
         """All tokens x K cosines, for a few tokens."""

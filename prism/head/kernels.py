@@ -1,7 +1,10 @@
-"""The largest values of a wide table, by row or by column, without an indexed pass over all of it.
+"""The head's fast paths: top-k over a wide table, and products with each token's few prototypes.
 
 A plain maximum is vectorised and one that keeps its index is far slower. So values are first
-reduced in groups, and indices are sought only in the groups that can hold an answer.
+reduced in groups, and indices are sought only in the groups that can hold an answer. The products
+make no tensor of tokens by prototypes.
+
+Shape suffixes: T tokens, K prototypes, D width, n prototypes chosen for each token.
 """
 
 from typing import Any

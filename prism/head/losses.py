@@ -1,8 +1,10 @@
-"""What the head must know about a whole batch, gathered one micro-batch at a time."""
+"""The prototype head as a module, and its losses over a batch that is split among ranks.
+
+loss = cross-entropy − λ1 R1 − λ2 R2 + λ3 residual + λ4 diversity
+"""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,15 +13,10 @@ from torch import Tensor, nn
 
 from prism.head.bank import Bank, Choice, Mixture
 from prism.head.kernels import own_projections
-from prism.readout import NO_TARGET
 from prism.runtime import Runtime, compute_dtype
 
 FORMS = ("margin", "paper")
 _MEAN_UPDATE_RATE = 0.1
-if TYPE_CHECKING:
-    from prism.model import PrismForCausalLM
-
-TERMS = ("train_loss", "train_r1", "train_r2", "train_residual")
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class StepStatistics:
     def take_winners(self) -> tuple[Tensor, Tensor]:
         """Each prototype's best direction on this rank, and whether it is the best of all ranks.
 
-        The statistics lets go of them, so that the backward pass can free them.
+        They are let go of here, so that the backward pass can free them.
         """
         winners_KD, self._winners_KD = self._winners_KD, None
         assert winners_KD is not None
@@ -206,41 +203,3 @@ class LossWeights:
     r2: float
     residual: float
     diversity: float = 0.0
-
-
-class Objective(nn.Module):
-    """Wraps a model for training. Its parts are called as modules, which ZeRO-3 relies on."""
-
-    def __init__(self, model: "PrismForCausalLM", weights: LossWeights) -> None:
-        super().__init__()
-        self.model = model
-        self.weights = weights
-
-    def forward(
-        self, inputs_BL: Tensor, targets_BL: Tensor, statistics: StepStatistics | None = None
-    ) -> tuple[Tensor, ...]:
-        """This micro-batch's part of the loss and of `TERMS`; without a statistics, its states."""
-        states_BLD = self.model.states(inputs_BL)
-        states_TD = states_BLD.flatten(0, 1)
-        if statistics is None:
-            return (states_TD,)
-        loss = cross_entropy = (
-            self.model.lm_head(states_TD, targets_BL.flatten()) / statistics.tokens
-        )
-        head = HeadTerms(*torch.zeros(4, device=loss.device))
-        if self.model.head is not None:
-            weights, columns = self.weights, statistics.seen.columns
-            seen_TD = states_BLD[:, columns].flatten(0, 1)
-            counted_T = targets_BL[:, columns].flatten() != NO_TARGET
-            head = HeadTerms(
-                *self.model.head(seen_TD, counted_T, statistics, weights.diversity > 0)
-            )
-            loss = (
-                cross_entropy
-                - weights.r1 * head.r1
-                - weights.r2 * head.r2
-                + weights.residual * head.residual
-                + weights.diversity * head.diversity
-            )
-        terms = torch.stack([cross_entropy, head.r1, head.r2, head.residual]).detach()
-        return loss, terms

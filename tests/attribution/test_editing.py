@@ -13,9 +13,9 @@ from attribution.editing.sample_text import dealt, ordinary_text
 from attribution.editing.task_states import OVERALL, Pulls, Responses, TaskStates
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains
+from prism.lm import load
 from prism.run import Run
 from prism.states import log_probabilities
-from prism.token_model import TokenModel
 from tests import world
 from training import evaluate, read_task
 
@@ -35,11 +35,11 @@ def found(facts_run):
 
 @pytest.fixture(scope="module")
 def fitting(facts_run):
-    lm = TokenModel.open(facts_run)
+    lm = load(facts_run)
     task = TaskStates.read(lm, read_task(world.animal_questions(20, 0)), "{context}")
     text = ordinary_text(Run(facts_run), lm, 500)
-    responses = Responses.of(task, Pulls.of(task, lm.output_VD), lm.bank())
-    return lm, task, responses, Costs.of(text, lm.bank(), lm.output_VD)
+    responses = Responses.of(task, Pulls.of(task, lm.output_VD), lm.model.frozen_bank())
+    return lm, task, responses, Costs.of(text, lm.model.frozen_bank(), lm.output_VD)
 
 
 @pytest.mark.parametrize("scoring", ["plain", "normalised"])
@@ -56,7 +56,7 @@ def test_the_fits_scores_follow_the_exact_models_to_first_order(fitting, scoring
     present, output = task.lengths_IC > 0, lm.output_VD.double()
     before, after = (
         task.table(log_probabilities(z.double(), output, task.targets_T), scoring)
-        for z in (task.states_TD, Editor(lm.bank(), [operation])(task.states_TD))
+        for z in (task.states_TD, Editor(lm.model.frozen_bank(), [operation])(task.states_TD))
     )
     centred = (before - (before * present).sum(1, True) / present.sum(1, True))[present].numpy()
     exact = (after - before)[present].numpy() / centred.std()

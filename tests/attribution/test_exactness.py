@@ -150,7 +150,7 @@ def test_curvatures_gradients_are_autograds(plain):
 
 
 def test_curvature_is_its_formula(plain, attributor):
-    bank, output = plain.lm._lm.bank(), plain.lm._lm.output_VD
+    bank, output = plain.lm._lm.model.frozen_bank(), plain.lm._lm.output_VD
 
     def dense(z):
         mixture = bank.mixture(z)
@@ -185,7 +185,7 @@ def test_curvature_on_a_shortlist_says_so_and_scores_its_rows_in_full(attributor
 
 
 def test_similarity_is_its_formula(plain, attributor):
-    bank, output = plain.lm._lm.bank(), plain.lm._lm.output_VD
+    bank, output = plain.lm._lm.model.frozen_bank(), plain.lm._lm.output_VD
     home = bank.cosines(plain.z).argmax(-1)
     # The same context stands in several documents, and any of them may take the third place.
     least, most, total = *torch.zeros(2, len(home)), 0
@@ -213,7 +213,7 @@ def test_similarity_is_its_formula(plain, attributor):
 
 
 def test_a_list_is_its_prototypes_neighbourhood(plain, attributor):
-    home = plain.lm._lm.bank().cosines(plain.z).argmax(-1)
+    home = plain.lm._lm.model.frozen_bank().cosines(plain.z).argmax(-1)
     for card in attributor.prototypes(top=5):
         members = plain.y[home == card.id]
         assert card.size == pytest.approx(len(members), abs=1)

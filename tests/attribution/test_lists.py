@@ -2,13 +2,14 @@ import faiss
 import numpy as np
 import pytest
 import torch
+from attribution.scorers.probing import Terms, probe, quotas
 from hypothesis import given
 from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
 from attribution.index.codebook import Codebook
-from attribution.index.lists import Lists, entry_dtype, merge, pack_ids, spread_over, unpack_ids
-from attribution.scorers.probing import Terms, probe, quotas
+from attribution.index.lists import Lists, pack_ids, spread_over, unpack_ids
+from attribution.index.merge import entry_dtype, merge
 from prism import limits
 from prism.errors import PrismError
 

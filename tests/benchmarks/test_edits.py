@@ -6,12 +6,12 @@ import torch.nn.functional as F
 
 from attribution.editing.sample_text import ordinary_text
 from benchmarks.edits import biases
+from prism.lm import load
 from prism.run import Run
-from prism.token_model import TokenModel
 
 
 def test_a_bias_is_scaled_to_the_damage_asked_for(facts_run):
-    lm = TokenModel.open(facts_run)
+    lm = load(facts_run)
     text = ordinary_text(Run(facts_run), lm, 500)
     units = torch.randn(2, len(lm.output_VD), generator=torch.Generator().manual_seed(0))
     scaled, logits = (

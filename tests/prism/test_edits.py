@@ -45,7 +45,7 @@ def plain_weights(bank, z, without=()):
 
 @torch.no_grad()
 def plain_logits(lm, operations):
-    bank, z = lm._lm.bank(), lm.model.states(inputs(lm))[0]
+    bank, z = lm._lm.model.frozen_bank(), lm.model.states(inputs(lm))[0]
     before = plain_weights(bank, z)
     a, baseline, residual = before.clone(), 1, 1
     for step in operations:

@@ -129,7 +129,7 @@ def test_routes_are_as_promised(examples, promised):
                 f"{method.upper()} {route} {'needs' if is_needed else 'takes'} {key}"
                 for key, is_needed in takes.items()
             ]
-    corpus = explorer.indexed.index.segments[0].corpus.fingerprint
+    corpus = explorer.index.segments[0].corpus.fingerprint
     requests = [
         ("GET", "/api/run", None),
         ("POST", "/api/generate", {"prompt": QUESTION[0], "completion": QUESTION[1]}),

@@ -11,10 +11,11 @@ import torch
 from prism.data.sequences import Sequences
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
+from prism.lm import LanguageModel, load
 from prism.run import Run
+from prism.runtime import Runtime
 from prism.scoring import Request, choice_lengths, encode_task, log_likelihoods
 from prism.tasks import Task, checked_template
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval, wilson
 from training.evaluation.documents import count_seen, first_texts, given_texts, held_out_texts
 from training.evaluation.text import TextScores, score_text
@@ -79,6 +80,7 @@ def evaluate(
     tasks: Sequence[Any] = (),
     against: str | os.PathLike[str] | None = None,
     edits: Iterable[Edit | str | os.PathLike[str]] = (),
+    all_ranks: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Measure a run on its held-out text, or on `data`, and on multiple-choice `tasks`.
@@ -86,6 +88,7 @@ def evaluate(
     With `against`, that run is measured on the same text and items, and the result gains `other`
     and `difference` (this run minus the other). `edits` apply to this run alone, so the same run as
     `against` shows their effect. `options` are the flags of `prism evaluate`.
+    With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
     settings = validate(EvaluationOptions, options)
     if isinstance(tasks, str | os.PathLike) or any(isinstance(t, Mapping) for t in tasks):
@@ -96,7 +99,9 @@ def evaluate(
     manifests = [one.finished_manifest() for one in runs]
     read = [task_of(task, settings, settings.labels) for task in tasks]
     loaded = as_edits(edits)
-    models = [TokenModel.open(one.path) for one in runs]
+    precision = "fp32" if any(one.precision() == "fp32" for one in runs) else "auto"
+    runtime = Runtime.start(precision, all_ranks)
+    models = [load(one.path, device=str(runtime.device)) for one in runs]
     models[0] = models[0].with_edits(*loaded)
     statistics = ReadStatistics()
     if loaded:
@@ -110,7 +115,7 @@ def evaluate(
     most = settings.tokens
     if most is None:
         most = _TOKENS_BESIDE_TASKS if read and data is None else _TOKENS
-    texts, is_all = first_texts(source, models[0].tokenizer, most)
+    texts, is_all = first_texts(source, models[0].corpus_tokenizer, most)
     if not texts and not read:
         cause = f"{run} has no held-out text" if is_all else f"{arg('tokens')} is {most}"
         raise PrismError(f"{cause}, so there is nothing to measure. Give text with {arg('data')}.")
@@ -126,13 +131,14 @@ def evaluate(
             f"{arg('context')} is {context:,}. Give at most the model's own, {longest:,}."
         )
     scores = [
-        _score(one, lm, texts, read, context, settings.template)
+        _score(one, lm, texts, read, context, settings.template, runtime)
         for one, lm in zip(runs, models, strict=True)
     ]
     result = scores[0].summary()
+    result["precision"] = runtime.precision
     result["notes"] = statistics.notes + result["notes"]
     if against is not None:
-        same_tokenizer = len({lm.tokenizer.fingerprint for lm in models}) == 1
+        same_tokenizer = len({lm.corpus_tokenizer.fingerprint for lm in models}) == 1
         result["other"] = scores[1].summary()
         result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
         result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
@@ -144,25 +150,28 @@ def evaluate(
 @torch.no_grad()
 def _score(
     run: Run,
-    lm: TokenModel,
+    lm: LanguageModel,
     texts: list[str],
     tasks: list[Task],
     context: int,
     template: str | None,
+    runtime: Runtime,
 ) -> _Scores:
     encoded = [encode_task(lm, task, template) for task in tasks]
     text, banks, notes = None, None, []
     if texts and lm.model.head is not None:
         corpus = run.follow(run.manifest()["corpus"])
         sequences = Sequences(corpus, [corpus.train_span], context)
-        banks = Predictor.of(lm.model, sequences).banks(sequences)
+        banks = Predictor.of(lm.model, runtime).banks(sequences)
     if texts:
-        text = score_text(lm, texts, context, banks)
+        text = score_text(lm, texts, context, banks, runtime)
         fitted = run.fitted()
         for exposures, verb in ((run.exposures(), "trained"), (fitted, "had its bank fitted")):
             if seen := count_seen(texts, exposures):
                 notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
-    scored = [score_task(lm, task, items) for task, items in zip(tasks, encoded, strict=True)]
+    scored = [
+        score_task(lm, task, items, runtime) for task, items in zip(tasks, encoded, strict=True)
+    ]
     notes += [
         f"In {scores.task.name}, {scores.cut_items:,} prompt(s) lost their start, to fit the "
         f"context of {run.path}."
@@ -196,8 +205,10 @@ def _differing(
     return differing if same_tokenizer else differing | {"tokenizer": ["one", "another"]}
 
 
-def score_task(lm: TokenModel, task: Task, encoded: list[list[Request]]) -> TaskScores:
-    flat = log_likelihoods(lm.model, [request for item in encoded for request in item])
+def score_task(
+    lm: LanguageModel, task: Task, encoded: list[list[Request]], runtime: Runtime
+) -> TaskScores:
+    flat = log_likelihoods(lm.model, [request for item in encoded for request in item], runtime)
     if not np.isfinite(flat).all():
         raise PrismError(f"{lm.folder} gives scores that are not finite. Check its weights.")
     scores = np.split(flat, np.cumsum(list(map(len, encoded)))[:-1])

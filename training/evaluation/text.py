@@ -1,22 +1,22 @@
-"""Loss and faithfulness on whole documents. Each starts its own sequence, after the separator."""
+"""Loss, faithfulness and the health of the bank, on whole documents.
+
+Each document starts its own sequence, after the separator.
+"""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prism.errors import PrismError
-from prism.head.bank import Bank
+from prism.head.bank import Bank, repeats
+from prism.lm import LanguageModel
 from prism.runtime import Runtime, chunks
-from prism.states import States, batch_tokens
+from prism.states import States, pass_over_tokens
 from prism.terminal import progress
-from prism.token_model import TokenModel
 from prism.uncertainty import ratio_interval
 from training.held_out import Faithfulness
 
@@ -58,23 +58,36 @@ class TextScores:
 
 @torch.no_grad()
 def score_text(
-    lm: TokenModel, texts: list[str], context: int, banks: tuple[Bank, Bank] | None
+    lm: LanguageModel,
+    texts: list[str],
+    context: int,
+    banks: tuple[Bank, Bank] | None,
+    runtime: Runtime,
 ) -> TextScores:
     """`banks` is the model's and a random one, or None for a dense model."""
-    separator = lm.tokenizer.separator
-    documents = [[separator, *ids, separator] for ids in lm.tokenizer.encode_batch(texts)]
+    tokenizer = lm.corpus_tokenizer
+    ends = [tokenizer.separator]
+    documents = [np.array(ends + ids + ends) for ids in tokenizer.encode_batch(texts)]
+    sequences = [
+        one[at : at + context + 1] for one in documents for at in range(0, len(one) - 1, context)
+    ]
     tokens = np.array([len(document) - 1 for document in documents])
-    total, done = int(tokens.sum()), 0
-    faithfulness = Faithfulness(lm.output_VD, banks, Runtime(lm.model.device), lm.model.editor())
-    health = BankHealth(*banks, total) if banks else None
-    losses_T = np.zeros(total)
-    with progress("Evaluating", total) as report:
-        for part in _pass_over(lm, documents, context):
-            losses_T[part.positions_T] = faithfulness.add(part).cpu().numpy()
-            if health:
-                health.add(part)
-            done += len(part.positions_T)
-            report(done, f"{done:,} tokens")
+    total = int(tokens.sum())
+    faithfulness = Faithfulness(lm.model.readout(), banks, runtime)
+    health = BankHealth(*banks, total, runtime) if banks else None
+
+    def my_losses() -> np.ndarray:
+        losses_T, done = np.zeros(total), 0
+        with progress("Evaluating", total) as report:
+            for part in pass_over_tokens(lm.model.states, sequences, runtime):
+                losses_T[part.positions_T] = faithfulness.add(part).cpu().numpy()
+                if health:
+                    health.add(part)
+                done = min(total, done + runtime.count * len(part.positions_T))
+                report(done, f"{done:,} tokens")
+        return losses_T
+
+    losses_T = np.sum(runtime.each(my_losses), axis=0)
     if not np.isfinite(losses_T).all():
         raise PrismError(f"{lm.folder} gives a loss that is not finite. Check its weights.")
     documents_T = np.repeat(np.arange(len(tokens)), tokens)
@@ -82,28 +95,6 @@ def score_text(
     sizes = np.array([len(text.encode()) for text in texts])
     losses = np.bincount(documents_T, losses_T)
     return TextScores(losses, tokens, sizes, measured | {"context": context})
-
-
-def _pass_over(lm: TokenModel, documents: list[list[int]], context: int) -> Iterator[States]:
-    sequences, position = [], 0
-    for document in documents:
-        for start in range(0, len(document) - 1, context):
-            sequences.append(
-                (position + start, torch.tensor(document[start : start + context + 1]))
-            )
-        position += len(document) - 1
-    sequences.sort(key=lambda sequence: len(sequence[1]))
-    device = lm.model.device
-    while sequences:
-        count = max(1, batch_tokens(device) // len(sequences[-1][1]))
-        batch, sequences = sequences[-count:], sequences[:-count]
-        inputs = pad_sequence([sequence[:-1] for _, sequence in batch], batch_first=True)
-        states = zip(lm.model.states(inputs.to(device)), batch, strict=True)
-        yield States(
-            torch.cat([found[: len(sequence) - 1] for found, (_, sequence) in states]).float(),
-            torch.cat([sequence[1:] for _, sequence in batch]).to(device),
-            np.concatenate([first + np.arange(len(sequence) - 1) for first, sequence in batch]),
-        )
 
 
 def grounding(bank: Bank, states_TD: Tensor) -> tuple[float, float]:
@@ -115,15 +106,6 @@ def grounding(bank: Bank, states_TD: Tensor) -> tuple[float, float]:
         best_K = torch.maximum(best_K, cosines_TK.amax(0))
         best_T.append(cosines_TK.amax(1))
     return best_K.mean().item(), torch.cat(best_T).mean().item()
-
-
-def duplicates(bank: Bank) -> int:
-    """Prototypes that point the same way as an earlier one."""
-    units_KD = F.normalize(bank.prototypes_KD, dim=-1)
-    return sum(
-        int(((units_KD[part] @ units_KD.T).tril(part.start - 1) > DUPLICATE_COSINE).any(1).sum())
-        for part in chunks(len(units_KD), len(units_KD), units_KD.device, least=256)
-    )
 
 
 def coherence(homes_T: np.ndarray, tokens_T: np.ndarray, documents_T: np.ndarray) -> float | None:
@@ -142,35 +124,47 @@ def coherence(homes_T: np.ndarray, tokens_T: np.ndarray, documents_T: np.ndarray
 
 
 class BankHealth:
-    """Watches a pass of `tokens` states, whose positions number them from 0."""
+    """Whether prototypes are grounded, alive and distinct, and their neighbourhoods hold together.
 
-    def __init__(self, bank: Bank, random_bank: Bank, tokens: int) -> None:
-        self._bank, self._random_bank = bank, random_bank
-        count = min(tokens, GROUNDING_TOKENS)
-        self._is_sampled = np.isin(np.arange(tokens), np.arange(count) * tokens // count)
-        self._sample: list[Tensor] = []
-        self._is_used = np.zeros(len(bank.prototypes_KD), bool)
-        self._homes, self._random_homes, self._targets = np.zeros((3, tokens), np.int64)
+    It watches this rank's part of a pass of `tokens` states, whose positions number them from 0.
+    """
+
+    def __init__(self, bank: Bank, random_bank: Bank, tokens: int, runtime: Runtime) -> None:
+        self._bank, self._random_bank, self._runtime = bank, random_bank, runtime
+        count, prototypes_KD = min(tokens, GROUNDING_TOKENS), bank.prototypes_KD
+        self._sampled = np.arange(count) * tokens // count
+        self._sample_TD = prototypes_KD.new_zeros(count, prototypes_KD.shape[1])
+        self._uses_K = prototypes_KD.new_zeros(len(prototypes_KD))
+        # Each position's nearest prototype, the same in the random bank, and its token.
+        self._places_3T = torch.zeros(3, tokens, dtype=torch.long, device=runtime.device)
 
     def add(self, part: States) -> None:
-        mixture, at = self._bank.mixture(part.states_TD), part.positions_T
-        self._is_used[mixture.ids[mixture.weights > 0].cpu().numpy()] = True
-        self._homes[at] = mixture.ids[:, 0].cpu().numpy()
-        self._random_homes[at] = self._random_bank.nearest(part.states_TD).cpu().numpy()
-        self._targets[at] = part.targets_T.cpu().numpy()
-        self._sample.append(part.where(self._is_sampled[at]).states_TD)
+        mixture, random_T = (
+            self._bank.mixture(part.states_TD),
+            self._random_bank.nearest(part.states_TD),
+        )
+        self._uses_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten())
+        found_3T = torch.stack([mixture.ids[:, 0], random_T, part.targets_T])
+        self._places_3T[:, torch.from_numpy(part.positions_T)] = found_3T
+        kept = part.where(np.isin(part.positions_T, self._sampled))
+        self._sample_TD[torch.from_numpy(self._sampled.searchsorted(kept.positions_T))] = (
+            kept.states_TD
+        )
 
     def summary(self, documents_T: np.ndarray) -> dict[str, Any]:
-        sample_TD = torch.cat(self._sample)
+        sample_TD, uses_K, places_3T = map(
+            self._runtime.sum, (self._sample_TD, self._uses_K, self._places_3T)
+        )
+        homes_T, random_homes_T, targets_T = places_3T.cpu().numpy()
         r1, r2 = grounding(self._bank, sample_TD)
         return {
-            "prototypes": len(self._is_used),
+            "prototypes": len(uses_K),
             "r1": r1,
             "r2": r2,
             "grounding_tokens": len(sample_TD),
-            "dead_prototypes": int((~self._is_used).sum()),
-            "duplicate_prototypes": duplicates(self._bank),
-            "coherence": coherence(self._homes, self._targets, documents_T),
-            "random_bank_coherence": coherence(self._random_homes, self._targets, documents_T),
-            "chance_coherence": coherence(0 * self._homes, self._targets, documents_T),
+            "dead_prototypes": int((uses_K == 0).sum()),
+            "duplicate_prototypes": int(repeats(self._bank.prototypes_KD, DUPLICATE_COSINE).sum()),
+            "coherence": coherence(homes_T, targets_T, documents_T),
+            "random_bank_coherence": coherence(random_homes_T, targets_T, documents_T),
+            "chance_coherence": coherence(0 * homes_T, targets_T, documents_T),
         }

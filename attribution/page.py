@@ -12,7 +12,7 @@ _FRAME_HEIGHT = 760
 
 
 def _static(name: str) -> str:
-    return (files("attribution.explorer") / "static" / name).read_text(encoding="utf-8")
+    return (files("attribution") / "explorer" / "static" / name).read_text(encoding="utf-8")
 
 
 def script() -> str:

@@ -1,16 +1,17 @@
-"""A user's question, and the tokens that it comes to."""
+"""A `Question` is how a user writes a query. This turns one into its tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
-from attribution.scorers.asking import Asked
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.query import Query
+from prism.generate import Sampling
+from prism.lm import LanguageModel
+from prism.query import COMPLETION_TOKENS, Query, complete, encode_query
 from prism.terminal import quoted
-from prism.token_model import TokenModel
 
 Span = str | int | tuple[int, int]
 
@@ -46,43 +47,31 @@ def as_question(value: Any) -> Question:
     )
 
 
-@dataclass(frozen=True)
-class Posed:
-    """`sides` is the completion's tokens, and then the other completion's if there is one."""
-
-    question: Question
-    completion: str
-    sides: list[Asked]
-    prompt_tokens: int
-    notes: list[str]
-
-
-def pose(lm: TokenModel, question: Question, new_tokens: int | None = None) -> Posed:
-    query = lm.query(question.prompt, question.completion, new_tokens)
-    sides, notes = [_asked(query, _columns(lm, query, question.span))], list(query.notes)
-    if question.against is not None:
-        if question.span is not None:
+def encode_question(lm: LanguageModel, question: Question, new_tokens: int | None = None) -> Query:
+    model, tokenizer, prompt = lm.model, lm.corpus_tokenizer, question.prompt
+    if question.completion is None:
+        sampling = Sampling(max_new_tokens=COMPLETION_TOKENS if new_tokens is None else new_tokens)
+        query, _ = complete(model, tokenizer, prompt, sampling)
+    else:
+        query = encode_query(model, tokenizer, prompt, question.completion)
+    if question.span is not None:
+        if question.against is not None:
             raise PrismError(f"{arg('against')} compares whole completions. Leave out the span.")
+        query = query.only(_columns(tokenizer, query, question.span))
+    if question.against is not None:
         if not question.against or question.against == query.completion:
             raise PrismError(
                 f"{arg('against')} is empty, or is the completion itself. Give another answer."
             )
-        other = lm.query(question.prompt, question.against)
-        sides.append(_asked(other, np.arange(len(other.targets))))
-        notes += other.notes
-    return Posed(question, query.completion, sides, len(query.context), notes)
+        other = encode_query(model, tokenizer, prompt, question.against)
+        query = replace(query, against=other, notes=list(dict.fromkeys(query.notes + other.notes)))
+    return replace(query, id=question.id)
 
 
-def _asked(query: Query, columns: np.ndarray) -> Asked:
-    return Asked(np.array(query.context + query.targets), len(query.context) + columns)
-
-
-def _columns(lm: TokenModel, query: Query, span: Span | None) -> np.ndarray:
+def _columns(tokenizer: Tokenizer, query: Query, span: Span) -> np.ndarray:
     count = len(query.targets)
-    if span is None:
-        return np.arange(count)
     if isinstance(span, str):
-        return _covering(lm, query, span)
+        return _covering(tokenizer, query, span)
     start, end = (span, span + 1) if isinstance(span, int) else span
     if not 0 <= start < end <= count:
         raise PrismError(
@@ -92,22 +81,22 @@ def _columns(lm: TokenModel, query: Query, span: Span | None) -> np.ndarray:
     return np.arange(start, end)
 
 
-def _covering(lm: TokenModel, query: Query, words: str) -> np.ndarray:
+def _covering(tokenizer: Tokenizer, query: Query, words: str) -> np.ndarray:
     """The tokens that overlap these words."""
-    text = lm.tokenizer.continuation(query.context, query.targets)
+    tokens = query.tokens.tolist()
+    text = tokenizer.continuation(tokens[: query.start], tokens[query.start :])
     if not words or (times := text.count(words)) != 1:
         cause = f"stands {times} times in" if words and times else "is not in"
         raise PrismError(
             f"the span {quoted(words)} {cause} the completion {quoted(text[:200])}. Give words "
             f"that stand there once, or give the tokens' numbers."
         )
-    tokens = [*query.context[1:], *query.targets]
-    whole = lm.tokenizer.continuation(query.context[:1], tokens)
-    spans = lm.tokenizer.spans(whole, tokens)
+    whole = tokenizer.continuation(tokens[:1], tokens[1:])
+    spans = tokenizer.spans(whole, tokens[1:])
     if spans is None:
         raise PrismError(
             "the completion's tokens do not follow its text. Give the tokens' numbers."
         )
     start = len(whole) - len(text) + text.index(words)
-    starts, ends = spans[len(query.context) - 1 :].T
+    starts, ends = spans[query.start - 1 :].T
     return np.flatnonzero((ends > start) & (starts < start + len(words)))
