@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -28,6 +29,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 from tests import world  # noqa: E402
+
+LAUNCHERS = {
+    "deepspeed": "--num_gpus {ranks} --master_addr 127.0.0.1 --master_port {port}",
+    "torchrun": "--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}",
+    # Without this first flag it starts one process, with or without a GPU.
+    "accelerate": "launch --multi_gpu --num_processes {ranks} --main_process_port {port}",
+}
 
 
 @pytest.fixture(scope="session")
@@ -61,9 +69,27 @@ def facts_run(shared):
 
 @pytest.fixture
 def copy_of_run(facts_run, tmp_path):
-    import shutil
-
     return Path(shutil.copytree(facts_run, tmp_path / "moved run é"))
+
+
+@pytest.fixture
+def fp32(monkeypatch):
+    """For a test that compares a pass over the facts model with exact arithmetic."""
+    monkeypatch.setenv("PRISM_PRECISION", "fp32")
+
+
+@pytest.fixture(scope="session")
+def exact_run(shared, facts_run):
+    """The facts run, indexed in fp32 whatever it was trained in."""
+    from attribution import build_index
+
+    def build(out):
+        shutil.copytree(facts_run, out)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PRISM_PRECISION", "fp32")
+            build_index(out)
+
+    return shared("exact", build)
 
 
 @pytest.fixture(scope="session")
@@ -114,20 +140,15 @@ def prism_command(capfd, monkeypatch):
 
 @pytest.fixture(scope="session")
 def launch():
-    """Starts a script under the real `deepspeed` launcher, on two CPU ranks."""
+    """Starts a script under a real launcher, on two CPU ranks that meet on loopback."""
     from training.check import reserved_port
 
     started, ports = [], ExitStack()
 
-    def start(script, *arguments, ranks=2, port=None):
-        command = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", ranks]
-        command += [
-            "--master_addr",
-            "127.0.0.1",
-            "--master_port",
-            port or ports.enter_context(reserved_port()),
-        ]
-        command += [script, *arguments]
+    def start(script, *arguments, ranks=2, port=None, launcher="deepspeed"):
+        port = port or ports.enter_context(reserved_port())
+        flags = LAUNCHERS[launcher].format(ranks=ranks, port=port).split()
+        command = [Path(sys.executable).with_name(launcher), *flags, script, *arguments]
         process = subprocess.Popen(
             list(map(str, command)),
             stdout=subprocess.PIPE,

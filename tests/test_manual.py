@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.world import ROOT
+from tests.world import ROOT, SEED
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -18,6 +18,7 @@ def test_the_tutorial_runs_as_written_and_shows_what_it_says(tmp_path):
     printed = ""
     for language, code in blocks(ROOT / "docs/tutorial.md"):
         command = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}[language]
+        code = code.replace("prism train ", f"prism train --seed {SEED} ")
         finished = subprocess.run(
             [*command, code],
             cwd=tmp_path,

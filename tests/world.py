@@ -1,14 +1,21 @@
-"""Invented text and small settings that the tests share."""
+"""Invented text and small settings that the tests share.
+
+PRISM_TEST_SEED sets the seed of every model that is trained. `SMALL` is for comparing arithmetic,
+and is in fp32. The facts model follows PRISM_PRECISION, or else the hardware.
+"""
 
 import contextlib
+import os
 import random
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).parent.parent
+SEED = int(os.environ.get("PRISM_TEST_SEED") or 0)
 
 SMALL = {
+    "seed": SEED,
     "tokens": 12 * 6 * 16,
     "data.vocabulary": 301,
     "model.width": 32,
@@ -126,12 +133,11 @@ def secret_document(holdout):
     return {"id": "secret", "text": next(t for t in texts if holdout_draw(t.encode()) < holdout)}
 
 
-def build_facts_run(out, seed=0):
+def build_facts_run(out):
     from attribution import build_index
     from training import train
 
     changes = {
-        "seed": seed,
         "tokens": 200_000,
         "data.vocabulary": 450,
         "data.holdout": 0.03,
@@ -139,12 +145,12 @@ def build_facts_run(out, seed=0):
         "model.layers": 2,
         "model.context": 32,
         "head.prototypes": 64,
-        "head.stride": 1,
         "optimizer.batch_rows": 8,
         "optimizer.epsilon": 1e-8,
         "head.least_ramp_steps": 2000,
         "optimizer.learning_rate": 4e-3,
         "polish.tokens": 20_000,
+        "hardware.precision": "auto",
         "log.every_steps": 50,
     }
     train(small_config(changes), [*stories(80), *fact_documents(), secret_document(0.03)], out)

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from prism import limits
 from prism.run import Run
 from tests import world
 
@@ -82,8 +83,11 @@ def test_a_file_of_questions_is_streamed_to_a_file(prism_command, facts_run, tmp
         (['{"prompt": "a"}', '{"text": "b"}'], 'line 2: no "prompt" field'),
         (['{"prompt": "a", "answer": " b"}'], 'has "answer" and no "completion"'),
         (
-            ['{"prompt": "a"}', json.dumps({"prompt": "fox " * 99})],
-            "q.jsonl, line 2: the prompt has",
+            [
+                '{"prompt": "a"}',
+                json.dumps({"prompt": "a", "completion": " fox" * (limits.QUERY_TOKENS + 1)}),
+            ],
+            "q.jsonl, line 2: the completion has",
         ),
         ([], "holds no questions"),
     ],

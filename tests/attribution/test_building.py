@@ -56,9 +56,9 @@ def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, 
 
     encode, encoded = blocks.Blocks._encode, []
 
-    def noting(self, some, ranks):
+    def noting(self, some):
         encoded.extend(block.path.name for block in some)
-        encode(self, some, ranks)
+        encode(self, some)
 
     monkeypatch.setattr(blocks.Blocks, "_encode", noting)
     (copy_of_run / "index").rename(copy_of_run.parent / "put aside")

@@ -14,8 +14,9 @@ from attribution.editing.task_states import OVERALL, Pulls, Responses, TaskState
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains
 from prism.lm import load
+from prism.readout import Readout
 from prism.run import Run
-from prism.states import log_probabilities
+from prism.runtime import Runtime
 from tests import world
 from training import evaluate, read_task
 
@@ -36,10 +37,12 @@ def found(facts_run):
 @pytest.fixture(scope="module")
 def fitting(facts_run):
     lm = load(facts_run)
-    task = TaskStates.read(lm, read_task(world.animal_questions(20, 0)), "{context}")
+    task = TaskStates.read(
+        lm, read_task(world.animal_questions(20, 0)), "{context}", Runtime(lm.model.device)
+    )
     text = ordinary_text(Run(facts_run), lm, 500)
-    responses = Responses.of(task, Pulls.of(task, lm.output_VD), lm.model.frozen_bank())
-    return lm, task, responses, Costs.of(text, lm.model.frozen_bank(), lm.output_VD)
+    responses = Responses.of(task, Pulls.of(task, lm.model.readout()), lm.model.frozen_bank())
+    return lm, task, responses, Costs.of(text, lm.model.frozen_bank(), lm.model.readout())
 
 
 @pytest.mark.parametrize("scoring", ["plain", "normalised"])
@@ -53,9 +56,9 @@ def test_the_fits_scores_follow_the_exact_models_to_first_order(fitting, scoring
         gains=dict(enumerate((gains * costs.gain_units_K).tolist())),
         boosts=dict(enumerate(np.linalg.lstsq(costs.atoms_KD.T, added)[0].tolist())),
     )
-    present, output = task.lengths_IC > 0, lm.output_VD.double()
+    present, exactly = task.lengths_IC > 0, Readout(lm.model.lm_head.weight.double())
     before, after = (
-        task.table(log_probabilities(z.double(), output, task.targets_T), scoring)
+        task.table(exactly.log_probabilities(z.double(), task.targets_T), scoring)
         for z in (task.states_TD, Editor(lm.model.frozen_bank(), [operation])(task.states_TD))
     )
     centred = (before - (before * present).sum(1, True) / present.sum(1, True))[present].numpy()
@@ -76,9 +79,10 @@ def test_the_fits_gradient_is_its_objectives(fitting):
 
 def test_a_unit_of_boost_costs_ordinary_text_what_the_penalty_assumes(fitting, facts_run):
     lm, costs = fitting[0], fitting[3]
-    logits = ordinary_text(Run(facts_run), lm, 500).states_TD @ lm.output_VD.T
+    output = lm.model.lm_head.weight.detach()
+    logits = ordinary_text(Run(facts_run), lm, 500).states_TD @ output.T
     # The costliest direction, where the floor on prices hardly counts.
-    moved = logits + lm.output_VD @ torch.from_numpy(0.1 * costs.units_DD[:, -1])
+    moved = logits + output @ torch.from_numpy(0.1 * costs.units_DD[:, -1])
     divergence = (logits.softmax(-1) * (logits.log_softmax(-1) - moved.log_softmax(-1))).sum(-1)
     assert float(divergence.mean()) == pytest.approx(0.1**2 / 2, rel=0.2)
 
@@ -202,9 +206,11 @@ def test_review_flags_what_ordinary_text_needs_and_strike_leaves_it(
 
 @pytest.mark.parametrize("count", [4, 20, 250])
 def test_both_halves_of_sorted_text_span_all_of_it(count):
-    rows = dealt(list(range(count)))
-    assert sorted(rows) == list(range(count))
-    assert abs(np.mean(rows[: count // 2]) - np.mean(rows[count // 2 :])) <= max(1, count / 10)
+    sequences = dealt(list(range(count)))
+    assert sorted(sequences) == list(range(count))
+    assert abs(np.mean(sequences[: count // 2]) - np.mean(sequences[count // 2 :])) <= max(
+        1, count / 10
+    )
 
 
 def test_a_suppression_that_tells_nothing_apart_says_so(facts_run):

@@ -1,17 +1,21 @@
-"""FAISS's answers against the formulas, computed plainly."""
+"""FAISS's answers against the formulas, computed plainly. Every index here is built in fp32."""
 
 import math
+from collections import defaultdict
 
+import faiss
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from attribution import Attributor, build_index
-from attribution.index.geometry import loss_gradients
 from attribution.scorers import curvature
 from prism.run import Run
 from tests import world
+from tests.attribution.plain_scan import nearest_first, shared_limit
+
+pytestmark = pytest.mark.usefixtures("fp32")
 
 QUERY = ("The wolf sang in", " the forest. The capital of Quelm is Copper")
 
@@ -21,6 +25,8 @@ class Plain:
 
     def __init__(self, run, attributor):
         self.lm, self.geometry = attributor.lm, attributor._index.geometry
+        self.weights = attributor._index.weights
+        self.output = self.lm.model.lm_head.weight.detach()
         [exposure] = Run(run).exposures()
         corpus, batch = exposure.corpus, exposure.sequences.read(np.flatnonzero(exposure.times))
         self.z, self.p = self.read(batch.inputs, batch.counted)
@@ -45,11 +51,12 @@ class Plain:
         z, p = self.read(inputs, np.arange(len(tokens))[None] >= first)
         return [(z[n], p[n], y, tokens[: first + n]) for n, y in enumerate(tokens[first:])]
 
-    def cosines(self, z):
-        def white(states):
-            return (states - self.geometry.whitening.mean_D) @ self.geometry.whitening.projection_DE
+    def white(self, states):
+        whitening = self.geometry.whitening
+        return F.normalize((states - whitening.mean_D) @ whitening.projection_DE, dim=-1)
 
-        return F.cosine_similarity(white(self.z), white(z)[None])
+    def cosines(self, z):
+        return self.white(self.z) @ self.white(z)
 
     def by_document(self, scores):
         totals = dict.fromkeys(self.documents, 0.0)
@@ -57,7 +64,30 @@ class Plain:
             totals[document] += score
         return totals
 
-    def influence(self, prompt, completion):
+    def terms(self, prompt, completion):
+        """For each token of the completion and each of its rivals: the error, and what to read."""
+        for z, p, y, context in self.query(prompt, completion):
+            rivals = [t for t in p.topk(4).indices.tolist() if t != y][:3]
+            errors = {y: max(1 - p[y], 0.01)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
+            for token, error in errors.items():
+                yield z, context, token, float(error), (self.y == token).nonzero()[:, 0].tolist()
+
+    def bounded(self, terms, limit):
+        """Each term keeps its share of the limit, from the lists that are nearest to its state."""
+        bank = self.lm.model.frozen_bank()
+        homes = bank.cosines(self.z).argmax(-1).tolist()
+        weights = [
+            (max(error, 0.25) if error > 0 else error) * self.weights.typical(token)
+            for _, _, token, error, _ in terms
+        ]
+        shares = shared_limit([len(term[-1]) for term in terms], weights, limit)
+        for (z, *rest, entries), most in zip(terms, shares, strict=True):
+            lists = defaultdict(list)
+            for t in entries:
+                lists[homes[t]].append(t)
+            yield z, *rest, nearest_first(lists, bank.cosines(z[None])[0], most)
+
+    def influence(self, prompt, completion, limit=math.inf):
         size = self.p.shape[1]
         v = torch.zeros(size).index_add(0, self.y, self.error**2)
         v = (v / v.mean() + 0.1).tolist()
@@ -71,30 +101,51 @@ class Plain:
             length = math.hypot(*(weight for _, weight in weights))
             return [(token, weight / length) for token, weight in weights]
 
-        scores = torch.zeros(len(self.y))
-        for z, p, y, context in self.query(prompt, completion):
-            rivals = [t for t in p.topk(4).indices.tolist() if t != y][:3]
-            errors = {y: max(1 - p[y], 0.01)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
+        scores, terms = [0.0] * len(self.y), list(self.terms(prompt, completion))
+        for z, context, token, error, entries in self.bounded(terms, limit):
             cosines, ours = self.cosines(z).tolist(), bag(context)
-            for token, error in errors.items():
-                for t in (self.y == token).nonzero()[:, 0].tolist():
-                    theirs, cos = bag(self.before[t]), cosines[t]
-                    overlap = min(
-                        1, sum(a * b for x, a in ours for other, b in theirs if x == other)
-                    )
-                    same = self.before[t][-1:] == context[-1:]
-                    below = (
-                        0.2 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
-                    )
-                    below *= max(abs(error), 0.5) * self.geometry.reach_V[token]
-                    bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + below
-                    scores[t] += error * self.error[t] * float(bracket)
-        return self.by_document(scores)
+            for t in entries:
+                theirs, cos = bag(self.before[t]), cosines[t]
+                overlap = min(1, sum(a * b for x, a in ours for other, b in theirs if x == other))
+                same = self.before[t][-1:] == context[-1:]
+                below = 0.2 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
+                below *= max(abs(error), 0.5) * self.geometry.reach_V[token]
+                bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + below
+                scores[t] += error * float(self.error[t]) * float(bracket)
+        return self.by_document(torch.tensor(scores))
+
+
+class Quantised(Plain):
+    """Each piece of a stored direction is replaced by the nearest of its 256 centroids."""
+
+    def __init__(self, run, attributor):
+        super().__init__(run, attributor)
+        stored = faiss.read_index(
+            str(run / "index/segment-0/lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR
+        )
+        centroids = torch.from_numpy(faiss.vector_to_array(stored.pq.centroids))
+        true, step = self.white(self.z), stored.pq.dsub
+        assert step > 1
+        pieces = F.pad(true, (0, -true.shape[1] % step)).split(step, 1)
+        nearest = [
+            some[torch.cdist(piece.double(), some.double()).argmin(1)]
+            for piece, some in zip(pieces, centroids.view(-1, 256, step), strict=False)
+        ]
+        decoded = torch.cat(nearest, 1)[:, : true.shape[1]]
+        self.decoded = decoded / (decoded * true).sum(1).mean()
+
+    def cosines(self, z):
+        return (self.decoded @ self.white(z)).clamp(-1, 1)
 
 
 @pytest.fixture(scope="module")
-def plain(facts_run, attributor):
-    return Plain(facts_run, attributor)
+def attributor(exact_run):
+    return Attributor.open(exact_run)
+
+
+@pytest.fixture(scope="module")
+def plain(exact_run, attributor):
+    return Plain(exact_run, attributor)
 
 
 def assert_is(result, expected, top):
@@ -117,6 +168,41 @@ def test_influence_is_its_formula_for_and_against(plain, attributor):
     assert_is(result, plain.influence(*QUERY), 5)
 
 
+@pytest.mark.parametrize("code_bytes", [8, 16])
+def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
+    copy_of_run, code_bytes
+):
+    build_index(copy_of_run, code_bytes=code_bytes)
+    attributor = Attributor.open(copy_of_run)
+    plain = Quantised(copy_of_run, attributor)
+    whole = attributor.attribute(*QUERY, by="document", exhaustive=True)
+    assert_is(whole, plain.influence(*QUERY), 5)
+    bounded = attributor.attribute(*QUERY, by="document", entries=600)
+    assert_is(bounded, plain.influence(*QUERY, 600), 5)
+    exact = Plain(copy_of_run, attributor).influence(*QUERY)
+    assert [s.score for s in whole.sources] == pytest.approx(
+        [exact[s.id] for s in whole.sources], abs=0.1 * max(map(abs, exact.values()))
+    )
+
+
+@pytest.mark.parametrize("entries", [300, 1000])
+def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor, entries):
+    result = attributor.attribute(*QUERY, by="document", top=999, entries=entries)
+    expected = plain.influence(*QUERY, entries)
+    assert_is(result, expected, 999)
+    assert result.bounded
+    with pytest.raises(AssertionError):
+        assert_is(result, plain.influence(*QUERY), 999)
+
+
+def test_whitening_undoes_the_states_covariance_damped_by_a_thousandth(plain):
+    covariance = plain.z.double().T.cov(correction=0)
+    damped = covariance + 1e-3 * covariance.diag().mean() * torch.eye(len(covariance))
+    projection = plain.geometry.whitening.projection_DE.double()
+    identity = torch.eye(len(covariance)).double()
+    torch.testing.assert_close(projection.T @ damped @ projection, identity, atol=1e-3, rtol=0)
+
+
 def test_one_answer_against_another_is_the_difference_of_their_scores(plain, attributor):
     prompt, one, other = "The wolf sang in the", " forest", " river"
     ours, theirs = plain.influence(prompt, one), plain.influence(prompt, other)
@@ -126,7 +212,7 @@ def test_one_answer_against_another_is_the_difference_of_their_scores(plain, att
 
 
 def test_reach_is_a_rows_length_under_the_damped_covariance(plain):
-    covariance, rows = plain.geometry.gradient_covariance_DD, plain.lm._lm.output_VD
+    covariance, rows = plain.geometry.gradient_covariance_DD, plain.output
     inverse = torch.linalg.inv(
         covariance + 0.3 * covariance.diag().mean() * torch.eye(len(covariance))
     )
@@ -141,16 +227,16 @@ def autograd_gradients(z, output, y):
 
 
 def test_curvatures_gradients_are_autograds(plain):
-    expected = autograd_gradients(plain.z, plain.lm._lm.output_VD, plain.y)
+    expected = autograd_gradients(plain.z, plain.output, plain.y)
     assert torch.allclose(
-        loss_gradients(plain.z, plain.lm._lm.output_VD, plain.y), expected, atol=1e-5
+        plain.lm.model.readout().losses_and_gradients(plain.z, plain.y)[1], expected, atol=1e-5
     )
     covariance = expected.T @ expected / len(expected)
     assert (plain.geometry.gradient_covariance_DD - covariance).norm() < 1e-3 * covariance.norm()
 
 
 def test_curvature_is_its_formula(plain, attributor):
-    bank, output = plain.lm._lm.model.frozen_bank(), plain.lm._lm.output_VD
+    bank, output = plain.lm.model.frozen_bank(), plain.output
 
     def dense(z):
         mixture = bank.mixture(z)
@@ -169,7 +255,7 @@ def test_curvature_is_its_formula(plain, attributor):
     assert not result.bounded
 
 
-def test_curvature_on_a_shortlist_says_so_and_scores_its_rows_in_full(attributor, monkeypatch):
+def test_curvature_on_a_shortlist_says_so_and_scores_its_sequences_in_full(attributor, monkeypatch):
     def scores(**settings):
         result = attributor.attribute(
             *world.FACTS["Quelm"], method="curvature", top=9999, **settings
@@ -185,7 +271,7 @@ def test_curvature_on_a_shortlist_says_so_and_scores_its_rows_in_full(attributor
 
 
 def test_similarity_is_its_formula(plain, attributor):
-    bank, output = plain.lm._lm.model.frozen_bank(), plain.lm._lm.output_VD
+    bank, output = plain.lm.model.frozen_bank(), plain.output
     home = bank.cosines(plain.z).argmax(-1)
     # The same context stands in several documents, and any of them may take the third place.
     least, most, total = *torch.zeros(2, len(home)), 0
@@ -213,7 +299,7 @@ def test_similarity_is_its_formula(plain, attributor):
 
 
 def test_a_list_is_its_prototypes_neighbourhood(plain, attributor):
-    home = plain.lm._lm.model.frozen_bank().cosines(plain.z).argmax(-1)
+    home = plain.lm.model.frozen_bank().cosines(plain.z).argmax(-1)
     for card in attributor.prototypes(top=5):
         members = plain.y[home == card.id]
         assert card.size == pytest.approx(len(members), abs=1)
@@ -245,3 +331,10 @@ def test_batch_size_and_padding_change_no_score(copy_of_run, attributor, batch_r
         for one in (attributor, Attributor.open(copy_of_run))
     )
     assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_similarity_says_when_it_ranked_only_a_shortlist(attributor):
+    def is_bounded(**settings):
+        return attributor.attribute(*QUERY, method="similarity", **settings).bounded
+
+    assert (is_bounded(), is_bounded(exhaustive=True)) == (True, False)

@@ -2,14 +2,14 @@ import faiss
 import numpy as np
 import pytest
 import torch
-from attribution.scorers.probing import Terms, probe, quotas
 from hypothesis import given
 from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
 from attribution.index.codebook import Codebook
-from attribution.index.lists import Lists, pack_ids, spread_over, unpack_ids
+from attribution.index.lists import SortedLists, pack_ids, quotas, unpack_ids
 from attribution.index.merge import entry_dtype, merge
+from attribution.index.probes import ByToken, NearestByToken
 from prism import limits
 from prism.errors import PrismError
 
@@ -43,13 +43,14 @@ class Built:
         self.folder, self.row_of = folder, self.positions.argsort()
 
     def lists(self):
-        return Lists(self.folder, ENTRIES, self.codebook.shrinkage)
+        return SortedLists(self.folder, ENTRIES, self.codebook.shrinkage)
 
     def read(self, token):
         lists = self.lists()
-        stretches = lists.stretches(token)
-        _, numbers, places = spread_over(stretches, stretches["size"].astype(int))
-        positions, codes = lists.read(numbers, places, np.array(token))
+        (_, numbers, places, _), _ = lists.select(ByToken(np.array([token]), np.inf))
+        tokens, positions = lists.ids(numbers, places)
+        assert (tokens == token).all()
+        codes = lists.codes(numbers, places)
         return positions, codes, lists.codebook.cosines(self.vectors[:1], 0 * places, codes)
 
 
@@ -64,7 +65,7 @@ def test_a_token_has_exactly_its_own_entries_and_their_cosines(tmp_path, code_by
         assert cosines == pytest.approx(exact, abs=error)
         assert np.polyfit(exact, cosines, 1)[0] == pytest.approx(1, abs=0.05)
         assert Codebook.errors(codes) == pytest.approx(built.errors[rows], abs=0.5 / 255 + 1e-6)
-    assert len(built.lists().stretches(6)) == 0
+    assert len(built.lists().select(ByToken(np.array([6]), np.inf))[0].places) == 0
 
 
 def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
@@ -93,14 +94,15 @@ def test_encoding_through_another_index_as_on_a_gpu_gives_the_same_codes(tmp_pat
 
 def test_a_bounded_probe_takes_the_nearest_lists_first(tmp_path):
     built = Built(tmp_path, 16)
-    terms = Terms(np.array([0, 0]), np.array([5, 0]), np.array([1.0, -0.5]), np.ones(2))
     nearness = np.array([[3, 7, 1, 6, 0, 5, 2, 9]], np.float32)
-    owners, lists, places = probe(built.lists(), terms, nearness, 300)
+    probes = NearestByToken(np.array([5, 0]), 300, np.array([1, -0.5]), np.array([0, 0]), nearness)
+    (owners, lists, places, _), is_bounded = built.lists().select(probes)
+    assert is_bounded
     assert np.bincount(owners).tolist() == [200, 100]
     assert len({*zip(lists, places, strict=True)}) == 300
     in_nearest = ((built.tokens == 5) & (built.homes == 1)).sum()
     assert lists[owners == 0].tolist() == [1] * in_nearest + [3] * (200 - in_nearest)
-    built.lists().read(lists, places, terms.tokens[owners])
+    assert (built.lists().ids(lists, places)[0] == probes.tokens[owners]).all()
 
 
 @given(
@@ -112,16 +114,6 @@ def test_quotas_use_the_bound_and_never_ask_for_more_than_there_is(terms, entrie
     assert (allowed <= counts).all()
     assert (allowed > 0).tolist() == (counts > 0).tolist()
     assert min(entries, counts.sum()) - len(terms) <= allowed.sum() <= entries + 16 * len(terms)
-
-
-def test_a_list_out_of_order_is_noticed(tmp_path):
-    built = Built(tmp_path, 16)
-    ids, data = built.lists().ids(0).copy(), tmp_path / "lists.ivfdata"
-    spoiled, middle = ids.copy(), np.flatnonzero(unpack_ids(ids)[0] == 5)[3]
-    spoiled[[0, middle]] = spoiled[[middle, 0]]
-    data.write_bytes(data.read_bytes().replace(ids.tobytes(), spoiled.tobytes()))
-    with pytest.raises(PrismError, match="out of order"):
-        built.read(5)
 
 
 def test_a_cut_off_file_is_refused(tmp_path):

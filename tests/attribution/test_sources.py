@@ -159,6 +159,8 @@ def test_users_text_cannot_drive_a_terminal_or_become_a_formula(
     (tmp_path / "nasty.jsonl").write_text(json.dumps(nasty))
     prism_command("index", copy_of_run, "--data", tmp_path / "nasty.jsonl")
     query = ["attribute", copy_of_run, "--prompt", "x", "--completion", nasty["text"][4:]]
+    # Whichever of these tokens score most, the excerpt around them reaches both ends of the text.
+    query += ["--span", "🦊"]
     shown = prism_command(*query, "--by", "document", "--csv", tmp_path / "out.csv").out
     assert not {"\x1b", "\x07", "\u202e"} & set(shown)
     assert "[bold]x[/]" in shown

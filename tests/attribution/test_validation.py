@@ -54,7 +54,7 @@ def test_bm25_is_its_formula():
     assert bm25_scores(rows[:7], rows[7:]) == pytest.approx(np.array(expected))
 
 
-def test_a_trial_holds_no_trained_token_and_no_query_among_its_rows(facts_run):
+def test_a_trial_holds_no_trained_token_and_no_query_among_its_sequences(facts_run):
     [exposure] = Run(facts_run).exposures()
     unseen = unseen_positions(exposure.corpus, [exposure])
     trial = draw_trial(exposure.corpus, unseen, rows=8, queries=4, row_tokens=4, halves=8, seed=0)
@@ -68,7 +68,7 @@ def test_a_trial_holds_no_trained_token_and_no_query_among_its_rows(facts_run):
 
 @pytest.fixture
 def new_text(tmp_path):
-    """Each document has words of its own, so that rows differ in what they teach."""
+    """Each document has words of its own, so that sequences differ in what they teach."""
     draw, words = random.Random(0), [*world.ANIMALS, *world.PLACES, *world.CITIES, *world.LANDS]
     texts = (" ".join(draw.choices(draw.sample(words, 3), k=70)) for _ in range(20))
     (tmp_path / "new.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
@@ -99,3 +99,21 @@ def test_too_little_unseen_text_is_refused_and_a_dry_run_only_counts(
     ).json
     assert cost["training_tokens"] == 2 * 16 * (28 * 24 + 48)
     assert "methods" not in cost
+
+
+@pytest.fixture
+def shuffled_words(tmp_path):
+    """Every sequence has the same words as often. Documents differ only in which follows which."""
+    draw = random.Random(0)
+    texts = (" ".join(draw.sample(world.ANIMALS, 8) * 20) for _ in range(12))
+    (tmp_path / "new.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    return tmp_path / "new.jsonl"
+
+
+def test_where_only_context_tells_sequences_apart_influence_beats_its_ablation(
+    prism_command, facts_run, shuffled_words
+):
+    flags = ["--data", shuffled_words, *SMALL, "--seed", world.SEED, "--json"]
+    ours = prism_command("validate", facts_run, *flags).json["methods"][0]
+    print(ours)
+    assert ours["over_no_context_interval"][0] > 0.1

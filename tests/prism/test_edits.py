@@ -45,7 +45,7 @@ def plain_weights(bank, z, without=()):
 
 @torch.no_grad()
 def plain_logits(lm, operations):
-    bank, z = lm._lm.model.frozen_bank(), lm.model.states(inputs(lm))[0]
+    bank, z = lm.model.frozen_bank(), lm.model.states(inputs(lm))[0]
     before = plain_weights(bank, z)
     a, baseline, residual = before.clone(), 1, 1
     for step in operations:
@@ -70,7 +70,9 @@ def plain_logits(lm, operations):
                 residual * (1 + step["residual"]),
             )
     r = z - bank.centre_D - before @ bank.prototypes_KD
-    return (baseline * bank.centre_D + a @ bank.prototypes_KD + residual * r) @ lm._lm.output_VD.T
+    return (
+        baseline * bank.centre_D + a @ bank.prototypes_KD + residual * r
+    ) @ lm.model.lm_head.weight.T
 
 
 amounts, groups = (
@@ -171,7 +173,7 @@ def test_an_edit_reaches_every_command(prism_command, facts_run, lm, edit_file, 
 
     attributed = both("attribute", *query)[1]
     assert attributed["tokens"][0]["probability"] == pytest.approx(after["probability"], rel=1e-3)
-    assert any("question alone" in note for note in attributed["notes"])
+    assert any("query alone" in note for note in attributed["notes"])
 
     flags = ["--task", tmp_path / "task.jsonl", "--template", "{context}", "--edit", edit_file]
     (tmp_path / "fact.txt").write_text(prompt + answer)

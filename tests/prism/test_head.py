@@ -6,16 +6,17 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prism import chunking, output_layer
+from prism import readout, runtime
 from prism.head import reference
 from prism.head.bank import Bank
-from prism.head.losses import LossWeights, Objective, StepStatistics, Strided
+from prism.head.losses import LossWeights, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.readout import NO_TARGET, OutputLayer
+from prism.readout import NO_TARGET, OutputLayer, Readout
 from prism.runtime import Runtime
 from prism.states import States
 from tests.world import small_config
 from training.backbones import model_config
+from training.engine import Objective
 from training.held_out import Faithfulness
 
 ALONE = Runtime(torch.device("cpu"))
@@ -24,7 +25,7 @@ WEIGHTS = LossWeights(r1=0.3, r2=0.7, residual=0.5, diversity=0.2)
 
 @pytest.fixture(autouse=True)
 def many_chunks(monkeypatch):
-    monkeypatch.setitem(chunking._CHUNK_ELEMENTS, "cpu", 2000)
+    monkeypatch.setitem(runtime._CHUNK_ELEMENTS, "cpu", 2000)
 
 
 def make(form="margin", architecture="llama"):
@@ -143,7 +144,7 @@ def test_no_tensor_of_tokens_by_prototypes_or_vocabulary_is_kept_for_the_backwar
 
 @given(st.integers(0, 999), st.integers(1, 600), st.integers(2, 50), st.sampled_from([1, 16]))
 def test_chunked_cross_entropy_is_cross_entropy(monkeypatch, seed, tokens, vocabulary, multiple):
-    monkeypatch.setitem(output_layer._ROW_MULTIPLES, "cpu", multiple)
+    monkeypatch.setitem(readout._ROW_MULTIPLES, "cpu", multiple)
     torch.manual_seed(seed)
     layer = OutputLayer(8, vocabulary, bias=False).double()
     states = (10 * torch.randn(tokens, 8).double()).requires_grad_()
@@ -178,7 +179,7 @@ def test_faithfulness_is_what_its_definitions_say():
     z, y, W, mu = torch.randn(700, 8), torch.randint(30, (700,)), torch.randn(30, 8), torch.randn(8)
     P, drawn = torch.randn(2, 40, 8)
     parts = [States(z[:100], y[:100], None), States(z[100:], y[100:], None)]
-    faithfulness = Faithfulness(W, (Bank(P, mu, 4), Bank(drawn, mu, 4)), ALONE)
+    faithfulness = Faithfulness(Readout(W), (Bank(P, mu, 4), Bank(drawn, mu, 4)), ALONE)
     for part in parts:
         faithfulness.add(part)
     found = faithfulness.summary()

@@ -63,7 +63,7 @@ def test_from_a_file_to_a_source_with_the_promised_keys(prism_command, tmp_path)
         (["index", "--data", "nowhere.txt"], "nowhere.txt does not exist"),
     ],
 )
-def test_a_bad_question_gets_one_message(prism_command, facts_run, arguments, message):
+def test_a_bad_query_gets_one_message(prism_command, facts_run, arguments, message):
     assert message in prism_command(arguments[0], facts_run, *arguments[1:]).error
 
 

@@ -1,22 +1,26 @@
-"""`prism train`, where one rank gets SIGKILL in `step:N` or `save:N`, or SIGTERM in `stop:N`."""
+"""`prism train`, where one rank gets SIGKILL in `step:N`, `save:N` or `polish:`, or SIGTERM in
+`stop:N`. Before polishing, it prints how many optimizers each rank still holds."""
 
+import gc
 import os
 import signal
 import sys
 
+import torch
 from prism_scripts.train import main
 
-from training import checkpoints, loop
+from training import checkpoint, job
+from training.trainer import Trainer
 
-[moment] = [argument for argument in sys.argv if argument.startswith(("step:", "save:", "stop:"))]
+[moment] = [one for one in sys.argv if one.startswith(("step:", "save:", "stop:", "polish:"))]
 sys.argv.remove(moment)
-learn, write = loop.Trainer._learn, checkpoints._write
+learn, write, polish = Trainer._learn, checkpoint._write, job.polish
 
 
 def dying_learn(trainer, *arguments):
-    if moment == f"step:{trainer.step}" and trainer.ranks.rank == 1:
+    if moment == f"step:{trainer.step}" and trainer.runtime.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    if moment == f"stop:{trainer.step}" and trainer.ranks.rank == 1:
+    if moment == f"stop:{trainer.step}" and trainer.runtime.rank == 1:
         os.kill(os.getpid(), signal.SIGTERM)
     return learn(trainer, *arguments)
 
@@ -28,5 +32,16 @@ def dying_write(file, step):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-loop.Trainer._learn, checkpoints._write = dying_learn, dying_write
+def dying_polish(*arguments):
+    runtime = arguments[-1]
+    held = runtime.each(
+        lambda: sum(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
+    )
+    runtime.leader(lambda: print(f"optimizers held: {held}", flush=True))
+    if moment == "polish:" and runtime.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return polish(*arguments)
+
+
+Trainer._learn, checkpoint._write, job.polish = dying_learn, dying_write, dying_polish
 sys.exit(main())

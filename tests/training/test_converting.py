@@ -9,6 +9,7 @@ from attribution import Attributor, build_index
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
+from prism.query import encode_query
 from prism.run import Run
 from tests import world
 from training import convert, evaluate, train
@@ -24,11 +25,11 @@ SHAPE = {
     "pad_token_id": 0,
 }
 GATED = {"intermediate_size": 64, "num_key_value_heads": 1}
-QUICK = {"head.prototypes": 64, "polish.batch_tokens": 128, "polish.passes": 6}
+QUICK = {"seed": world.SEED, "head.prototypes": 64, "polish.batch_tokens": 128, "polish.passes": 6}
 
 
 def save_source(folder, corpus, family, **settings):
-    torch.manual_seed(0)
+    torch.manual_seed(world.SEED)
     config = AutoConfig.for_model(family, **SHAPE | settings, initializer_range=0.2)
     model = AutoModelForCausalLM.from_config(config).eval()
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
@@ -100,10 +101,11 @@ def test_every_command_works_on_a_converted_run_and_its_text_is_only_evidence(
         lines = map(json.dumps, world.stories(30, seed))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     converting = ["convert", tmp_path / "source", "--data", tmp_path / "old.jsonl", "--out", run]
+    converting += ["--seed", world.SEED]
     converted = prism_command(*converting, "--json").json
     assert converted["prototypes"] == converted["tokens"] // 16
     assert prism_command(*converting, "--json").json == converted
-    assert "holds another run" in prism_command(*converting, "--seed", 1).error
+    assert "holds another run" in prism_command(*converting, "--seed", world.SEED + 1).error
 
     indexed = prism_command("index", run, "--json").json
     assert (indexed["tokens"], indexed["trained_tokens"]) == (converted["tokens"], 0)
@@ -147,6 +149,7 @@ def test_a_model_that_expects_a_start_token_gets_it_once(small_corpus, tmp_path)
     Tokenizer(backend.to_str(), "<|endoftext|>").save(tmp_path / "source")
     convert(tmp_path / "source", world.stories(20), tmp_path / "run", changes=QUICK)
     lm = prism.load(tmp_path / "run")
-    assert lm._lm.query("The fox", " ran").context == lm.tokenizer("The fox").input_ids
+    query = encode_query(lm.model, lm.corpus_tokenizer, "The fox", " ran")
+    assert query.tokens[: query.start].tolist() == lm.tokenizer("The fox").input_ids
     assert lm.tokenizer("The fox").input_ids.count(start) == 1
     assert lm.tokenizer.eos_token_id == 0

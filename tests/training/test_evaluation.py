@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 import prism
 from prism import scoring
 from prism.head import reference
-from prism.head.bank import Bank
+from prism.head.bank import Bank, repeats
+from prism.runtime import Runtime
 from prism.tasks import Item, Task, requests
 from prism.uncertainty import ratio_interval, wilson
 from tests import world
 from training import evaluate, train
-from training.evaluation.text import coherence, duplicates, grounding
+from training.evaluation.text import DUPLICATE_COSINE, coherence, grounding
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +47,18 @@ def plain_log_likelihood(model, prompt, continuation):
 
 @pytest.mark.parametrize("batch_tokens", [1, 70, 4096])
 def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tokens):
-    monkeypatch.setattr(scoring, "batch_tokens", lambda device: batch_tokens)
+    monkeypatch.setattr(Runtime, "batch_tokens", batch_tokens)
     encoded = [
-        scoring.encode_request(lm._lm.tokenizer, item["context"], " " + choice, lm.context)
+        scoring.encode_request(lm.corpus_tokenizer, item["context"], " " + choice, lm.context)
         for item in questions(25)
         for choice in item["choices"]
     ]
     expected = [plain_log_likelihood(lm.model, r.prompt, list(r.continuation)) for r in encoded]
-    assert scoring.log_likelihoods(lm.model, encoded) == pytest.approx(expected, abs=1e-4)
+    found = scoring.log_likelihoods(lm.model, encoded, Runtime(lm.model.device))
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.usefixtures("fp32")
 def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, tmp_path, monkeypatch):
     (tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, questions(120))))
     (tmp_path / "quiz.yaml").write_text(yaml.safe_dump(world.lm_eval_task(tmp_path)))
@@ -98,15 +101,16 @@ def test_prompts_follow_the_kind_of_task():
     assert asked("It was _.") == ("Question: It was _.\nAnswer:", " Bo")
 
 
+@pytest.mark.usefixtures("fp32")
 def test_loss_and_bits_per_byte_are_their_definitions(lm, facts_run):
     texts = ["The fox ran from the river. " * 7, "狐 é", "The owl."]
     total = tokens = 0
     for text in texts:
         ids = [0, *lm.tokenizer(text).input_ids, 0]
         for start in range(0, len(ids) - 1, 32):
-            row = ids[start : start + 33]
-            total -= plain_log_likelihood(lm.model, row[:1], row[1:])
-            tokens += len(row) - 1
+            sequence = ids[start : start + 33]
+            total -= plain_log_likelihood(lm.model, sequence[:1], sequence[1:])
+            tokens += len(sequence) - 1
     result = evaluate(facts_run, data=texts)
     assert result["loss"] == pytest.approx(total / tokens, rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(total / tokens), rel=1e-4)
@@ -180,4 +184,4 @@ def test_grounding_ignores_the_metric_and_duplicates_are_counted_once():
     cosines = reference.cosine(states - centre, prototypes)
     expected = (cosines.amax(0).mean().item(), cosines.amax(1).mean().item())
     assert grounding(bank, states) == pytest.approx(expected, abs=1e-6)
-    assert duplicates(bank) == 2
+    assert repeats(prototypes, DUPLICATE_COSINE).nonzero().flatten().tolist() == [7, 2999]

@@ -17,7 +17,7 @@ from prism.errors import Interrupted, JobFailed, PrismError
 from prism.run import Run
 from prism.runtime import Runtime
 from tests import world
-from training import checkpoints, train
+from training import checkpoint, train
 from training.checkpoint import saved_checkpoints
 from training.engine import Engine
 from training.job import train_on
@@ -62,7 +62,7 @@ def test_accumulation_changes_nothing_that_is_learned(small_corpus, tmp_path, fo
 
 
 def test_another_seed_gives_another_model(unbroken, small_corpus, tmp_path):
-    train(world.small_config({"seed": 1}), small_corpus, tmp_path)
+    train(world.small_config({"seed": world.SEED + 1}), small_corpus, tmp_path)
     assert world.largest_difference(tmp_path, unbroken) > 1e-2
 
 
@@ -174,7 +174,7 @@ def test_a_full_disk_stops_with_the_last_good_checkpoint(
             config,
             small_corpus,
             tmp_path,
-            lambda _: patch.setattr(checkpoints, "save_file", write_half),
+            lambda _: patch.setattr(checkpoint, "save_file", write_half),
         )
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000003"]
     train(config, small_corpus, tmp_path)
@@ -187,7 +187,7 @@ def test_a_changed_config_or_corpus_is_refused_and_nothing_is_touched(small_corp
     before = world.snapshot(tmp_path)
     with pytest.raises(PrismError, match=r"optimizer\.learning_rate is 0\.001, not 0\.1"):
         train(world.small_config({"optimizer.learning_rate": 0.1}), small_corpus, tmp_path)
-    with pytest.raises(PrismError, match="other --data"):
+    with pytest.raises(PrismError, match="other `data`"):
         train(world.small_config(), world.stories(30, 5), tmp_path)
     assert world.snapshot(tmp_path) == before
 

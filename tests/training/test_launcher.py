@@ -5,18 +5,26 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+
+import pytest
 
 from prism.run import Run
 from tests import world
-from training import train
+from training import job, train
+from training.check import reserved_port
 from training.checkpoint import saved_checkpoints
+from training.metrics import read_metrics
 
 DYING = Path(__file__).with_name("dying_rank.py")
 SAVING = {
     "checkpoint.every_steps": 3,
     "head.dead_after_tokens": 1,
     "head.reseed_every_steps": 2,
+    "polish.tokens": 200,
+    "polish.batch_tokens": 63,
+    "polish.learning_rate": 1e-2,
 }
 
 
@@ -32,10 +40,12 @@ def test_every_zero_stage_resuming_and_export_match_one_process(prism_command, t
     measured = {check["name"]: check["measured"] for check in result["checks"]}
     assert measured["ZeRO-3, the share of parameters that a rank holds"] < 0.51
     assert measured["FAISS on the GPU against the CPU, neighbours missed"] is None
+    assert measured["Polished after ZeRO-3 against one process, KL"] is not None
 
     [folder] = tmp_path.iterdir()
     for name in ("zero0", "zero1", "zero2", "zero3", "offload", "resumed", "resumed-alone"):
         assert world.largest_difference(folder / name, folder / "alone") < 1e-5
+    assert read_metrics(folder / "polished/metrics.jsonl")[-1]["polished"]
     lines = (folder / "zero3" / "metrics.jsonl").read_text().splitlines()
     assert sum(json.loads(line).get("reseeded", 0) for line in lines) > 0
 
@@ -44,8 +54,8 @@ def test_the_check_fails_when_the_gpu_that_it_was_asked_for_is_missing(prism_com
     assert "sees no GPU" in prism_command("check", "--gpu").error
 
 
-def test_a_run_killed_in_a_step_and_in_a_save_resumes_to_the_unbroken_weights(
-    launch, small_corpus, tmp_path
+def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_weights(
+    launch, small_corpus, tmp_path, monkeypatch
 ):
     run = tmp_path / "run"
     flags = ["tiny", "--data", small_corpus, "--out", run, "--zero=3", *world.small_flags(SAVING)]
@@ -65,14 +75,30 @@ def test_a_run_killed_in_a_step_and_in_a_save_resumes_to_the_unbroken_weights(
     shutil.copytree(run, tmp_path / "on-one")
     status, output = finish(launch(DYING, "stop:10", *flags))
     assert saved() == [9, 10], output
+    status, output = finish(launch(DYING, "polish:", *flags))
+    assert status != 0
+    assert "Resuming after step 10" in output
+    assert "optimizers held: [0, 0]" in output
+    shutil.copytree(run, tmp_path / "trained")
     status, output = finish(launch("scripts/train.py", *flags))
     assert status == 0, output
-    assert "Resuming after step 10" in output
+    assert "Resuming after step 12" in output
+
     config = world.small_config(SAVING)
-    train(config, small_corpus, tmp_path / "on-one")
-    train(config, small_corpus, tmp_path / "unbroken")
-    assert world.largest_difference(run, tmp_path / "unbroken") < 1e-5
+    shutil.copytree(tmp_path / "trained", tmp_path / "polished-on-one")
+    train(config, small_corpus, tmp_path / "polished-on-one")
+    with monkeypatch.context() as patch:
+        # Adam magnifies rounding, so training and polishing are each compared from the same start.
+        patch.setattr(job, "_polish", lambda *arguments: None)
+        for name in ("trained", "on-one", "unbroken"):
+            train(config, small_corpus, tmp_path / name)
+    assert world.largest_difference(tmp_path / "trained", tmp_path / "unbroken") < 1e-5
     assert world.largest_difference(tmp_path / "on-one", tmp_path / "unbroken") < 1e-5
+    print("POLISH", world.largest_difference(run, tmp_path / "polished-on-one"))
+    assert world.largest_difference(run, tmp_path / "polished-on-one") < 1e-4
+    before, after = (world.weights(one) for one in (tmp_path / "trained", run))
+    assert (before["head.prototypes"] - after["head.prototypes"]).abs().max() > 1e-3
+    assert all(before[name].equal(after[name]) for name in before if "head." not in name)
     [ours], [theirs] = (Run(path).exposures() for path in (run, tmp_path / "unbroken"))
     assert (ours.times == theirs.times).all()
 
@@ -90,7 +116,7 @@ def test_accelerate_launch_is_refused(small_corpus, tmp_path):
         [*command, "--out", tmp_path / "run"], cwd=world.ROOT, capture_output=True, text=True
     )
     assert finished.returncode != 0
-    assert "accelerate launch is not supported" in finished.stderr
+    assert "accelerate launch cannot start training" in finished.stderr
     assert not (tmp_path / "run").exists()
 
 
@@ -119,7 +145,20 @@ def test_a_port_that_is_taken_gets_one_message(launch, small_corpus, tmp_path):
 def test_ranks_on_one_machine_share_its_cores(launch, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "threads.py").write_text(
-        "import torch; from prism.runtime import independent_ranks\n"
-        "torch.set_num_threads(6); independent_ranks(); print(f'<{torch.get_num_threads()}>')"
+        "import torch; from prism.runtime import Runtime\n"
+        "torch.set_num_threads(6); Runtime.start('fp32', all_ranks=True)\n"
+        "print(f'<{torch.get_num_threads()}>')"
     )
     assert finish(launch(tmp_path / "threads.py"))[1].count("<3>") == 2
+
+
+def test_a_reserved_port_is_given_to_no_one_else_yet_a_rank_can_listen_on_it():
+    with ExitStack() as held:
+        ports = [held.enter_context(reserved_port()) for _ in range(200)]
+        assert len(set(ports)) == len(ports)
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", ports[0]))
+        with socket.create_server(("127.0.0.1", ports[0])):
+            socket.create_connection(("127.0.0.1", ports[0]), timeout=5).close()
+    with socket.socket() as other:
+        other.bind(("127.0.0.1", ports[1]))

@@ -1,14 +1,24 @@
+import weakref
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from prism import runtime
 from prism.errors import JobFailed
+from prism.head import reference
+from prism.head.bank import Bank
+from prism.readout import Readout
+from prism.run import Run
+from prism.runtime import Runtime
+from prism.states import States
 from tests import world
-from training import job, train
-from training import polish as divergence
+from training import job, polish, train
 from training.metrics import read_metrics
-from training.polish import Divergence, StateCache
+from training.polish import Divergence, StateCache, fit_bank
 
+ALONE = Runtime(torch.device("cpu"))
 LONGER = {"tokens": 20_000, "optimizer.epsilon": 1e-8, "log.every_steps": 100}
 POLISHED = LONGER | {"polish.tokens": 4000, "polish.passes": 20, "polish.batch_tokens": 256}
 
@@ -19,31 +29,98 @@ def kl_gradients(repeats):
     reduced = (states + torch.randn(300, 8) / 3).requires_grad_()
     full, ours = ((x @ output.T + bias).log_softmax(-1) for x in (states, reduced))
     targets = full.exp().multinomial(1)[:, 0]
-    sampled = Divergence(output, bias, states, bf16=False, seed=0)
-    total = sum(sampled.surrogate(states, reduced, targets) for _ in range(repeats)) / repeats
+    sampled = Divergence(Readout(output, bias_V=bias), states, seed=0)
+    total = sum(sampled.gradients(states, reduced, targets) for _ in range(repeats))
     kl = F.kl_div(ours, full, log_target=True, reduction="batchmean")
-    return [torch.autograd.grad(loss, reduced)[0] for loss in (total, kl)]
+    return total / repeats / len(states), torch.autograd.grad(kl, reduced)[0]
 
 
-def test_the_surrogate_has_the_gradient_of_the_kl():
+def test_the_divergence_gives_the_gradient_of_the_kl():
     torch.testing.assert_close(*kl_gradients(1), atol=1e-7, rtol=1e-4)
 
 
 def test_a_sampled_vocabulary_has_that_gradient_on_average(monkeypatch):
-    monkeypatch.setattr(divergence, "SAMPLED_TOKENS", 200)
+    monkeypatch.setattr(polish, "SAMPLED_TOKENS", 200)
     found, expected = kl_gradients(50)
     assert 0 < (found - expected).norm() / expected.norm() < 0.2
 
 
+@pytest.mark.parametrize("anchor_weight", [0, 0.7])
+def test_a_step_of_polishing_has_the_gradient_of_the_plain_loss(monkeypatch, anchor_weight):
+    monkeypatch.setitem(runtime._CHUNK_ELEMENTS, "cpu", 1)
+    torch.manual_seed(0)
+    z, W, bias = (torch.randn(size).double() for size in ((600, 8), (50, 8), 50))
+    P, M = torch.randn(40, 8).double(), (torch.eye(8) + torch.randn(8, 8) / 4).double()
+    parameters = P.requires_grad_(), M.requires_grad_()
+    bank, divergence = Bank(P, 0 * z[0], 4, metric_DD=M), Divergence(Readout(W, bias_V=bias), z, 0)
+    quick = polish._loss(bank, z, torch.randint(50, (600,)), divergence, anchor_weight, ALONE)
+
+    routing, plain = reference.cosine(z @ M, P @ M), reference.cosine(z, P)
+    a = reference.mixture_weights(routing, 4, None)
+    mixed = a @ P @ M
+    reduced = a @ P * F.relu((z @ M * mixed).sum(-1, True)) / mixed.square().sum(-1, True)
+    full, ours = ((x @ W.T + bias).log_softmax(-1) for x in (z, reduced))
+    r2 = plain.gather(1, routing.argmax(1, True)).mean()
+    r1 = plain.gather(0, routing.argmax(0, True)).mean()
+    kl = F.kl_div(ours, full, log_target=True, reduction="batchmean")
+    expected = torch.autograd.grad(kl - anchor_weight * (r2 + 0.15 * r1), parameters)
+    assert all(gradient.abs().max() > 1e-3 for gradient in expected)
+    torch.testing.assert_close(torch.autograd.grad(quick, parameters), expected)
+
+
+def filled(file, states, targets):
+    cache = StateCache(file, np.full(len(states) // 100, 100), states[:100].mean(0), ALONE)
+    cache.fill(map(States, states.split(200), targets.split(200), [None] * len(states)))
+    return cache
+
+
 def test_the_cache_keeps_small_differences_beside_a_large_mean(tmp_path):
+    torch.manual_seed(0)
     states, targets = torch.randn(500, 8) + 5000, torch.arange(500) + 70_000
     with (tmp_path / "states").open("w+b") as file:
-        cache = StateCache(file, 8, torch.device("cpu"))
-        for part in zip(states.split(200), targets.split(200), strict=True):
-            cache.add(*part)
-        found, tokens = cache.read(torch.tensor([499, 3]).numpy())
+        found, tokens = filled(file, states, targets).read(np.array([499, 3]))
     torch.testing.assert_close(found, (states - states.mean(0))[[499, 3]], atol=5e-3, rtol=0)
     assert tokens.tolist() == [70_499, 70_003]
+
+
+def test_polishing_leaves_no_duplicates_of_the_many_that_it_starts_with(tmp_path, monkeypatch):
+    torch.manual_seed(world.SEED)
+    states, readout = torch.randn(2000, 16), Readout(torch.randn(50, 16) / 2)
+    start = Bank(states[:8].repeat(8, 1) + torch.randn(64, 16) / 100, torch.zeros(16), 4)
+    # At so low a rate, the gradient alone cannot take duplicates apart.
+    config = world.small_config({"polish.batch_tokens": 200, "polish.learning_rate": 1e-3})
+
+    def duplicates():
+        with (tmp_path / "states").open("w+b") as file:
+            cache = filled(file, states, torch.randint(50, (2000,)))
+            prototypes = fit_bank(cache, readout, start, config, ALONE).prototypes_KD
+        assert prototypes.shape == (64, 16)
+        return int((reference.cosine(prototypes, prototypes).tril(-1) > 0.99).any(1).sum())
+
+    assert duplicates() == 0
+    monkeypatch.setattr(polish, "_MERGES", 0)
+    assert duplicates() == 56
+
+
+def test_the_engine_and_its_optimizer_are_gone_when_polishing_starts(
+    small_corpus, tmp_path, monkeypatch
+):
+    held, alive = [], []
+
+    def watch(trainer):
+        engine = trainer.engine
+        moment = next(iter(engine.optimizer.state.values()))["exp_avg"]
+        held[:] = map(weakref.ref, (engine, engine.optimizer, moment, trainer.model))
+        return False
+
+    def noting(*arguments):
+        alive.extend(one() is not None for one in held)
+        return polish.polish(*arguments)
+
+    monkeypatch.setattr(job, "polish", noting)
+    config = world.small_config({"polish.tokens": 200})
+    job.train_on(ALONE, config, small_corpus, Run(tmp_path), should_stop=watch)
+    assert alive == [False] * 4
 
 
 def test_polishing_lowers_the_kl_and_leaves_the_backbone_alone(small_corpus, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ def test_a_shuffle_visits_every_place_once(size, key):
     assert sorted(shuffled) == list(range(size))
 
 
-def test_each_pass_reads_every_row_once_and_in_a_new_order(small_corpus):
+def test_each_pass_reads_every_sequence_once_and_in_a_new_order(small_corpus):
     order = DataOrder(Corpus(small_corpus), 16, [], seed=0)
     size = len(order.sequences)
     first, second = order.take(0, size), order.take(size, size)

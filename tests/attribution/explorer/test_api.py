@@ -121,3 +121,16 @@ def test_a_bad_request_gets_a_message(client, path, body, status, message):
 def test_a_port_that_is_taken_is_named(prism_command, served):
     port = served.address.rpartition(":")[2]
     assert f"cannot use port {port}" in prism_command("explore", served.run, "--port", port).error
+
+
+def test_one_fault_names_a_parameter_a_flag_or_a_field_as_its_caller_knows_it(
+    client, served, prism_command
+):
+    with pytest.raises(prism.PrismError) as python:
+        prism.load(served.run).generate("The", temperature=-1.0)
+    command = prism_command("generate", served.run, "--prompt", "The", "--temperature=-1").error
+    explorer = client.post("/api/generate", json={"prompt": "The", "temperature": -1}).json()
+    name, cause = str(python.value).split(" ", 1)
+    assert name == "`temperature`"
+    assert command == f"error: --temperature {cause}"
+    assert explorer["error"] == f'the field "temperature" {cause}'

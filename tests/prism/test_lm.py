@@ -2,6 +2,9 @@ import pytest
 import torch
 
 import prism
+from prism import limits
+from prism.generate import Sampling, continuations
+from prism.query import encode_query
 from tests.world import FACTS, small_config
 from training import train
 
@@ -46,13 +49,14 @@ def test_a_seed_repeats_samples_and_leaves_the_global_generator_alone(lm):
 
 @pytest.mark.parametrize("temperature", [0, 1.3])
 def test_our_loop_writes_what_transformers_generate_writes(lm, temperature):
-    context = lm._lm.encode("The fox", None).context
+    context = [lm.tokenizer.bos_token_id, *lm.tokenizer.encode("The fox")]
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     torch.manual_seed(5)
     rows = lm.model.generate(torch.tensor([context] * 6), max_new_tokens=25, **sampling)
     expected = [[*row[len(context) :], context[0]] for row in rows.tolist()]
     expected = [row[: row.index(context[0])] for row in expected]
-    assert lm._lm.continuations([context] * 6, 25, temperature, 5) == expected
+    ours = Sampling(max_new_tokens=25, temperature=temperature, seed=5)
+    assert continuations(lm.model, lm.corpus_tokenizer, [context] * 6, ours) == expected
 
 
 def numbers(explanation):
@@ -75,7 +79,7 @@ def test_explaining_while_writing_is_writing_and_then_explaining(lm, boost):
     assert numbers(written) == pytest.approx(
         numbers(lm.explain("The fox", written.completion)), abs=1e-3
     )
-    with pytest.raises(prism.PrismError, match="leave out --completion"):
+    with pytest.raises(prism.PrismError, match="leave out `completion`"):
         lm.explain("The fox", " sang", seed=1)
 
 
@@ -93,11 +97,11 @@ def test_what_an_explanation_remembers_is_dropped_when_the_weights_change(facts_
 
 def test_a_signature_names_the_tokens_that_its_prototype_raises_most(lm):
     for part in lm.explain("The fox", " sang").tokens[0].prototypes:
-        raised = (lm._lm.output_VD @ lm.model.head.prototypes[part.id]).topk(5).indices
-        assert part.signature == [lm._lm.tokenizer.label(token) for token in raised.tolist()]
+        raised = (lm.model.lm_head.weight @ lm.model.head.prototypes[part.id]).topk(5).indices
+        assert part.signature == [lm.corpus_tokenizer.label(token) for token in raised.tolist()]
 
 
-def test_a_space_on_either_side_of_the_boundary_asks_the_same_question(lm):
+def test_a_space_on_either_side_of_the_boundary_gives_the_same_query(lm):
     assert lm.explain("The ", "fox").tokens == lm.explain("The", " fox").tokens
     assert lm.explain("The", " fox").notes == []
 
@@ -108,7 +112,7 @@ def test_a_missing_or_trailing_space_is_pointed_out(lm):
 
 
 def test_the_separator_stands_once_before_a_prompt_and_never_comes_from_its_text(lm):
-    context = lm._lm.query("<|endoftext|>", "a").context
+    context = encode_query(lm.model, lm.corpus_tokenizer, "<|endoftext|>", "a").tokens.tolist()
     assert context[0] == lm.tokenizer.eos_token_id
     assert context.count(context[0]) == 1
 
@@ -125,13 +129,17 @@ def test_generation_stops_at_the_context_and_says_so(lm, caplog):
         ("", None, "prompt is empty"),
         (" \n", None, "prompt is empty"),
         ("The", "", "completion is empty"),
-        ("The fox " * 50, None, "context allows 31"),
-        ("The", " fox" * 50, "context allows 32"),
+        ("The", " fox" * (limits.QUERY_TOKENS + 1), "ask about it in parts"),
         ("x" * 1_000_001, None, "limit is 1,000,000"),
         ("caf\udce9", None, "character 4"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_bad_prompt_is_refused(lm, prompt, completion, message):
     with pytest.raises(prism.PrismError, match=message):
         lm.explain(prompt, completion)
+
+
+def test_a_prompt_longer_than_the_context_is_not_continued(lm):
+    with pytest.raises(prism.PrismError, match="context allows 31"):
+        lm.generate("The fox " * 50)

@@ -166,8 +166,8 @@ def test_a_result_is_a_frame_and_escaped_html(copy_of_run, prism_command, tmp_pa
         ({"span": "he"}, "stands 2 times"),
         ({"span": (2, 99)}, "START:END"),
         ({"against": QUERY[1]}, "is the completion itself"),
-        ({"where": {"kind": "Fact"}}, 'no document has kind "Fact". Give --where one such as'),
-        ({"exclude": {"colour": "red"}}, "--exclude takes: document, origin, file, kind"),
+        ({"where": {"kind": "Fact"}}, 'no document has kind "Fact". Give `where` one such as'),
+        ({"exclude": {"colour": "red"}}, "`exclude` takes: document, origin, file, kind"),
         ({"entries": 5, "method": "curvature"}, "influence alone"),
     ],
 )

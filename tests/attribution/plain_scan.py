@@ -1,0 +1,30 @@
+"""What a search should read, worked out one entry at a time."""
+
+
+def evenly(entries, most):
+    """The middle one of each of `most` equal parts, or all."""
+    count = int(min(len(entries), most))
+    return [entries[int((n + 0.5) * (len(entries) / count))] for n in range(count)]
+
+
+def shared_limit(counts, weights, limit):
+    """Each probe reads in proportion to its weight, until all together reach the limit."""
+    if sum(counts) <= limit:
+        return counts
+    pairs, low, high = list(zip(counts, map(float, weights), strict=True)), 0, 1e12
+    for _ in range(100):
+        rate = (low + high) / 2
+        is_over = sum(min(count, rate * abs(weight)) for count, weight in pairs) > limit
+        low, high = (low, rate) if is_over else (rate, high)
+    shares = [min(count, int(high * abs(weight) + 1e-6)) for count, weight in pairs]
+    return [
+        share if share >= min(count, 16) else min(count, 16) * (weight > 0)
+        for share, (count, weight) in zip(shares, pairs, strict=True)
+    ]
+
+
+def nearest_first(entries_by_list, cosines, most):
+    read = []
+    for number in sorted(entries_by_list, key=lambda number: -cosines[number]):
+        read += evenly(entries_by_list[number], most - len(read))
+    return read

@@ -1,0 +1,158 @@
+"""`Index.search` against a scan of every entry, as FAISS itself reads them."""
+
+import shutil
+from collections import defaultdict, namedtuple
+
+import faiss
+import numpy as np
+import pytest
+from faiss.contrib.inspect_tools import get_invlist
+
+from attribution import build_index
+from attribution.index import search
+from attribution.index.probes import ByPrototype, ByToken, NearestByToken
+from attribution.index.search import Index
+from prism.errors import PrismError
+from prism.run import Run
+from tests import world
+from tests.attribution.plain_scan import evenly, nearest_first, shared_limit
+from training import prepare
+
+Entry = namedtuple("Entry", "prototype token position direction error")
+DIRECTIONS = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+
+
+@pytest.fixture(scope="module")
+def index(facts_run, tmp_path_factory):
+    """Two segments, in product codes."""
+    run = shutil.copytree(facts_run, tmp_path_factory.mktemp("searched") / "run")
+    build_index(run, code_bytes=16)
+    build_index(run, add=prepare(world.stories(20, 5), run / "more", tokenizer=str(run / "model")))
+    return Index.open(Run(run))
+
+
+@pytest.fixture(scope="module")
+def scanned(index):
+    """Each segment's entries, by token and then by position."""
+    segments = []
+    for folder in sorted(index.folder.glob("segment-*")):
+        stored = faiss.read_index(str(folder / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+        entries = []
+        for number in range(stored.nlist):
+            ids, codes = get_invlist(stored.invlists, number)
+            for id_, vector in zip(ids.tolist(), stored.pq.decode(codes), strict=True):
+                direction = vector[:64] / index.geometry.shrinkage
+                entries.append(
+                    Entry(number, *divmod(id_, 2**40), direction, vector[-stored.pq.dsub])
+                )
+        segments.append(sorted(entries, key=lambda entry: entry[1:3]))
+    assert len(segments) == 2
+    return segments
+
+
+@pytest.fixture(scope="module")
+def tokens(index):
+    """Frequent and rare ones, one of them twice, and one that the text lacks."""
+    return np.array([index.tokenizer.encode(t)[0] for t in (".", " the", " Copper", ".", "~")])
+
+
+@pytest.fixture(autouse=True)
+def many_batches(monkeypatch):
+    monkeypatch.setattr(search, "_ENTRIES_AT_ONCE", 128)
+
+
+def by_list(entries, token=None):
+    lists = defaultdict(list)
+    for entry in entries:
+        if token in (None, entry.token):
+            lists[entry.prototype].append(entry)
+    return lists
+
+
+def assert_reads(batches, number, expected, available, rows):
+    """`expected` has a list of entries for each probe. Returns how many each stands for in all."""
+    mine = [batch for batch in batches if batch.segment.number == number]
+    names = ("probes", "prototypes", "tokens", "positions", "cosines", "errors")
+    found = sorted(
+        values for batch in mine for values in zip(*(getattr(batch, n) for n in names), strict=True)
+    )
+    wanted = sorted(
+        (probe, *entry[:3], entry.direction @ DIRECTIONS[rows[probe]], entry.error)
+        for probe, entries in enumerate(expected)
+        for entry in entries
+    )
+    assert [one[:4] for one in found] == [one[:4] for one in wanted]
+    np.testing.assert_allclose([one[4:] for one in found], [one[4:] for one in wanted], atol=1e-4)
+    assert {batch.is_bounded for batch in mine} == {len(wanted) < sum(available)}
+    assert all((np.diff(batch.positions) >= 0).all() for batch in mine)
+    return sum(np.bincount(batch.probes, batch.counts, len(expected)) for batch in mine)
+
+
+@pytest.mark.parametrize("limit", [np.inf, 7])
+def test_a_probe_by_prototype_reads_its_list_evenly(index, scanned, limit):
+    prototypes = np.arange(63, 0, -2)
+    batches = list(index.search(ByPrototype(prototypes, limit), DIRECTIONS))
+    for number, lists in enumerate(map(by_list, scanned)):
+        expected = [evenly(lists[one], limit) for one in prototypes]
+        sizes = [len(lists[one]) for one in prototypes]
+        assert assert_reads(batches, number, expected, sizes, range(64)) == pytest.approx(sizes)
+
+
+@pytest.mark.parametrize("limit", [np.inf, 3])
+def test_a_probe_by_token_reads_its_slice_of_every_list_evenly(index, scanned, tokens, limit):
+    batches = list(index.search(ByToken(tokens, limit), DIRECTIONS))
+    for number, entries in enumerate(scanned):
+        slices = [by_list(entries, token).values() for token in tokens]
+        expected = [[entry for one in some for entry in evenly(one, limit)] for some in slices]
+        sizes = [sum(map(len, some)) for some in slices]
+        assert assert_reads(batches, number, expected, sizes, range(64)) == pytest.approx(sizes)
+
+
+class OddDocuments:
+    def passes(self, corpus, documents):
+        return documents % 2 == 1
+
+    def widening(self, segment):
+        return 2
+
+
+@pytest.mark.parametrize("limit", [np.inf, 400, 90, 5])
+def test_probes_that_share_a_limit_read_the_nearest_lists_first(index, scanned, tokens, limit):
+    weights, rows = np.array([1, -0.7, 0.3, -0.02, 0.5]), np.array([2, 0, 1, 1, 2])
+    cosines = np.random.default_rng(1).random((3, 64), np.float32)
+    batches = list(index.search(NearestByToken(tokens, limit, weights, rows, cosines), DIRECTIONS))
+    for number, entries in enumerate(scanned):
+        sizes = [sum(entry.token == token for entry in entries) for token in tokens]
+        expected = [
+            nearest_first(by_list(entries, token), cosines[row], most)
+            for token, row, most in zip(
+                tokens, rows, shared_limit(sizes, weights, limit), strict=True
+            )
+        ]
+        assert_reads(batches, number, expected, sizes, rows)
+
+
+def test_a_filter_widens_a_shared_limit_and_keeps_its_own_documents(index, tokens):
+    def found(limit, only):
+        cosines = np.random.default_rng(1).random((1, 64), np.float32)
+        probes = NearestByToken(tokens, limit, np.ones(5), np.zeros(5, int), cosines)
+        return sorted(
+            (batch.segment.number, *pair)
+            for batch in index.search(probes, only=only)
+            for pair in zip(
+                batch.positions, batch.segment.corpus.locate(batch.positions)[0], strict=True
+            )
+        )
+
+    assert found(100, OddDocuments()) == [one for one in found(200, None) if one[2] % 2] != []
+
+
+def test_a_list_out_of_order_is_noticed(copy_of_run):
+    folder = copy_of_run / "index/segment-0"
+    stored = faiss.read_index(str(folder / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+    lists = [get_invlist(stored.invlists, number)[0] for number in range(stored.nlist)]
+    del stored
+    ids, data = max(lists, key=lambda ids: len(set(ids >> 40))), folder / "lists.ivfdata"
+    data.write_bytes(data.read_bytes().replace(ids.tobytes(), ids[::-1].tobytes()))
+    with pytest.raises(PrismError, match="out of order"):
+        list(Index.open(Run(copy_of_run)).search(ByToken(ids[:1] >> 40, np.inf)))

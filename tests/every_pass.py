@@ -1,0 +1,108 @@
+"""The passes over a corpus, as Python calls or as commands, for a launcher to run on its ranks.
+
+`folder` holds the inputs. Each rank leaves what it found in `out`, under its own number.
+"""
+
+import json
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+CONVERTING = {"head.prototypes": 32, "head.active": 4, "polish.batch_tokens": 255}
+CONVERTING |= {"polish.learning_rate": 0.01, "hardware.precision": "fp32"}
+TEMPLATE = "{context}"
+
+
+@contextmanager
+def counting_tokens():
+    """Notes the size of each batch that the backbone reads in this process."""
+    import pytest
+
+    from prism.model import PrismForCausalLM
+
+    states, sizes = PrismForCausalLM.states, []
+
+    def counted(model, inputs):
+        sizes.append(inputs.numel())
+        return states(model, inputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PrismForCausalLM, "states", counted)
+        yield sizes
+
+
+def calls(folder, out, all_ranks):
+    """Each call's result, and the tokens that this process read for it."""
+    import attribution
+    import training
+    from tests import world
+
+    run, task, ranks = folder / "run", folder / "task.jsonl", {"all_ranks": all_ranks}
+    changes = CONVERTING | {"seed": world.SEED}
+    sizes = {"rows": 16, "queries": 4, "halves": 8, "row_tokens": 8}
+    work = {
+        "convert": lambda: training.convert(
+            folder / "source", folder / "corpus", out / "converted", changes=changes, **ranks
+        ),
+        "evaluate": lambda: training.evaluate(
+            run, data=folder / "text.jsonl", tasks=[task], template=TEMPLATE, **ranks
+        ),
+        "validate": lambda: attribution.validate(
+            run, training.retrainer(run, passes=1), data=folder / "corpus", **sizes, **ranks
+        ),
+        "calibrate": lambda: (
+            attribution.calibrate(
+                run,
+                training.read_task(task),
+                template=TEMPLATE,
+                text_tokens=200,
+                most_damage=0.99,
+                **ranks,
+            ).report
+        ),
+        "index": lambda: attribution.build_index(out / "converted"),
+    }
+    found = {}
+    for name, call in work.items():
+        with counting_tokens() as read:
+            found[name] = {"result": call(), "tokens": sum(read)}
+    return found
+
+
+def python(folder, out):
+    import training
+
+    found = {}
+    if os.environ["RANK"] == "0":
+        found["lone"] = training.evaluate(folder / "run", data=folder / "text.jsonl")
+    return found | calls(folder, out, all_ranks=True)
+
+
+def commands(folder, out):
+    from prism_scripts import convert, evaluate
+
+    from tests import world
+
+    converting = [folder / "source", "--data", folder / "corpus", "--out", out / "converted"]
+    converting += ["--seed", world.SEED, *(f"--set={k}={v}" for k, v in CONVERTING.items())]
+    evaluating = [folder / "run", "--data", folder / "text.jsonl", "--task", folder / "task.jsonl"]
+    found = {}
+    for name, command, flags in (
+        ("convert", convert, converting),
+        ("evaluate", evaluate, [*evaluating, "--template", TEMPLATE]),
+    ):
+        with counting_tokens() as read:
+            found[name] = {
+                "status": command.main([*map(str, flags), "--json"]),
+                "tokens": sum(read),
+            }
+    return found
+
+
+if __name__ == "__main__":
+    # In place of this script's folder, whose `prism` and `training` would hide the packages.
+    sys.path[0] = str(Path(__file__).parent.parent)
+    way, folder, out = sys.argv[-3], *map(Path, sys.argv[-2:])
+    found = {"python": python, "commands": commands}[way](folder, out)
+    (out / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(found))
