@@ -16,19 +16,16 @@ TEMPLATE = "{context}"
 
 @contextmanager
 def counting_tokens():
-    """Notes the size of each batch that the backbone reads in this process."""
-    import pytest
+    """Notes the size of each batch that any model embeds in this process."""
+    from torch import nn
 
-    from prism.model import PrismForCausalLM
+    sizes = []
 
-    states, sizes = PrismForCausalLM.states, []
+    def note(module, inputs):
+        if isinstance(module, nn.Embedding):
+            sizes.append(inputs[0].numel())
 
-    def counted(model, inputs):
-        sizes.append(inputs.numel())
-        return states(model, inputs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PrismForCausalLM, "states", counted)
+    with nn.modules.module.register_module_forward_pre_hook(note):
         yield sizes
 
 

@@ -8,6 +8,7 @@ from tests import world
 from tests.whole_journey import journey
 
 
+@pytest.mark.usefixtures("fp32")
 def test_every_operation_gives_the_cpus_numbers_on_a_device_as_strict_as_a_gpu(
     copy_of_run, tmp_path
 ):

@@ -39,7 +39,7 @@ def journey(run, out):
     attributor = attribution.Attributor.open(run).with_edits(edit)
     for method in ("influence", "curvature", "similarity"):
         found[method] = attributor.attribute(*question, method=method).sources[0].score
-    found["card"] = attributor.card(3).contexts[0].cosine
+    found["card"] = attributor.card(attributor.prototypes(top=1)[0].id).contexts[0].cosine
     bank = Explorer(run).bank
     for mode in ("word", "meaning", "example"):
         found[mode] = bank.search("fox", mode)[0]["id"]

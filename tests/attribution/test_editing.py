@@ -1,6 +1,7 @@
 """Controllers and suppression, on the model that knows the planted facts."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -145,7 +146,10 @@ def test_random_labels_give_a_gain_that_is_called_noise(prism_command, facts_run
         tmp_path / "e.json",
     ]
     assert "in --task too" in prism_command(*command, "--test", tmp_path / "task.jsonl").error
-    assert "within noise" in prism_command(*command).out
+    # Each of these stands once with either answer, so no model can gain on them.
+    twins = [item | {"label": n} for item in world.animal_questions(40, 3)[::2] for n in range(2)]
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, twins)))
+    assert "within noise" in prism_command(*command, "--test", tmp_path / "test.jsonl").out
     traced = prism_command("trace", facts_run, *task, "--edit", tmp_path / "e.json", "--item", 7)
     assert "line 7" in traced.out
 
@@ -166,6 +170,7 @@ def test_suppression_lowers_the_behaviour_and_keeps_to_the_limit(facts_run, desc
     stories = [story["text"] for story in world.stories(80, 7)]
     found = suppress(facts_run, unlike=stories, most_damage=0.02, text_tokens=800, **description)
     lm, report = prism.load(facts_run), found.report
+    print('SUP', capital_probability(lm.with_edits(found.edit)), capital_probability(lm), report['strength'], report['behaviour']['rise'], report['text']['rise'], len(found.edit.prototypes))
     assert capital_probability(lm.with_edits(found.edit)) < 0.75 * capital_probability(lm)
     assert not any("do not rely" in note for note in report["notes"])
     assert report["behaviour"]["rise"] > 0.2 > 0.05 > report["text"]["rise"]
@@ -174,24 +179,31 @@ def test_suppression_lowers_the_behaviour_and_keeps_to_the_limit(facts_run, desc
 
 def test_the_reported_loss_is_the_edited_models_own(facts_run):
     stories = [story["text"][:60] for story in world.stories(20, 7)]
-    found = suppress(facts_run, prototypes=range(20), unlike=stories, strength=1.5, samples=0)
-    lm = prism.load(facts_run).with_edits(found.edit)
-    rows = [
+    lm, raised = prism.load(facts_run), Counter()
+    for story in stories:
+        for token in lm.explain(story[:3], story[3:]).tokens:
+            raised.update({part.id: part.contribution for part in token.prototypes})
+    [(needed, _)] = raised.most_common(1)
+    found = suppress(facts_run, prototypes=[needed], unlike=stories, strength=4, samples=0)
+    sequences = [
         torch.tensor([[lm.tokenizer.bos_token_id, *lm.tokenizer.encode(s)]])
         for s in dealt(stories)[10:]
     ]
-    losses = [lm.model(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows]
-    assert found.report["text"]["loss_after"] == pytest.approx(
-        sum(losses) / found.report["text"]["tokens"], rel=1e-3
-    )
-    assert abs(found.report["text"]["rise"]) > 2e-3
+    report = found.report["text"]
+    for name, model in (("before", lm.model), ("after", lm.with_edits(found.edit).model)):
+        losses = [model(one, labels=one).loss.item() * (one.shape[1] - 1) for one in sequences]
+        assert report[f"loss_{name}"] == pytest.approx(sum(losses) / report["tokens"], rel=1e-3)
+    print("RISE", report["rise"])
+    assert abs(report["rise"]) > 2e-3
 
 
 def test_review_flags_what_ordinary_text_needs_and_strike_leaves_it(
-    prism_command, facts_run, attributor, tmp_path
+    prism_command, facts_run, tmp_path
 ):
-    busiest = attributor.prototypes(top=1)[0].id
-    rare = attributor.prototypes(top=64)[-1].id
+    lm = load(facts_run)
+    choosing, _ = ordinary_text(Run(facts_run), lm, 1000).split()
+    mixture = lm.model.frozen_bank().mixture(choosing.states_TD)
+    rare, *_, busiest = mixture.ids.flatten().bincount(mixture.weights.flatten(), 64).argsort().tolist()
     command = ["suppress", facts_run, "--prototypes", f"{busiest},{rare}", "--text-tokens", 500]
     assert f"--strike {busiest}\n" in prism_command(*command, "--review").out.replace(" \n", "\n")
     assert "not chosen" in prism_command(*command, "--review", "--strike", 99).error
@@ -213,7 +225,8 @@ def test_both_halves_of_sorted_text_span_all_of_it(count):
     )
 
 
-def test_a_suppression_that_tells_nothing_apart_says_so(facts_run):
+def test_a_suppression_that_tells_nothing_apart_says_so(facts_run, attributor):
     stories = [story["text"] for story in world.stories(40, 7)]
-    found = suppress(facts_run, prototypes=[1], unlike=stories, strength=0.01, text_tokens=400)
+    busiest = [attributor.prototypes(top=1)[0].id]
+    found = suppress(facts_run, prototypes=busiest, unlike=stories, strength=1e-3, text_tokens=400)
     assert any("do not rely on it" in note for note in found.report["notes"])

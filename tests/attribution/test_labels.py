@@ -3,11 +3,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import torch
 
 import prism
 from attribution import label
 from attribution.labels import writers
 from attribution.labels.label import parse_answer
+from tests import world
 
 
 def stored(run):
@@ -19,7 +21,16 @@ def test_default_labels_are_whole_words_and_a_category_can_be_suppressed(
 ):
     assert "64 by words" in prism_command("label", copy_of_run).out
     leading = attributor.prototypes("harbour", top=1)[0].id
-    assert any("harbour" in one["label"].split(" · ") for one in stored(copy_of_run))
+    labels = [one["label"].split(" · ") for one in stored(copy_of_run)]
+    assert {word for label in labels for word in label} & {*world.PLACES, *world.CITIES}
+    # In many contexts, only one of these words can come next.
+    filled = {
+        card.id: card.next_tokens[0][0].strip()
+        for card in attributor.prototypes(top=64)
+        if card.size > 5 and card.next_tokens[0][1] > 0.8 * card.size
+    }
+    whole = {number: word for number, word in filled.items() if word in ("the", "of", "is", "from")}
+    assert {number: labels[number][0] for number in whole} == whole != {}
 
     prism_command(
         "label", copy_of_run, "--set-category", f"{leading},2=Ports", "--set-label", "2=a=b"
@@ -110,7 +121,10 @@ def test_a_local_model_writes_labels(copy_of_run, attributor, tmp_path):
     busiest = attributor.prototypes(top=1)[0].id
     summary = label(copy_of_run, model=str(folder), prototypes=[busiest])
     assert summary["by"].get(f"model: {folder}", 0) + summary["unusable_answers"] == 1
-    assert writers.local_writer(str(folder))("anything").startswith(" Copper")
+    # The template has no separator, so the model reads the prompt's tokens alone.
+    lm, prompt = attributor.lm, attributor.lm.tokenizer.encode("The capital of Quelm is")
+    expected = lm.tokenizer.decode([int(lm.model(torch.tensor([prompt])).logits[0, -1].argmax())])
+    assert writers.local_writer(str(folder))("anything").startswith(expected)
 
 
 def test_an_answer_that_is_no_label_is_not_kept():

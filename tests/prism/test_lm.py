@@ -3,8 +3,9 @@ import torch
 
 import prism
 from prism import limits
+from prism.explain import Explainer
 from prism.generate import Sampling, continuations
-from prism.query import encode_query
+from prism.query import Query, encode_query, with_states
 from tests.world import FACTS, small_config
 from training import train
 
@@ -76,9 +77,12 @@ def test_explaining_while_writing_is_writing_and_then_explaining(lm, boost):
     settings = {"max_new_tokens": 6, "temperature": 0.5, "seed": 1}
     written = lm.explain("The fox", **settings)
     assert written.completion == lm.generate("The fox", **settings)
-    assert numbers(written) == pytest.approx(
-        numbers(lm.explain("The fox", written.completion)), abs=1e-3
-    )
+    # By its tokens, since a sample need not be the tokenizer's own spelling of its text.
+    context = [lm.tokenizer.bos_token_id, *lm.tokenizer.encode("The fox")]
+    query = Query.of_tokens(lm.model.readout(), context, [t.token_id for t in written.tokens])
+    explainer = Explainer(lm.model.frozen_bank(), lm.model.readout(), lm.corpus_tokenizer)
+    afterwards = explainer.explain(*with_states(lm.model, [query]))
+    assert numbers(written) == pytest.approx(numbers(afterwards), abs=1e-3)
     with pytest.raises(prism.PrismError, match="leave out `completion`"):
         lm.explain("The fox", " sang", seed=1)
 

@@ -59,8 +59,17 @@ def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tok
 
 
 @pytest.mark.usefixtures("fp32")
-def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, tmp_path, monkeypatch):
-    (tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, questions(120))))
+def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, lm, tmp_path):
+    def likelihood(context, choice):
+        prompt = lm.tokenizer.encode(f"Question: {context}\nAnswer:")
+        answer = lm.tokenizer.encode(f" {choice}")
+        return plain_log_likelihood(lm.model, prompt[len(answer) - 33 :], answer)
+
+    # Most labels are this model's own answers, so that any other scoring or model does worse.
+    items = questions(120)
+    for item in items[20:]:
+        item["label"] = int(np.argmax([likelihood(item["context"], c) for c in item["choices"]]))
+    (tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, items)))
     (tmp_path / "quiz.yaml").write_text(yaml.safe_dump(world.lm_eval_task(tmp_path)))
     harness = ["harness", facts_run, "--tasks", "quiz", "--include-path", tmp_path, "--json"]
     theirs = prism_command(*harness).json["results"]["quiz"]
@@ -69,17 +78,16 @@ def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, tmp
     assert (ours["name"], ours["items"]) == ("quiz", 120)
     assert ours["accuracy"] == pytest.approx(theirs["acc,none"])
     assert ours["normalised_accuracy"] == pytest.approx(theirs["acc_norm,none"])
-    assert ours["accuracy"] != ours["normalised_accuracy"]
+    assert ours["accuracy"] > ours["normalised_accuracy"]
     assert ours["cut_items"] > 0
 
-    lm = prism.load(facts_run)
     prism.Edit.scale(lm, range(64), -1).save(tmp_path / "edit.json")
     edit = ["--edit", tmp_path / "edit.json"]
     theirs = prism_command(*harness, *edit).json["results"]["quiz"]
     evaluating = ["evaluate", facts_run, "--task", tmp_path / "quiz.jsonl", "--json"]
     [edited] = prism_command(*evaluating, *edit).json["tasks"]
     assert edited["accuracy"] == pytest.approx(theirs["acc,none"])
-    assert edited["accuracy"] != ours["accuracy"]
+    assert edited["accuracy"] < ours["accuracy"]
 
 
 def test_lm_eval_knows_the_papers_seven_tasks():

@@ -40,18 +40,38 @@ def test_a_trace_is_what_the_library_gives(client, served):
     assert logit["logit"] == pytest.approx(parts, abs=1e-3)
 
 
-def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client):
-    visits = [{"seed": n, "temperature": 2, "operations": SCALE * (n % 2)} for n in range(20)]
+def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client, served):
+    lm = prism.load(served.run)
+    models = (lm, lm.with_edits(prism.Edit.of(lm, SCALE)))
+    # A model that ends the document at once leaves nothing to trace.
+    seeds = [
+        seed
+        for seed in range(40)
+        if all(one.generate(PROMPT, max_new_tokens=1, temperature=2, seed=seed) for one in models)
+    ]
+    visits = [{"seed": seeds[n], "temperature": 2, "operations": SCALE * (n % 2)} for n in range(20)]
     alone = [traced(client, **visit) for visit in visits]
     with ThreadPoolExecutor(20) as pool:
         assert list(pool.map(lambda visit: traced(client, **visit), visits)) == alone
     assert [trace["logit"]["edit"] != 0 for trace in alone] == [False, True] * 10
 
 
-@pytest.mark.parametrize("mode", ["word", "meaning"])
-def test_each_search_finds_prototypes_of_its_subject(client, mode):
-    found = client.get("/api/prototypes", params={"text": "capital", "mode": mode}).json()
-    assert any("capital" in one["label"] + " ".join(one["topics"]) for one in found[:5])
+def searched(client, text, mode):
+    found = client.get("/api/prototypes", params={"text": text, "mode": mode}).json()
+    return [one["id"] for one in found]
+
+
+def test_searching_by_word_finds_the_prototypes_under_which_it_was_written(client, served):
+    cards = Attributor.open(served.run).prototypes("capital")
+    assert searched(client, "capital", "word")[: len(cards)] == [card.id for card in cards] != []
+
+
+def test_searching_by_meaning_finds_prototypes_that_raise_the_word(client, served):
+    lm = prism.load(served.run)
+    signatures = (lm.model.head.prototypes @ lm.model.lm_head.weight.T).detach()
+    raised = signatures[:, lm.tokenizer.encode(" capital")].mean(-1) - signatures.mean(-1)
+    found = searched(client, "capital", "meaning")[:5]
+    assert set(found) & set(raised.topk(3).indices.tolist())
 
 
 def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active(client, served):
@@ -65,8 +85,15 @@ def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active
         for part in token.prototypes
     ]
     assert {one["id"] for one in found} == {part.id for part in parts}
-    strongest = sorted(parts, key=lambda part: -part.weight)[: len(parts) // 2]
-    assert found[0]["id"] in {part.id for part in strongest}
+    geometry = Attributor.open(served.run)._index.geometry
+    ids, weights = geometry.mixture_ids_Sk, geometry.mixture_weights_Sk
+    usual = ids.flatten().long().bincount(weights.flatten().float(), 64) / len(ids)
+    scores = [
+        sum(part.weight for part in parts if part.id == one["id"])
+        / float(usual[one["id"]] + usual.mean()) ** 0.5
+        for one in found
+    ]
+    assert scores == pytest.approx(sorted(scores, reverse=True), rel=1e-3)
 
 
 @pytest.mark.parametrize(
