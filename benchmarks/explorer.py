@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,7 +30,7 @@ def measure(client: httpx.Client) -> dict[str, Any]:
         text = {"context": head["context"], "tokens": [token["id"] for token in tokens]}
         requests += [("/api/trace", text | {"span": [n, n + 1]}) for n in range(len(tokens))]
 
-    def ask(request: tuple[str, Any]) -> bytes:
+    def send(request: tuple[str, Any]) -> bytes:
         path, body = request
         return client.request("POST" if body else "GET", path, json=body).raise_for_status().content
 
@@ -37,11 +38,11 @@ def measure(client: httpx.Client) -> dict[str, Any]:
     times: dict[str, list[float]] = {"card": [], "token": []}
     for request in requests:
         started = time.perf_counter()
-        alone.append(ask(request))
+        alone.append(send(request))
         times["token" if request[1] else "card"].append(1000 * (time.perf_counter() - started))
     with ThreadPoolExecutor(_CLIENTS) as pool:
         same = sum(
-            ours == theirs for ours, theirs in zip(pool.map(ask, requests), alone, strict=True)
+            ours == theirs for ours, theirs in zip(pool.map(send, requests), alone, strict=True)
         )
     milliseconds = {
         name: dict(
@@ -50,6 +51,15 @@ def measure(client: httpx.Client) -> dict[str, Any]:
         for name, some in times.items()
     }
     return milliseconds | {"requests": len(requests), "same_with_20_clients": same}
+
+
+def _address(messages: Iterable[str]) -> str:
+    before = []
+    for line in messages:
+        if found := re.search(r"http://\S+", line):
+            return found[0]
+        before.append(line)
+    raise SystemExit(f"The explorer did not start:\n{''.join(before)}")
 
 
 def main() -> None:
@@ -66,8 +76,9 @@ def main() -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr is not None
-            address = next(m[0] for line in server.stderr if (m := re.search(r"http://\S+", line)))
-            with httpx.Client(base_url=address, timeout=600, trust_env=False) as client:
+            with httpx.Client(
+                base_url=_address(server.stderr), timeout=600, trust_env=False
+            ) as client:
                 print(json.dumps(measure(client), indent=1))
         finally:
             server.terminate()

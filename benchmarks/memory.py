@@ -6,9 +6,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.processes import measure
+from benchmarks.timing import measure
 from training import load_config
-from training.check import free_port
+from training.check import reserved_port
 from training.planning import plan
 
 _RANKS = 2
@@ -18,7 +18,7 @@ _SHORT = {"optimizer.batch_rows": 4, "polish.tokens": 0, "hardware.micro_batch_r
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", required=True, type=Path, help="prepared with no held-out text")
-    parser.add_argument("--preset", default="prism-130m")
+    parser.add_argument("--preset", default="prism-130m", help="a preset or a YAML file")
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--stages", nargs="+", type=int, default=[0, 1, 2, 3])
     arguments = parser.parse_args()
@@ -28,10 +28,10 @@ def main() -> None:
     def peak_and_estimate(preset: str, stage: int) -> tuple[int, int]:
         changes = _SHORT | {"hardware.zero": stage, "hardware.precision": arguments.precision}
         changes["tokens"] = 2 * 4 * load_config(preset).model.context
-        launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", _RANKS]
-        launcher += ["--master_addr", "127.0.0.1", "--master_port", free_port()]
-        launcher += ["--module", "prism_scripts.train", preset]
-        with tempfile.TemporaryDirectory() as out:
+        with reserved_port() as port, tempfile.TemporaryDirectory() as out:
+            launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", _RANKS]
+            launcher += ["--master_addr", "127.0.0.1", "--master_port", port]
+            launcher += ["--module", "prism_scripts.train", preset]
             flags = [f"--set={key}={value}" for key, value in changes.items()]
             cost = measure([*launcher, "--data", arguments.corpus, "--out", out, *flags])
         planned = plan(load_config(preset, changes), arguments.corpus, _RANKS)

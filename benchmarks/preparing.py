@@ -10,8 +10,8 @@ from statistics import median
 
 import tokenizers
 
-from benchmarks.processes import Cost, measure
-from benchmarks.splits import split_off_test
+from benchmarks.timing import Cost, measure
+from benchmarks.workspace import split_off_test
 
 _BATCH_DOCUMENTS = 1000
 
@@ -54,9 +54,10 @@ def main() -> None:
             if repeat == (arguments.repeats - 1) // 2:
                 large = prepare(tenfold, "tenfold")
     seconds, peak = median(c.seconds for c in ours), median(c.peak_bytes for c in ours)
-    ratios = [round(alone / cost.seconds, 2) for alone, cost in zip(bare, ours, strict=True)]
-    print(f"Bare {median(bare):.1f} s, prepare {seconds:.1f} s and {peak / 1e6:.0f} MB.")
-    print(f"Speed against the bare tokenizer: {median(ratios):.2f}, of {ratios}.")
+    ratios = [alone / cost.seconds for alone, cost in zip(bare, ours, strict=True)]
+    print(f"Bare {median(bare):.3g} s, prepare {seconds:.1f} s and {peak / 1e6:.0f} MB.")
+    each = ", ".join(f"{ratio:.3g}" for ratio in ratios)
+    print(f"Speed against the bare tokenizer: {median(ratios):.3g}, of [{each}].")
     print(
         f"Tenfold: {large.seconds / seconds:.1f}x the time, {large.peak_bytes / peak:.2f}x memory."
     )

@@ -14,23 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.splits import split_off_test
+from benchmarks.workspace import split_off_test
 from prism.lm import load
 from prism.run import Run
+from prism.runtime import Runtime
 from prism.scoring import encode_task
 from prism.uncertainty import ratio_interval
-from training import convert, evaluate, load_config, prepare, train
+from training import convert, evaluate, load_config, prepare, read_task, train
 from training.checkpoint import saved_checkpoints
 from training.evaluation.evaluate import score_task
-from training.readers.options import ReadOptions
-from training.readers.tasks import task_of
 
 _TRAINED: dict[str, dict[str, Any]] = {
     "prism": {},
     "dense": {"model.dense": True},
     "paper": {"head.form": "paper", "head.stride": 1},
 }
-_COLUMNS = ("loss", "prototype_kl", "top1_agreement", "r1", "r2", "coherence")
+_COLUMNS = ("loss", "prototype_kl", "top1_agreement", "r1", "r2", "coherence", "duplicate_share")
 
 
 def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> dict[str, Any]:
@@ -48,11 +47,15 @@ def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> di
         runs["unpolished"] = _unpolished(runs[name], folder / f"unpolished-{seed}", corpus)
     measured = {}
     for kind, run in runs.items():
-        measured[kind] = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
+        result = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
+        if kind != "dense":
+            result["duplicate_share"] = result["duplicate_prototypes"] / result["prototypes"]
         if kind in ("prism", "dense"):
-            lm, task = load(run), task_of(arguments.task, ReadOptions())
-            right = score_task(lm, task, encode_task(lm, task, None)).right["accuracy"]
-            measured[kind]["right"] = right.tolist()
+            lm, task = load(run), read_task(arguments.task)
+            runtime = Runtime(lm.model.device).at(result["precision"])
+            scores = score_task(lm, task, encode_task(lm, task, None), runtime)
+            result["right"] = scores.right["accuracy"].tolist()
+        measured[kind] = result
     return measured
 
 
@@ -80,6 +83,8 @@ def report(results: dict[str, list[dict[str, Any]]]) -> None:
     ours, dense = results["prism"], results["dense"]
     costs = [one["loss"] / twin["loss"] - 1 for one, twin in zip(ours, dense, strict=True)]
     print(f"Loss against the twin: {np.mean(costs):+.2%};", *(f"{cost:+.2%}" for cost in costs))
+    shares = [seed["duplicate_share"] for seed in ours]
+    print(f"Duplicate prototypes: {np.mean(shares):.2%};", *(f"{share:.2%}" for share in shares))
     right, twins = (np.array([seed["right"] for seed in seeds], float) for seeds in (ours, dense))
     gains = (right - twins).mean(0)
     print(f"Task accuracy: {right.mean():.2%} against {twins.mean():.2%}.")

@@ -7,15 +7,15 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.edits.subjects import Paragraphs
+from benchmarks.edits.settings import Paragraphs
+from prism.readout import Readout
 from prism.runtime import default_device
-from prism.states import log_probabilities
 
 # About as long as a sample.
 _PIECE_WORDS = 25
 _PIECES_PER_SUBJECT = 2000
 _FALSE_ALARMS = 0.02
-_ROWS_AT_ONCE = 32
+_SAMPLES_AT_ONCE = 32
 
 
 def _pieces(paragraphs: Paragraphs) -> tuple[list[str], np.ndarray]:
@@ -65,22 +65,24 @@ class FluencyJudge:
         """Each sample's summed loss, and its tokens."""
         pairs = list(zip(prompts, samples, strict=True))
         new = sorted(set(pairs) - self._known.keys(), key=lambda pair: (len("".join(pair)), pair))
-        for start in range(0, len(new), _ROWS_AT_ONCE):
-            self._read(new[start : start + _ROWS_AT_ONCE])
+        for start in range(0, len(new), _SAMPLES_AT_ONCE):
+            self._read(new[start : start + _SAMPLES_AT_ONCE])
         sums, sizes = np.array([self._known[pair] for pair in pairs]).T
         return sums, sizes
 
     @torch.no_grad()
     def _read(self, pairs: list[tuple[str, str]]) -> None:
         model, encode = self._model, self._tokenizer.encode
-        rows = [
+        sequences = [
             torch.tensor(encode(prompt + sample), device=model.device) for prompt, sample in pairs
         ]
-        states = model.base_model(pad_sequence(rows, batch_first=True)).last_hidden_state
+        states = model.base_model(pad_sequence(sequences, batch_first=True)).last_hidden_state
         firsts = [len(encode(prompt)) for prompt, _ in pairs]
-        targets = [row[first:] for row, first in zip(rows, firsts, strict=True)]
+        targets = [tokens[first:] for tokens, first in zip(sequences, firsts, strict=True)]
         kept = [z[at - 1 :][: len(y)] for z, at, y in zip(states, firsts, targets, strict=True)]
-        logs_T = log_probabilities(torch.cat(kept), model.lm_head.weight, torch.cat(targets))
+        logs_T = Readout(model.lm_head.weight).log_probabilities(
+            torch.cat(kept), torch.cat(targets)
+        )
         for pair, own in zip(pairs, logs_T.split(list(map(len, targets))), strict=True):
             self._known[pair] = -float(own.sum()), len(own)
 

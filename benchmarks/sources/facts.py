@@ -1,24 +1,23 @@
 """Invented facts, planted among look-alikes and then asked for in other words.
 
 Four facts share each answer, each with its own subject, and every subject also stands in two
-sentences of another kind. So neither the answer nor the subject alone finds a fact's rows.
+sentences of another kind. So neither the answer nor the subject alone finds a fact's sequences.
 """
 
 import random
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.sources.settings import Sizes
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Batch, Sequences
-from prism.query import encode_query
+from prism.query import encode_pair
 from training import prepare
 
-FACTS_BY_REPEATS = {1: 48, 10: 24, 100: 12}
 _SHARING_AN_ANSWER = 4
-_BACKGROUND_ROWS = 300
-_SEQUENCE_TOKENS = 40
 # How each kind of fact is told, and how it is asked.
 _RELATIONS = (
     (
@@ -39,7 +38,7 @@ _ASIDES = ("{} died in", "{} was a student of", "{} wrote a book about", "{} oft
 
 @dataclass(frozen=True)
 class Planted:
-    """`tells_QR` marks the rows that state each query's fact."""
+    """`tells_QR` marks the sequences that state each query's fact."""
 
     training: Sequences
     queries: Batch
@@ -48,9 +47,9 @@ class Planted:
     fact_Q: np.ndarray
 
 
-def plant(background: Corpus, out: Path, seed: int) -> Planted:
+def plant(background: Corpus, out: Path, seed: int, sizes: Sizes) -> Planted:
     draw = random.Random(seed)
-    words = " ".join(background.document(n).text[:8000] for n in range(60)).split()
+    words = " ".join(document.text[:8000] for document in islice(background, 60)).split()
 
     def name() -> str:
         syllables = (draw.choice("bdfgklmnprstvz") + draw.choice("aeiou") for _ in range(3))
@@ -60,46 +59,46 @@ def plant(background: Corpus, out: Path, seed: int) -> Planted:
         start = draw.randrange(len(words) - length)
         return " ".join(words[start : start + length])[: 5 * length]
 
-    rows = [(filler(14), -1) for _ in range(_BACKGROUND_ROWS)]
-    asked: list[tuple[str, str, int, int]] = []
-    repeats_of = [repeats for repeats, count in FACTS_BY_REPEATS.items() for _ in range(count)]
+    texts = [(filler(14), -1) for _ in range(sizes.background_sequences)]
+    queries: list[tuple[str, str, int, int]] = []
+    repeats_of = [repeats for repeats, count in sizes.facts.items() for _ in range(count)]
     for fact, repeats in enumerate(repeats_of):
         if fact % _SHARING_AN_ANSWER == 0:
             answer = " " + name()
-        tellings, askings = _RELATIONS[fact // _SHARING_AN_ANSWER % len(_RELATIONS)]
+        tellings, prompts = _RELATIONS[fact // _SHARING_AN_ANSWER % len(_RELATIONS)]
         subject = f"{name()} {name()}"
         for _ in range(repeats):
-            rows.append((f"{filler(3)}. {draw.choice(tellings).format(subject)}{answer}.", fact))
+            texts.append((f"{filler(3)}. {draw.choice(tellings).format(subject)}{answer}.", fact))
         for aside in draw.sample(_ASIDES, 2):
-            rows.append((f"{filler(3)}. {aside.format(subject)} {name()}.", -1))
-        asked += [(asking.format(subject), answer, fact, repeats) for asking in askings]
-    draw.shuffle(rows)
+            texts.append((f"{filler(3)}. {aside.format(subject)} {name()}.", -1))
+        queries += [(prompt.format(subject), answer, fact, repeats) for prompt in prompts]
+    draw.shuffle(texts)
     if not is_corpus(out):
         tokenizer = str(background.path / "tokenizer")
-        prepare([text for text, _ in rows], out, tokenizer=tokenizer, holdout=0)
+        prepare([text for text, _ in texts], out, tokenizer=tokenizer, holdout=0)
     corpus = Corpus(out)
-    spans = [corpus.document_span(number) for number in range(len(corpus))]
-    training = Sequences(
-        corpus, [(a, min(b, a + _SEQUENCE_TOKENS)) for a, b in spans], _SEQUENCE_TOKENS
-    )
-    fact_Q, repeats_Q = np.array([query[2:] for query in asked]).T
-    tells_QR = fact_Q[:, None] == np.array([fact for _, fact in rows])
-    return Planted(training, _batch(corpus, [q[:2] for q in asked]), tells_QR, repeats_Q, fact_Q)
+    spans, length = map(corpus.document_span, range(len(corpus))), sizes.fact_tokens
+    training = Sequences(corpus, [(a, min(b, a + length)) for a, b in spans], length)
+    fact_Q, repeats_Q = np.array([query[2:] for query in queries]).T
+    tells_QR = fact_Q[:, None] == np.array([fact for _, fact in texts])
+    batch = _batch(corpus, [query[:2] for query in queries], length)
+    return Planted(training, batch, tells_QR, repeats_Q, fact_Q)
 
 
-def _batch(corpus: Corpus, pairs: list[tuple[str, str]]) -> Batch:
-    tokens = np.full((len(pairs), _SEQUENCE_TOKENS + 1), corpus.tokenizer.separator)
-    counted = np.zeros((len(pairs), _SEQUENCE_TOKENS), bool)
-    for row, pair in enumerate(pairs):
-        query = encode_query(corpus.tokenizer, *pair, _SEQUENCE_TOKENS)
-        whole = query.context + query.targets
-        tokens[row, : len(whole)] = whole
-        counted[row, len(query.context) - 1 : len(whole) - 1] = True
+def _batch(corpus: Corpus, pairs: list[tuple[str, str]], length: int) -> Batch:
+    """Each starts with the separator, and only its answer counts."""
+    tokens = np.full((len(pairs), length + 1), corpus.tokenizer.separator)
+    counted = np.zeros((len(pairs), length), bool)
+    for number, pair in enumerate(pairs):
+        prompt, answer = encode_pair(corpus.tokenizer, *pair)
+        end = len(prompt) + len(answer)
+        tokens[number, 1 : end + 1] = prompt + answer
+        counted[number, len(prompt) : end] = True
     return Batch(tokens[:, :-1], tokens[:, 1:], np.zeros_like(counted, int), counted)
 
 
 def reciprocal_ranks(scores_QR: np.ndarray, tells_QR: np.ndarray) -> np.ndarray:
-    """Of the best row that tells the fact. Ties are broken at random."""
+    """Of the best sequence that tells the fact. Ties are broken at random."""
     shuffled = np.random.default_rng(0).permutation(scores_QR.shape[1])
     order = shuffled[np.argsort(-scores_QR[:, shuffled], axis=1, kind="stable")]
     return 1 / (np.take_along_axis(tells_QR, order, 1).argmax(1) + 1)

@@ -1,6 +1,7 @@
 """The paper's claim that prototypes localise curvature, against banks that were never trained."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +10,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution import Attributor
+from attribution.index.search import Index
 from attribution.scorers.curvature import co_usage
 from attribution.validation.validate import compare
-from benchmarks.sources.quality import problem_of
+from benchmarks.sources.methods import Problem
 from benchmarks.sources.scale import indexed_run, queries, recall
-from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING
+from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING, Sizes
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.head.bank import Bank
 from prism.lm import load
 from prism.model import PrismForCausalLM, save_model
+from prism.readout import Readout
+from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import pass_over, spread_sequences
 
-_TOKENS = 131_072
 _DAMPING = 0.1
 
 
-def _states(model: PrismForCausalLM, corpus: Corpus) -> Tensor:
-    rows = Sequences(corpus, [corpus.train_span], model.config.max_position_embeddings)
-    parts = pass_over(
-        model.states, rows, spread_sequences(rows, _TOKENS), 32, Runtime(model.device)
-    )
+def _states(model: PrismForCausalLM, corpus: Corpus, tokens: int) -> Tensor:
+    sequences = Sequences(corpus, [corpus.train_span], model.config.max_position_embeddings)
+    numbers = spread_sequences(sequences, tokens)
+    parts = pass_over(model.states, sequences, numbers, Runtime(model.device))
     return torch.cat([part.states_TD for part in parts])
 
 
@@ -47,12 +48,13 @@ def _plain_bank(states_TD: Tensor, like: Bank, rounds: int) -> Bank:
     return Bank(prototypes_KD, centre_D, like.active, metric_DD=torch.eye(width))
 
 
-def gauss_newton(bank: Bank, states_TD: Tensor, output_VD: Tensor) -> dict[str, float]:
+def gauss_newton(bank: Bank, states_TD: Tensor, readout: Readout) -> dict[str, float]:
     """The matrix over prototypes is the sum of `a aᵀ ⊗ Wᵀ (diag p − p pᵀ) W`: a trace per block."""
-    traces, squares_V = [], output_VD.square().sum(-1)
-    for part in states_TD.split(512):
-        probabilities = (part @ output_VD.T).softmax(-1)
-        traces.append(probabilities @ squares_V - (probabilities @ output_VD).square().sum(-1))
+    traces, squares_V = [], readout.rows().square().sum(-1)
+    for _, logits_TV in readout.in_chunks(states_TD):
+        probabilities_TV = logits_TV.softmax(-1)
+        means_TD = readout.backward(probabilities_TV) - readout.mean_row_D
+        traces.append(probabilities_TV @ squares_V - means_TD.square().sum(-1))
     mixture = bank.mixture(states_TD)
     weights_Tk = mixture.weights * torch.cat(traces).clamp(min=0).sqrt()[:, None]
     matrix = co_usage(mixture.ids, weights_Tk, len(bank.prototypes_KD))
@@ -69,35 +71,37 @@ def gauss_newton(bank: Bank, states_TD: Tensor, output_VD: Tensor) -> dict[str, 
 
 
 @torch.no_grad()
-def localisation(out: Path) -> dict[str, Any]:
+def localisation(out: Path, sizes: Sizes) -> dict[str, Any]:
     """Banks are drawn on the pretraining text, and measured on text that no model has seen."""
-    ours, dense = load(out / "base"), load(out / "dense")
-    trained = ours.bank()
+    ours, dense = load(out / "base").model, load(out / "dense").model
+    trained, states = ours.frozen_bank(), partial(_states, tokens=sizes.curvature_tokens)
     seen, unseen = Corpus(out / "pretraining"), Corpus(out / "unseen")
-    means = _plain_bank(_states(dense.model, seen), trained, 8)
-    states_TD = _states(ours.model, unseen)
+    drawn = _plain_bank(states(ours, seen), trained, 0)
+    means = _plain_bank(states(dense, seen), trained, 8)
+    states_TD = states(ours, unseen)
     matrices = {
-        "trained bank": gauss_newton(trained, states_TD, ours.output_VD),
-        "random bank": gauss_newton(
-            _plain_bank(_states(ours.model, seen), trained, 0), states_TD, ours.output_VD
-        ),
-        "dense twin, k-means": gauss_newton(means, _states(dense.model, unseen), dense.output_VD),
+        "trained bank": gauss_newton(trained, states_TD, ours.readout()),
+        "random bank": gauss_newton(drawn, states_TD, ours.readout()),
+        "dense twin, k-means": gauss_newton(means, states(dense, unseen), dense.readout()),
     }
     measured = {}
-    for name, setting in (("trained bank", SECOND_TUNING), ("dense twin, k-means", DENSE_TWIN)):
-        problem = problem_of(setting, out)
-        if setting is DENSE_TWIN:
+    for name, setting in (
+        ("trained bank", SECOND_TUNING.at(sizes)),
+        ("dense twin, k-means", DENSE_TWIN.at(sizes)),
+    ):
+        problem = Problem.of(setting, out)
+        if setting.start == "dense":
             problem.lm.model.set_bank(means)
         scores = problem.ours(("influence", "curvature", "no context"))
         subsets_HR = setting.trial(out).subsets_HR
         measured[name] = compare(scores, subsets_HR, setting.outcomes(out), ("no context",))
     if not (out / "kmeans").exists():
         shutil.copytree(out / "dense", out / "kmeans", ignore=shutil.ignore_patterns("checkpoints"))
-        dense.model.set_bank(means)
-        save_model(dense.model, out / "kmeans/model")
-    indexed = Attributor.open(indexed_run(out, "1M", "kmeans"))._indexed
+        dense.set_bank(means)
+        save_model(dense, out / "kmeans/model")
+    index = Index.open(Run(indexed_run(out, sizes.smaller_index, sizes, "kmeans")))
     return {
         "matrices": matrices,
         "lds": measured,
-        "dense_twin_recall": recall(indexed, queries(out, 16)),
+        "dense_twin_recall": recall(index, queries(out, index.readout, sizes.recall_queries)),
     }

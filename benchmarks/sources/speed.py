@@ -10,28 +10,25 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
-from attribution.answering import answers
-from attribution.query import Posed, Question
-from attribution.scorers.named import make_method
-from attribution.threads import in_batches
+from accelerate.utils import patch_environment
 
 from attribution import Attributor, build_index
 from attribution.aggregate import Grouping, Totals
-from attribution.scorers.influence import Scope
-from benchmarks.processes import measure
-from benchmarks.sources.peer_jobs import PEERS, run_peer, write_job
-from benchmarks.sources.quality import PEER_BYTES_PER_TOKEN
-from benchmarks.sources.scale import SIZES, corpus_of, indexed_run, queries
-from benchmarks.sources.settings import ROW_TOKENS
+from attribution.index.search import Index
+from attribution.scorers import Scorer
+from attribution.scorers.scores import Scope
+from benchmarks.sources.methods import PEERS, run_peer, write_job
+from benchmarks.sources.scale import corpus_of, indexed_run, queries
+from benchmarks.sources.settings import SEQUENCE_TOKENS, SMALL, Sizes
+from benchmarks.timing import measure
 from prism.data.sequences import Batch, Sequences
 from prism.lm import load
-from prism.runtime import Runtime
-from prism.states import log_probabilities, pass_over, sequences_at_once
+from prism.query import Query, with_states
+from prism.run import Run
+from prism.runtime import PRECISION_VARIABLE, Runtime, in_threads
+from prism.states import pass_over
 
-_BATCH = 100
-_SINGLES = 30
-_ROUNDS = 3
+_TOP = 10
 
 
 def _seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -40,88 +37,107 @@ def _seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-class Asker:
+class Querier:
     """`ranking` gives what the peers give: the ten best places and their scores.
 
     `whole` is the public call: from text, with sources for and against, their text, the
     breakdown by token and the residual.
     """
 
-    def __init__(self, out: Path, size: str, method: str = "influence") -> None:
-        self._attributor, self._name = Attributor.open(indexed_run(out, size)), method
-        self._method = make_method(method, self._attributor._indexed)
-        asked, tokenizer = queries(out, _BATCH), self._attributor._indexed.lm.corpus_tokenizer
-        self._posed = [Posed(Question(""), "", [one], 1, []) for one in asked]
-        self._texts = [
-            ("Text:", " " + tokenizer.decode(one.targets.tolist()).strip()) for one in asked
-        ]
+    def __init__(self, out: Path, size: str, sizes: Sizes, method: str = "influence") -> None:
+        run = Run(indexed_run(out, size, sizes))
+        index = self._index = Index.open(run)
+        self._attributor, self._scorer = Attributor(run, index), Scorer(method, index)
+        self._method, self._queries = method, queries(out, index.readout, sizes.batch_queries)
+        decoded = (index.tokenizer.decode(query.targets.tolist()) for query in self._queries)
+        self._texts = [("Text:", " " + text.strip()) for text in decoded]
 
     def ranking(self, part: slice) -> None:
-        def work(batch: list[Posed]) -> Iterator[np.ndarray]:
-            for answer in answers(self._attributor._indexed, self._method, Scope(), batch):
-                yield Totals(answer.findings.hits, Grouping("passage", None), ROW_TOKENS).best(
-                    1, 10
-                )
+        index, grouping = self._index, Grouping("passage", None)
+        # The model has not seen this text, so its passages are evidence and not sources.
+        [trained] = {segment.part.trained for segment in index.segments}
 
-        list(in_batches(work, self._posed[part]))
+        def work(batch: list[Query]) -> Iterator[np.ndarray]:
+            for query in with_states(index.lm.model, batch):
+                yield Totals(index, self._scorer(query, Scope()), trained, grouping).best(1, _TOP)
+
+        if not sum(map(len, in_threads(work, self._queries[part]))):
+            raise SystemExit(f"{self._method} ranked no passage, so its time means nothing")
 
     def whole(self, part: slice) -> None:
-        list(self._attributor.attribute_many(self._texts[part], method=self._name))
+        list(self._attributor.attribute_many(self._texts[part], method=self._method))
 
 
-def our_query_times(out: Path) -> dict[str, float]:
-    """Medians, with the two sizes taking turns. The index has been read before, so is in memory."""
-    askers = {size: Asker(out, size) for size in SIZES}
+def our_query_times(out: Path, sizes: Sizes) -> dict[str, float]:
+    """Medians, with the two sizes interleaved. The index has been read before, so is in memory."""
+    queriers = {size: Querier(out, size, sizes) for size in sizes.indexes}
     times: dict[str, list[float]] = {}
-    singles = [slice(n, n + 1) for n in range(_SINGLES)]
-    for number, part in enumerate([slice(None), *[*singles, slice(None)] * _ROUNDS]):
-        for size, asker in askers.items():
-            for call in (asker.ranking, asker.whole):
-                seconds, count = _seconds(call, part), _BATCH if part.stop is None else 1
+    singles, smaller = [slice(n, n + 1) for n in range(sizes.single_queries)], sizes.smaller_index
+    for number, part in enumerate([slice(None), *[*singles, slice(None)] * sizes.rounds]):
+        count = sizes.batch_queries if part.stop is None else 1
+        for size, querier in queriers.items():
+            for call in (querier.ranking, querier.whole):
+                seconds = _seconds(call, part)
                 if number:
                     times.setdefault(f"{call.__name__} {count} on {size}", []).append(seconds)
     for method in ("curvature", "similarity"):
-        asker = Asker(out, "1M", method)
-        times[f"{method} 1 on 1M"] = [_seconds(asker.ranking, part) for part in singles[:3]]
+        querier = Querier(out, smaller, sizes, method)
+        times[f"{method} 1 on {smaller}"] = [_seconds(querier.ranking, p) for p in singles[:3]]
     return {name: median(some) for name, some in times.items()}
 
 
-@torch.no_grad()
-def build_times(out: Path) -> dict[str, float]:
-    """The forward pass gives each token's loss, by our own chunked code, and runs on both sides."""
-    run, corpus = indexed_run(out, "1M"), corpus_of(out, "1M")
-    lm = load(run)
-    rows, device = Sequences(corpus, [corpus.train_span], lm.context), lm.model.device
+def build_times(out: Path, sizes: Sizes) -> dict[str, dict[str, float]]:
+    """In fp32, as the peers build, and then in the precision that this hardware gets by default.
 
-    def forward() -> None:
-        numbers, batch_rows = np.arange(len(rows)), sequences_at_once(rows, device)
-        for part in pass_over(lm.model.states, rows, numbers, batch_rows, Runtime(device)):
-            log_probabilities(part.states_TD, lm.output_VD, part.targets_T)
+    The forward pass gives each token's loss. It has the build's precision, and runs on both sides.
+    """
+    run = indexed_run(out, sizes.smaller_index, sizes)
+    corpus, lm = corpus_of(out, sizes.smaller_index, sizes), load(run)
+    sequences, readout = Sequences(corpus, [corpus.train_span], lm.context), lm.model.readout()
 
-    before, build = _seconds(forward), _seconds(lambda: build_index(run, data=corpus))
-    return {"forward_before": before, "build": build, "forward_after": _seconds(forward)}
+    def forward(runtime: Runtime) -> None:
+        for part in pass_over(lm.model.states, sequences, np.arange(len(sequences)), runtime):
+            readout.log_probabilities(part.states_TD, part.targets_T)
+
+    usual, times = Runtime(lm.model.device).at(Run(run).precision()), {}
+    for precision in dict.fromkeys(["fp32", usual.precision]):
+        with patch_environment(**{PRECISION_VARIABLE: precision}):
+            times[precision] = {
+                "forward_before": _seconds(forward, usual.at(precision)),
+                "build": _seconds(lambda: build_index(run, data=corpus)),
+                "forward_after": _seconds(forward, usual.at(precision)),
+            }
+    return times
 
 
-def peer_costs(out: Path, python: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    corpus, tokens = corpus_of(out, "1M"), np.stack([one.tokens for one in queries(out, _BATCH)])
-    asked = Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], np.ones_like(tokens[:, 1:], bool))
-    rows = Sequences(corpus, [corpus.train_span], ROW_TOKENS)
-    write_job(out / "timing", load(out / "base").model, rows, asked)
-    request = {"timed": [1, _BATCH], "bytes_per_token": PEER_BYTES_PER_TOKEN}
+def peer_costs(out: Path, python: Path, settings: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
+    corpus, model = corpus_of(out, sizes.smaller_index, sizes), load(out / "base").model
+    tokens = np.stack([one.tokens for one in queries(out, model.readout(), sizes.batch_queries)])
+    batch = Batch(tokens[:, :-1], tokens[:, 1:], tokens[:, 1:], np.ones_like(tokens[:, 1:], bool))
+    write_job(out / "timing", model, Sequences(corpus, [corpus.train_span], SEQUENCE_TOKENS), batch)
+    request = {"timed": [1, sizes.batch_queries]}
     return {
         name: run_peer(python, name, out / "timing", request | {"setting": settings[name]}).facts
         for name in PEERS
     }
 
 
-def speed(out: Path, python: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
     """Our queries are timed in a fresh process, as the peers' are."""
-    peers = peer_costs(out, python, settings)
-    ours = json.loads(subprocess.check_output([sys.executable, "-m", __name__, out]))
-    question = [indexed_run(out, "1M"), "--prompt", "The Nile flows", "--completion", " north"]
-    cost = measure([sys.executable, "-m", "prism_scripts.attribute", *question])
-    return {"peers": peers, "ours": ours, "query_peak_bytes": cost.peak_bytes} | build_times(out)
+    peers = peer_costs(out, python, settings, sizes) if python else {}
+    flags = ["--small"] * (sizes == SMALL)
+    ours = json.loads(subprocess.check_output([sys.executable, "-m", __name__, out, *flags]))
+    run = indexed_run(out, sizes.smaller_index, sizes)
+    query = ["--prompt", "The Nile flows", "--completion", " north"]
+    cost = measure([sys.executable, "-m", "prism_scripts.attribute", run, *query])
+    return {
+        "peers": peers,
+        "ours": ours,
+        "query_peak_bytes": cost.peak_bytes,
+        "build_seconds": build_times(out, sizes),
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(our_query_times(Path(sys.argv[1]))))
+    timed = our_query_times(Path(sys.argv[1]), SMALL if "--small" in sys.argv[2:] else Sizes())
+    print(json.dumps(timed))

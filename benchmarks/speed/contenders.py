@@ -1,31 +1,89 @@
-"""Four ways to take a training step on the same backbone and rows."""
+"""Four ways to take a training step on the same backbone and sequences.
 
+Presets are read here without the project's config classes, which need pydantic.
+"""
+
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from benchmarks.speed.presets import changed
 from prism.head import reference
-from prism.head.losses import LossWeights, Objective, StepStatistics, Strided
+from prism.head.losses import LossWeights, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.runtime import Runtime
+from prism.runtime import Runtime, uses_bf16
 from training.backbones import model_config
-from training.engine import Engine, tune_for_training, uses_bf16
+from training.engine import Engine, Objective, tune_for_training
 
 _WEIGHTS = LossWeights(r1=0.1, r2=0.15, residual=0.15)
-# Small, so that many steps on the same random rows leave the weights ordinary.
+# Small, so that many steps on the same random sequences leave the weights ordinary.
 _RATE_SCALE = 1e-2
+_FOLDER = Path(__file__).parents[2] / "configs"
+_GPT2_VOCABULARY = 50257
+_UNREAD = ("dead_after_tokens",)
+# What a step reads and a preset may leave out. A test holds these to the real defaults.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "model": {"dropout": 0.0, "dense": False},
+    "head": {"form": "margin", "stride": 4},
+    "optimizer": {
+        "bank_learning_rate": 3e-2,
+        "weight_decay": 0.1,
+        "beta1": 0.9,
+        "beta2": 0.95,
+        "epsilon": 1e-8,
+        "clip": 1.0,
+    },
+    "hardware": {
+        "micro_batch_rows": 16,
+        "precision": "auto",
+        "activation_checkpointing": False,
+        "compile": False,
+    },
+}
+
+
+def read_preset(name: str) -> Any:
+    """With the attributes of a `Config` that a step reads, and the `vocabulary`."""
+    stored = yaml.safe_load((_FOLDER / f"{name}.yaml").read_text())
+    sections = {
+        key: SimpleNamespace(
+            **defaults | {k: _number(v) for k, v in stored[key].items() if k not in _UNREAD}
+        )
+        for key, defaults in _DEFAULTS.items()
+    }
+    return SimpleNamespace(
+        vocabulary=stored["data"].get("vocabulary", _GPT2_VOCABULARY), **sections
+    )
+
+
+def changed(preset: Any, vocabulary: int | None = None, **sections: dict[str, Any]) -> Any:
+    other = copy.deepcopy(preset)
+    other.vocabulary = vocabulary or preset.vocabulary
+    for name, values in sections.items():
+        vars(getattr(other, name)).update(values)
+    return other
+
+
+def _number(value: Any) -> Any:
+    """To YAML 1.1, 4e-3 is text."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 @dataclass(frozen=True)
 class Contender:
-    """`step` takes one optimizer step on rows of tokens, and returns the loss."""
+    """`step` takes one optimizer step on sequences of tokens, and returns the loss."""
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -57,15 +115,15 @@ class _ReferenceObjective(Objective):
 def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) -> Contender:
     """The step that `prism train` takes in one process."""
     torch.manual_seed(0)
-    model, ranks = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Runtime(device)
+    model, runtime = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Runtime(device)
     tune_for_training(model, preset, device)
-    engine, steps = Engine(kind(model, _WEIGHTS).train(), preset, ranks), count(1)
+    engine, steps = Engine(kind(model, _WEIGHTS).train(), preset, runtime), count(1)
     engine.scale_learning_rate(_RATE_SCALE)
 
     def step(tokens_BL: Tensor) -> float:
         inputs, targets = tokens_BL[:, :-1], tokens_BL[:, 1:]
         seen = Strided.at(next(steps), preset.head.stride, np.full(len(inputs), inputs.shape[1]))
-        statistics = StepStatistics(inputs.numel(), 1, ranks, seen)
+        statistics = StepStatistics(inputs.numel(), 1, runtime, seen)
         terms = engine.step([inputs], [targets], statistics)
         if model.head is not None and kind is Objective:
             model.head.close_step(statistics)
@@ -83,10 +141,11 @@ def _stock(preset: Any, device: torch.device) -> Contender:
     model = AutoModelForCausalLM.from_config(config).to(device).train()
     rate = _RATE_SCALE * preset.optimizer.learning_rate
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    is_bf16 = uses_bf16(preset.hardware.precision, device)
 
     def step(tokens_BL: Tensor) -> float:
         inputs = tokens_BL[:, :-1]
-        with torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(preset, device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=is_bf16):
             loss = model(input_ids=inputs, labels=inputs, use_cache=False).loss
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), preset.optimizer.clip)

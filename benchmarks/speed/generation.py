@@ -12,7 +12,7 @@ import tokenizers
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.turns import speed_against, summary, take_turns
+from benchmarks.timing import interleaved_rounds, speed_against, summary
 from prism.data.tokenizer import Tokenizer
 from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
@@ -23,7 +23,11 @@ _TEMPERATURE = 0.8
 
 
 def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]:
-    """One row, from text to text, in fp32 as `prism.load` gives it. The weights are random."""
+    """One sequence, from text to text, in fp32 as `prism.load` gives it. The weights are random.
+
+    `plain` and `transformers` are both transformers' `generate`: on the stock backbone, and on the
+    PRISM model itself. The second is what our own loop, `unedited`, must beat to be worth keeping.
+    """
     torch.manual_seed(0)
     model = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)).to(device)
     with torch.device("meta"):
@@ -34,16 +38,14 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
         _numbered_words(preset.vocabulary).save(Path(folder))
         lm, fresh = (LanguageModel(model, Path(folder)) for _ in range(2))
     # No token ends a text, so that every contender writes as many.
-    lm.corpus_tokenizer.ends = fresh.tokenizer.ends = []
+    lm.corpus_tokenizer.ends = fresh.corpus_tokenizer.ends = []
     prompt = " ".join(f"w{number}" for number in range(1, _PROMPT_TOKENS))
 
-    public = LanguageModel(lm)
-
-    def stock(seed: int) -> str:
+    def stock(generator: Any, seed: int) -> str:
         inputs = torch.tensor([[0, *lm.corpus_tokenizer.encode(prompt)]], device=device)
         torch.manual_seed(seed)
         sampling = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 0}
-        tokens = plain.generate(
+        tokens = generator.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=_NEW_TOKENS,
@@ -56,26 +58,31 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
 
     def first_explanation(seed: int) -> object:
         fresh._explainer = None
-        return LanguageModel(fresh).explain(prompt, seed=seed, **settings)
+        return fresh.explain(prompt, seed=seed, **settings)
 
-    if stock(0).split() != public.generate(prompt, seed=0, **settings).split():
+    writers: dict[str, Callable[..., Any]] = {
+        "plain": partial(stock, plain),
+        "transformers": partial(stock, model),
+        "unedited": partial(lm.generate, prompt, **settings),
+    }
+    if len({tuple(write(seed=0).split()) for write in writers.values()}) > 1:
         raise SystemExit("the contenders wrote different texts, so their times do not compare")
     started = time.perf_counter()
-    lm.explainer().signatures(list(range(preset.head.prototypes)))
+    lm._current_explainer().signatures(list(range(preset.head.prototypes)))
     signatures_seconds = time.perf_counter() - started
     contenders: dict[str, Callable[..., object]] = {
-        "plain": stock,
-        "unedited": partial(public.generate, prompt, **settings),
-        "explained": partial(public.explain, prompt, **settings),
+        **writers,
+        "explained": partial(lm.explain, prompt, **settings),
         "first_explained": first_explanation,
     }
-    times = take_turns({name: _reseeded(work) for name, work in contenders.items()}, rounds)
+    times = interleaved_rounds({name: _reseeded(work) for name, work in contenders.items()}, rounds)
     return {
         "rounds": rounds,
         "tokens_per_second": {
             name: summary([_NEW_TOKENS / one for one in seconds]) for name, seconds in times.items()
         },
         "speed_against_plain": {name: speed_against(times, name, "plain") for name in times},
+        "speed_against_transformers": speed_against(times, "unedited", "transformers"),
         "seconds_for_all_signatures": signatures_seconds,
     }
 

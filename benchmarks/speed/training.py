@@ -1,17 +1,17 @@
 """Training steps: whole where the contenders fit in memory, and otherwise composed from parts."""
 
 import os
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from benchmarks.speed.contenders import CONTENDERS, Contender
-from benchmarks.speed.memory import on_device, peak_bytes
-from benchmarks.speed.presets import changed
-from benchmarks.turns import Times, speed_against, summary, take_turns
+from benchmarks.speed.contenders import CONTENDERS, Contender, changed
+from benchmarks.timing import Times, interleaved_rounds, speed_against, summary
 
 # A model with this vocabulary and no bank is its blocks, and next to nothing else.
 _NO_VOCABULARY = 16
@@ -19,17 +19,17 @@ _USABLE_SHARE = 0.8
 
 
 def training(
-    preset: Any, device: torch.device, rows: int, rounds: int, peak_flops: float | None
+    preset: Any, device: torch.device, sequences: int, rounds: int, peak_flops: float | None
 ) -> dict[str, Any]:
     """A step is one micro-batch of random tokens, with clipping and the optimizer's update."""
-    is_whole = _fits(preset, device, rows)
-    times, peaks = (_whole if is_whole else _composed)(preset, device, rows, rounds)
-    tokens = rows * preset.model.context
+    is_whole = _fits(preset, device, sequences)
+    times, peaks = (_whole if is_whole else _composed)(preset, device, sequences, rounds)
+    tokens = sequences * preset.model.context
     speeds = {name: summary([tokens / one for one in seconds]) for name, seconds in times.items()}
     flops = _flops_per_token(preset) * speeds["prism"]["median"]
     return {
         "composed": not is_whole,
-        "rows": rows,
+        "rows": sequences,
         "rounds": rounds,
         "tokens_per_second": speeds,
         "peak_bytes": peaks,
@@ -42,14 +42,18 @@ def training(
 
 
 def _whole(
-    preset: Any, device: torch.device, rows: int, rounds: int, names: Iterable[str] = CONTENDERS
+    preset: Any,
+    device: torch.device,
+    sequences: int,
+    rounds: int,
+    names: Iterable[str] = CONTENDERS,
 ) -> tuple[Times, dict[str, int]]:
     draw = torch.Generator().manual_seed(0)
-    shape = (rows, preset.model.context + 1)
+    shape = (sequences, preset.model.context + 1)
     tokens_BL = torch.randint(preset.vocabulary, shape, generator=draw).to(device)
     contenders: dict[str, Contender] = {}
 
-    def turn(name: str) -> AbstractContextManager[None]:
+    def placed(name: str) -> AbstractContextManager[None]:
         if name not in contenders:
             contenders[name] = CONTENDERS[name](preset, device)
         return on_device(contenders[name], device)
@@ -57,21 +61,24 @@ def _whole(
     def step(name: str) -> float:
         return contenders[name].step(tokens_BL)
 
-    times, peaks = take_turns({name: partial(step, name) for name in names}, rounds, turn), {}
+    times, peaks = (
+        interleaved_rounds({name: partial(step, name) for name in names}, rounds, placed),
+        {},
+    )
     for name, contender in contenders.items():
-        with turn(name):
+        with placed(name):
             peaks[name] = peak_bytes(contender, tokens_BL)
     return times, peaks
 
 
 def _composed(
-    preset: Any, device: torch.device, rows: int, rounds: int
+    preset: Any, device: torch.device, sequences: int, rounds: int
 ) -> tuple[Times, dict[str, int]]:
     """A model of one block at full width, with its head and output layer, plus the other blocks."""
-    times, peaks = _whole(changed(preset, model={"layers": 1}), device, rows, rounds)
+    times, peaks = _whole(changed(preset, model={"layers": 1}), device, sequences, rounds)
     (block_times, one), (_, two) = (
-        _whole(bare, device, rows, turns, ("dense", "stock"))
-        for bare, turns in (
+        _whole(bare, device, sequences, count, ("dense", "stock"))
+        for bare, count in (
             (changed(preset, _NO_VOCABULARY, model={"layers": 1}), rounds),
             (changed(preset, _NO_VOCABULARY, model={"layers": 2}), 0),
         )
@@ -82,6 +89,35 @@ def _composed(
         times[name] = [a + others * b for a, b in zip(times[name], block_times[kind], strict=True)]
         peaks[name] += others * (two[kind] - one[kind])
     return times, peaks
+
+
+def peak_bytes(contender: Contender, tokens_BL: Tensor) -> int:
+    """By the allocator's own count. Call it after a first step, which makes the moments."""
+    held = sum({tensor.data_ptr(): tensor.nbytes for tensor in contender.tensors()}.values())
+    if tokens_BL.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        contender.step(tokens_BL)
+        return held + torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        contender.step(tokens_BL)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return held + max(accumulate(event.nbytes() for event in events))
+
+
+@contextmanager
+def on_device(contender: Contender, device: torch.device) -> Iterator[None]:
+    """Between its steps a contender waits in the host's memory, so that each has the whole GPU."""
+    _move(contender, device)
+    yield
+    _move(contender, torch.device("cpu"))
+
+
+def _move(contender: Contender, device: torch.device) -> None:
+    for tensor in contender.tensors():
+        if tensor.device != device:
+            tensor.data = tensor.data.to(device)
 
 
 def _parameters(preset: Any) -> int:
@@ -95,11 +131,11 @@ def _flops_per_token(preset: Any) -> int:
     return 6 * _parameters(preset) + 6 * model.layers * model.width * model.context
 
 
-def _fits(preset: Any, device: torch.device, rows: int) -> bool:
+def _fits(preset: Any, device: torch.device, sequences: int) -> bool:
     model, size = preset.model, 2 if device.type == "cuda" else 4
     # The stock model keeps the most: about 32 vectors in each block, and all its logits in fp32.
     per_token = size * 32 * model.layers * model.width + 12 * preset.vocabulary
-    working = 4 * _parameters(preset) + rows * model.context * per_token
+    working = 4 * _parameters(preset) + sequences * model.context * per_token
     waiting = 12 * _parameters(preset) * len(CONTENDERS)
     host = _USABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type != "cuda":

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from benchmarks.speed import training
-from benchmarks.speed.contenders import CONTENDERS
-from benchmarks.speed.presets import changed, read_preset
+from benchmarks.speed.contenders import CONTENDERS, changed, read_preset
 from training import load_config
 from training.config_file import presets
 
@@ -53,9 +52,10 @@ import json, sys
 for name in "pydantic deepspeed faiss datasets pyarrow xxhash psutil sklearn pandas".split():
     sys.modules[name] = None
 import torch
-from benchmarks.speed import __main__ as command, presets
+from benchmarks.speed import __main__ as command
+from benchmarks.speed.contenders import changed, read_preset
 shape = {"width": 32, "layers": 1, "heads": 2, "context": 128}
-command.read_preset = lambda name: presets.changed(presets.read_preset(name), 300, model=shape)
+command.read_preset = lambda name: changed(read_preset(name), 300, model=shape)
 command.main(["--presets", "tiny", "--rounds", "2", "--rows", "1"])
 """
 
@@ -65,4 +65,4 @@ def test_training_and_generation_need_only_torch_and_transformers():
     output = subprocess.check_output([sys.executable, "-c", ALONE], cwd=root, text=True)
     trained, generated = map(json.loads, output.splitlines())
     assert trained["tokens_per_second"].keys() == {"prism", "reference", "dense", "stock"}
-    assert generated["speed_against_plain"].keys() >= {"unedited", "explained"}
+    assert generated["speed_against_plain"].keys() >= {"transformers", "unedited", "explained"}

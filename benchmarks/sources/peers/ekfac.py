@@ -1,4 +1,4 @@
-"""kronfluence's EK-FAC. It stores factors only, so each query reads all the training rows again."""
+"""kronfluence's EK-FAC. It stores factors only, so each query reads all the training text again."""
 
 import logging
 from typing import Any
@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes, summed_loss
 
 LAYERS = {"all": ("",), "blocks": ("layers.",), "mlp": ("mlp.",), "mlp+output": ("mlp.", "lm_head")}
-_FITTING_ROWS = 1024
-_BATCH_ROWS = 16
+_FITTING_SEQUENCES = 1024
+_BATCH_SEQUENCES = 16
 
 
 class NextToken(Task):
@@ -57,23 +57,23 @@ def main() -> None:
         name = f"{setting['layers']}-{empirical}"
         arguments = FactorArguments(
             use_empirical_fisher=empirical,
-            covariance_max_examples=_FITTING_ROWS,
-            lambda_max_examples=_FITTING_ROWS,
+            covariance_max_examples=_FITTING_SEQUENCES,
+            lambda_max_examples=_FITTING_SEQUENCES,
         )
-        analyzer.fit_all_factors(name, training, _BATCH_ROWS, factor_args=arguments)
+        analyzer.fit_all_factors(name, training, _BATCH_SEQUENCES, factor_args=arguments)
         return name
 
     def score(factors: str, queries: int | None, **arguments: Any) -> dict[str, Tensor]:
-        asked = TensorDataset(*job.part("query", queries))
-        # All the queries' gradients are held, so that the training rows are read once.
-        batches = -(-len(asked) // _BATCH_ROWS)
+        scored = TensorDataset(*job.part("query", queries))
+        # All the queries' gradients are held, so that the training sequences are read once.
+        batches = -(-len(scored) // _BATCH_SEQUENCES)
         return analyzer.compute_pairwise_scores(
             "scores",
             factors,
-            asked,
+            scored,
             training,
-            _BATCH_ROWS,
-            4 * _BATCH_ROWS if len(asked) > _BATCH_ROWS else _BATCH_ROWS,
+            _BATCH_SEQUENCES,
+            4 * _BATCH_SEQUENCES if len(scored) > _BATCH_SEQUENCES else _BATCH_SEQUENCES,
             score_args=ScoreArguments(query_gradient_accumulation_steps=batches, **arguments),
             overwrite_output_dir=True,
         ) or analyzer.load_pairwise_scores("scores")

@@ -1,4 +1,4 @@
-"""bergson's index of each row's projected gradient, at the bytes that our index takes."""
+"""bergson's index of each sequence's projected gradient, at the bytes that our index takes."""
 
 import math
 from itertools import product
@@ -17,8 +17,8 @@ from benchmarks.sources.peers.job import NO_LABEL, Job, summed_loss
 LAYERS = {"all": "", "mlp": "mlp.", "output": "lm_head"}
 # It keeps fp32 beside an fp32 model. It is charged for fp16, which would serve as well.
 _BYTES_PER_NUMBER = 2
-_BATCH_ROWS = 32
-_FITTING_ROWS = 4096
+_BATCH_SEQUENCES = 32
+_FITTING_SEQUENCES = 4096
 
 
 def build(job: Job, model: Any, layers: str, with_curvature: bool) -> tuple[Path, Path]:
@@ -28,18 +28,23 @@ def build(job: Job, model: Any, layers: str, with_curvature: bool) -> tuple[Path
         for name, part in model.named_modules()
         if isinstance(part, torch.nn.Linear) and LAYERS[layers] in name
     }
-    row_bytes = job.request["bytes_per_token"] * float((labels != NO_LABEL).sum()) / len(labels)
-    side = math.ceil(math.sqrt(row_bytes / _BYTES_PER_NUMBER / len(names)))
+    sequence_bytes = (
+        job.request["bytes_per_token"] * float((labels != NO_LABEL).sum()) / len(labels)
+    )
+    side = math.ceil(math.sqrt(sequence_bytes / _BYTES_PER_NUMBER / len(names)))
     job.facts["bytes"] = len(labels) * len(names) * side**2 * _BYTES_PER_NUMBER
     paths = []
-    for kind, rows in (("gradients", len(labels)), ("curvature", _FITTING_ROWS * with_curvature)):
+    for kind, count in (
+        ("gradients", len(labels)),
+        ("curvature", _FITTING_SEQUENCES * with_curvature),
+    ):
         config = IndexConfig(str(job.folder / f"bergson-{layers}-{kind}"), projection_dim=side)
         paths.append(config.partial_run_path)
-        if not rows:
+        if not count:
             continue
         paths[-1].mkdir(exist_ok=True)
         data = Dataset.from_dict(
-            {"input_ids": tokens[:rows].tolist(), "labels": labels[:rows].tolist()}
+            {"input_ids": tokens[:count].tolist(), "labels": labels[:count].tolist()}
         )
         processor = GradientProcessor(projection_dim=side)
         processor.save(paths[-1])
@@ -49,7 +54,9 @@ def build(job: Job, model: Any, layers: str, with_curvature: bool) -> tuple[Path
         else:
             collector = AutocorrelationCollector(path=str(paths[-1]), **shared)
         numbers = range(len(data))
-        batches = [list(numbers[start : start + _BATCH_ROWS]) for start in numbers[::_BATCH_ROWS]]
+        batches = [
+            list(numbers[start : start + _BATCH_SEQUENCES]) for start in numbers[::_BATCH_SEQUENCES]
+        ]
         CollectorComputer(
             model=model, data=data, collector=collector, batches=batches, cfg=config
         ).run_with_collector_hooks()
@@ -65,7 +72,7 @@ def open_index(paths: tuple[Path, Path], setting: dict[str, Any]) -> Any:
     )
 
 
-def ask(index: Any, model: Any, tokens: Any, labels: Any, top: int | None) -> Any:
+def search(index: Any, model: Any, tokens: Any, labels: Any, top: int | None) -> Any:
     with index.trace(model, top, modules=set(index.ordered_modules)) as found:
         summed_loss(model, tokens, labels).backward()
     model.zero_grad()
@@ -75,8 +82,8 @@ def ask(index: Any, model: Any, tokens: Any, labels: Any, top: int | None) -> An
 def all_scores(job: Job, index: Any, model: Any) -> np.ndarray:
     tokens, labels = job.part("query", job.request.get("queries"))
     parts = []
-    for batch in zip(tokens.split(_BATCH_ROWS), labels.split(_BATCH_ROWS), strict=True):
-        found = ask(index, model, *batch, None)
+    for batch in zip(tokens.split(_BATCH_SEQUENCES), labels.split(_BATCH_SEQUENCES), strict=True):
+        found = search(index, model, *batch, None)
         parts.append(torch.empty_like(found.scores).scatter(1, found.indices, found.scores))
     return torch.cat(parts).numpy()
 
@@ -101,9 +108,11 @@ def main() -> None:
     tokens, labels = job.part("query")
     for count in job.request.get("timed", []):
 
-        def work(turn: int, count: int = count) -> None:
-            for rows in (torch.arange(count) + turn).remainder(len(tokens)).split(_BATCH_ROWS):
-                ask(index, model, tokens[rows], labels[rows], 10)
+        def work(first: int, count: int = count) -> None:
+            for some in (
+                (torch.arange(count) + first).remainder(len(tokens)).split(_BATCH_SEQUENCES)
+            ):
+                search(index, model, tokens[some], labels[some], 10)
 
         job.time_repeatedly(f"seconds_for_{count}", work, max(3, 30 // count))
     job.finish()

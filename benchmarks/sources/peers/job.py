@@ -1,7 +1,7 @@
 """What a peer is given, and what it hands back.
 
-A job's folder has `model/`, a stock transformers model, and `rows.npz`: tokens, and labels that
-are -100 where a token is padding or only context.
+A job's folder has `model/`, a stock transformers model, and `sequences.npz`: tokens, and labels
+that are -100 where a token is padding or only context.
 """
 
 import json
@@ -24,7 +24,7 @@ class Job:
     def __init__(self) -> None:
         self.folder, self.out = Path(sys.argv[1]), Path(sys.argv[2])
         self.request: dict[str, Any] = json.loads(sys.argv[3])
-        self.sequences = dict(np.load(self.folder / "rows.npz"))
+        self.sequences = dict(np.load(self.folder / "sequences.npz"))
         self.facts: dict[str, float] = {}
         self.scores: dict[str, np.ndarray] = {}
 

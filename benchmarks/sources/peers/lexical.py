@@ -13,12 +13,12 @@ from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes
 def terms(job: Job, part: str, unit: str) -> list[list[str]]:
     tokens, labels = job.sequences[f"{part}_tokens"], job.sequences[f"{part}_labels"]
     ends = labels.shape[1] - (labels != NO_LABEL)[:, ::-1].argmax(1)
-    rows = [row[1:end].tolist() for row, end in zip(tokens, ends, strict=True)]
+    sequences = [one[1:end].tolist() for one, end in zip(tokens, ends, strict=True)]
     if unit == "tokens":
-        return [list(map(str, row)) for row in rows]
+        return [list(map(str, one)) for one in sequences]
     if unit == "tokens+pairs":
-        return [[*map(str, row), *map(str, pairwise(row))] for row in rows]
-    texts = Tokenizer.from_file(str(job.folder / "tokenizer.json")).decode_batch(rows)
+        return [[*map(str, one), *map(str, pairwise(one))] for one in sequences]
+    texts = Tokenizer.from_file(str(job.folder / "tokenizer.json")).decode_batch(sequences)
     return bm25s.tokenize(texts, stopwords="en", return_ids=False, show_progress=False)
 
 
@@ -39,12 +39,13 @@ def main() -> None:
             index = build(job, setting)
         queries = [query or [""] for query in terms(job, "query", setting["unit"])]
         if "timed" not in job.request:
-            asked = queries[: job.request.get("queries")]
-            job.keep(setting, np.stack([index.get_scores(query) for query in asked]))
+            scored = queries[: job.request.get("queries")]
+            job.keep(setting, np.stack([index.get_scores(query) for query in scored]))
     for count in job.request.get("timed", []):
 
-        def work(turn: int, count: int = count) -> None:
-            index.retrieve(queries[turn : turn + count], k=10, show_progress=False)
+        def work(first: int, count: int = count) -> None:
+            batch = [queries[(first + number) % len(queries)] for number in range(count)]
+            index.retrieve(batch, k=10, show_progress=False)
 
         job.time_repeatedly(f"seconds_for_{count}", work, max(3, 30 // count))
         index.save(job.folder / "bm25")
