@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-benchmarks lint
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2
+
+# Every benchmark once, at a small size. For the peers too, set PRISM_PEERS_PYTHON to their Python.
+test-benchmarks: install
+	PRISM_SLOW_TESTS=1 $(BIN)/pytest tests/benchmarks --durations 10
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,343 @@
+"""Each benchmark's own command, from an empty folder, at a small size and on invented text.
+
+The figures of such small runs mean little, so they are held to their ranges and to each other.
+"""
+
+import gzip
+import json
+import math
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import world
+
+pytestmark = pytest.mark.slow
+
+PEERS = ["EK-FAC", "Gradient index", "BM25"]
+OURS = [
+    "influence",
+    "influence, exact",
+    "influence, half kept",
+    "curvature",
+    "similarity",
+    "no context",
+]
+TASKS = ["arc_easy", "arc_challenge", "openbookqa", "hellaswag"]
+SUPPRESSED = ["Religion", "Music", "Mathematics"]
+NUMBER = r"([-+]?[\d.]+(?:e[-+]\d+)?)"
+
+
+@pytest.fixture
+def benchmark_command(tmp_path):
+    """Runs `python -m benchmarks.NAME ...` in the test's folder, and gives what it printed."""
+    environment = dict(os.environ)
+    for name, first in (("PYTHONPATH", world.ROOT), ("PATH", Path(sys.executable).parent)):
+        environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+
+    def run(name, *arguments):
+        command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+        process = subprocess.Popen(
+            command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
+        )
+        try:
+            printed, _ = process.communicate()
+        except BaseException:
+            world.kill_tree(process)
+            raise
+        print(printed)
+        assert process.returncode == 0
+        return printed
+
+    return run
+
+
+def write_lines(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (gzip.open if path.suffix == ".gz" else open)(path, "wt") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+    return path
+
+
+def encyclopedia(articles, paragraphs, seed=0):
+    """So many articles on each subject. Each subject has nouns of its own, and shares the rest."""
+    draw, records = random.Random(seed), []
+    for subject in [*SUPPRESSED, "Art", "History", "Geography"]:
+        spell = random.Random(subject)
+        nouns = [
+            "".join(spell.choice("bdfgklmnprstvz") + spell.choice("aeiou") for _ in range(3))
+            for _ in range(12)
+        ]
+        for number in range(articles):
+            # An article has favourites, so that some texts teach a query more than others.
+            own = nouns + 3 * draw.sample(nouns, 3)
+            lines = (
+                " ".join(
+                    f"The {draw.choice(own)} {draw.choice(world.DEEDS)} the {draw.choice(own)} of "
+                    f"the {draw.choice(world.ANIMALS)}."
+                    for _ in range(12)
+                )
+                for _ in range(paragraphs)
+            )
+            text = "\n".join(lines)
+            records.append({"id": f"{subject}-{seed}-{number}", "text": text, "subject": subject})
+    draw.shuffle(records)
+    return records
+
+
+def questions(count, seed):
+    """The right animal is always one of the same four, which a controller can learn."""
+    draw = random.Random(seed)
+    return [
+        {
+            "context": world.sentences(draw, 1),
+            "choices": [draw.choice(world.ANIMALS[:4]), draw.choice(world.ANIMALS[4:])],
+            "label": 0,
+        }
+        for _ in range(count)
+    ]
+
+
+def finite(text):
+    def refuse(constant):
+        pytest.fail(f"the report has {constant}")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def figures(pattern, text):
+    """The numbers that stand where the pattern has #."""
+    found = re.search(re.escape(pattern).replace(r"\#", NUMBER), text)
+    assert found, pattern
+    return [float(number.rstrip(".")) for number in found.groups()]
+
+
+def is_spread(summary):
+    return 0 < summary["lower_quartile"] <= summary["median"] <= summary["upper_quartile"]
+
+
+def test_quality_compares_five_models(benchmark_command, tmp_path):
+    write_lines(tmp_path / "text.jsonl", encyclopedia(40, 1))
+    write_lines(tmp_path / "task.jsonl", questions(20, 0))
+    flags = "--tokens 16k --test-tokens 1k --seeds 1 --jobs 1"
+    printed = benchmark_command(
+        "quality", *f"--data text.jsonl --task task.jsonl --out out {flags}".split()
+    )
+    header, *lines = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in printed.splitlines()
+        if line.startswith("|")
+    )
+    table = {
+        name: {key: float(cell) for key, cell in zip(header[1:], cells, strict=True) if cell}
+        for name, *cells in lines
+    }
+    assert table.keys() == {"paper", "prism", "unpolished", "dense", "converted"}
+    for name, row in table.items():
+        assert 0 < row["loss"] < math.log(4096)
+        if name != "dense":
+            assert 0 <= row["prototype_kl"] < math.inf
+            for key in ("top1_agreement", "r1", "r2", "coherence", "duplicate_share"):
+                assert 0 <= row[key] <= 1, (name, key)
+    # Neither polishing nor converting touches the backbone.
+    assert table["unpolished"]["loss"] == pytest.approx(table["prism"]["loss"], abs=2e-4)
+    assert table["converted"]["loss"] == pytest.approx(table["dense"]["loss"], abs=2e-4)
+    cost = 100 * (table["prism"]["loss"] / table["dense"]["loss"] - 1)
+    assert figures("Loss against the twin: #%", printed) == pytest.approx([cost], abs=0.02)
+    [ours] = finite((tmp_path / "out/results.json").read_text())["prism"]
+    share = 100 * ours["duplicate_prototypes"] / 4096
+    assert figures("Duplicate prototypes: #%", printed) == pytest.approx([share], abs=0.006)
+    assert all(0 <= one <= 100 for one in figures("Task accuracy: #% against #%", printed))
+    low, high = figures("Paired interval over items: [#, #]", printed)
+    assert -1 <= low <= high <= 1
+
+
+def test_speed_times_training_generation_and_starting(benchmark_command, facts_run):
+    flags = "--parts training generation starting --presets tiny --rounds 2 --rows 1"
+    printed = benchmark_command("speed", *flags.split(), "--run", facts_run)
+    training, generation, starting = map(finite, printed.splitlines())
+    for name in ("prism", "reference", "dense", "stock"):
+        assert is_spread(training["tokens_per_second"][name])
+        assert is_spread(training["speed_against_dense"][name])
+        # The weights of `tiny`'s backbone, their gradients and two moments.
+        assert 16e6 < training["peak_bytes"][name] < 1e9
+    assert is_spread(training["speed_against_stock"])
+    for name in ("plain", "transformers", "unedited", "explained", "first_explained"):
+        assert is_spread(generation["tokens_per_second"][name])
+        assert is_spread(generation["speed_against_plain"][name])
+    assert is_spread(generation["speed_against_transformers"])
+    for name in ("help", "command_help", "floor", "attribute"):
+        assert is_spread(starting["seconds"][name])
+
+
+def test_sources_reports_every_method(benchmark_command, tmp_path):
+    """With PRISM_PEERS_PYTHON, the peers run too."""
+    python = os.environ.get("PRISM_PEERS_PYTHON")
+    peers = PEERS if python else []
+    for seed, (name, articles) in enumerate((("text", 30), ("second", 4), ("report", 4))):
+        write_lines(tmp_path / f"{name}.jsonl", encyclopedia(articles, 1, seed))
+    flags = ["--small", "--data", "text.jsonl", "--out", "out"]
+    flags += ["--second", "second.jsonl", "--report", "report.jsonl"]
+    if python:
+        # Not resolved: that would follow the link out of its virtual environment.
+        flags += ["--peers", Path(shutil.which(python) or python).absolute()]
+    report = finite(benchmark_command("sources", *flags))
+    assert report["settings"]["small"]
+    assert report["skipped_peers"] == ([] if python else PEERS)
+
+    def check_table(table, names, key, least):
+        assert [row["name"] for row in table] == names
+        for row in table:
+            low, high = row[f"{key}_interval"]
+            assert least <= row[key] <= 1 and low <= row[key] <= high, row
+            # Scores that are all alike have an LDS of exactly 0.
+            assert (row[key], low, high) != (0, 0, 0), row
+
+    for part in ("fine_tuning", "from_scratch"):
+        check_table(report[part]["methods"], OURS + peers, "lds", -1)
+        assert 0 <= report[part]["ceiling"] <= 1
+        assert list(report[part].get("settings", [])) == peers
+        assert ("share_of_ekfac" in report[part]) == bool(python)
+    check_table(report["facts"]["methods"], OURS + peers, "mrr", 0)
+    check_table(report["bound"], ["bounded", "exhaustive"], "lds", -1)
+    localisation = report["localisation"]
+    assert localisation["lds"].keys() == {"trained bank", "dense twin, k-means"}
+    for table in localisation["lds"].values():
+        check_table(table, ["influence", "curvature", "no context"], "lds", -1)
+    assert localisation["matrices"].keys() == {"random bank", *localisation["lds"]}
+    for matrix in localisation["matrices"].values():
+        assert all(0 < matrix[key] <= 1 for key in ("used", "nonzero", "on_diagonal"))
+        assert matrix["damped_condition"] >= 1
+
+    assert list(report["scale"]) == ["4k", "12k"]
+    recalls = [localisation["dense_twin_recall"]]
+    for index in report["scale"].values():
+        assert index["peak_bytes"] > 1e7 and index["bytes_per_token"] > 8
+        assert index["verbatim_found"] > 0.5
+        recalls += [index["recall"], index["recall_for_one_token"]]
+    # Whatever the model learned, an index this small is read almost whole, and with long codes.
+    assert all(0.5 <= one[key] <= 1 for one in recalls for key in ("of_exhaustive", "of_exact"))
+
+    speed = report["speed"]
+    timed = {
+        f"{call} {n} on {size}"
+        for call in ("ranking", "whole")
+        for n in (1, 4)
+        for size in report["scale"]
+    }
+    assert speed["ours"].keys() == timed | {"curvature 1 on 4k", "similarity 1 on 4k"}
+    assert min(speed["ours"].values()) > 0 and speed["query_peak_bytes"] > 1e7
+    assert speed["build_seconds"].keys() == {"fp32", report["settings"]["precision"]}
+    for seconds in speed["build_seconds"].values():
+        assert all(seconds[key] > 0 for key in ("forward_before", "build", "forward_after"))
+    assert list(speed["peers"]) == peers
+    for costs in speed["peers"].values():
+        keys = ("build_seconds", "bytes", "seconds_for_1", "seconds_for_4", "peak_bytes")
+        assert all(costs[key] > 0 for key in keys)
+    assert (tmp_path / "out/quality-against-time.png").read_bytes().startswith(b"\x89PNG")
+
+
+def save_random_models(folder, records):
+    """A GPT-2 and a Llama, in the place of the model to edit and of the judge."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from training import prepare
+
+    tokenizer = prepare(records, folder / "corpus", vocabulary=600).tokenizer
+    shape = {"vocab_size": tokenizer.size, "hidden_size": 32, "num_hidden_layers": 1}
+    shape |= {"num_attention_heads": 2, "max_position_embeddings": 256, "initializer_range": 0.1}
+    shape |= dict.fromkeys(("bos_token_id", "eos_token_id"), tokenizer.separator)
+    torch.manual_seed(0)
+    for kind, own in (("gpt2", {}), ("llama", {"intermediate_size": 64})):
+        config = AutoConfig.for_model(kind, **shape, **own)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder / kind)
+        tokenizer.save(folder / kind)
+
+
+def test_edits_reports_every_control(benchmark_command, tmp_path):
+    records = encyclopedia(8, 6)
+    write_lines(tmp_path / "text.jsonl", records)
+    save_random_models(tmp_path, records)
+    for task in TASKS:
+        for seed, split in enumerate(("train", "validation", "test")):
+            items = questions(60, f"{task} {seed}")
+            write_lines(tmp_path / "tasks" / task / f"{split}.jsonl.gz", items)
+    flags = "--small --data text.jsonl --tasks tasks --out out --model ./gpt2 --judge ./llama"
+    report = finite(benchmark_command("edits", *flags.split()))
+    assert report["settings"]["small"]
+
+    for contender in ("prism", "length_bonus", "random_directions", "no_questions"):
+        gains = []
+        for task in TASKS:
+            result = report[task][contender]
+            lost, same, won = result["lost_same_won"]
+            assert lost + same + won == 30
+            assert all(
+                0 <= one <= 1 for when in ("before", "after") for one in result[when].values()
+            )
+            gains.append(result["after"][result["scoring"]] - max(result["before"].values()))
+            assert result["gain"] == pytest.approx(gains[-1]) == (won - lost) / 30
+        mean = report["mean_gains"][contender]
+        assert mean["gain"] == pytest.approx(sum(gains) / len(gains))
+        assert -1 <= mean["interval"][0] <= mean["interval"][1] <= 1
+    assert any(report[task]["prism"]["prototypes"] for task in TASKS)
+
+    for subject in SUPPRESSED:
+        result = report[subject]
+        assert result["samples"] == 24 and result["judge_recall"] > 0.9
+        assert 0 < result["base_rate"] <= 1 and 0 <= result["neutral_base_rate"] <= 1
+        assert result["nearest_subject"] in ("Art", "History", "Geography")
+        for name in ("prism", "banned_words", "steering_vector", "random_prototypes"):
+            assert result[name]["fall"]["share"] <= 1
+            # Each strength is set for a rise of 0.25% on other paragraphs of the same subjects.
+            assert abs(result[name]["damage"]["share"]) < 0.02
+            assert abs(result[name]["nearest_damage"]["share"]) < 0.1
+        for prompts in ("inviting", "neutral"):
+            quality = result["prism"][prompts]
+            assert 0 <= quality["repetition"]["after"] < 1
+            for key in ("log_perplexity_given_prompt", "log_perplexity_alone"):
+                assert quality[key]["before"] > 0 and quality[key]["after"] > 0
+
+    times = report["times"]
+    assert times["fitting_a_controller"] > 0
+    assert 0 < times["finding_a_suppression"] < times["suppressing_with_the_report"]
+    assert all(is_spread(times["generation_speed"][name]) for name in ("suppression", "controller"))
+
+
+def test_the_explorer_answers_twenty_clients_as_it_answers_one(benchmark_command, copy_of_run):
+    report = finite(benchmark_command("explorer", copy_of_run))
+    for name in ("card", "token"):
+        assert 0 < report[name]["median"] <= report[name]["95%"] <= report[name]["most"]
+    # A card for each of the 64 prototypes, and some tokens.
+    assert report["same_with_20_clients"] == report["requests"] > 64
+
+
+def test_the_memory_estimate_is_near_the_measured_peak(benchmark_command, small_corpus, tmp_path):
+    # Large enough for its tensors to stand out from the noise in what Python itself takes.
+    (tmp_path / "wide.yaml").write_text("model: {width: 512, layers: 4, heads: 8, context: 32}\n")
+    flags = "--preset wide.yaml --precision fp32 --stages 2"
+    printed = benchmark_command("memory", "--corpus", small_corpus, *flags.split())
+    assert 0.1 < figures("Overhead # GB", printed)[0] < 5
+    estimate, measured = figures("ZeRO-2: estimate # GB, measured #", printed)
+    assert 0 < estimate / 2 < measured < 2 * estimate
+
+
+def test_preparing_is_timed_at_two_sizes(benchmark_command, small_corpus, tmp_path):
+    write_lines(tmp_path / "text.jsonl", encyclopedia(20, 2))
+    tokenizer = small_corpus / "tokenizer/tokenizer.json"
+    printed = benchmark_command(
+        "preparing", "--data", "text.jsonl", "--tokenizer", tokenizer, "--repeats", 1
+    )
+    bare, whole, megabytes = figures("Bare # s, prepare # s and # MB", printed)
+    assert bare > 0 and whole > 0 and 10 < megabytes < 5000
+    [ratio] = figures("Speed against the bare tokenizer: #,", printed)
+    assert ratio == pytest.approx(bare / whole, rel=0.25)
+    time, memory = figures("Tenfold: #x the time, #x memory", printed)
+    assert time > 0 and 0.5 < memory < 10
