@@ -47,7 +47,7 @@ def read_entries(preset_or_path: str) -> dict[str, Entry]:
     lines = list(TextFile(path, None, log.warning).pieces())
     for number, line in enumerate(lines, 1):
         if is_undecodable(line):
-            raise PrismError(f"{path}, line {number}: {UNDECODABLE.partition('.')[0]}. Use UTF-8.")
+            raise PrismError(f"{path}, line {number}: {UNDECODABLE}. Use UTF-8.")
     try:
         # Tabs are what some editors indent with, and web pages paste no-break spaces.
         text = "".join(lines).replace("\x1a", "").replace("\xa0", " ").expandtabs(2)

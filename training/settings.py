@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -73,6 +73,8 @@ def validate(kind: type[Kind], values: dict[str, Any], place: Callable[[str], st
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if error["type"] == "model_type":
         problem = "is a section, and should hold keys"
+    if not key and place is arg:
+        raise PrismError(f"{problem}.")
     subject = "" if isinstance(error["input"], dict) else f"{key} is {error['input']!r:.60}, but "
     raise PrismError(f"{place(key)}: {subject or (key and key + ': ')}{problem}.")
 
@@ -110,6 +112,8 @@ def add_flags(
             shape = {"action": "store_true"}
         elif get_origin(field.annotation) is list:
             shape |= {"nargs": "+", "action": "extend"}
+        elif list[str] in get_args(field.annotation):
+            shape |= {"action": "append"}
         default = f" (default: {field.default})" if field.default else ""
         text = f"{field.description}{default}"
         group.add_argument(

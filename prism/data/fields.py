@@ -1,10 +1,53 @@
-"""One spelling for the names of fields and config keys."""
+"""How a name finds a field or a config key: its spelling is loose, and dots reach inside."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 
 @lru_cache(maxsize=4096)
 def field_key(name: str) -> str:
     """Case, spaces, hyphens and underscores do not tell names apart."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def field_paths(record: Any, name: str) -> list[tuple[Any, ...]]:
+    """The keys and list indexes that lead to each value that `name` could mean.
+
+    The exact spelling comes before a loose one, and a key with a dot in it before a nested key.
+    """
+    if isinstance(record, list | tuple):
+        return [(n, *path) for n, item in enumerate(record) for path in field_paths(item, name)]
+    if not isinstance(record, Mapping):
+        return []
+    if keys := _keys_named(record, name):
+        return [(key,) for key in keys]
+    return [
+        (key, *path)
+        for dot in re.finditer(r"\.", name)
+        for key in _keys_named(record, name[: dot.start()])
+        for path in field_paths(record[key], name[dot.end() :])
+    ]
+
+
+def _keys_named(record: Mapping[Any, Any], name: str) -> list[Any]:
+    if name in record:
+        return [name]
+    wanted = field_key(name)
+    return [key for key in record if field_key(str(key)) == wanted]
+
+
+def value_at(record: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        record = record[key]
+    return record
+
+
+def field_names(record: Mapping[Any, Any]) -> list[str]:
+    """Each field's name, with those inside an object as dotted names."""
+    names = []
+    for key, value in record.items():
+        inner = list(value) if isinstance(value, Mapping) else []
+        names += [f"{key}.{name}" for name in inner] or [str(key)]
+    return names

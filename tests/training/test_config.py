@@ -156,3 +156,11 @@ def test_a_value_that_is_missing_or_no_number_is_not_passed_over(prism_command, 
     config = load_config("tiny", {"hardware.deepspeed_json": str(tmp_path / "ds.json")})
     with pytest.raises(PrismError, match="holds NaN"):
         deepspeed_settings(config, (1, 1), False)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("body", "body"), ("[body]", "body"), ("[2, a.b]", ["2", "a.b"])]
+)
+def test_the_text_may_be_one_field_or_several(written, meant, tmp_path):
+    config = from_text(tmp_path, f"data:\n  text_field: {written}")
+    assert config.model_dump()["data"]["text_field"] == meant

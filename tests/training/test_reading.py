@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import datasets
 import pyarrow as pa
@@ -14,6 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prism import PrismError, limits
+from prism.console.flags import Parser
+from prism.errors import arguments_spelled
+from tests.world import ROOT
+from training import read_questions
+from training.readers import decoding, formats
 from training.readers.options import ReadOptions
 from training.readers.origins import origins_of
 from training.readers.records import ReadStatistics
@@ -24,6 +30,16 @@ RECORDS = [
     {"id": "9", "title": "Zoë’s", "text": "Plain text"},
 ]
 EXPECTED = [(r["id"], r["text"], {"title": r["title"]}) for r in RECORDS]
+
+
+CASES = ROOT / "tests/cases"
+
+
+@pytest.fixture(autouse=True)
+def as_flags():
+    """Messages name arguments as they do on the command line."""
+    with arguments_spelled(Parser("prepare", None).spell):
+        yield
 
 
 def read(data, statistics=None, **options):
@@ -246,7 +262,6 @@ UNREADABLE = {
     "no-text.csv": ("id;body\n1;a\n", '"id", "body".*--text-field body'),
     "russian.txt": ("Привет, как дела у тебя".encode("cp1251"), "--encoding"),
     "japanese.txt": ("これは日本語の文章です".encode("shift_jis"), "--encoding"),
-    "polish.txt": ("Mała łąka była piękna, miała źródło".encode("cp1250"), "--encoding"),
     "mac.txt": ("déjà été préféré, très réservé".encode("mac_roman"), "--encoding"),
     "binary.txt": (bytes(range(40)) * 9, "does not look like text"),
     "lines.txt": (as_lines(), "--format jsonl"),
@@ -328,3 +343,189 @@ def test_python_arguments_that_could_mean_two_things_are_refused(tmp_path):
         read({"text": ["a", "b"]})
     with pytest.raises(PrismError, match="data frame"):
         read(datasets.Dataset.from_list(RECORDS).to_pandas())
+
+
+def texts(data, statistics=None, **options):
+    return [text for _, text, _ in read(data, statistics, **options)]
+
+
+def refusal(data, **options):
+    with pytest.raises(PrismError) as caught:
+        read(data, **options)
+    return str(caught.value)
+
+
+def test_icelandic_in_windows_1252_needs_no_flag():
+    path, statistics = CASES / "corpus-icelandic-cp1252.txt", ReadStatistics()
+    assert texts(path, statistics) == [path.read_bytes().decode("cp1252").strip()]
+    assert 'read as cp1252. If "Þórður"' in statistics.notes[0]
+
+
+def test_a_code_page_that_passes_for_windows_1252_is_reported_with_a_word_to_check(tmp_path):
+    polish = "Mała łąka była piękna, miała źródło"
+    path, statistics = write(tmp_path, "a.txt", polish.encode("cp1250")), ReadStatistics()
+    read(path, statistics)
+    assert 'read as cp1252. If "Ma³a" looks wrong' in statistics.notes[0]
+    assert texts(path, encoding="cp1250") == [polish]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_every_encoding_but_utf8_is_reported(encoding, tmp_path):
+    for saved_as, notes in ((encoding, 1), ("utf-8", 0), ("utf-8-sig", 0)):
+        path, statistics = write(tmp_path, "a.jsonl", as_lines().encode(saved_as)), ReadStatistics()
+        assert read(path, statistics) == EXPECTED
+        assert [f"read as {encoding}" in note for note in statistics.notes] == [True] * notes
+
+
+@pytest.mark.parametrize("text", ["€5", "½ ¼ ¾ °", "ÀÉÎÕÜ ñ", "\x1b[31mred\x1b[0m é", "┌──┐"])
+def test_valid_utf8_is_never_taken_for_another_encoding(text, tmp_path):
+    assert texts(write(tmp_path, "a.txt", text + "\n")) == [text]
+
+
+@pytest.mark.parametrize("block", range(64, 72))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_the_encoding_is_found_wherever_the_first_accent_falls(
+    block, encoding, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(decoding, "_BLOCK", block)
+    lines = ["plain words only"] * 11 + ["the café is open", "and so is Zoë’s"]
+    path = write(tmp_path, "a.txt", "\r\n".join(lines).encode(encoding))
+    assert texts(path, separator="line") == lines
+
+
+def test_a_bad_byte_beyond_the_sample_is_refused_at_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK", 64)
+    path = write(tmp_path, "a.txt", "café\n".encode() * 99 + "café\n".encode("cp1252"))
+    assert re.search("line 100: .*--encoding.*--skip-broken", refusal(path, separator="line"))
+    assert texts(path, separator="line", skip_broken=True) == ["café"] * 99
+
+
+def test_compression_is_told_by_content_whatever_the_ending_says(tmp_path):
+    plain = as_lines().encode()
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0four"
+    for content in (plain, bz2.compress(plain), skippable_frame + zstd(plain)):
+        assert read(write(tmp_path, "a.jsonl.gz", content)) == EXPECTED
+    for content in (bz2.compress(plain), lzma.compress(plain)):
+        assert "cut off" in refusal(write(tmp_path, "a.jsonl", content[:-12]), skip_broken=True)
+
+
+@pytest.mark.parametrize("block", [*range(5, 12), 1 << 20])
+def test_a_json_array_may_hold_what_json_lines_may(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK", block)
+    content = (
+        '[{"text": "NaN,]\tInfinity\n\\\\\\"\\\\", "a": NaN, "b": -Infinity, "c": 1.10},\n'
+        '{"text": "\\ud83d"},\n{"text": "a", "text": "b"},\n'
+        f'{{"id": {2**70}, "text": "\\ud83d\\ude80"}},\n]'
+    )
+    statistics = ReadStatistics()
+    assert read(write(tmp_path, "a.json", content), statistics, skip_broken=True) == [
+        ("a.json:1", 'NaN,]\tInfinity\n\\"\\', {"b": "-inf", "c": 1.1}),
+        (str(2**70), "🚀", {}),
+    ]
+    assert [re.search(r"line \d+", note)[0] for note in statistics.notes] == ["line 3", "line 4"]
+
+
+@pytest.mark.parametrize("item", ["1" * 5000, "{'text': 1}", '"a\\\n"', '"a" "b"', "[" * 9999])
+def test_a_fault_in_a_json_array_is_refused_at_its_line(item, tmp_path):
+    path = write(tmp_path, "a.json", f'[\n"a",\n{item}\n]')
+    assert re.search("a.json, line [34]: .*cannot be skipped", refusal(path, skip_broken=True))
+
+
+def test_a_table_with_no_header_is_read_by_the_flag_that_its_refusal_names():
+    path = CASES / "corpus-no-header.csv"
+    assert "--no-header" in refusal(path)
+    assert re.search('it has "1", "2", "3".*--text-field', refusal(path, no_header=True))
+    documents = read(path, no_header=True, text_field=[2, "3"])
+    assert len(documents) == 3
+    assert documents[0] == (
+        "corpus-no-header.csv:1",
+        "Harbour side wins the regatta\nThe crew came from behind on the last leg.",
+        {"1": "2"},
+    )
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_table_with_no_header_shows_its_delimiter(delimiter, quoting, tmp_path):
+    rows = as_table(delimiter, quoting=quoting).partition("\n")[2]
+    documents = read(write(tmp_path, "a.csv", rows), no_header=True, text_field=3, id_field=1)
+    assert documents == [(r["id"], r["text"], {"2": r["title"]}) for r in RECORDS]
+
+
+def test_a_table_with_no_header_that_splits_two_ways_needs_its_delimiter(tmp_path):
+    path = write(tmp_path, "a.csv", "1;one, two\n2;three, four\n")
+    assert "--delimiter" in refusal(path, no_header=True, text_field=2)
+    assert texts(path, no_header=True, text_field=2, delimiter=";") == ["one, two", "three, four"]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    path = CASES / "corpus-value-named-text.csv"
+    assert 'it has "id", "type", "body"' in refusal(path, skip_broken=True)
+    assert texts(path, text_field="body")[0] == "The ferry leaves at noon."
+    for content in (
+        "body\nfirst\ntext\nlast\n",
+        ",type,body\n\n0,text,first\n",
+        "Title\nid;type;body\n1;Text;first\n",
+        'id,body\n1,"first\nsome,text,inside\n"\n',
+    ):
+        assert "--text-field body" in refusal(write(tmp_path, "a.csv", content)), content
+    titled = write(tmp_path, "a.csv", "Exported,today\nid,text\n1,a\n")
+    assert "--header-line 2" in refusal(titled)
+    assert texts(titled, header_line=2) == ["a"]
+
+
+def test_a_first_line_that_names_the_column_but_looks_like_data_is_reported(tmp_path):
+    statistics = ReadStatistics()
+    read(write(tmp_path, "a.csv", "1,text,first\n2,note,second\n"), statistics)
+    assert '"1" looks like data' in statistics.notes[0]
+
+
+@pytest.mark.parametrize("row", ["1,some words\n", "words " * 200_000], ids=["short", "endless"])
+def test_a_table_with_no_text_column_is_refused_from_its_start(row, tmp_path, monkeypatch):
+    path = write(tmp_path, "a.csv", "id,body\n" + row * (20_000_000 // len(row)))
+    sizes, blocks = [], decoding.read_blocks
+    monkeypatch.setattr(
+        decoding, "read_blocks", lambda p: (sizes.append(len(b)) or b for b in blocks(p))
+    )
+    assert "--text-field body" in refusal(path)
+    assert 0 < sum(sizes) < 4 * formats._HEADER_SEARCH_CHARACTERS
+
+
+def test_dotted_names_reach_nested_texts_and_ids(tmp_path):
+    records = [{"Page": {"title": "T", "Main Text": "body", "key": 7, "year": 1999}, "a.b": "flat"}]
+    before = json.dumps(records)
+    options = {"text_field": ["page.title", "page.main-text", "a.b"], "id_field": "page.key"}
+    wrapped = write(tmp_path, "a.json", json.dumps({"data": records}))
+    for data in (records, wrapped, datasets.Dataset.from_list(records)):
+        assert read(data, **options) == [("7", "T\nbody\nflat", {"page": {"year": 1999}})]
+    assert json.dumps(records) == before
+    assert '"Page.title"' in refusal(records, text_field="page.titel")
+    assert "could each be" in refusal([{"p": [{"t": "a"}, {"t": "b"}]}], text_field="p.t")
+
+
+def test_joined_fields_must_all_be_there_but_may_be_empty():
+    assert texts([{"a": None, "b": "x"}], text_field=["a", "b"]) == ["x"]
+    assert 'no "a" field' in refusal([{"b": "x"}], text_field=["a", "b"])
+
+
+def test_skipping_is_suggested_only_where_it_would_leave_something(tmp_path):
+    lacking = '{"body": "a"}\n' * 3
+    message = refusal(write(tmp_path, "a.jsonl", lacking))
+    assert "--text-field body" in message
+    assert "--skip-broken" not in message
+    assert "--skip-broken" in refusal(write(tmp_path, "a.jsonl", lacking + GOOD))
+    assert "--skip-broken" in refusal(write(tmp_path, "a.jsonl", GOOD + lacking))
+
+
+def test_questions_may_have_no_header_or_nested_fields(tmp_path):
+    expected = [{"id": "q1", "prompt": "The sky is", "completion": " blue"}]
+    path = write(tmp_path, "a.csv", "q1,The sky is, blue\n")
+    with pytest.raises(PrismError, match="--no-header"):
+        read_questions(path)
+    with pytest.raises(PrismError, match="could each be the completion"):
+        read_questions(path, no_header=True)
+    assert read_questions(path, no_header=True, text_field=2, id_field=1) == expected
+    nested = [{"q": {"key": "q1", "text": "The sky is"}, "completion": " blue"}]
+    assert read_questions(nested, text_field="q.text", id_field="q.key") == expected
+    [question] = read_questions(write(tmp_path, "a.csv", "The sky is, blue\n"), no_header=True)
+    assert question == expected[0] | {"id": "a.csv, line 1"}

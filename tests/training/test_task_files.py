@@ -2,11 +2,32 @@ import json
 
 import pytest
 
-from prism.errors import PrismError
+from prism.console.flags import Parser
+from prism.errors import PrismError, arguments_spelled
+from prism.terminal import log
+from tests.world import ROOT
+from training import read_task
 from training.readers.options import ReadOptions
 from training.readers.tasks import task_of
 
 EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"], 0)]
+
+
+CASES = ROOT / "tests/cases"
+
+
+@pytest.fixture(autouse=True)
+def as_flags():
+    """Messages name arguments as they do on the command line."""
+    with arguments_spelled(Parser("prepare", None).spell):
+        yield
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    given = []
+    monkeypatch.setattr(log, "warning", given.append)
+    return given
 
 
 def read(tmp_path, content, name="quiz.jsonl", labels=None):
@@ -91,3 +112,52 @@ def test_a_broken_item_is_named_by_its_line(tmp_path, change, message):
     first, second = labelled(0, 0)
     with pytest.raises(PrismError, match=f"quiz.jsonl, line 2: .*{message}"):
         read(tmp_path, [first, second | change])
+
+
+def items(data, **options):
+    return [(item.context, item.choices, item.label) for item in read_task(data, **options).items]
+
+
+@pytest.mark.parametrize("name", ["passage", "article", "premise", "context"])
+def test_a_passage_comes_before_its_question(name, tmp_path, warnings):
+    content = (CASES / "task-with-passage.jsonl").read_text().replace("passage", name)
+    start, end = "Mira keeps her bicycle in the", "the bakery.\nWhere is the bicycle?"
+    assert read(tmp_path, content) == [
+        (f"{start} shed behind {end}", ["in the shed", "in the cellar"], 0),
+        (f"{start} cellar under {end}", ["in the shed", "in the cellar"], 1),
+    ]
+    assert warnings == []
+
+
+def test_text_that_a_task_leaves_unused_is_named(tmp_path, warnings):
+    first, second = labelled(1, 0)
+    more = {"id": "q2", "year": "1999", "story": "Once.", "prompt": "Say.", "facts": {"a": ["Wet"]}}
+    assert read(tmp_path, [first, second | more]) == EXPECTED
+    [warning] = warnings
+    assert 'the text in "story", "prompt", "facts" is not shown' in warning
+
+
+def test_a_stem_and_its_choices_may_be_nested_in_the_question(warnings):
+    assert items(CASES / "task-nested-stem.jsonl") == [
+        ("What melts ice fastest?", ["shade", "heat", "silence"], 1),
+        ("What do bees collect?", ["nectar", "gravel", "coins"], 0),
+    ]
+    assert warnings == []
+    choices = [{"label": "2", "text": "b"}, {"label": "1", "text": "a"}]
+    numbered = {"question": {"stem": "Q", "choices": choices}, "answerKey": "1"}
+    assert items([numbered]) == [("Q", ["b", "a"], 1)]
+
+
+def test_a_task_with_no_header_is_read_by_the_flag_that_its_refusal_names(warnings):
+    with pytest.raises(PrismError, match="--no-header"):
+        items(CASES / "task-no-header.csv")
+    assert items(CASES / "task-no-header.csv", no_header=True) == [
+        ("What melts ice fastest?", ["shade", "heat", "silence", "distance"], 1),
+        ("What do bees collect, mostly?", ["nectar", "gravel", "coins", "thread"], 0),
+    ]
+    assert "column 1 was read as the question" in warnings[0]
+
+
+def test_a_choice_that_spells_a_columns_name_is_not_a_header(tmp_path):
+    with pytest.raises(PrismError, match="--no-header"):
+        read(tmp_path, "Sky?,red,blue,B\nWhat ends in a mark?,question,answer,A\n", "quiz.csv")

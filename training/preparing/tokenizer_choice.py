@@ -10,7 +10,7 @@ import tokenizers
 
 from prism import limits
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError, first_line
+from prism.errors import PrismError, arg, first_line
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -42,7 +42,8 @@ def existing_tokenizer(name: str) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # tokenizers raises nothing more specific
         raise PrismError(
-            f"{path} is not a tokenizer ({first_line(error)}). Give --tokenizer a tokenizer.json."
+            f"{path} is not a tokenizer ({first_line(error)}). Give {arg('tokenizer')} a "
+            "tokenizer.json."
         ) from None
     special = [t.content for t in backend.get_added_tokens_decoder().values() if t.special]
     candidates = (_token_text(settings.get("eos_token")), *_USUAL_SEPARATORS)
@@ -77,7 +78,7 @@ def _find(name: str) -> Path:
                 return folder / "tokenizer.json"
         raise PrismError(f"{path} has no tokenizer.json. Save the tokenizer with save_pretrained.")
     if path.suffix == ".json" or name.startswith((".", "/", "~")):
-        raise PrismError(f"{name} does not exist. Check the path given to --tokenizer.")
+        raise PrismError(f"{name} does not exist. Check the path given to {arg('tokenizer')}.")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -88,6 +89,6 @@ def _find(name: str) -> Path:
     except Exception as error:  # network, rights, or a name that is not one
         raise PrismError(
             f'the tokenizer "{name}" is not a path, and could not be downloaded '
-            f"({first_line(error)}). Check --tokenizer."
+            f"({first_line(error)}). Check {arg('tokenizer')}."
         ) from None
     return found

@@ -1,1 +1,1 @@
-"""The one reader behind every `--data`: files, folders, data sets and Python iterables."""
+"""The one reader behind every `data` argument: files, folders, data sets and Python iterables."""

@@ -5,15 +5,14 @@ into 7 and refuses a field that changes type, and they cannot name or skip a bro
 """
 
 import glob
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prism.errors import PrismError, first_line
-from training.readers.decoding import open_bytes
+from prism.errors import PrismError, arg, first_line
+from training.readers.decoding import read_blocks
 from training.readers.records import Record
 
 HUB_PREFIX = "hf:"
@@ -69,7 +68,7 @@ def read_columnar(path: Path, kind: str, note: Callable[[str], None]) -> Iterato
     import pyarrow as pa
 
     with _seekable(path) as plain:
-        with _reported(path, f"Check that it is a whole {kind} file, or name its --format"):
+        with _reported(path, f"Check that it is a whole {kind} file, or name its {arg('format')}"):
             if kind == "parquet":
                 data_set = datasets.IterableDataset.from_parquet(
                     glob.escape(str(plain.absolute())), batch_size=_ROWS_AT_ONCE
@@ -84,14 +83,15 @@ def read_columnar(path: Path, kind: str, note: Callable[[str], None]) -> Iterato
 @contextmanager
 def _seekable(path: Path) -> Iterator[Path]:
     """These formats are read from the end, so a compressed one is unpacked first."""
-    with open_bytes(path) as stream, path.open("rb") as raw:
-        if stream.read(8) == raw.read(8):
-            yield path
-            return
+    with path.open("rb") as raw:
+        is_plain = next(read_blocks(path), b"")[:8] == raw.read(8)
+    if is_plain:
+        yield path
+        return
     with tempfile.TemporaryDirectory() as folder:
         unpacked = Path(folder) / "unpacked"
-        with open_bytes(path) as stream, unpacked.open("wb") as file:
-            shutil.copyfileobj(stream, file)
+        with unpacked.open("wb") as file:
+            file.writelines(read_blocks(path))
         yield unpacked
 
 

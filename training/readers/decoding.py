@@ -4,38 +4,29 @@ Bytes that do not decode come through as lone surrogates, which no valid text ho
 record that they spoil can be named, or skipped, without ending the file.
 """
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
 
 from prism import limits
-from prism.errors import PrismError, first_line
+from prism.errors import PrismError, arg, first_line
 
-_PIECE = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNDECODED = re.compile("[\ud800-\udfff]")
-_DECODED_NON_ASCII = re.compile("[^\x00-\x7f\ud800-\udfff]")
-# What other code pages look like when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    r"[\ufffdþðýÿÞÐÝŸ]|[À-ÿ]{4}|[a-z][À-ÞŠŒŽ]|[A-Za-z][¡-¬®-³µ¶¸-¿†‡ˆ‰ƒ‚„•˜™×÷][A-Za-z]"
-)
-UNDECODABLE = "it is not valid text in the file's encoding. Mend it, or name one with --encoding"
+UNDECODABLE = "it is not valid text in the file's encoding"
 
-codecs.register_error("prism-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+_BLOCK = 1 << 20
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_ASCII = bytes(range(128, 256))
+_SPOILED = "\udcff"
+
+codecs.register_error("prism-mark", lambda error: (_SPOILED, getattr(error, "end", 0)))
 
 
 def is_undecodable(text: str) -> bool:
@@ -48,48 +39,56 @@ def is_undecodable(text: str) -> bool:
     return False
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Compression is told by the first bytes, since names lie. A cut-off archive is an error."""
-    with path.open("rb") as raw:
-        magic = raw.peek(10)[:10]
-        stream: Any = raw
-        if magic.startswith(b"\x1f\x8b"):
-            stream = gzip.GzipFile(fileobj=raw)
-        elif magic.startswith(b"\x28\xb5\x2f\xfd") or magic[1:4] == b"\x2a\x4d\x18":
-            import pyarrow as pa
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """A file's bytes, decompressed. A cut-off archive is an error."""
+    from xopen import xopen
 
-            stream = io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
-        elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-            stream = bz2.BZ2File(raw)
-        elif magic.startswith(b"\xfd7zXZ"):
-            stream = lzma.LZMAFile(raw)  # noqa: SIM115
+    # Endings lie. Given a file with no name, xopen goes by the first bytes.
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as raw:
+        # pzstd starts with a skippable frame, which xopen does not know as zstd.
+        compression = "zst" if raw.peek(4)[1:4] == b"\x2a\x4d\x18" else None
         try:
-            yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            with xopen(raw, "rb", threads=0, format=compression) as stream:
+                while block := stream.read(_BLOCK):
+                    yield block
+        except Exception as error:  # each codec has errors of its own
             raise PrismError(
                 f"{path} is damaged or cut off ({first_line(error)}). Copy or download it again."
             ) from None
 
 
+def _is_utf8(sample: bytes) -> bool:
+    """Whether most of the bytes beyond ASCII are valid UTF-8, which no other text is by chance."""
+    invalid = len(sample) - len(sample.decode(errors="ignore").encode())
+    return 2 * invalid < len(sample) - len(sample.translate(None, _NOT_ASCII))
+
+
 class TextFile:
-    """Lines end in "\\n" whatever the file used."""
+    """Lines end in "\\n" whatever the file used. A byte-order mark overrules `encoding`."""
 
     def __init__(self, path: Path, encoding: str | None, note: Callable[[str], None]) -> None:
         self.path = path
         self._note = note
-        with open_bytes(path) as stream:
-            start = stream.read(4096)
-        marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-        self._encoding = marked or encoding or self._wide_encoding(start)
+        self._is_guessed = False
+        start = next(read_blocks(path), b"")
+        marked = next((name for m, name in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None)
+        self._encoding = marked or encoding
+        if marked not in (None, "utf-8"):
+            note(f"{path} was read as {marked}, as its byte-order mark says.")
+        elif self._encoding is None and start.startswith((b"PK\x03\x04", b"%PDF-")):
+            raise self._not_text()
+        elif self._encoding is None and start.count(0, 0, 4096) > len(start[:4096]) / 100:
+            self._guess(start, ["utf_16_le", "utf_16_be"], self._not_text())
 
     def pieces(self) -> Iterator[str]:
-        """Lines, with a very long one in several pieces."""
-        errors = "prism-mark" if self._encoding else "surrogateescape"
-        with open_bytes(self.path) as stream:
-            text = io.TextIOWrapper(stream, self._encoding or "utf-8", errors)
-            pieces = iter(lambda: text.readline(_PIECE), "")
-            yield from pieces if self._encoding else self._utf8_or_windows(pieces)
+        """Lines, with those that are very long or cross a block's end in several pieces."""
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        for number, text in enumerate(self._decoded()):
+            text = newlines.decode(text.removeprefix("\ufeff") if number == 0 else text)
+            for piece in io.StringIO(text):
+                yield self._unmixed(piece) if self._is_guessed and not piece.isascii() else piece
+        if last := newlines.decode("", final=True):
+            yield last
 
     def lines(self) -> Iterator[tuple[int, str | None]]:
         """Numbered lines. One over the size limit is None, reported before the rest is read."""
@@ -109,53 +108,63 @@ class TextFile:
         if parts:
             yield number, "".join(parts)
 
-    def _wide_encoding(self, start: bytes) -> str | None:
-        """UTF-16 without its mark still shows: ASCII characters have a zero byte on one side."""
-        even, odd = start[0::2].count(0), start[1::2].count(0)
-        if max(even, odd) > len(start) / 8 and min(even, odd) < max(even, odd) / 10:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even + odd > len(start) / 100 or start.startswith((b"PK\x03\x04", b"%PDF-")):
-            raise PrismError(
-                f"{self.path} does not look like text. Export it as text, CSV or JSON Lines, or "
-                "name its --format or --encoding."
-            )
-        return None
+    def _decoded(self) -> Iterator[str]:
+        """ASCII tells nothing, so the sample starts at the first block that holds anything else."""
+        blocks, decoder = read_blocks(self.path), None
+        for block in blocks:
+            if self._encoding is None and block.isascii():
+                yield block.decode()
+                continue
+            if self._encoding is None:
+                block += next(blocks, b"")
+                self._settle(block)
+            decoder = decoder or codecs.getincrementaldecoder(str(self._encoding))("prism-mark")
+            try:
+                yield decoder.decode(block)
+            except UnicodeError as error:
+                raise PrismError(
+                    f"{self.path} is not {self._encoding} ({first_line(error)}). "
+                    f"Check {arg('encoding')}."
+                ) from None
+        if decoder:
+            yield decoder.decode(b"", final=True)
 
-    def _utf8_or_windows(self, pieces: Iterator[str]) -> Iterator[str]:
-        """The first line that is not ASCII decides."""
-        is_windows = None
-        for piece in pieces:
-            if not piece.isascii():
-                if is_windows is None:
-                    is_windows = is_undecodable(piece) and self._is_windows_1252()
-                if is_windows and is_undecodable(piece):
-                    piece = piece.encode(errors="surrogateescape").decode("cp1252", "prism-mark")
-                elif is_windows:
-                    # Valid UTF-8 in the midst of Windows-1252: two files were joined.
-                    piece = _DECODED_NON_ASCII.sub("\udcff", piece)
-            yield piece
-
-    def _is_windows_1252(self) -> bool:
-        with open_bytes(self.path) as stream:
-            sample = stream.read(_PIECE)
-            while sample and sample.isascii():
-                sample = stream.read(_PIECE)
-            sample += stream.read(_PIECE)
-        as_utf8 = sample.decode(errors="surrogateescape")
-        strange = len(_UNDECODED.findall(as_utf8))
-        if len(_DECODED_NON_ASCII.findall(as_utf8)) > strange / 2:
-            return False
-        western = sample.decode("cp1252", "replace")
-        if len(_NOT_WESTERN.findall(western)) > strange / 20:
-            if strange <= 4:
-                return False
-            raise PrismError(
-                f"{self.path} is not UTF-8, and does not read as Windows-1252. Name its encoding, "
-                "as in --encoding cp1251 or --encoding shift_jis, or save it as UTF-8."
-            )
-        example = re.search(r"\w{0,12}[^\x00-\x7f]\w{0,12}", western)
-        self._note(
-            f'{self.path} was read as Windows-1252. If "{example and example[0]}" looks wrong, '
-            "pass --encoding."
+    def _settle(self, sample: bytes) -> None:
+        # Asked about valid UTF-8, charset-normalizer takes one short text in fifty for cp1252.
+        if _is_utf8(sample):
+            self._encoding = "utf-8"
+            return
+        refusal = PrismError(
+            f"{self.path} is not UTF-8, and does not read as Windows-1252. Name its encoding, as "
+            f"in {arg('encoding', 'cp1251')} or {arg('encoding', 'shift_jis')}, or save it as "
+            "UTF-8."
         )
-        return True
+        self._guess(sample, ["cp1252"], refusal)
+
+    def _guess(self, sample: bytes, candidates: list[str], refusal: PrismError) -> None:
+        from charset_normalizer import from_bytes
+
+        match = from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+        if match is None:
+            raise refusal
+        self._encoding, self._is_guessed = codecs.lookup(match.encoding).name, True
+        text = str(match)
+        at = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
+        before, after = text[max(at - 12, 0) : at], text[at : at + 12]
+        example = re.split(r"[\s\"]", before)[-1] + after[:1] + re.split(r"[\s\"]", after[1:])[0]
+        self._note(
+            f'{self.path} was read as {self._encoding}. If "{example}" looks wrong, name its '
+            "encoding."
+        )
+
+    def _unmixed(self, piece: str) -> str:
+        """UTF-8 in the midst of Windows-1252, as where two files were joined, would be garbled."""
+        if self._encoding == "cp1252" and _is_utf8(piece.encode("cp1252", "ignore")):
+            return re.sub(r"[^\x00-\x7f]", _SPOILED, piece)
+        return piece
+
+    def _not_text(self) -> PrismError:
+        return PrismError(
+            f"{self.path} does not look like text. Export it as text, CSV or JSON Lines, or "
+            f"name its {arg('format')} or {arg('encoding')}."
+        )

@@ -1,19 +1,45 @@
-"""How to read users' text. Each field is a flag, and a key under `data` in a config."""
+"""The options for reading documents, queries and tasks, and for preparing a corpus.
+
+Each field is a keyword argument, a flag and, for `DataOptions`, a key under `data` in a config.
+Every command's help imports this module, so it imports nothing heavy.
+"""
 
 import codecs
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from prism import limits
+from prism.errors import arg
 from training.settings import Count, Real, Settings, Whole, listed, path_text
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 
+def _field_name(value: Any) -> Any:
+    """The columns of a table with no header have numbers for names."""
+    return str(value) if type(value) is int else value
+
+
+def _field_names(value: Any) -> str | list[str]:
+    """One name stays a string, as stored configs and corpora have it."""
+    given = [_field_name(name) for name in (value if isinstance(value, list | tuple) else [value])]
+    if not given or not all(isinstance(name, str) for name in given):
+        raise ValueError("should be a field's name, or a list of names")
+    given = list(dict.fromkeys(given))
+    return given[0] if len(given) == 1 else given
+
+
+FieldName = Annotated[str | None, BeforeValidator(_field_name)]
+FieldNames = Annotated[str | list[str], BeforeValidator(_field_names)]
+
+
 class ReadOptions(Settings):
-    text_field: str = Field(default="text", description="the field or column that holds the text")
-    id_field: str | None = Field(
+    text_field: FieldNames = Field(
+        default="text",
+        description="the field or column that holds the text; repeat it to join several",
+    )
+    id_field: FieldName = Field(
         default=None, description='the field that names a document (default: "id", if present)'
     )
     format: Format | None = Field(
@@ -35,11 +61,24 @@ class ReadOptions(Settings):
     header_line: Count | None = Field(
         default=None, description="the line of a table's header (default: detected)"
     )
+    no_header: bool = Field(
+        default=False, description="a table has no header: its columns are named 1, 2, 3"
+    )
     literal_quotes: bool = Field(default=False, description="quote marks in a table are only text")
     skip_broken: bool = Field(default=False, description="count broken records instead of stopping")
     max_documents: Count | None = Field(
-        default=None, description="read at most this many documents from each --data"
+        default=None, description="read at most this many documents from each origin"
     )
+
+    @property
+    def text_fields(self) -> list[str]:
+        return listed(self.text_field)
+
+    @model_validator(mode="after")
+    def _header_or_none(self) -> Self:
+        if self.no_header and self.header_line:
+            raise ValueError(f"give {arg('no_header', True)} or {arg('header_line')}, not both")
+        return self
 
     @field_validator("encoding")
     @classmethod
@@ -63,8 +102,10 @@ class ReadOptions(Settings):
 
 
 class QuestionOptions(ReadOptions):
-    text_field: str = Field(default="prompt", description="the field that holds the prompt")
-    id_field: str | None = Field(
+    text_field: FieldNames = Field(
+        default="prompt", description="the field that holds the prompt; repeat it to join several"
+    )
+    id_field: FieldName = Field(
         default=None, description='the field that names a question (default: "id", if present)'
     )
     separator: str | None = Field(
@@ -87,17 +128,17 @@ class DataOptions(ReadOptions):
     )
     holdout: Real = Field(default=0.01, le=0.5, description="the share of documents held out")
     weights: Annotated[list[Annotated[Real, Field(gt=0)]], BeforeValidator(listed)] = Field(
-        default=[], description="each --data's share of the training tokens (default: its size)"
+        default=[], description="each origin's share of the training tokens (default: its size)"
     )
 
 
 class EvaluationOptions(TaskOptions):
     tokens: Whole | None = Field(
         default=None,
-        description="the most tokens of text to read (default: 100k, or 10k with only --task)",
+        description="the most tokens of text to read (default: 100k, or 10k with only tasks)",
     )
     context: Count | None = Field(
-        default=None, description="the tokens in a row (default: as the run was trained)"
+        default=None, description="the tokens in a sequence (default: as the run was trained)"
     )
     template: str | None = Field(
         default=None, description=r'the prompt (default: "Question: {context}\nAnswer:")'

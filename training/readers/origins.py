@@ -1,32 +1,138 @@
-"""An origin is one `--data` argument, or one Python iterable, read as documents."""
+"""From a `data` argument to documents: which files it stands for, and which reader takes each.
 
+An origin is one path, glob, data set or Python iterable that the user gave.
+"""
+
+import glob
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prism.data.corpus import Corpus, Document
-from prism.errors import PrismError
+from prism.data.corpus import Corpus, Document, is_corpus
+from prism.errors import PrismError, arg
+from prism.storage import LOCK
 from training.readers import data_sets
 from training.readers.decoding import TextFile
-from training.readers.fields import split_record
-from training.readers.files import File, display_name, find_files
-from training.readers.json_text import read_json
+from training.readers.formats import read_json, read_table, read_text
 from training.readers.options import ReadOptions
-from training.readers.plain_text import read_text
-from training.readers.records import BrokenRecord, ReadStatistics, Record
-from training.readers.tables import read_table
+from training.readers.records import BrokenRecord, ReadStatistics, Record, split_record
+
+# How far past a broken record to look for a sound one, before advising to skip it.
+_RECORDS_AHEAD = 100
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".mdx", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+}
+
+
+@dataclass(frozen=True)
+class File:
+    """`name` is the path below the folder that the user gave, so it does not depend on the cwd."""
+
+    path: Path
+    name: str
+    kind: str
+
+
+def display_name(path: Path | str) -> str:
+    """File names need not be valid Unicode, but ids must."""
+    return os.fsencode(Path(path).as_posix()).decode(errors="backslashreplace")
+
+
+def find_files(given: str, forced_kind: str | None, statistics: ReadStatistics) -> Iterator[File]:
+    """In sorted order, so that the corpus does not depend on the file system."""
+    path = Path(given).expanduser()
+    if path.exists():
+        kind = _kind(path, forced_kind)
+        if kind is not None:
+            yield File(path, display_name(path.absolute().name), kind)
+        elif path.is_dir():
+            yield from _walk(
+                sorted(path.iterdir()), path, forced_kind, statistics, {path.resolve()}
+            )
+        elif not path.is_file():
+            raise PrismError(f"{path} is not a regular file. Save its text to one.")
+        else:
+            raise PrismError(
+                f"{path}: its ending names no format that is read. Pass {arg('format')} with "
+                f"one of {', '.join(dict.fromkeys(_FORMATS.values()))}."
+            )
+        return
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        problem = "matches no file" if glob.has_magic(given) else "does not exist"
+        raise PrismError(f"{given} {problem}. Check the path given to {arg('data')}.")
+    root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+    yield from _walk(matches, root, forced_kind, statistics, set())
+
+
+def _kind(path: Path, forced_kind: str | None) -> str | None:
+    if path.is_dir():
+        return (
+            "corpus" if is_corpus(path) else "saved" if data_sets.is_saved_data_set(path) else None
+        )
+    if not path.is_file():
+        return None
+    name = Path(path.name.lower())
+    name = name.with_suffix("") if name.suffix in _COMPRESSED else name
+    return forced_kind or _FORMATS.get(name.suffix)
+
+
+def _walk(
+    entries: list[Path],
+    root: Path,
+    forced_kind: str | None,
+    statistics: ReadStatistics,
+    entered: set[Path],
+) -> Iterator[File]:
+    listed: set[Path] = set()
+    for entry in entries:
+        # A glob with ** lists a folder and then what is in it.
+        if not listed.isdisjoint(entry.parents):
+            continue
+        if entry.is_dir():
+            listed.add(entry)
+        kind = _kind(entry, forced_kind)
+        is_our_output = (entry / LOCK).exists() or (entry / "run.json").exists() or kind == "corpus"
+        if entry.name.startswith((".", "~$", "__MACOSX")) or is_our_output:
+            reason = "it is hidden, or is PRISM's own output"
+        elif kind is not None:
+            yield File(entry, display_name(entry.relative_to(root)), kind)
+            continue
+        elif not entry.is_dir():
+            reason = "its ending names no format. If it is text, name its format"
+        elif entry.resolve() in entered:
+            reason = "it links to a folder that was read"
+        else:
+            entered.add(entry.resolve())
+            yield from _walk(sorted(entry.iterdir()), root, forced_kind, statistics, entered)
+            continue
+        statistics.ignored_files += 1
+        statistics.note(f"{entry} was left out: {reason}.")
 
 
 class Stream(NamedTuple):
-    """One file's records. `place` names it in messages, and `file` in ids."""
+    """One file's records. `place` names it in messages, and `file` in ids.
+
+    `is_whole` says that the file is one document. `text_fields` hold its records' text.
+    """
 
     records: Iterator[Record]
     place: str
     file: str
     is_whole: bool
+    text_fields: list[str]
 
 
 class Origin:
@@ -44,13 +150,13 @@ class Origin:
         if isinstance(self.data, str) and not self.is_on_hub:
             statistics = ReadStatistics()
             if next(find_files(self.data, self.options.format, statistics), None) is None:
-                cause = (
-                    statistics.notes[0] if statistics.notes else "Check the path given to --data."
-                )
-                raise PrismError(f"{self.data} holds no file to read. {cause}")
+                remedy = f"Check the path given to {arg('data')}."
+                if statistics.notes:
+                    remedy = f"{statistics.notes[0]} Check {arg('data')} and {arg('format')}."
+                raise PrismError(f"{self.data} holds no file to read. {remedy}")
 
     def preview(self) -> Iterator[Document]:
-        """The documents, without using them up or accounting for them."""
+        """The documents, without using up an iterator or counting them in any statistics."""
         data = self.data
         if isinstance(data, Iterable) and not (
             isinstance(data, str) or data_sets.is_data_set(data)
@@ -64,20 +170,23 @@ class Origin:
             count += 1
             yield document
         if count == most:
-            statistics.note(f"{self.name}: reading stopped at --max-documents {most}.")
+            statistics.note(f"{self.name}: reading stopped at the limit of {most:,} document(s).")
         if count == 0:
             shown = self.data if isinstance(self.data, str) else self.name
             cause = "no text that can be read" if statistics.skipped else "no text: it is empty"
-            raise PrismError(f"{shown} has {cause}. Check it, and --text-field.")
+            first = next((f" {n}" for n in statistics.notes if n.startswith("Skipped")), "")
+            raise PrismError(f"{shown} has {cause}.{first} Check it, and {arg('text_field')}.")
 
     def streams(self, statistics: ReadStatistics) -> Iterator[Stream]:
+        fields = self.options.text_fields
         if isinstance(self.data, str) and not self.is_on_hub:
             for file in find_files(self.data, self.options.format, statistics):
                 statistics.files += 1
                 is_whole = file.kind == "text" and self.options.separator is None
-                yield Stream(
-                    self._file_records(file, statistics), str(file.path), file.name, is_whole
-                )
+                records = self._file_records(file, statistics)
+                # A prepared corpus has its text in one piece already.
+                wanted = fields[:1] if file.kind == "corpus" else fields
+                yield Stream(records, str(file.path), file.name, is_whole, wanted)
             return
         if self.is_on_hub:
             records = data_sets.read_hub(self.data, statistics.note)
@@ -85,15 +194,15 @@ class Origin:
             records = data_sets.read_data_set(self.data, self.name, statistics.note)
         else:
             records = (Record(f"item {n}", value) for n, value in enumerate(self.data, 1))
-        yield Stream(records, self.name, self.name, is_whole=False)
+        yield Stream(records, self.name, self.name, False, fields)
 
     def _all_documents(self, statistics: ReadStatistics) -> Iterator[Document]:
         for stream in self.streams(statistics):
-            yield from self._convert(*stream, statistics)
+            yield from self._convert(stream, statistics)
 
     def _file_records(self, file: File, statistics: ReadStatistics) -> Iterator[Record]:
         if file.kind == "corpus":
-            fields = (self.options.text_field, self.options.id_field or "id")
+            fields = (self.options.text_fields[0], self.options.id_field or "id")
             return (
                 Record(f"document {n}", d.metadata | {fields[0]: d.text, fields[1]: d.id})
                 for n, d in enumerate(Corpus(file.path), 1)
@@ -108,35 +217,40 @@ class Origin:
         read = read_table if file.kind in ("csv", "tsv") else read_json
         return read(text, file.kind, self.options, statistics.note)
 
-    def _convert(
-        self,
-        records: Iterator[Record],
-        place: str,
-        file: str,
-        is_whole: bool,
-        statistics: ReadStatistics,
-    ) -> Iterator[Document]:
-        number = 0
-        for number, record in enumerate(records, 1):
+    def _convert(self, stream: Stream, statistics: ReadStatistics) -> Iterator[Document]:
+        file, id_field, number = stream.file, self.options.id_field, 0
+        for number, record in enumerate(stream.records, 1):
             statistics.read += 1
             try:
                 text, identifier, metadata = split_record(
-                    record.value, self.options, statistics.note
+                    record.value, stream.text_fields, id_field, statistics.note
                 )
             except BrokenRecord as problem:
-                message = f"{place}, {record.place}: {problem}"
-                if not self.options.skip_broken:
-                    raise PrismError(f"{message}. To leave it out: --skip-broken.") from None
-                statistics.skipped += 1
-                statistics.note(f"Skipped {message}.")
-                continue
+                place = f"{stream.place}, {record.place}"
+                if self.options.skip_broken:
+                    statistics.skip(place, problem)
+                    continue
+                message = f"{place}: {problem}."
+                if number > 1 or stream.is_whole or self._has_a_sound_record(stream):
+                    message += f" To leave it out: {arg('skip_broken', True)}."
+                raise PrismError(message) from None
             if not text or text.isspace():
                 statistics.empty += 1
                 continue
-            identifier = identifier or (file if is_whole else f"{file}:{number}")
+            identifier = identifier or (file if stream.is_whole else f"{file}:{number}")
             yield Document(id=identifier, text=text, metadata=metadata, origin=self.name, file=file)
         if number == 0:
-            statistics.note(f"{place} holds no records.")
+            statistics.note(f"{stream.place} holds no records.")
+
+    def _has_a_sound_record(self, stream: Stream) -> bool:
+        """Skipping is no remedy where it would leave nothing of the file."""
+        with suppress(PrismError):
+            for record in islice(stream.records, _RECORDS_AHEAD):
+                with suppress(BrokenRecord):
+                    unused = ReadStatistics().note
+                    split_record(record.value, stream.text_fields, self.options.id_field, unused)
+                    return True
+        return False
 
 
 def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
@@ -149,9 +263,9 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
         named = {_path_name(data): data}
     elif isinstance(data, Mapping) and not data_sets.is_data_set(data):
         named = {str(name): value for name, value in data.items()}
-        if options.text_field in named:
+        if key := next((name for name in options.text_fields if name in named), None):
             raise PrismError(
-                f'a mapping gives origins by name, but this one has a "{options.text_field}" key, '
+                f'a mapping gives origins by name, but this one has a "{key}" key, '
                 "like a record. Pass a list of records, or datasets.Dataset.from_dict(...)."
             )
     elif isinstance(data, list | tuple) and data and all(isinstance(d, os.PathLike) for d in data):
@@ -173,7 +287,9 @@ def check_paths(named: dict[str, Any], options: ReadOptions) -> None:
 def named_paths(paths: list[str]) -> dict[str, Any]:
     """Origins are named by their last part, and in full where that is not enough."""
     if repeated := [path for path, count in Counter(paths).items() if count > 1]:
-        raise PrismError(f"{repeated[0]} is given twice. To read it more often, use --weights.")
+        raise PrismError(
+            f"{repeated[0]} is given twice. To read it more often, use {arg('weights')}."
+        )
     uses = Counter(map(_path_name, paths))
     return {_path_name(p) if uses[_path_name(p)] == 1 else display_name(p): p for p in paths}
 
@@ -181,7 +297,7 @@ def named_paths(paths: list[str]) -> dict[str, Any]:
 def _path_name(path: str | os.PathLike[str]) -> str:
     text = os.fspath(path)
     if not text:
-        raise PrismError("--data is empty. Give a file, a folder, a glob or hf:NAME.")
+        raise PrismError(f"{arg('data')} is empty. Give a file, a folder, a glob or hf:NAME.")
     return (
         text if text.startswith(data_sets.HUB_PREFIX) else display_name(Path(text).resolve().name)
     )

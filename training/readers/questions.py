@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prism.data.fields import field_key
-from prism.errors import PrismError
+from prism.data.fields import field_key, field_names, field_paths
+from prism.errors import PrismError, arg
 from prism.terminal import log
-from training.readers.fields import text_of
 from training.readers.options import QuestionOptions, ReadOptions
 from training.readers.origins import origins_of
-from training.readers.records import BrokenRecord, ReadStatistics, names
+from training.readers.records import (
+    BrokenRecord,
+    ReadStatistics,
+    names,
+    take_id,
+    take_text,
+    text_of,
+)
 from training.settings import validate
 
 _OPTIONAL = ("completion", "against", "span")
@@ -18,9 +24,10 @@ _LIKE_COMPLETION = ("answer", "response", "output", "target", "continuation", "g
 
 
 def read_questions(data: Any, **options: Any) -> list[dict[str, str]]:
-    """A file of questions, for `Attributor.audit`. `options` are the reading flags of that command.
+    """A file of questions, for `Attributor.audit`. `options` say how to read it, as for `prepare`.
 
-    Text is kept exactly, with its spaces. A question with no id is named by its place.
+    Text is kept exactly, with its spaces. A question with no id is named by its place. In a table
+    with no header, the prompt is the first column and the completion is the other.
     """
     return _questions(data, validate(QuestionOptions, options))
 
@@ -37,10 +44,10 @@ def _questions(data: Any, options: ReadOptions) -> list[dict[str, str]]:
                     {"id": f"{stream.file}, {record.place}"} | _question(record.value, options)
                 )
             except BrokenRecord as problem:
-                message = f"{stream.place}, {record.place}: {problem}."
+                place = f"{stream.place}, {record.place}"
                 if not options.skip_broken:
-                    raise PrismError(message) from None
-                statistics.note(f"Skipped {message}")
+                    raise PrismError(f"{place}: {problem}.") from None
+                statistics.skip(place, problem)
     statistics.warn()
     if not questions:
         raise PrismError(f"{data} holds no questions. Check the file.")
@@ -59,21 +66,30 @@ def _question(value: Any, options: ReadOptions) -> dict[str, str]:
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, Mapping):
-        raise BrokenRecord('it is neither text nor a record. Give each question a "prompt"')
+        raise BrokenRecord("it is neither text nor a record", 'Give each question a "prompt"')
     fields = {field_key(str(name)): item for name, item in value.items()}
-    prompt, identifier = field_key(options.text_field), field_key(options.id_field or "id")
-    if prompt not in fields:
+    is_numbered = options.no_header and all(map(str.isdigit, fields))
+    prompts = ["1"] if is_numbered and options.text_field == "prompt" else options.text_fields
+    if absent := [name for name in prompts if not field_paths(fields, name)]:
         raise BrokenRecord(
-            f'no "{options.text_field}" field (it has {names(value)}). Name it with --text-field'
+            f'no "{absent[0]}" field (it has {names(field_names(value))})',
+            f"Name it with {arg('text_field')}",
         )
-    if "completion" not in fields and (
-        alike := [n for n in _LIKE_COMPLETION if n in fields and n != prompt]
-    ):
-        raise BrokenRecord(f'it has "{alike[0]}" and no "completion". Rename it, or remove it')
+    rest = dict(fields)
+    has_id = field_paths(fields, options.id_field or "id")
+    identifier = take_id(dict(fields), options.id_field) if has_id else None
+    text = take_text(rest, prompts)
+    if is_numbered:
+        others = [name for name in rest if name != options.id_field and rest[name].strip()]
+        if len(others) > 1:
+            cause = f"the columns {names(others)} could each be the completion"
+            raise BrokenRecord(cause, "Add a header that names them")
+        fields["completion"] = rest[others[0]] if others else None
+    if "completion" not in fields and (alike := [n for n in _LIKE_COMPLETION if n in rest]):
+        raise BrokenRecord(f'it has "{alike[0]}" and no "completion"', "Rename it, or remove it")
     question = {name: text_of(fields.get(name), name) for name in _OPTIONAL}
-    if fields.get(identifier) is not None:
-        question["id"] = str(fields[identifier]).strip()
-    question = {name: text for name, text in question.items() if text}
-    if not (text := text_of(fields[prompt], "prompt")).strip():
-        raise BrokenRecord("its prompt is empty. Mend it, or pass --skip-broken")
-    return question | {"prompt": text}
+    if identifier is not None:
+        question["id"] = str(identifier).strip()
+    if not text.strip():
+        raise BrokenRecord("its prompt is empty", f"Mend it, or pass {arg('skip_broken', True)}")
+    return {name: text for name, text in question.items() if text} | {"prompt": text}
