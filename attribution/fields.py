@@ -2,25 +2,35 @@
 
 import json
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from attribution.index.search import Index, Segment
 from prism.data.corpus import Corpus
+from prism.data.fields import field_names
 from prism.errors import PrismError, arg
 from prism.terminal import quoted
 
 NO_VALUE = "(none)"
 _SAMPLED_POSITIONS = 2000
 _MOST_WIDENING = 256
+_DOCUMENTS_AT_ONCE = 10_000
 
 
 def value_text(value: Any) -> str:
     if value is None:
         return NO_VALUE
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _items(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield value_text(item)
+            yield from _items(item)
 
 
 def sampled_documents(segment: Segment) -> np.ndarray:
@@ -31,36 +41,70 @@ def sampled_documents(segment: Segment) -> np.ndarray:
 
 
 class Field:
-    """Gives each value a number, the same in all corpora. "document" is another name for "id"."""
+    """Gives each value a number, the same in all corpora. "document" is another name for "id".
+
+    A list is one value, so that totals by field count each document once. To a filter, a list
+    also has each of its items.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.values = [NO_VALUE]
+        self._key = "id" if name == "document" else name
         self._number_of = {NO_VALUE: 0}
+        self._lists_with: dict[str, list[int]] = {}
         self._known: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
 
     def numbers(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray:
         with self._lock:
-            return self._numbers(corpus, documents)
+            if corpus.fingerprint not in self._known:
+                self._known[corpus.fingerprint] = np.full(len(corpus), -1, np.int32)
+            known = self._known[corpus.fingerprint]
+            for some in _batches(np.unique(documents[known[documents] < 0])):
+                known[some] = list(map(self._number, corpus.fields(some, self._key)))
+            return known[documents]
 
-    def _numbers(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray:
-        if corpus.fingerprint not in self._known:
-            self._known[corpus.fingerprint] = np.full(len(corpus), -1, np.int32)
-        known = self._known[corpus.fingerprint]
-        for document in np.unique(documents[known[documents] < 0]).tolist():
-            value = value_text(
-                corpus.field(document, "id" if self.name == "document" else self.name)
-            )
-            if value not in self._number_of:
-                self._number_of[value] = len(self.values)
-                self.values.append(value)
-            known[document] = self._number_of[value]
-        return known[documents]
+    def _number(self, value: Any) -> int:
+        text = value_text(value)
+        if text not in self._number_of:
+            self._number_of[text] = len(self.values)
+            self.values.append(text)
+            for item in _items(value):
+                self._lists_with.setdefault(item, []).append(self._number_of[text])
+        return self._number_of[text]
 
     def is_among(self, values: list[str], corpus: Corpus, documents: np.ndarray) -> np.ndarray:
         numbers = self.numbers(corpus, documents)
-        return np.isin(numbers, [self._number_of.get(value, -1) for value in values])
+        wanted = [self._number_of.get(value, -1) for value in values]
+        wanted += [number for value in values for number in self._lists_with.get(value, ())]
+        return np.isin(numbers, wanted)
+
+    def has_met(self, value: str | None) -> bool:
+        """Whether a document read so far has this value or, given None, any value."""
+        if value is None:
+            return len(self.values) > 1
+        return value in self._number_of or value in self._lists_with
+
+    def search(self, corpus: Corpus, value: str | None) -> bool:
+        """The same for a whole corpus, of which only the likely documents are read."""
+        for candidates in corpus.candidates(self._key, value):
+            for some in _batches(candidates):
+                self.numbers(corpus, some)
+                if self.has_met(value):
+                    return True
+        return False
+
+    def examples(self) -> list[str]:
+        singles = (value for value in self.values[1:] if not value.startswith("["))
+        return (
+            list(islice(dict.fromkeys(chain(self._lists_with, singles)), 12)) or self.values[1:13]
+        )
+
+
+def _batches(documents: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(documents), _DOCUMENTS_AT_ONCE):
+        yield documents[start : start + _DOCUMENTS_AT_ONCE]
 
 
 class Fields:
@@ -72,32 +116,36 @@ class Fields:
 
     def field(self, name: str, argument: str, values: Iterable[str] = ()) -> Field:
         field = self._fields.setdefault(name, Field(name))
+        if not self._exists(field, None):
+            raise self._unknown(name, argument)
+        for value in sorted(values):
+            if not self._exists(field, value):
+                some = ", ".join(quoted(example[:40]) for example in field.examples())
+                raise PrismError(
+                    f"no document has {name} {quoted(value)}. Give {arg(argument)} one such as "
+                    f"{some}."
+                )
+        return field
 
-        def missing() -> list[str]:
-            return sorted(set(values) - set(field.values))
+    def _exists(self, field: Field, value: str | None) -> bool:
+        if field.has_met(value):
+            return True
+        segments = self._index.segments
+        for segment in segments:
+            field.numbers(segment.corpus, sampled_documents(segment))
+        corpora = {segment.corpus.fingerprint: segment.corpus for segment in segments}
+        return field.has_met(value) or any(field.search(one, value) for one in corpora.values())
 
-        for is_thorough in (None, False, True):
-            for segment in self._index.segments if is_thorough is not None else ():
-                corpus = segment.corpus
-                documents = np.arange(len(corpus)) if is_thorough else sampled_documents(segment)
-                field.numbers(corpus, documents)
-            if len(field.values) > 1 and not missing():
-                return field
-        if len(field.values) > 1:
-            some = ", ".join(quoted(value[:40]) for value in field.values[1:13])
-            raise PrismError(
-                f"no document has {name} {quoted(missing()[0])}. Give {arg(argument)} one such as "
-                f"{some}."
-            )
+    def _unknown(self, name: str, argument: str) -> PrismError:
         names = {
             name
             for segment in self._index.segments
             for number in np.unique(sampled_documents(segment))[:200].tolist()
-            for name in segment.corpus.document(number).metadata
+            for name in field_names(segment.corpus.document(number).metadata)
         }
         ours = ["passage"] * (argument == "by") + ["document", "origin", "file"]
         choices = ", ".join([*ours, *sorted(names)])
-        raise PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
+        return PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
 
     def filter(
         self, where: Mapping[str, Any] | None, exclude: Mapping[str, Any] | None

@@ -1,7 +1,12 @@
-"""One file of a corpus: an Arrow table with a row for each document, read through a memory map."""
+"""A prepared corpus: documents with their tokens, in shards that are read through a memory map.
+
+A shard is an Arrow table with a row for each document. Documents and token positions are numbered
+across all shards, the training split first.
+"""
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -11,13 +16,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prism.data.fields import field_key
+from prism.data.fields import field_key, field_paths, value_at
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.storage import damaged, read_manifest, replacing
 
 MANIFEST = "corpus.json"
 SPLITS = ("train", "heldout")
+_OUR_FIELDS = ("id", "origin", "file")
 
 Span = tuple[int, int]
 
@@ -78,7 +84,50 @@ def _integers(array: pa.Array) -> np.ndarray:
     return values[array.offset :]
 
 
+def _field_of(metadata: dict[str, Any], name: str) -> Any:
+    """A dotted name that leads through a list gives the list of what it finds."""
+    if (key := name if name in metadata else field_key(name)) in metadata:
+        return metadata[key]
+    paths = field_paths(metadata, name) if "." in name else []
+    if any(isinstance(key, int) for path in paths for key in path):
+        return [value_at(metadata, path) for path in paths]
+    return value_at(metadata, paths[0]) if paths else None
+
+
+def _field_pattern(name: str, value: str | None) -> str:
+    """An RE2 pattern for the stored JSON of each document in which `_field_of` could find this."""
+    string = r'"(?:[^"\\]|\\.)*"'
+    # A pattern cannot count braces, so below three levels it accepts anything.
+    nested = r"\{.*\}"
+    for _ in range(3):
+        level = rf'(?:{string}|[^"{{}}]|{nested})*'
+        nested = rf"\{{{level}\}}"
+    # Only a key's ASCII letters and digits are the same in all its spellings.
+    gap = r'(?:[^"\\A-Za-z0-9]|\\u....|\\.)*'
+    parts = (re.findall("[a-z0-9]+", part) for part in field_key(name).split("."))
+    key = ".*".join(gap.join(["", *words, ""]) for words in parts)
+    pattern = rf'^\{{{level}"(?i:{key})": '
+    # A list or an object is given as JSON, which can be spelled in more than one way.
+    if value is None or value.startswith(("[", "{")):
+        return pattern
+    spelled = f"(?:{_literal(json.dumps(value))}|{_literal(value)})"
+    return pattern + rf"(?:\[(?:.*[ \[])?)?{spelled}[,\]}}]"
+
+
+def _literal(text: str) -> str:
+    return "".join(rf"\x{{{ord(character):x}}}" for character in text)
+
+
+def _matches(strings: pa.Array, pattern: str) -> np.ndarray:
+    import pyarrow.compute as pc
+
+    bits = np.frombuffer(pc.match_substring_regex(strings, pattern).buffers()[1], np.uint8)
+    return np.unpackbits(bits, count=len(strings), bitorder="little").view(bool)
+
+
 class Shard:
+    """One file of a corpus."""
+
     def __init__(self, path: Path, documents: int, tokens: int) -> None:
         try:
             # The map outlives the file handle, so open shards use up no descriptors.
@@ -104,10 +153,31 @@ class Shard:
         return at_token[starts].view(tokens.dtype).reshape(-1, count)
 
     def field(self, row: int, name: str) -> Any:
+        return self.fields(np.array([row]), name)[0]
+
+    def fields(self, rows: np.ndarray, name: str) -> list[Any]:
         """A field of the document's own comes before one of ours with the same name."""
-        metadata = json.loads(self._batch["metadata"][row].as_py())
-        ours = self._batch[name][row].as_py() if name in ("id", "origin", "file") else None
-        return metadata.get(name, metadata.get(field_key(name), ours))
+        stored = self._strings("metadata", rows)
+        distinct = list(dict.fromkeys(stored))
+        parsed = json.loads(f"[{','.join(distinct)}]")
+        own = {text: _field_of(fields, name) for text, fields in zip(distinct, parsed, strict=True)}
+        if name not in _OUR_FIELDS:
+            return [own[text] for text in stored]
+        ours = zip(stored, self._strings(name, rows), strict=True)
+        return [value if own[text] is None else own[text] for text, value in ours]
+
+    def candidates(self, name: str, value: str | None) -> np.ndarray:
+        """Every row that has this field, or this value in it, and few others. Nothing is parsed."""
+        found = _matches(self._batch["metadata"], _field_pattern(name, value))
+        if name in _OUR_FIELDS:
+            found |= _matches(self._batch[name], "" if value is None else f"^{_literal(value)}$")
+        return np.flatnonzero(found)
+
+    def _strings(self, column: str, rows: np.ndarray) -> list[str]:
+        _, offsets, data = self._batch[column].buffers()
+        edges, text = np.frombuffer(offsets, np.int64), memoryview(data or b"")
+        spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
+        return [str(text[start:end], "utf-8") for start, end in spans]
 
     def origin(self, row: int) -> str:
         return self._batch["origin"][row].as_py()
@@ -211,6 +281,24 @@ class Corpus:
         shard, row = self._find(number)
         return self._shard(shard).field(row, name)
 
+    def fields(self, documents: np.ndarray, name: str) -> list[Any]:
+        """The same for many documents, several times faster."""
+        values: list[Any] = [None] * len(documents)
+        order = np.arange(len(documents))
+        for number, where, rows in _by_shard(documents, self._first_document):
+            places = order[where].tolist()
+            for place, value in zip(places, self._shard(number).fields(rows, name), strict=True):
+                values[place] = value
+        return values
+
+    def candidates(self, name: str, value: str | None = None) -> Iterator[np.ndarray]:
+        """For each shard, the documents that may have this field, or this value in it.
+
+        The search leaves out none that does. `fields` says which really do.
+        """
+        for number in range(len(self._files)):
+            yield self._shard(number).candidates(name, value) + self._first_document[number]
+
     def origin(self, number: int) -> str:
         shard, row = self._find(number)
         return self._shard(shard).origin(row)
@@ -228,10 +316,10 @@ class Corpus:
         """[start, end) in the document's text for each of its tokens; the separator's is empty."""
         document = document or self.document(number)
         shard, row = self._find(number)
-        spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1])
+        spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1], 1)
         if spans is None:
             raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
-        return np.concatenate([spans, [[len(document.text)] * 2]])
+        return spans
 
     def hashes_and_edges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each shard: its documents' hashes, and their first positions followed by its end."""

@@ -1,14 +1,69 @@
-"""A tokenizer held to our rules: nothing truncated, nothing added, and text that stays text."""
+"""A tokenizer held to our rules: nothing truncated, nothing added, and text that stays text.
+
+The tokenizers library takes over 100 bytes of memory for each character that it is given. So a
+long text goes to it in overlapping windows, which are joined where both give the same tokens.
+"""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
+from prism.errors import PrismError
 from prism.storage import damaged
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+# All in characters.
+_WINDOW = 500_000
+_LARGEST_WINDOW = 4_000_000
+# Two windows overlap by three margins, and are compared on the middle one, away from their edges.
+_MARGIN = 1000
+# In a run such as "aaaa" or "1234", tokens depend on where it starts. So several starts are tried.
+_STARTS_TRIED = 256
+# What a text's result costs, however short the text is.
+_COST_OF_A_TEXT = 200
+
+_FEW_TOKENS = 16
+_TOKENS_AT_ONCE = 1 << 18
+
+
+class _Tokens(NamedTuple):
+    """Token ids, and each one's [start, end) in the characters of the whole text."""
+
+    ids: np.ndarray
+    spans: np.ndarray
+
+    def part(self, start: int, end: int | None = None) -> "_Tokens":
+        """From the first token that reaches past `start` to the last before one past `end`."""
+        reach = np.maximum.accumulate(self.spans[:, 1])
+        last = None if end is None else reach.searchsorted(end, "right")
+        chosen = slice(reach.searchsorted(start, "right") if start else 0, last)
+        return _Tokens(self.ids[chosen], self.spans[chosen])
+
+
+def is_long(text: str) -> bool:
+    """Whether it is tokenized in windows."""
+    return len(text) > _WINDOW
+
+
+def batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    """The texts in order: as many at once as keep the cores busy, and a long one alone."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and (is_long(text) or is_long(batch[-1]) or size >= _WINDOW * max(1, CORES // 2)):
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text) + _COST_OF_A_TEXT
+    if batch:
+        yield batch
 
 
 def _byte_of_character() -> dict[str, int]:
@@ -84,10 +139,72 @@ class Tokenizer:
         return [self.separator] * (self.backend.encode("a").ids[:1] == [self.separator])
 
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        if not is_long(text):
+            return self.backend.encode(text, add_special_tokens=False).ids
+        # Equal ids share one object, or each would take 32 bytes more.
+        shared = np.arange(self.size).astype(object)
+        ids: list[int] = []
+        for part in self.encode_in_parts(text):
+            ids += shared[part].tolist()
+        return ids
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
-        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = []
+        for batch in batches(texts):
+            if is_long(batch[0]):
+                encoded.append(self.encode(batch[0]))
+            else:
+                results = self.backend.encode_batch_fast(batch, add_special_tokens=False)
+                encoded += [result.ids for result in results]
+        return encoded
+
+    def encode_in_parts(self, text: str) -> Iterator[np.ndarray]:
+        """What `encode` gives, an array at a time."""
+        return (tokens.ids for tokens in self._windows(text))
+
+    def _windows(self, text: str) -> Iterator[_Tokens]:
+        start, done, size = 0, 0, _WINDOW
+        while (end := start + size) < len(text):
+            tokens, seam = self._between(text, start, end), end - 2 * _MARGIN
+            can_wait = 2 * size <= _LARGEST_WINDOW and self._is_in_a_tie(text, tokens, seam)
+            if not can_wait and (restart := self._restart(text, tokens, seam)) is not None:
+                yield tokens.part(done, seam)
+                start, done, size = restart, seam, _WINDOW
+            elif (size := 2 * size) > _LARGEST_WINDOW:
+                raise PrismError(
+                    f"a text has no place between characters {done:,} and {end:,} where this "
+                    f"tokenizer's tokens surely end. It starts {text[:40]!r}. Split or shorten it."
+                )
+        yield self._between(text, start, len(text)).part(done)
+
+    def _is_in_a_tie(self, text: str, tokens: _Tokens, seam: int) -> bool:
+        """A unigram model splits a word such as "aaaa" by its whole length, not piece by piece."""
+        return (
+            isinstance(self.backend.model, tokenizers.models.Unigram)
+            and " " not in text[seam : seam + _MARGIN]
+            and len(np.unique(tokens.part(seam).ids)) < _FEW_TOKENS
+        )
+
+    def _restart(self, text: str, tokens: _Tokens, seam: int) -> int | None:
+        """A start for the next window, from which it agrees with `tokens` just after `seam`."""
+        expected = tokens.part(seam)
+        count = int((expected.spans[:, 0] < seam + _MARGIN).sum())
+        if count and expected.spans[count - 1, 1] >= seam + 2 * _MARGIN:
+            return None  # The window's end may have cut this token short.
+        for start in range(seam - _MARGIN, seam - _MARGIN - _STARTS_TRIED, -1):
+            found = self._between(text, start, seam + 2 * _MARGIN).part(seam)
+            if (found.spans[:, 0] < seam + _MARGIN).sum() == count and all(
+                np.array_equal(ours[:count], theirs[:count])
+                for ours, theirs in zip(expected, found, strict=True)
+            ):
+                return start
+        return None
+
+    def _between(self, text: str, start: int, end: int) -> _Tokens:
+        # Unlike `encode`, this lets other threads run.
+        [encoding] = self.backend.encode_batch([text[start:end]], add_special_tokens=False)
+        spans = np.array(encoding.offsets, np.int32).reshape(-1, 2) + start
+        return _Tokens(np.array(encoding.ids, np.int32), spans)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(list(tokens), skip_special_tokens=False)
@@ -123,16 +240,33 @@ class Tokenizer:
             sizes[:, token] = len(piece), continuing.count(False), continuing[0]
         return sizes
 
-    def spans(self, text: str, tokens: Sequence[int] | np.ndarray) -> np.ndarray | None:
+    def spans(
+        self, text: str, tokens: Sequence[int] | np.ndarray, extra: int = 0
+    ) -> np.ndarray | None:
         """Each token's [start, end) in characters; None if `tokens` do not add up to `text`.
 
-        Tokens that split a character each span the whole of it.
+        Tokens that split a character each span the whole of it. `extra` empty spans follow.
         """
-        lengths, begun, is_within = self._token_sizes.take(np.asarray(tokens, int), 1, mode="clip")
-        ends = begun.cumsum()
-        if len(ends) and ends[-1] == len(text) and lengths.sum() == len(text.encode()):
-            return np.stack([ends - begun - is_within, ends], 1)
-        encoding = self.backend.encode(text, add_special_tokens=False)
-        if encoding.ids != list(tokens):
-            return None
-        return np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        spans = np.full((len(tokens) + extra, 2), len(text), np.int32)
+        if self._spans_from_bytes(text, tokens, spans):
+            return spans
+        done = 0
+        for ids, found in self._windows(text):
+            if not np.array_equal(ids, tokens[done : done + len(ids)]):
+                return None
+            spans[done : done + len(ids)] = found
+            done += len(ids)
+        return spans if done == len(tokens) else None
+
+    def _spans_from_bytes(
+        self, text: str, tokens: Sequence[int] | np.ndarray, spans: np.ndarray
+    ) -> bool:
+        """Fill `spans` without tokenizing again, if the tokens spell out the text's bytes."""
+        characters = size = 0
+        for first in range(0, len(tokens) if self._token_bytes else 0, _TOKENS_AT_ONCE):
+            some = np.asarray(tokens[first : first + _TOKENS_AT_ONCE], int)
+            lengths, begun, is_within = self._token_sizes.take(some, 1, mode="clip")
+            ends = characters + begun.cumsum()
+            spans[first : first + len(some)] = np.stack([ends - begun - is_within, ends], 1)
+            characters, size = int(ends[-1]), size + int(lengths.sum())
+        return 0 < characters == len(text) and size == len(text.encode())

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 from prism import PrismError
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
-from tests.world import snapshot, stories
+from tests.world import ROOT, snapshot, stories
 from training import prepare
 from training.preparing import shards
 from training.preparing.shards import RepeatCounter
@@ -107,9 +108,9 @@ def test_a_finished_corpus_is_recognised_and_never_overwritten(tmp_path):
     first = prepare(stories(20), tmp_path / "c")
     before = snapshot(tmp_path)
     assert prepare(stories(20), tmp_path / "c").fingerprint == first.fingerprint
-    with pytest.raises(PrismError, match="another --data"):
+    with pytest.raises(PrismError, match="another `data`"):
         prepare(stories(21), tmp_path / "c")
-    with pytest.raises(PrismError, match="another --holdout"):
+    with pytest.raises(PrismError, match="another `holdout`"):
         prepare(stories(20), tmp_path / "c", holdout=0.2)
     with pytest.raises(PrismError, match="holds other files"):
         prepare(stories(20), tmp_path)
@@ -130,3 +131,31 @@ def test_repeats_are_counted_across_spills(tmp_path):
         counter.add(values[start : start + 700], spill_at=1000)
     assert counter.finish() == 5000 - len(set(values))
     assert not list(tmp_path.iterdir())
+
+
+def test_python_and_the_command_line_store_the_same_corpus_and_notes(prism_command, tmp_path):
+    data = tmp_path / "a.csv"
+    data.write_bytes("1,Café,open at noon\n2\n3,Mill,shut all day\n4,Inn,full\n".encode("cp1252"))
+    flags = ["--no-header", "--text-field", 2, "--text-field", 3, "--skip-broken"]
+    flags += ["--max-documents", 2, "--data", data, "--out", tmp_path / "flags", "--json"]
+    assert len(prism_command("prepare", *flags).json["notes"]) == 3
+    options = {"no_header": True, "text_field": [2, 3], "skip_broken": True, "max_documents": 2}
+    corpus = prepare(data, tmp_path / "python", **options)
+    assert [d.text for d in corpus] == ["Café\nopen at noon", "Mill\nshut all day"]
+    assert corpus.manifest == Corpus(tmp_path / "flags").manifest
+    again = prepare(corpus, tmp_path / "again", text_field=[2, 3])
+    assert [d.text for d in again] == [d.text for d in corpus]
+
+
+def test_one_text_field_is_stored_as_a_string_however_it_was_given(prism_command, tmp_path):
+    data = ROOT / "tests/cases/corpus-value-named-text.csv"
+    first = prepare(data, tmp_path / "c", text_field=["body"])
+    assert first.manifest["reading"]["text_field"] == "body"
+    again = prism_command("prepare", "--data", data, "--text-field", "body", "--out", first.path)
+    assert again.status == 0
+
+
+def test_no_reader_spells_a_flag():
+    files = [*ROOT.glob("training/readers/*.py"), *ROOT.glob("training/preparing/*.py")]
+    assert len(files) > 5
+    assert [flag for file in files for flag in re.findall(r"--[a-z-]+", file.read_text())] == []

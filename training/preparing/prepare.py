@@ -1,4 +1,8 @@
-"""`prepare`: read documents, tokenize them in parallel, and store them as a corpus."""
+"""Preparing a corpus: read documents, tokenize them in parallel, and store them as shards.
+
+The same call resumes an interrupted corpus and recognises a finished one. Commands that give a
+run more text to read prepare it here too, with the run's tokenizer.
+"""
 
 import json
 import os
@@ -18,7 +22,7 @@ import xxhash
 
 from prism import limits
 from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
-from prism.data.tokenizer import Tokenizer
+from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.run import Run
 from prism.storage import PARTIAL, holds_files, locked, remove, replacing, write_manifest
@@ -42,8 +46,8 @@ def prepare(data: Any, out: str | os.PathLike[str], **options: Any) -> Corpus:
     """Make a corpus at `out`, or finish one that was interrupted.
 
     `data` is a path, glob or "hf:NAME"; a `datasets.Dataset`; an iterable of strings or dicts; a
-    list of `Path`s; or a mapping from names to any of these. `options` are the flags of
-    `prism prepare`, such as `text_field="body"`.
+    list of `Path`s; or a mapping from names to any of these. `options` are the keys under
+    `data` in a config, such as `text_field="body"` or `text_field=["title", "body"]`.
     """
     return prepare_corpus(data, Path(out), validate(DataOptions, options))
 
@@ -65,7 +69,7 @@ def prepare_corpus(
     if is_corpus(out):
         return _same_corpus(Corpus(out), origins, options, recipe)
     if holds_files(out) and not (out / _UNFINISHED).is_file():
-        raise PrismError(f"{out} holds other files. Choose a new or empty folder for --out.")
+        raise PrismError(f"{out} holds other files. Choose a new or empty folder for {arg('out')}.")
     is_new = not out.exists()
     try:
         with locked(out):
@@ -91,8 +95,8 @@ def prepared_corpus(data: Any) -> Corpus | None:
 def check_weights(weights: list[float], origins: int) -> None:
     if weights and len(weights) != origins:
         raise PrismError(
-            f"--weights has {len(weights)} number(s) for {origins} origin(s). Give one for each "
-            "--data, and quote a glob so that it counts as one."
+            f"{arg('weights')} has {len(weights)} number(s) for {origins} origin(s). Give one for "
+            f"each in {arg('data')}, and quote a glob so that it counts as one."
         )
 
 
@@ -111,7 +115,7 @@ def _build(
     statistics, texts, ids = ReadStatistics(), RepeatCounter(out), RepeatCounter(out)
     receipts: list[dict[str, Any]] = []
     # While one shard's last long documents occupy one core, another's keep the rest busy.
-    workers = 2 + shards.CORES // 16
+    workers = 2 + CORES // 16
     waiting: deque[Future[dict[str, Any]]] = deque()
     with ThreadPoolExecutor(workers) as pool, progress("Preparing", None) as report:
         for pending in shards.cut_into_shards(_documents(origins, statistics), options.holdout):
@@ -128,7 +132,8 @@ def _build(
     summary["vocabulary"] = tokenizer.size
     if not 0 < summary["tokens"] - summary["heldout_tokens"] <= limits.POSITIONS:
         raise PrismError(
-            f"a corpus needs from 1 to {limits.POSITIONS:,} training tokens. Check --holdout."
+            f"a corpus needs from 1 to {limits.POSITIONS:,} training tokens. "
+            f"Check {arg('holdout')}."
         )
     train_tokens: Counter[str] = Counter()
     for receipt in receipts:
@@ -214,11 +219,11 @@ def _same_corpus(
     manifest = corpus.manifest
     differing = [arg(key) for key, value in recipe.items() if manifest["recipe"][key] != value]
     if not differing and not _has_same_text(corpus, origins, options):
-        differing = ["--data"]
+        differing = [arg("data")]
     if differing:
         raise PrismError(
             f"{corpus.path} already holds a corpus, made with another {differing[0]}. "
-            "Choose another --out."
+            f"Choose another {arg('out')}."
         )
     return corpus
 

@@ -1,7 +1,9 @@
-"""Cutting a stream of documents into shards, and tokenizing and writing each."""
+"""The shards of a corpus that is being prepared: cutting, holding out, tokenizing and writing.
+
+A receipt beside each shard lets an interrupted job skip it. Duplicates are counted across shards.
+"""
 
 import json
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,16 +15,13 @@ import numpy as np
 import xxhash
 
 from prism.data.corpus import SPLITS, Document, shard_path, write_shard
-from prism.data.tokenizer import Tokenizer
+from prism.data.tokenizer import Tokenizer, batches, is_long
 from prism.storage import replacing
 
 SHARD_BYTES = 8_000_000
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Python's own cost of holding a document, so that a shard of very short ones stays small too.
 _BYTES_PER_DOCUMENT = 200
 _FEWEST_TO_HOLD_ONE_OUT = 10
-# The tokenizer's results take about 30 times their text, so it is fed a little at a time.
-_BATCH_CHARACTERS = 500_000
 _BUCKETS = 256
 
 
@@ -115,14 +114,15 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
 
 
 def _tokenize(texts: list[str], tokenizer: Tokenizer, dtype: np.dtype) -> Iterator[np.ndarray]:
-    start = size = 0
-    for end, text in enumerate(texts, 1):
-        size += len(text) + _BYTES_PER_DOCUMENT
-        if size >= _BATCH_CHARACTERS * max(1, CORES // 2) or end == len(texts):
-            for ids in tokenizer.encode_batch(texts[start:end]):
-                ids.append(tokenizer.separator)
-                yield np.array(ids, dtype)
-            start, size = end, 0
+    separator = np.array([tokenizer.separator], dtype)
+    for batch in batches(texts):
+        if is_long(batch[0]):
+            parts = [part.astype(dtype) for part in tokenizer.encode_in_parts(batch[0])]
+            yield np.concatenate([*parts, separator])
+            continue
+        for ids in tokenizer.encode_batch(batch):
+            ids.append(tokenizer.separator)
+            yield np.array(ids, dtype)
 
 
 class RepeatCounter:
