@@ -529,3 +529,13 @@ def test_questions_may_have_no_header_or_nested_fields(tmp_path):
     assert read_questions(nested, text_field="q.text", id_field="q.key") == expected
     [question] = read_questions(write(tmp_path, "a.csv", "The sky is, blue\n"), no_header=True)
     assert question == expected[0] | {"id": "a.csv, line 1"}
+
+
+def test_one_nul_does_not_make_a_short_file_binary(tmp_path):
+    assert texts(write(tmp_path, "a.csv", "id,text\n1,café\0\n")) == ["café\0"]
+
+
+def test_spaces_that_are_left_out_after_a_delimiter_are_reported(tmp_path):
+    statistics = ReadStatistics()
+    assert texts(write(tmp_path, "a.csv", 'id, text\n1, a\n2, " b"\n'), statistics) == ["a", " b"]
+    assert "spaces after each ','" in statistics.notes[0]

@@ -161,3 +161,17 @@ def test_a_task_with_no_header_is_read_by_the_flag_that_its_refusal_names(warnin
 def test_a_choice_that_spells_a_columns_name_is_not_a_header(tmp_path):
     with pytest.raises(PrismError, match="--no-header"):
         read(tmp_path, "Sky?,red,blue,B\nWhat ends in a mark?,question,answer,A\n", "quiz.csv")
+
+
+def test_a_row_with_no_label_does_not_give_its_last_choice_as_one(tmp_path):
+    (tmp_path / "sums.csv").write_text("sep=,\n1 + 1?,3,2,0,B,\n1 - 1?,3,2,0,,\n")
+    with pytest.raises(PrismError, match='line 3: the label "" names none'):
+        items(tmp_path / "sums.csv", no_header=True)
+
+
+def test_an_item_that_lacks_the_passage_which_others_have_is_named(tmp_path, warnings):
+    first, second = labelled(1, 0)
+    read(tmp_path, [first | {"passage": "Look up."}, second | {"passage": None}])
+    [warning] = warnings
+    assert "1 item(s) have no passage" in warning
+    assert warning.endswith("line 2.")

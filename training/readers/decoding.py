@@ -77,7 +77,7 @@ class TextFile:
             note(f"{path} was read as {marked}, as its byte-order mark says.")
         elif self._encoding is None and start.startswith((b"PK\x03\x04", b"%PDF-")):
             raise self._not_text()
-        elif self._encoding is None and start.count(0, 0, 4096) > len(start[:4096]) / 100:
+        elif self._encoding is None and start.count(0, 0, 4096) > 1 + len(start[:4096]) / 100:
             self._guess(start, ["utf_16_le", "utf_16_be"], self._not_text())
 
     def pieces(self) -> Iterator[str]:

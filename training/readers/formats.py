@@ -285,7 +285,8 @@ def read_table(
     header: list[str] = []
     columns: list[str] = []
     if options.no_header:
-        first, (delimiter, width, is_spaced) = 1, _find_columns(file, top, delimiters, options)
+        first = 2 if top[0].startswith("sep=") else 1
+        delimiter, width, is_spaced = _find_columns(file, top[first - 1 :], delimiters, options)
         columns = [str(number) for number in range(1, width + 1)]
         if delimiter != delimiters[0]:
             note(f"{file.path} was split into {width} columns at {delimiter!r}.")
@@ -293,7 +294,11 @@ def read_table(
         first, delimiter = _find_header(file, top, delimiters, options)
         is_spaced = delimiter + " " in top[first - 1]
     if above := [line for line in top[: first - 1] if line.strip(_DELIMITERS + " \n")]:
-        note(f"{file.path}: {len(above)} line(s) above the header on line {first} left out.")
+        note(f"{file.path}: {len(above)} line(s) above the table on line {first} left out.")
+    if is_spaced:
+        note(
+            f"{file.path}: spaces after each {delimiter!r} were left out. Quoted cells keep theirs."
+        )
     rows = _rows(islice(_lines(file), first - 1, None), delimiter, is_spaced, options)
     while True:
         line = first + rows.line_num
@@ -418,7 +423,7 @@ def _find_columns(
                 widths[0] += 1
             else:
                 widths[len(cells)] += any(cell.strip(_BLANK) for cell in cells)
-        width = max(widths, key=lambda width: (width > 0, widths[width]))
+        width = max(widths, key=lambda width: (width > 0, widths[width]), default=0)
         shapes[delimiter] = (delimiter, width or 1, is_spaced)
         shares[delimiter] = widths[width] / max(widths.total(), 1) if width > 1 else 0
     best = [d for d in delimiters if shares[d] == max(shares.values()) > 0.5]

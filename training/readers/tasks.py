@@ -54,6 +54,7 @@ class _Unlabelled:
     readings: dict[str, int]
     place: str
     unused: list[str]
+    has_passage: bool
 
 
 def read_task(data: Any, **options: Any) -> Task:
@@ -84,6 +85,10 @@ def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
     bare = [item.place for item in found if not item.context]
     if 0 < len(bare) < len(found):
         log.warning(f"{len(bare):,} item(s) have no context to prompt with, first at {bare[0]}.")
+    if 0 < len(lacking := [item.place for item in found if not item.has_passage]) < len(found):
+        log.warning(
+            f"{len(lacking):,} item(s) have no passage, unlike the rest, first at {lacking[0]}."
+        )
     if unused := dict.fromkeys(field for item in found for field in item.unused):
         log.warning(
             f"{name}: the text in {names(unused)} is not shown to the model. If an item needs it, "
@@ -94,6 +99,7 @@ def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
 
 def _read_items(origin: Origin, statistics: ReadStatistics) -> Iterator[_Unlabelled]:
     for stream in origin.streams(statistics):
+        width = 0
         for record in stream.records:
             value, place = record.value, f"{stream.place}, {record.place}"
             if origin.options.no_header and isinstance(value, Mapping) and "1" in value:
@@ -101,7 +107,10 @@ def _read_items(origin: Origin, statistics: ReadStatistics) -> Iterator[_Unlabel
                     f"{stream.place}: column 1 was read as the question, the last as the label, "
                     "and those between as the choices."
                 )
-                value = _by_position(list(value.values()))
+                cells = list(value.values())
+                # Fixed by the first row, or a row with no label would give its last choice as one.
+                width = width or len(_unpadded(cells))
+                value = _by_position(cells[: max(width, len(_unpadded(cells)))])
             try:
                 yield _unlabelled(value, place)
             except BrokenRecord as problem:
@@ -112,7 +121,7 @@ def _read_items(origin: Origin, statistics: ReadStatistics) -> Iterator[_Unlabel
 
 def _by_position(cells: list[str]) -> dict[str, Any]:
     """A row as MMLU has it: the question, each choice or one list of them, and the label."""
-    question, *choices = _unpadded(cells) or [""]
+    question, *choices = cells or [""]
     label = choices.pop() if choices else None
     choices = _unpadded(choices)
     return {
@@ -163,7 +172,9 @@ def _unlabelled(value: Any, place: str) -> _Unlabelled:
     label = fields[first_of(_LABELS)]
     used = {*parts, *choice_fields, first_of(_LABELS), *_IDS}
     unused = [name for name, item in fields.items() if name not in used and _has_words(item)]
-    return _Unlabelled(context, choices, str(label), _readings(label, choices, keys), place, unused)
+    has_passage = any(_has_words(fields.get(name)) for name in _PASSAGES)
+    readings = _readings(label, choices, keys)
+    return _Unlabelled(context, choices, str(label), readings, place, unused, has_passage)
 
 
 def _has_words(value: Any) -> bool:
