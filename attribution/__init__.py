@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from attribution.question import Question
     from attribution.results import Attribution, Audit, FoundEdit, Source
     from attribution.validation.validate import validate
+    from attribution.verification import verify
 
 __all__ = [
     "Attribution",
@@ -33,6 +34,7 @@ __all__ = [
     "trace_edit",
     "trace_page",
     "validate",
+    "verify",
 ]
 
 _HOMES = {
@@ -51,6 +53,7 @@ _HOMES = {
     "trace_edit": "attribution.editing.trace",
     "trace_page": "attribution.explorer.server",
     "validate": "attribution.validation.validate",
+    "verify": "attribution.verification",
 }
 
 __getattr__, __dir__ = exports(__name__, _HOMES)

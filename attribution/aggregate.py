@@ -3,19 +3,20 @@
 Documents with the same text are one group: their scores are that text's.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attribution.fields import Field
-from attribution.index.search import Index, Segment
+from attribution.index.search import Index
 from attribution.results import Attribution, Source, TokenScore, Verbatim
 from attribution.scorers import MEANINGS
 from attribution.scorers.scores import Match, Scores
 from prism.data.corpus import Corpus, Document
 from prism.errors import arg
 from prism.explain import contributions
+from prism.limits import POSITIONS
 from prism.query import Query
 from prism.run import Exposure
 from prism.terminal import quoted
@@ -34,18 +35,11 @@ EDITED = (
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    """`text` is the document's text from character `start`; `marks` are [start, end) in `text`."""
+def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> tuple[Document, dict[str, Any]]:
+    """A document, and the fields with which a result shows the text around these positions.
 
-    document: Document
-    text: str
-    start: int
-    marks: list[tuple[int, int]]
-
-
-def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> Excerpt:
-    """The text around these positions: more of it before, since that is what predicted them."""
+    More of it lies before them, since that is what predicted them.
+    """
     document = corpus.document(number)
     text, spans = document.text, corpus.character_spans(number, document)
     offsets = np.sort(marked) - corpus.document_span(number)[0]
@@ -58,7 +52,12 @@ def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> Excerpt:
             marks[-1] = (marks[-1][0], max(last, marks[-1][1]))
         else:
             marks.append((first, last))
-    return Excerpt(document, text[start:end], start, marks)
+    names = {
+        "document": document.id,
+        "title": document.title,
+        "place": (corpus.fingerprint, number),
+    }
+    return document, names | {"text": text[start:end], "start": start, "marks": marks}
 
 
 def _word_start(text: str, at: int) -> int:
@@ -73,77 +72,13 @@ def _word_end(text: str, at: int) -> int:
     return next((i for i in nearby if i >= len(text) or text[i].isspace()), at)
 
 
-@dataclass(frozen=True)
-class Grouping:
-    """`by` is "passage", "document", or the name of `field`."""
+class Totals(NamedTuple):
+    """Each group's key and score; and the scores that were summed, with each one's group."""
 
-    by: str
-    field: Field | None
-
-    def keys(self, corpus: Corpus, documents: np.ndarray, passages: np.ndarray) -> np.ndarray:
-        if self.field:
-            return self.field.numbers(corpus, documents).astype(np.uint64)
-        hashes = corpus.hashes(documents)
-        return hashes + passages.astype(np.uint64) * _ODD if self.by == "passage" else hashes
-
-
-class _Passages:
-    """The passages of one corpus that have scores. Passage i has those from `edges[i]` on."""
-
-    def __init__(self, corpus: Corpus, pairs: Scores) -> None:
-        if (pairs.positions[1:] < pairs.positions[:-1]).any():
-            pairs = pairs.take(pairs.positions.argsort(kind="stable"))
-        self.corpus, self.pairs = corpus, pairs
-        numbers = pairs.offsets // PASSAGE_TOKENS
-        starts = pairs.positions - pairs.offsets + numbers * PASSAGE_TOKENS
-        self.edges = np.flatnonzero(np.concatenate([[True], starts[1:] != starts[:-1], [True]]))
-        firsts = self.edges[:-1]
-        self.starts, self.numbers, self.documents = (
-            column.take(firsts) for column in (starts, numbers, pairs.documents)
-        )
-        self.scores = np.add.reduceat(pairs.values, firsts, dtype=np.float64)
-
-    def by_token(self, chosen: np.ndarray, columns: int) -> np.ndarray:
-        ends = self.edges[chosen + 1]
-        lengths = ends - self.edges[chosen]
-        within = (ends - lengths.cumsum()).repeat(lengths) + np.arange(lengths.sum())
-        return np.bincount(self.pairs.columns[within], self.pairs.values[within], columns)
-
-    def by_position(self, passage: int) -> np.ndarray:
-        part = slice(*self.edges[passage : passage + 2])
-        return np.bincount(
-            self.pairs.positions[part] - self.starts[passage], self.pairs.values[part]
-        )
-
-    def touches(self, chosen: np.ndarray, match: Match) -> bool:
-        documents = self.documents[chosen] == match.document
-        starts = self.starts[chosen] - match.position
-        return bool((documents & (starts > -PASSAGE_TOKENS) & (starts < match.length)).any())
-
-
-class Totals:
-    """Of the segments that are sources, or of those that are evidence.
-
-    `keys` and `scores` are by group.
-    """
-
-    def __init__(self, index: Index, scores: Scores, trained: bool, grouping: Grouping) -> None:
-        by_corpus: dict[Corpus, list[Segment]] = defaultdict(list)
-        for segment in index.segments:
-            if segment.part.trained == trained:
-                by_corpus[segment.corpus].append(segment)
-        found = ((corpus, scores.within(segments)) for corpus, segments in by_corpus.items())
-        self._parts = [_Passages(corpus, pairs) for corpus, pairs in found if len(pairs.values)]
-        self._grouping, self._trained, self._matches = grouping, trained, scores.matches
-        self.keys: np.ndarray = np.empty(0, np.uint64)
-        self.scores: np.ndarray = np.empty(0)
-        if self._parts:
-            keys = [
-                grouping.keys(part.corpus, part.documents, part.numbers) for part in self._parts
-            ]
-            self.keys, groups = np.unique(np.concatenate(keys), return_inverse=True)
-            self.scores = np.bincount(groups, np.concatenate([part.scores for part in self._parts]))
-            self._groups = np.split(groups, np.cumsum(list(map(len, keys)))[:-1])
+    keys: np.ndarray
+    scores: np.ndarray
+    pairs: Scores
+    groups: np.ndarray
 
     def best(self, sign: int, top: int) -> np.ndarray:
         """The groups that score most, for or against."""
@@ -152,90 +87,93 @@ class Totals:
         groups = np.flatnonzero(scores >= least if least > 0 else scores > 0)
         return groups[np.argsort(-scores[groups], kind="stable")[:top]]
 
-    def sources(self, sign: int, top: int, exposures: list[Exposure], columns: int) -> list[Source]:
-        total = sign * float(np.maximum(sign * self.scores, 0).sum())
-        return [self._source(group, total, exposures, columns) for group in self.best(sign, top)]
 
-    def _source(self, group: int, total: float, exposures: list[Exposure], columns: int) -> Source:
-        score, sign, field = float(self.scores[group]), np.sign(total), self._grouping.field
-        members = [
-            (part, chosen)
-            for part, groups in zip(self._parts, self._groups, strict=True)
-            if len(chosen := (groups == group).nonzero()[0])
-        ]
-        leaders = [
-            (part, chosen[(sign * part.scores[chosen]).argmax()]) for part, chosen in members
-        ]
-        best, passage = max(leaders, key=lambda leader: sign * leader[0].scores[leader[1]])
-        corpus, number, trained = (
-            best.corpus,
-            int(best.documents[passage]),
-            self._trained,
+@dataclass(frozen=True)
+class Aggregator:
+    """`by` is "passage", "document", or the name of `field`."""
+
+    index: Index
+    exposures: list[Exposure]
+    method: str
+    by: str
+    field: Field | None
+    top: int
+    is_filtered: bool = False
+
+    def keys(self, corpus: Corpus, documents: np.ndarray, passages: np.ndarray) -> np.ndarray:
+        if self.field:
+            return self.field.numbers(corpus, documents).astype(np.uint64)
+        hashes = corpus.hashes(documents)
+        return hashes + passages.astype(np.uint64) * _ODD if self.by == "passage" else hashes
+
+    def totals(self, scores: Scores, trained: bool) -> Totals:
+        """Of the sources, or of the evidence."""
+        segments = [one for one in self.index.segments if one.part.trained == trained]
+        pairs = scores.within(segments)
+        keys = np.empty(len(pairs.values), np.uint64)
+        for segment in segments:
+            own = pairs.segments == segment.number
+            passages = pairs.offsets[own] // PASSAGE_TOKENS
+            keys[own] = self.keys(segment.corpus, pairs.documents[own], passages)
+        keys, groups = np.unique(keys, return_inverse=True)
+        return Totals(keys, np.bincount(groups, pairs.values, len(keys)), pairs, groups)
+
+    def _source(self, totals: Totals, group: int, columns: int) -> Source:
+        score, pairs = float(totals.scores[group]), totals.pairs.take(totals.groups == group)
+        sign, segments = np.sign(score), self.index.segments
+        corpora, trained = (
+            [one.corpus for one in segments],
+            segments[pairs.segments[0]].part.trained,
         )
-        scores = sign * best.by_position(passage)
-        marked = best.starts[passage] + (scores >= _MARKED_SHARE * scores.max()).nonzero()[0]
-        strongest = best.starts[passage] + scores.argmax(keepdims=True)
-        shown = excerpt(corpus, number, marked)
-        document = shown.document
-        name = document.id + f"#{best.numbers[passage]}" * (self._grouping.by == "passage")
+        # A passage may lie in two segments of one corpus. Each goes by the first one's number.
+        homes = np.array(list(map(corpora.index, corpora)))[pairs.segments]
+        starts = pairs.positions - pairs.offsets % PASSAGE_TOKENS
+        _, firsts, passages = np.unique(homes * POSITIONS + starts, True, True)
+        best = firsts[np.bincount(passages, sign * pairs.values).argmax()]
+        own, corpus, number = (
+            passages == passages[best],
+            corpora[homes[best]],
+            pairs.documents[best],
+        )
+        by_offset = np.bincount(pairs.positions[own] - starts[best], sign * pairs.values[own])
+        marked = starts[best] + np.flatnonzero(by_offset >= _MARKED_SHARE * by_offset.max())
+        document, shown = excerpt(corpus, int(number), marked)
+        name = document.id + f"#{pairs.offsets[best] // PASSAGE_TOKENS}" * (self.by == "passage")
+        documents = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
+        del documents[homes[best], number]
+
+        def touches(match: Match) -> bool:
+            near = (starts > match.position - PASSAGE_TOKENS) & (
+                starts < match.position + match.length
+            )
+            near &= (pairs.documents == match.document) & (
+                homes == corpora.index(match.segment.corpus)
+            )
+            return match.segment.part.trained == trained and bool(near.any())
+
         return Source(
-            id=field.values[int(self.keys[group])] if field else name,
+            id=self.field.values[int(totals.keys[group])] if self.field else name,
             score=score,
-            share=score / total,
-            text=shown.text,
-            marks=shown.marks,
-            start=shown.start,
-            document=document.id,
-            title=document.title,
+            share=abs(score) / float(np.maximum(sign * totals.scores, 0).sum()),
             origin=document.origin,
             metadata=document.metadata,
             trained=trained,
             times_trained=sum(
-                int(exposure.times_at(strongest)[0])
-                for exposure in exposures
+                int(exposure.times_at(starts[best] + by_offset.argmax()[None])[0])
+                for exposure in self.exposures
                 if trained and exposure.corpus.fingerprint == corpus.fingerprint
             ),
-            by_token=np.sum([p.by_token(chosen, columns) for p, chosen in members], 0).tolist(),
-            copies=[
-                part.corpus.document(other).id
-                for part, chosen in ([] if field else members)
-                for other in dict.fromkeys(part.documents[chosen].tolist())
-                if (part, other) != (best, number)
-            ],
-            verbatim_tokens=max(
-                (
-                    match.length
-                    for match in self._matches
-                    for part, chosen in members
-                    if (match.segment.corpus, match.segment.part.trained) == (part.corpus, trained)
-                    and part.touches(chosen, match)
-                ),
-                default=0,
-            ),
-            place=(corpus.fingerprint, number),
+            by_token=np.bincount(pairs.columns, pairs.values, columns).tolist(),
+            copies=[] if self.field else [corpora[at].document(one).id for at, one in documents],
+            verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
+            **shown,
         )
 
-
-@dataclass(frozen=True)
-class Aggregator:
-    index: Index
-    exposures: list[Exposure]
-    method: str
-    grouping: Grouping
-    top: int
-    is_filtered: bool = False
-
-    def totals(self, scores: Scores) -> list[Totals]:
-        """Of the sources, and of the evidence."""
-        return [Totals(self.index, scores, trained, self.grouping) for trained in (True, False)]
-
-    def result(
-        self, query: Query, scores: Scores, totals: list[Totals] | None = None
-    ) -> Attribution:
+    def result(self, query: Query, scores: Scores) -> Attribution:
         tokens, residual_share = self._tokens(query, scores)
         sources, opposing, evidence, opposing_evidence = (
-            kind.sources(sign, self.top, self.exposures, len(tokens))
-            for kind in totals or self.totals(scores)
+            [self._source(totals, group, len(tokens)) for group in totals.best(sign, self.top)]
+            for totals in (self.totals(scores, True), self.totals(scores, False))
             for sign in (1, -1)
         )
         longest = sorted(
@@ -243,7 +181,7 @@ class Aggregator:
         )
         return Attribution(
             method=self.method,
-            by=self.grouping.by,
+            by=self.by,
             id=query.id,
             prompt=query.prompt,
             completion=query.completion,
@@ -262,38 +200,23 @@ class Aggregator:
         )
 
     def _tokens(self, query: Query, scores: Scores) -> tuple[list[TokenScore], float]:
-        index, label = self.index, self.index.tokenizer.label
-        targets, pairs = (
-            np.concatenate([side.targets for side in query.sides]),
-            scores.within(index.basis),
-        )
+        index, pairs = self.index, scores.within(self.index.basis)
+        targets = np.concatenate([side.targets for side in query.sides])
         parts = [contributions(index.bank, index.readout, side) for side in query.sides]
         residuals = np.abs(np.concatenate([part[2].cpu() for part in parts]))
         wholes = residuals + np.abs(np.concatenate([part[1].sum(-1).cpu() for part in parts]))
-        columns = (
-            targets,
-            np.arange(len(targets)) >= len(query.places),
-            np.concatenate([side.prediction[0] for side in query.sides]),
-            residuals / wholes.clip(min=1e-12),
-            np.bincount(pairs.columns, np.maximum(pairs.values, 0), len(targets)).astype(float),
-            np.bincount(pairs.columns, np.minimum(pairs.values, 0), len(targets)).astype(float),
-            np.sum([segment.entries_V[targets] for segment in index.basis], axis=0),
-        )
-        tokens = [
-            TokenScore(
-                token=label(token),
-                token_id=token,
-                against=against,
-                probability=probability,
-                residual_share=share,
-                support=raised,
-                opposition=lowered,
-                occurrences=count,
-            )
-            for token, against, probability, share, raised, lowered, count in zip(
-                *(column.tolist() for column in columns), strict=True
-            )
-        ]
+        columns = {
+            "token": np.array(list(map(index.tokenizer.label, targets.tolist())), object),
+            "token_id": targets,
+            "against": np.arange(len(targets)) >= len(query.places),
+            "probability": np.concatenate([side.prediction[0] for side in query.sides]),
+            "residual_share": residuals / wholes.clip(min=1e-12),
+            "support": np.bincount(pairs.columns, pairs.values.clip(min=0), len(targets)) * 1.0,
+            "opposition": np.bincount(pairs.columns, pairs.values.clip(max=0), len(targets)) * 1.0,
+            "occurrences": np.sum([segment.entries_V[targets] for segment in index.basis], axis=0),
+        }
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        tokens = [TokenScore(**dict(zip(columns, row, strict=True))) for row in rows]
         return tokens, float(residuals.sum() / max(wholes.sum(), 1e-12))
 
     def _notes(
@@ -324,17 +247,10 @@ class Aggregator:
 
 
 def _verbatim(match: Match, query: Query) -> Verbatim:
-    corpus = match.segment.corpus
     positions = match.position + np.arange(match.length)
-    shown = excerpt(corpus, match.document, positions)
     return Verbatim(
         tokens=match.length,
         completion_tokens=min(match.length, match.place + match.length - query.start),
-        text=shown.text,
-        marks=shown.marks,
-        start=shown.start,
-        document=shown.document.id,
-        title=shown.document.title,
         trained=match.segment.part.trained,
-        place=(corpus.fingerprint, match.document),
+        **excerpt(match.segment.corpus, match.document, positions)[1],
     )

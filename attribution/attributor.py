@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attribution.aggregate import Aggregator, Grouping
+from attribution.aggregate import Aggregator
 from attribution.audit import check_stream, held_out_controls, run_audit
 from attribution.cards import Card, by_words, make_card
 from attribution.fields import Fields
@@ -185,8 +185,8 @@ class Attributor:
                 )
         field = None if by in ("passage", "document") else self._fields.field(by, "by")
         scope = Scope(math.inf if exhaustive else entries, self._fields.filter(where, exclude))
-        grouping, is_filtered = Grouping(by, field), scope.filter is not None
-        return Aggregator(self._index, self._exposures, method, grouping, top, is_filtered), scope
+        is_filtered = scope.filter is not None
+        return Aggregator(self._index, self._exposures, method, by, field, top, is_filtered), scope
 
     def _queries(self, questions: Iterable[Any], new_tokens: int | None, kind: str) -> list[Query]:
         if isinstance(questions, str | Mapping | os.PathLike) or hasattr(questions, "iterrows"):

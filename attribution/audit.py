@@ -1,5 +1,6 @@
 """Many queries totalled by one field, against control queries, with bootstrap intervals."""
 
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -10,9 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import EDITED, Aggregator, Grouping
+from attribution.aggregate import EDITED, Aggregator
 from attribution.index.search import Index
-from attribution.results import COLUMNS, Attribution, Audit, CsvRows, Total, new_file, result_rows
+from attribution.results import (
+    COLUMNS,
+    CSV_ENCODING,
+    Attribution,
+    Audit,
+    CsvRows,
+    Total,
+    result_rows,
+)
 from attribution.scorers import MEANINGS
 from attribution.scorers.scores import Scores
 from prism.data.corpus import Corpus
@@ -80,14 +89,13 @@ def run_audit(
     """`are_ours` says that the user gave no controls."""
     asked, flagged, is_bounded = _accumulate(aggregator, score, "Auditing", queries, out)
     usual, _, _ = _accumulate(aggregator, score, "Scoring the controls", controls, None)
-    index, grouping = aggregator.index, aggregator.grouping
     sources, evidence = (
-        summarise(ours, theirs, index, grouping, trained, aggregator.top)
+        summarise(ours, theirs, aggregator, trained)
         for ours, theirs, trained in zip(asked, usual, (True, False), strict=True)
     )
     return Audit(
         method=aggregator.method,
-        by=grouping.by,
+        by=aggregator.by,
         questions=len(queries),
         controls=len(controls),
         verbatim=flagged,
@@ -95,7 +103,7 @@ def run_audit(
         evidence=evidence,
         bounded=is_bounded,
         meaning=MEANINGS[aggregator.method],
-        notes=_notes(index, queries, controls, are_ours, is_bounded)
+        notes=_notes(aggregator.index, queries, controls, are_ours, is_bounded)
         + [EDITED] * bool(queries[0].readout.editor),
     )
 
@@ -111,9 +119,8 @@ def _accumulate(
 
     def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
         for query, scores in score(batch):
-            totals = aggregator.totals(scores)
-            result = None if out is None else aggregator.result(query, scores, totals)
-            sums = [(kind.keys, kind.scores) for kind in totals]
+            sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
+            result = None if out is None else aggregator.result(query, scores)
             yield _Outcome(sums, bool(scores.matches), scores.is_bounded, result)
 
     accumulators, flagged, is_bounded = [Accumulator(), Accumulator()], 0, False
@@ -207,14 +214,9 @@ def _interval(resampled: np.ndarray | None, column: int) -> Any:
 
 
 def summarise(
-    accumulator: Accumulator,
-    controls: Accumulator,
-    index: Index,
-    grouping: Grouping,
-    trained: bool,
-    top: int,
+    accumulator: Accumulator, controls: Accumulator, aggregator: Aggregator, trained: bool
 ) -> list[Total]:
-    keys = accumulator.leading(top)
+    keys = accumulator.leading(aggregator.top)
     if len(keys) == 0:
         return []
     scores_QG, shares_QG = accumulator.table(keys)
@@ -223,7 +225,7 @@ def summarise(
     ratios = None
     if shares is not None and control is not None:
         ratios = np.divide(shares, control, out=np.where(shares > 0, np.inf, 0), where=control > 0)
-    names, sizes = _describe(index, grouping, trained, keys)
+    names, sizes = _describe(aggregator, trained, keys)
     totals = []
     for column, (name, size) in enumerate(zip(names, sizes.tolist(), strict=True)):
         score, share = float(scores_QG[:, column].mean()), float(shares_QG[:, column].mean())
@@ -245,23 +247,23 @@ def summarise(
 
 
 def _describe(
-    index: Index, grouping: Grouping, trained: bool, keys: np.ndarray
+    aggregator: Aggregator, trained: bool, keys: np.ndarray
 ) -> tuple[list[str], np.ndarray]:
     """Each group's name, and the tokens of it that the index covers."""
     order, names, sizes = keys.argsort(), [""] * len(keys), np.zeros(len(keys), np.int64)
-    for segment in (segment for segment in index.segments if segment.part.trained == trained):
+    for segment in (one for one in aggregator.index.segments if one.part.trained == trained):
         corpus, first = segment.corpus, 0
         for _, edges in corpus.hashes_and_edges():
             covered = np.diff(segment.part.positions.count_before(edges))
             rows = np.flatnonzero(covered)
-            theirs = grouping.keys(corpus, first + rows, rows)
+            theirs = aggregator.keys(corpus, first + rows, rows)
             listed = np.isin(theirs, keys)
             rows, columns = rows[listed], order[keys[order].searchsorted(theirs[listed])]
             np.add.at(sizes, columns, covered[rows])
             for column, at in zip(*np.unique(columns, return_index=True), strict=True):
                 names[column] = names[column] or corpus.document(first + int(rows[at])).id
             first += len(covered)
-    field = grouping.field
+    field = aggregator.field
     return [field.values[key] for key in keys.tolist()] if field else names, sizes
 
 
@@ -277,17 +279,31 @@ def check_stream(path: str | os.PathLike[str] | None) -> None:
 @contextmanager
 def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], None]]:
     """Each result is on disk as soon as it is known, so a stopped audit keeps what it found."""
-    is_csv = Path(path).suffix.lower() == ".csv"
-    with new_file(path, is_csv) as file:
-        rows = CsvRows(file, [*_QUESTION_COLUMNS, *COLUMNS]) if is_csv else None
+    is_csv, text = Path(path).suffix.lower() == ".csv", io.StringIO("", newline="")
+    rows = CsvRows(text, [*_QUESTION_COLUMNS, *COLUMNS]) if is_csv else None
+    check_new(path)
+    with Path(path).open("xb", buffering=0) as file:
+
+        def append() -> None:
+            """All of `text` or, on a full disk, none of it."""
+            whole = file.tell()
+            data = text.getvalue().encode(CSV_ENCODING if is_csv and not whole else "utf-8")
+            text.seek(0)
+            text.truncate()
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(whole)
+                raise
 
         def write(result: Attribution) -> None:
             if rows:
                 values = (result.id, result.prompt, result.completion)
-                asked = dict(zip(_QUESTION_COLUMNS, values, strict=True))
-                rows.write(asked | row for row in result_rows(result) or [{"kind": "none"}])
+                query = dict(zip(_QUESTION_COLUMNS, values, strict=True))
+                rows.write(query | row for row in result_rows(result) or [{"kind": "none"}])
             else:
-                print(json.dumps(result.to_dict(), allow_nan=False), file=file)
-            file.flush()
+                print(json.dumps(result.to_dict(), allow_nan=False), file=text)
+            append()
 
         yield write

@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 
 from attribution.aggregate import excerpt
-from attribution.index.probes import ByPrototype, ByToken
+from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Segment
+from attribution.keywords import Keywords
 from attribution.scorers.similarity import Neighbours, nearest_contexts
-from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.explain import signature_tokens
-from prism.limits import check_text
 
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000
 _SHORTLIST_PER_CONTEXT = 8
-_MOST_CHECKED_PER_LIST = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,51 +126,15 @@ def _from_different_documents(
         candidates += [(keys[order[n]], segment, int(documents[n]), order[n]) for n in firsts]
     contexts = []
     for _, segment, number, at in sorted(candidates, key=lambda candidate: candidate[0])[:count]:
-        shown = excerpt(segment.corpus, number, found[segment].positions[[at]])
-        context = Context(
-            document=shown.document.id,
-            title=shown.document.title,
-            text=shown.text,
-            marks=shown.marks,
-            start=shown.start,
-            cosine=float(found[segment].cosines[at]),
-            trained=segment.part.trained,
-            place=(segment.corpus.fingerprint, number),
-        )
-        contexts.append(context)
+        _, shown = excerpt(segment.corpus, number, found[segment].positions[[at]])
+        cosine = float(found[segment].cosines[at])
+        contexts.append(Context(cosine=cosine, trained=segment.part.trained, **shown))
     return contexts
 
 
 def by_words(index: Index, words: str, top: int) -> dict[int, int]:
     """The prototypes under which these words were written most, with how often."""
-    counts, _ = find_words(index, words)
+    counts, _ = Keywords(index, words).search()
     # The count alone favours large neighbourhoods, and the rate alone favours chance.
     best = np.argsort(-(counts**2) / index.sizes_K.clip(min=1), kind="stable")[:top].tolist()
     return {prototype: round(counts[prototype]) for prototype in best if counts[prototype]}
-
-
-def spellings(tokenizer: Tokenizer, words: str) -> list[tuple[int, ...]]:
-    """The tokens of each word after a space, in each of the usual cases."""
-    check_text("search", words)
-    spelled = {
-        tuple(tokenizer.encode(" " + spelling))
-        for word in words.replace(",", " ").split()
-        for spelling in (word, word.lower(), word.capitalize(), word.upper())
-    }
-    return sorted(spelled - {()})
-
-
-def find_words(index: Index, words: str) -> tuple[np.ndarray, dict[Segment, np.ndarray]]:
-    """How often one of the words came next in each neighbourhood, and a sample of the places."""
-    counts_K = np.zeros(len(index.sizes_K))
-    found = {segment: [np.empty(0, np.int64)] for segment in index.segments}
-    for tokens in spellings(index.tokenizer, words):
-        for entries in index.search(ByToken(np.array(tokens[:1]), _MOST_CHECKED_PER_LIST)):
-            corpus = entries.segment.corpus
-            wanted = (entries.positions[:, None] + np.arange(len(tokens))).clip(
-                max=corpus.token_count - 1
-            )
-            is_word = (corpus.tokens(wanted) == tokens).all(1)
-            counts_K += np.bincount(entries.prototypes, entries.counts * is_word, len(counts_K))
-            found[entries.segment].append(entries.positions[is_word])
-    return counts_K, {segment: np.concatenate(parts) for segment, parts in found.items()}

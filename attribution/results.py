@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from attribution.page import framed_html
 from prism.edits.edit import Edit
-from prism.storage import check_new
+from prism.storage import check_new, replacing
 from prism.terminal import printable, shown
 
 _SOURCE_COLUMNS = (
@@ -19,6 +19,8 @@ _SOURCE_COLUMNS = (
     *("copies", "verbatim_tokens"),
 )
 COLUMNS = ("kind", "method", *_SOURCE_COLUMNS)
+# Without the byte-order mark, Excel reads UTF-8 as the local code page.
+CSV_ENCODING = "utf-8-sig"
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
@@ -126,7 +128,8 @@ class Attribution:
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """A new file with a row for each result. No cell can be taken for a formula."""
-        with new_file(path, is_csv=True) as file:
+        check_new(path)
+        with replacing(Path(path)) as new, new.open("w", encoding=CSV_ENCODING, newline="") as file:
             CsvRows(file, COLUMNS).write(result_rows(self))
 
     def _repr_html_(self) -> str:
@@ -219,12 +222,6 @@ class Audit:
         # Jupyter would read text between dollar signs as mathematics.
         body = "".join(parts) + element("p", [self.meaning, *self.notes])
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-
-def new_file(path: str | os.PathLike[str], is_csv: bool) -> IO[str]:
-    check_new(path)
-    # Without the byte-order mark, Excel reads UTF-8 as the local code page.
-    return Path(path).open("x", encoding="utf-8-sig" if is_csv else "utf-8", newline="")
 
 
 class CsvRows:

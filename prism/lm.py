@@ -31,18 +31,24 @@ Stops = str | Sequence[str]
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "LanguageModel":
     """Open a run, or a model's own folder. By default it goes on a GPU if there is one."""
-    folder = Path(path)
+    folder, recorded = Path(path), None
     if not (folder / "config.json").is_file():
         from prism.run import Run
 
         run = Run(folder)
-        run.finished_manifest()
-        folder = run.model_path
+        folder, recorded = run.model_path, run.finished_manifest()["model_fingerprint"]
     try:
         place = torch.empty(0, device=device or default_device()).device
     except (RuntimeError, AssertionError) as error:
         raise PrismError(f'cannot use device "{device}" ({first_line(error)}). Try cpu.') from None
-    return LanguageModel(load_model(folder).to(place), folder)
+    model = load_model(folder)
+    # Weights of format 1 have no checksum. Only their run's record can show damage.
+    if recorded and model.config.fingerprints and model.fingerprint() != recorded:
+        log.warning(
+            f"{folder} is not the model that this run made. Unless you replaced it, it is damaged: "
+            "restore it from a copy."
+        )
+    return LanguageModel(model.to(place), folder)
 
 
 class LanguageModel:

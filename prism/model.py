@@ -5,6 +5,7 @@ second file that it depended on could then be caught half-loaded. The folder hol
 JSON, from which no code is ever run.
 """
 
+import copy
 import errno
 import json
 from collections.abc import Iterator
@@ -31,21 +32,38 @@ from transformers.utils import logging as transformers_logging
 
 from prism.edits.editor import Editor
 from prism.errors import PrismError, first_line
+from prism.fingerprint import (
+    WEIGHTS,
+    are_weights_whole,
+    fingerprint,
+    first_fingerprint,
+    predictive,
+    weights_checksum,
+)
 from prism.head.bank import Bank
 from prism.head.losses import FORMS, PrototypeHead
 from prism.readout import OutputLayer, Readout
 from prism.storage import FORMAT_VERSIONS, check_version, damaged
+from prism.terminal import progress
 
 if TYPE_CHECKING:
     from prism.edits.edit import Edit
 
+RETRAIN = "Restore it from a copy, or train, convert or export it again into a new folder"
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
+
+
+def _settings(config: PreTrainedConfig) -> dict[str, Any]:
+    settings = json.loads(config.to_json_string(use_diff=False))
+    del settings["transformers_version"]
+    return settings
 
 
 class PrismConfig(PreTrainedConfig):
     """`text_config` is the backbone's own config. With no prototypes, the model is dense.
 
-    `edits` are those of an exported model, which always apply.
+    `edits` are those of an exported model, which always apply. `fingerprints` maps the fingerprint
+    of a model from format 1 to the one that it had there, by which its run and edits know it.
     """
 
     model_type = "prism"
@@ -60,6 +78,7 @@ class PrismConfig(PreTrainedConfig):
         form: str = "margin",
         polished: bool = False,
         edits: list[dict[str, Any]] | None = None,
+        fingerprints: dict[str, str] | None = None,
         format_version: int = FORMAT_VERSIONS["model"],
         **kwargs: Any,
     ) -> None:
@@ -68,18 +87,41 @@ class PrismConfig(PreTrainedConfig):
             raise ValueError(f"form must be one of {FORMS}, not {form!r}")
         if prototypes and not 0 < active < prototypes:
             raise ValueError(f"active must be from 1 to {prototypes - 1}, not {active}")
+        self._as_read = None
         if not isinstance(text_config, PreTrainedConfig):
-            text_config = AutoConfig.for_model(**(text_config or {"model_type": "llama"}))
+            given = text_config or {"model_type": "llama"}
+            text_config = AutoConfig.for_model(**copy.deepcopy(given))
+            self._as_read = predictive(given), predictive(_settings(text_config))
         self.text_config: Any = text_config
         self.prototypes = prototypes
         self.active = active
         self.form = form
         self.polished = polished
         self.edits = edits or []
+        self.fingerprints = fingerprints or {}
         self.format_version = format_version
         for name in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
             kwargs.setdefault(name, getattr(text_config, name, None))
         super().__init__(**kwargs)
+
+    def backbone_settings(self) -> dict[str, Any]:
+        """As config.json had them, unless they were changed since.
+
+        Each release of transformers adds and renames keys, which must not change a fingerprint.
+        """
+        now = _settings(self.text_config)
+        if self._as_read is None or predictive(now) != self._as_read[1]:
+            return now
+        inert = now.keys() - predictive(now).keys()
+        return {key: now[key] for key in inert} | self._as_read[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        del settings["_as_read"]
+        return settings | {"text_config": self.backbone_settings()}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return super().to_diff_dict() | {"text_config": self.backbone_settings()}
 
     # Tools that handle any causal model look for these at the top level.
     @property
@@ -236,14 +278,13 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(loss=loss, logits=logits, **passed_on)
 
     def fingerprint(self) -> str:
-        """Names these exact weights, backbone and head alike, however they are split in files."""
-        import xxhash
-
-        digest = xxhash.xxh3_128(f"{self.config.form} {self.config.active}".encode())
-        for name, tensor in sorted(self.state_dict().items()):
-            digest.update(name.encode())
-            digest.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
-        return digest.hexdigest()
+        """Names this model: its backbone's config, and all its weights as bf16 has them."""
+        config, weights = self.config, self.state_dict()
+        head = f"{config.form} {config.active}"
+        if config.format_version == 1:
+            return first_fingerprint(head, weights)
+        current = fingerprint(head, config.backbone_settings(), weights)
+        return config.fingerprints.get(current, current)
 
 
 @contextmanager
@@ -280,7 +321,9 @@ def save_model(model: PrismForCausalLM, folder: Path) -> None:
     model.config.dtype = model.dtype
     model.config.save_pretrained(folder)
     try:
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        save_file(
+            tensors, folder / WEIGHTS, {"format": "pt", "checksum": weights_checksum(tensors)}
+        )
     except SafetensorError as error:
         raise OSError(errno.EIO, first_line(error), str(folder)) from None
 
@@ -303,7 +346,9 @@ def read_config(folder: Path) -> PrismConfig:
 
 def load_model(folder: Path) -> PrismForCausalLM:
     try:
-        with quiet_transformers():
+        if are_weights_whole(folder) is False:
+            raise damaged(folder / WEIGHTS, "its checksum is not the one recorded", RETRAIN)
+        with quiet_transformers(), progress("Loading the model", None):
             model, report = PrismForCausalLM.from_pretrained(
                 folder,
                 config=read_config(folder),
@@ -312,11 +357,16 @@ def load_model(folder: Path) -> PrismForCausalLM:
                 use_safetensors=True,
                 output_loading_info=True,
             )
-    except (OSError, SafetensorError, RuntimeError, ValueError) as error:
+    except SafetensorError as error:
+        raise damaged(folder / WEIGHTS, error, RETRAIN) from None
+    except (OSError, RuntimeError, ValueError) as error:
         raise damaged(folder, error) from None
     # transformers would fill a missing tensor with random numbers and carry on.
     if wrong := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
         raise damaged(folder, f"its weights do not fit its config, starting with {wrong[0]}")
+    if model.config.format_version == 1:
+        first, model.config.format_version = model.fingerprint(), FORMAT_VERSIONS["model"]
+        model.config.fingerprints = {model.fingerprint(): first}
     for edit in model.edits:
         from prism.edits.edit import check_fits
 

@@ -1,5 +1,6 @@
 """A query: the text that is asked about, its tokens, and the states that predict them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,6 +9,7 @@ from itertools import takewhile
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from prism import limits
 from prism.data.tokenizer import Tokenizer
@@ -15,8 +17,7 @@ from prism.errors import PrismError
 from prism.generate import Sampling, steps
 from prism.model import PrismForCausalLM
 from prism.readout import Readout
-from prism.runtime import Runtime
-from prism.states import in_order, pass_over_tokens
+from prism.states import by_length
 from prism.terminal import quoted
 
 COMPLETION_TOKENS = 8
@@ -150,29 +151,23 @@ def complete(
     return query, torch.cat([step.logits_BV for step in drawn])
 
 
+@torch.no_grad()
 def with_states(model: PrismForCausalLM, queries: Iterable[Query]) -> list[Query]:
-    """The queries share the model's passes, in fp32. One that has its states keeps them."""
-    queries = list(queries)
+    """The queries share the model's passes. One that has its states keeps them."""
+    queries, context = list(queries), model.config.max_position_embeddings
     sides = [side for query in queries for side in query.sides if not len(side.states_TD)]
-    context = model.config.max_position_embeddings
     windows = [(side, *window) for side in sides for window in _windows(side.places, context)]
-    if not windows:
-        return queries
-    read = [side.tokens[first : places[-1] + 1] for side, first, places in windows]
-    states_TD = in_order(pass_over_tokens(model.states, read, Runtime(model.device))).states_TD
-    ends = np.cumsum([len(tokens) - 1 for tokens in read])
-    wanted = [
-        end - 1 + places - places[-1] for end, (*_, places) in zip(ends, windows, strict=True)
-    ]
-    found = iter(
-        states_TD[torch.from_numpy(np.concatenate(wanted))].split(
-            [len(side.places) for side in sides]
-        )
-    )
+    read = [torch.from_numpy(side.tokens[first : places[-1]]) for side, first, places in windows]
+    found: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    for batch in by_length(np.array(list(map(len, read))), model.device):
+        states_BLD = model.states(pad_sequence([read[n] for n in batch], True).to(model.device))
+        for (side, first, places), row in zip((windows[n] for n in batch), states_BLD, strict=True):
+            found[id(side)][first] = row[torch.from_numpy(places - first - 1)].float()
 
     def filled(query: Query) -> Query:
-        own_TD = query.states_TD if len(query.states_TD) else next(found)
-        return replace(query, states_TD=own_TD, against=query.against and filled(query.against))
+        parts = [part for _, part in sorted(found[id(query)].items())] or [query.states_TD]
+        against = query.against and filled(query.against)
+        return replace(query, states_TD=torch.cat(parts), against=against)
 
     return list(map(filled, queries))
 

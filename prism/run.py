@@ -11,9 +11,11 @@ import numpy as np
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError
-from prism.storage import damaged, read_manifest
+from prism.storage import CHEAP_BYTES, check_files, damaged, read_manifest
 
 MANIFEST = "run.json"
+REBUILD = "Make the index again with prism index"
+RESTORE_RECORD = "Restore it from a copy, or train the run again into a new folder"
 
 
 @dataclass(frozen=True)
@@ -97,14 +99,22 @@ class Run:
         entry = self.finished_manifest().get("fitted")
         return [self._exposure(entry, self.fitted_path)] if entry else []
 
-    def _exposure(self, entry: dict[str, Any], path: Path) -> Exposure:
-        sequences = Sequences(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+    def times(self, entry: dict[str, Any], path: Path) -> np.ndarray:
+        """How often each sequence was read, by the manifest's entry for it."""
+        if "checksum" in entry:
+            check_files({path: entry["checksum"]}, RESTORE_RECORD)
         try:
             times = np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
-            raise damaged(path, error) from None
-        if times.shape != (len(sequences),):
-            raise damaged(path, "it does not fit the corpus")
+            raise damaged(path, error, RESTORE_RECORD) from None
+        if "checksum" not in entry and times.nbytes <= CHEAP_BYTES and not times.any():
+            raise damaged(path, "it records no training", RESTORE_RECORD)
+        return times
+
+    def _exposure(self, entry: dict[str, Any], path: Path) -> Exposure:
+        sequences = Sequences(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+        if (times := self.times(entry, path)).shape != (len(sequences),):
+            raise damaged(path, "it does not fit the corpus", RESTORE_RECORD)
         return Exposure(entry["run"], sequences, times)
 
     def pointer_to(self, corpus: Corpus) -> dict[str, Any]:

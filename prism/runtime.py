@@ -71,11 +71,6 @@ class Runtime:
     def precision(self) -> str:
         return "bf16" if self.bf16 else "fp32"
 
-    @property
-    def batch_tokens(self) -> int:
-        """How many tokens to read at once when there is no gradient."""
-        return 4096 if self.device.type == "cpu" else 32_768
-
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
@@ -149,6 +144,11 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def batch_tokens(device: torch.device) -> int:
+    """How many tokens to read at once when there is no gradient."""
+    return 4096 if device.type == "cpu" else 32_768
+
+
 def uses_bf16(precision: str, device: torch.device) -> bool:
     """The environment decides "auto" if it says, and otherwise the hardware does."""
     if precision == "auto":
@@ -219,9 +219,12 @@ def meeting() -> Iterator[None]:
         ) from None
 
 
+def chunk_rows(row_elements: int, device: torch.device, least: int) -> int:
+    return max(least, _CHUNK_ELEMENTS.get(device.type, _ACCELERATOR_CHUNK_ELEMENTS) // row_elements)
+
+
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:
-    budget = _CHUNK_ELEMENTS.get(device.type, _ACCELERATOR_CHUNK_ELEMENTS)
-    step = max(least, budget // row_elements)
+    step = chunk_rows(row_elements, device, least)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 

@@ -14,7 +14,8 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
-from prism.runtime import Runtime
+from prism.query import Query, encode_pair, with_states
+from prism.runtime import Runtime, batch_tokens
 from prism.tasks import Task
 from prism.tasks import requests as task_requests
 from prism.terminal import progress
@@ -29,26 +30,40 @@ class Request:
     is_cut: bool
 
 
-def encode_request(tokenizer: Tokenizer, prompt: str, continuation: str, context: int) -> Request:
-    """Tokenized, and cut from the left, as lm-eval does it, so that accuracies can be compared."""
-    before = tokenizer.encode(prompt.rstrip())
-    after = tokenizer.encode(prompt + continuation)[len(before) :]
-    if not 0 < len(after) <= context:
-        raise PrismError(f"a choice has {len(after):,} tokens, and 1 to {context:,} can be scored")
-    before = [*tokenizer.start, *before] or [tokenizer.separator]
-    room = context + 1 - len(after)
-    return Request(tuple(before[-room:]), tuple(after), len(before) > room)
+def encode_choices(
+    tokenizer: Tokenizer, pairs: list[tuple[str, str]], context: int
+) -> list[Request]:
+    """One item's prompts and continuations, cut from the left as lm-eval cuts them.
+
+    A token may span the join, and is then the continuation's. The other choices with that prompt
+    are scored from the same place, or they would be spared the part of the prompt that it holds.
+    """
+    encoded = []
+    shared: dict[str, int] = {}
+    for prompt, continuation in pairs:
+        stripped = prompt.rstrip()
+        before, after = encode_pair(tokenizer, stripped, prompt[len(stripped) :] + continuation)
+        if not after:
+            raise PrismError("the tokenizer finds no token in a choice")
+        encoded.append((prompt, before + after))
+        shared[prompt] = min(len(before), shared.get(prompt, len(before)))
+    requests = []
+    for prompt, tokens in encoded:
+        before = [*tokenizer.start, *tokens[: shared[prompt]]] or [tokenizer.separator]
+        after = tokens[shared[prompt] :]
+        # A continuation that alone fills the context is scored in windows.
+        room = context + 1 - len(after) if len(after) <= context else max(1, context // 2)
+        requests.append(Request(tuple(before[-room:]), tuple(after), len(before) > room))
+    return requests
 
 
 def encode_task(lm: LanguageModel, task: Task, template: str | None) -> list[list[Request]]:
     encoded = []
     for item, pairs in zip(task.items, task_requests(task, template), strict=True):
         try:
-            encoded.append(
-                [encode_request(lm.corpus_tokenizer, *pair, lm.context) for pair in pairs]
-            )
+            encoded.append(encode_choices(lm.corpus_tokenizer, pairs, lm.context))
         except PrismError as error:
-            raise PrismError(f"{item.place}: {error}. Shorten it, or leave the item out.") from None
+            raise PrismError(f"{item.place}: {error}. Mend it, or leave the item out.") from None
     return encoded
 
 
@@ -56,7 +71,7 @@ def continuation_states(
     model: PrismForCausalLM, requests: list[Request], runtime: Runtime
 ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
     """This rank's batches: the requests' numbers, and their continuations' states and tokens."""
-    batches, done = runtime.share(list(_batches(requests, runtime.batch_tokens))), 0
+    batches, done = runtime.share(list(_batches(requests, batch_tokens(runtime.device)))), 0
     with runtime.tf32(), progress("Scoring", sum(map(len, batches))) as report:
         for numbers in batches:
             batch = [requests[number] for number in numbers]
@@ -116,7 +131,11 @@ def _batches(requests: list[Request], most_tokens: int) -> Iterator[list[int]]:
 
 def _states(model: PrismForCausalLM, batch: list[Request]) -> Tensor:
     """The state before each token of each continuation, in order."""
-    device = model.device
+    device, context = model.device, model.config.max_position_embeddings
+    if any(len(one.prompt) + len(one.continuation) > context + 1 for one in batch):
+        readout = model.readout()
+        queries = [Query.of_tokens(readout, list(r.prompt), list(r.continuation)) for r in batch]
+        return torch.cat([query.states_TD for query in with_states(model, queries)])
     row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in batch))}
     rows = torch.tensor([row_of[request.prompt] for request in batch], device=device)
     prompts = torch.tensor(list(row_of), device=device)

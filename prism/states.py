@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism.data.sequences import NO_SEQUENCE, Sequences
-from prism.runtime import Runtime
+from prism.runtime import Runtime, batch_tokens
 
 StateFunction = Callable[[Tensor], Tensor]
 
@@ -52,7 +52,7 @@ def pass_over(
     batch_size: int | None = None,
 ) -> Iterator[States]:
     """This rank's share of these sequences. TF32 stays on for the caller's work on each batch."""
-    batch_size = batch_size or max(1, runtime.batch_tokens // sequences.context)
+    batch_size = batch_size or max(1, batch_tokens(runtime.device) // sequences.context)
     with runtime.tf32():
         for mine in micro_batches(numbers, batch_size, runtime):
             batch = sequences.read(mine)
@@ -63,6 +63,16 @@ def pass_over(
             ).where(batch.counted.flatten())
 
 
+def by_length(lengths: np.ndarray, device: torch.device) -> list[np.ndarray]:
+    """The numbers of some sequences, in batches of like length."""
+    waiting, batches = np.argsort(-lengths, kind="stable"), []
+    while len(waiting):
+        count = max(1, batch_tokens(device) // lengths[waiting[0]])
+        batches.append(waiting[:count])
+        waiting = waiting[count:]
+    return batches
+
+
 def pass_over_tokens(
     compute: StateFunction, sequences: Sequence[np.ndarray], runtime: Runtime
 ) -> Iterator[States]:
@@ -71,13 +81,9 @@ def pass_over_tokens(
     The first token of each is only read. Positions count through all the others, from 0.
     """
     lengths = np.array([len(tokens) - 1 for tokens in sequences])
-    firsts, waiting, batches = lengths.cumsum() - lengths, np.argsort(-lengths, kind="stable"), []
-    while len(waiting):
-        count = max(1, runtime.batch_tokens // lengths[waiting[0]])
-        batches.append(waiting[:count])
-        waiting = waiting[count:]
+    firsts = lengths.cumsum() - lengths
     with runtime.tf32():
-        for numbers in runtime.share(batches):
+        for numbers in runtime.share(by_length(lengths, runtime.device)):
             # Padding on the right changes no state.
             tokens_BL = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True)
             columns = np.arange(tokens_BL.shape[1] - 1)

@@ -1,9 +1,10 @@
-"""Versioned manifests, and writes that are either whole or absent after a crash."""
+"""Versioned manifests, checksums, and writes that are either whole or absent after a crash."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,26 @@ FORMAT_VERSIONS = {
     "corpus": 1,
     "run": 1,
     "checkpoint": 1,
-    "model": 1,
+    "model": 2,
     "index": 1,
     "edit": 1,
     "labels": 1,
 }
 PARTIAL = ".partial"
 LOCK = ".lock"
+RESTORE = "Restore it, or make it again"
+# What opening may read to check files: about 30 ms if they are in the system's cache.
+CHEAP_BYTES = 1 << 27
+
+
+class Damaged(PrismError):
+    def __init__(self, path: Path, cause: str, remedy: str) -> None:
+        # As arguments, so that it can be sent to another rank.
+        super().__init__(path, cause, remedy)
+        self.path, self.cause, self.remedy = path, cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.path} is missing or damaged ({self.cause}). {self.remedy}."
 
 
 def check_version(kind: str, version: object, place: object) -> None:
@@ -34,11 +48,11 @@ def check_version(kind: str, version: object, place: object) -> None:
         )
 
 
-def read_manifest(path: Path, kind: str) -> dict[str, Any]:
+def read_manifest(path: Path, kind: str, remedy: str = RESTORE) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise damaged(path, error) from None
+        raise damaged(path, error, remedy) from None
     if not isinstance(manifest, dict) or manifest.get("format") != f"prism-{kind}":
         raise PrismError(f"{path} does not describe a PRISM {kind}. Check the path.")
     check_version(kind, manifest.get("version"), path)
@@ -52,9 +66,39 @@ def write_manifest(path: Path, kind: str, content: dict[str, Any]) -> None:
         partial.write_text(json.dumps(header | content, indent=1) + "\n", encoding="utf-8")
 
 
-def damaged(path: Path, error: BaseException | str) -> PrismError:
-    cause = error if isinstance(error, str) else first_line(error)
-    return PrismError(f"{path} is missing or damaged ({cause}). Restore it, or make it again.")
+def damaged(path: Path, error: BaseException | str, remedy: str = RESTORE) -> Damaged:
+    return Damaged(path, error if isinstance(error, str) else first_line(error), remedy)
+
+
+def checksum(path: Path) -> str:
+    import xxhash
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """For a manifest in `folder`: each file's checksum, by its relative path."""
+    files = sorted(path for path in paths if path.is_file())
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+
+
+def fault_in(path: Path, expected: str) -> str | None:
+    try:
+        return None if checksum(path) == expected else "its checksum is not the one recorded"
+    except OSError as error:
+        return error.strerror or first_line(error)
+
+
+def check_files(expected: Mapping[Path, str], remedy: str = RESTORE) -> None:
+    """The smallest first, for as long as it is cheap. `prism verify` reads the rest."""
+    sizes, left = (
+        {path: path.stat().st_size if path.exists() else 0 for path in expected},
+        CHEAP_BYTES,
+    )
+    for path in sorted(sizes, key=sizes.__getitem__):
+        if (left := left - sizes[path]) >= 0 and (fault := fault_in(path, expected[path])):
+            raise damaged(path, fault, remedy)
 
 
 def partial_name(path: Path) -> Path:

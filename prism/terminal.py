@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ log = logging.getLogger("prism")
 
 # C0 and C1 controls, line separators, the marks that reorder a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_LINES = 15
+_SHOWING = threading.Lock()
 
 
 def printable(text: str) -> str:
@@ -84,33 +87,65 @@ def output_sent_to(descriptor: int) -> Iterator[None]:
 
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yield `report(done, note)`: a bar on a terminal, and a line now and then in a log file."""
-    if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
-        yield _line_reporter(label, total, done)
+    """Yield `report(done, note)`. Work that lasts shows a bar on a terminal, or lines in a log.
+
+    A thread of its own shows it, so a single long step is not silent. Quick work shows nothing,
+    and nor does work inside other work that is being shown.
+    """
+    if not log.isEnabledFor(logging.INFO) or not _SHOWING.acquire(blocking=False):
+        yield lambda done, note: None
         return
-    from rich import progress as bars
-    from rich.console import Console
+    state = _Progress(label, total, done)
+    thread = threading.Thread(target=state.show, daemon=True)
+    thread.start()
+    try:
+        yield state.report
+    finally:
+        state.finished.set()
+        thread.join()
+        _SHOWING.release()
 
-    columns = [bars.TextColumn(label), bars.BarColumn(20), bars.TextColumn("{task.fields[note]}")]
-    if total:
-        columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn(), bars.TextColumn("left")]
-    with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(label, total=total, completed=done, note="")
-        yield lambda done, note: bar.update(task, completed=done, note=note)
 
+class _Progress:
+    def __init__(self, label: str, total: int | None, done: int) -> None:
+        self._label, self._total, self._first = label, total, done
+        self._latest, self._started = (done, ""), time.monotonic()
+        self.finished = threading.Event()
 
-def _line_reporter(label: str, total: int | None, first: int) -> Callable[[int, str], None]:
-    started = spoke = time.monotonic()
+    def report(self, done: int, note: str) -> None:
+        self._latest = done, note
 
-    def report(done: int, note: str) -> None:
-        nonlocal spoke
-        now = time.monotonic()
-        if now - spoke < _SECONDS_BETWEEN_LINES or done <= first:
-            return
-        spoke = now
-        if total:
-            left = duration_text((now - started) * (total - done) / (done - first))
-            note = f"{done / total:.0%}, {note}, {left} left"
-        log.info(f"{label}: {note}")
+    def show(self) -> None:
+        if not self.finished.wait(QUIET_SECONDS):
+            self._show_bar() if sys.stderr.isatty() else self._show_lines()
 
-    return report
+    def _show_lines(self) -> None:
+        while True:
+            (done, note), seconds = self._latest, time.monotonic() - self._started
+            if self._total and done > self._first:
+                left = duration_text(seconds * (self._total - done) / (done - self._first))
+                note = f"{done / self._total:.0%}, {note}, {left} left"
+            log.info(f"{self._label}: {note or duration_text(seconds) + ' so far'}")
+            if self.finished.wait(_SECONDS_BETWEEN_LINES):
+                return
+
+    def _show_bar(self) -> None:
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = [
+            bars.TextColumn(self._label),
+            bars.BarColumn(20),
+            bars.TextColumn("{task.fields[note]}"),
+        ]
+        if self._total:
+            columns += [
+                bars.TaskProgressColumn(),
+                bars.TimeRemainingColumn(),
+                bars.TextColumn("left"),
+            ]
+        console = Console(stderr=True)
+        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(self._label, total=self._total, completed=self._latest[0], note="")
+            while not self.finished.wait(0.1):
+                bar.update(task, completed=self._latest[0], note=self._latest[1])

@@ -10,6 +10,7 @@ COMMANDS = {
     "train": "train a model, or resume or continue a run",
     "convert": "give a pretrained model a bank of prototypes",
     "check": "check a machine or cluster before a long run",
+    "verify": "read all of a run's files, and name any that are damaged",
     "index": "index a run's training text",
     "generate": "continue a prompt",
     "explain": "split each token's logit into prototypes, baseline and residual",

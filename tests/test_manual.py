@@ -62,5 +62,15 @@ def test_every_command_in_the_manual_has_the_flags_that_it_is_shown_with():
 def test_every_path_on_the_architecture_page_exists():
     text = (ROOT / "docs/architecture.md").read_text()
     paths = re.findall(r"`((?:prism|training|attribution|scripts|tests)/[\w/.]*)`", text)
-    assert len(paths) > 20
     assert [path for path in paths if not (ROOT / path).exists()] == []
+    steps = text.partition("## From a file to a source")[2].partition("\n## ")[0]
+    assert 5 < len([path for path in set(paths) if path in steps]) < 10
+
+
+def test_no_module_gives_one_name_two_meanings():
+    """Linters miss a constant that is assigned twice, as can happen when files are merged."""
+    for path in (
+        p for top in ("prism", "training", "attribution") for p in ROOT.glob(f"{top}/**/*.py")
+    ):
+        names = re.findall(r"^(\w+) = ", path.read_text(), re.MULTILINE)
+        assert len(names) == len(set(names)), path

@@ -88,7 +88,6 @@ def leaves(value, path=""):
 
 
 def assert_same(ours, theirs):
-    a, b = leaves(ours), leaves(theirs); print("DIFF", max((abs(a[k]-b[k]), k) for k in a if isinstance(a[k], float)))
     assert leaves(ours) == {
         name: pytest.approx(leaf, rel=1e-4, abs=1e-4) if isinstance(leaf, float) else leaf
         for name, leaf in leaves(theirs).items()

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from prism.errors import JobFailed, PrismError, first_line
 from prism.storage import (
     PARTIAL,
+    checksum,
+    fault_in,
     flush_to_disk,
     partial_name,
     read_manifest,
@@ -26,6 +28,7 @@ from prism.storage import (
 from training.engine import MOMENTS, Engine
 
 MANIFEST = "checkpoint.json"
+RESUME_EARLIER = "Remove it to resume from the one before"
 _FILE_ELEMENTS = 1 << 26
 
 
@@ -69,22 +72,31 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
         unfinished.mkdir(parents=True)
 
     def finish(files: int) -> None:
-        write_manifest(unfinished / MANIFEST, "checkpoint", {"step": step, "files": files})
+        write_manifest(
+            unfinished / MANIFEST,
+            "checkpoint",
+            {"step": step, "files": files, "checksums": written},
+        )
         unfinished.rename(final)
         for outdated in saved_checkpoints(folder)[:-keep]:
             remove(outdated.rename(partial_name(outdated)))
 
+    def write(mine: tuple[Path, dict[str, Tensor]] | None) -> None:
+        for some in runtime.each(partial(_write, mine, step)):
+            written.update(some)
+
+    written: dict[str, str] = {}
     runtime.leader(begin)
     try:
-        # Ranks take turns to keep a file, then all write at once.
+        # Each rank keeps one file in turn, then all write at once.
         files, mine = 0, None
         for files, tensors in enumerate(_files(engine), 1):
             if (files - 1) % runtime.count == runtime.rank:
                 mine = (unfinished / f"{files:05}.safetensors", _on_cpu(tensors))
             if files % runtime.count == 0:
-                runtime.each(partial(_write, mine, step))
+                write(mine)
                 mine = None
-        runtime.each(partial(_write, mine, step))
+        write(mine)
         runtime.leader(partial(finish, files))
     except JobFailed:
         if runtime.leads:
@@ -96,9 +108,9 @@ def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
 
 
-def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> None:
+def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> dict[str, str]:
     if file is None:
-        return
+        return {}
     path, tensors = file
     for key, tensor in tensors.items():
         if not tensor.isfinite().all():
@@ -108,6 +120,7 @@ def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> None:
     except SafetensorError as error:
         raise OSError(errno.EIO, first_line(error), str(path)) from None
     flush_to_disk(path)
+    return {path.name: checksum(path)}
 
 
 def diverged(what: str, step: int) -> JobFailed:
@@ -122,6 +135,13 @@ def diverged(what: str, step: int) -> JobFailed:
 def load_checkpoint(path: Path, engine: Engine) -> int:
     """Restore an engine that has taken a step, and so has moments to overwrite."""
     manifest = read_manifest(path / MANIFEST, "checkpoint")
+
+    def check_share() -> None:
+        for name, expected in engine.runtime.share(list(manifest.get("checksums", {}).items())):
+            if fault := fault_in(path / name, expected):
+                raise PrismError(f"{path} is damaged ({name}: {fault}). {RESUME_EARLIER}.")
+
+    engine.runtime.each(check_share)
     try:
         file_of: dict[str, safe_open] = {}
         for number in range(1, manifest["files"] + 1):
@@ -132,8 +152,6 @@ def load_checkpoint(path: Path, engine: Engine) -> int:
         for key, buffer in _buffers(engine).items():
             buffer.copy_(file_of[key].get_tensor(key))
     except (OSError, SafetensorError, KeyError) as error:
-        raise PrismError(
-            f"{path} is damaged ({first_line(error)}). Remove it to resume from the one before."
-        ) from None
+        raise PrismError(f"{path} is damaged ({first_line(error)}). {RESUME_EARLIER}.") from None
     engine.set_steps_taken(manifest["step"])
     return manifest["step"]

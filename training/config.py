@@ -12,13 +12,16 @@ from training.config_file import Entry, nested, read_entries
 from training.readers.options import DataOptions
 from training.settings import Count, Real, Settings, Whole, flattened, listed, path_text, validate
 
+# Far above real use. Below it, a job is checked against the memory that the machine has.
+_LARGEST = 1 << 24
+
 
 class ModelSettings(Settings):
     architecture: Literal["llama", "gpt2", "pretrained"] = "llama"
-    width: Count = 128
-    layers: Count = 3
+    width: Count = Field(default=128, le=_LARGEST // 16)
+    layers: Count = Field(default=3, le=10_000)
     heads: Count = 4
-    context: Count = Field(default=128, ge=2)
+    context: Count = Field(default=128, ge=2, le=_LARGEST)
     dropout: Real = Field(default=0.0, lt=1)
     dense: bool = False
 
@@ -33,7 +36,7 @@ class ModelSettings(Settings):
 
 class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
-    prototypes: Count = 4096
+    prototypes: Count = Field(default=4096, le=_LARGEST)
     active: Count = 16
     stride: Count = 4
     r1_weight: Real = 0.1
@@ -55,7 +58,7 @@ class HeadSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    batch_rows: Count = 16
+    batch_rows: Count = Field(default=16, le=_LARGEST)
     learning_rate: Real = Field(default=4e-3, gt=0)
     bank_learning_rate: Real = 3e-2
     warmup_share: Real = Field(default=0.05, le=1)

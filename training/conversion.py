@@ -16,6 +16,7 @@ from training.backbones import load_pretrained
 from training.config import Config, config_from, is_run
 from training.held_out import Predictor, measure_held_out
 from training.metrics import Metrics
+from training.planning import check_bank_fits
 from training.polish import polish
 from training.preparing.prepare import prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
@@ -82,6 +83,7 @@ def convert(
     config = config_from(settings, changes)
     if config.model.context > (longest := converted.config.max_position_embeddings):
         raise PrismError(f"model.context is {config.model.context}, but {name} reads {longest:,}.")
+    runtime.each(lambda: check_bank_fits(config, runtime.device))
 
     def start() -> dict[str, Any]:
         stack.enter_context(held_folder(run))

@@ -20,6 +20,7 @@ from training.backbones import model_config
 from training.config import Config, HardwareSettings, config_from, is_run, load_config
 from training.held_out import Predictor, measure_held_out
 from training.metrics import Metrics, check_trackers, read_metrics
+from training.planning import check_training_fits
 from training.polish import polish, polished_sequences
 from training.run_folder import (
     check_folder,
@@ -72,7 +73,7 @@ def train_on(
     should_stop: Callable[[Trainer], bool] = lambda trainer: False,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        manifest = runtime.leader(lambda: _open_folder(stack, run, config, data, parent))
+        manifest = runtime.leader(lambda: _open_folder(stack, run, config, data, parent, runtime))
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
@@ -169,13 +170,15 @@ def _finish(
 
 
 def _open_folder(
-    stack: ExitStack, run: Run, config: Config, data: Any, parent: Run | None
+    stack: ExitStack, run: Run, config: Config, data: Any, parent: Run | None, runtime: Runtime
 ) -> dict[str, Any]:
     if parent is None:
         model_config(config, config.data.vocabulary, 0)
     else:
         check_same_shape(parent, config)
     check_folder(run, config, parent)
+    if not run.manifest_path.is_file():
+        check_training_fits(config, parent, runtime)
     stack.enter_context(held_folder(run))
     tokenizer = Tokenizer.open(parent.model_path) if parent else None
     return start_run(run, config, run_corpus(run, config, data, tokenizer), parent)

@@ -1,23 +1,27 @@
-"""A dry run: what a run will need, worked out without allocating its model."""
+"""What a run will need, worked out without allocating its model."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from prism import limits
 from prism.data.corpus import Corpus
+from prism.errors import PrismError
 from prism.model import PrismConfig, PrismForCausalLM, read_config
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import micro_batches
+from prism.terminal import size_text
 from training.backbones import model_config
 from training.config import Config
 from training.polish import polished_sequences
 from training.preparing.prepare import prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
+from training.readers.options import DataOptions
 from training.run_folder import check_same_shape
 from training.zero import BUCKET_ELEMENTS
 
@@ -25,6 +29,10 @@ _USUAL_GPUS = 8
 # Known without a download, so that the presets can be planned on a node with no network.
 _VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
 _INDEX_BYTES_PER_TOKEN = 40
+_BYTE_VOCABULARY = 257
+_BANK_COPIES = 8
+# A job is refused only if the estimate is too large by more than it could be wrong.
+_ESTIMATE_SLACK = 1.25
 
 
 def plan(
@@ -77,6 +85,38 @@ def plan(
             * min(tokens, corpus.train_tokens if corpus else tokens),
         },
     }
+
+
+def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) -> None:
+    """Before the text is read, and so for the smallest vocabulary.
+
+    A CPU's allocations succeed until they are touched, and the system then kills the job.
+    """
+    smallest = config.model_copy(update={"data": DataOptions(vocabulary=_BYTE_VOCABULARY)})
+    planned = plan(smallest, None, runtime.count, parent.path if parent else None)
+    remedy = "Lower head.prototypes, model.context, the model's size or hardware.micro_batch_rows"
+    # Every rank builds the whole model on its CPU.
+    _check_fits(4 * planned["parameters"], torch.device("cpu"), "the model", remedy)
+    stage = 0 if runtime.patient_group is None else config.hardware.zero
+    _check_fits(planned["memory_bytes"][str(stage)], runtime.device, "training", remedy)
+
+
+def check_bank_fits(config: Config, device: torch.device) -> None:
+    """Fitting holds the bank, its gradient, Adam's two moments, and copies in the metric."""
+    needed = 4 * _BANK_COPIES * config.head.prototypes * config.model.width
+    _check_fits(needed, device, "fitting the bank", "Lower head.prototypes")
+
+
+def _check_fits(needed: int, device: torch.device, what: str, remedy: str) -> None:
+    if device.type == "cuda":
+        available = torch.cuda.get_device_properties(device).total_memory
+    else:
+        available = psutil.virtual_memory().total + psutil.swap_memory().total
+    if needed > _ESTIMATE_SLACK * available:
+        raise PrismError(
+            f"{what} needs about {size_text(needed)} of memory, and this {device.type} has "
+            f"{size_text(available)}. {remedy}."
+        )
 
 
 def _vocabulary(config: Config, corpus: Corpus | None) -> int:

@@ -16,7 +16,16 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM, load_model, read_config, save_model
 from prism.run import Run
-from prism.storage import LOCK, PARTIAL, holds_files, locked, replacing, write_manifest
+from prism.storage import (
+    LOCK,
+    PARTIAL,
+    checksum,
+    checksums,
+    holds_files,
+    locked,
+    replacing,
+    write_manifest,
+)
 from prism.terminal import log
 from training.checkpoint import diverged
 from training.config import Config, check_unchanged
@@ -149,8 +158,10 @@ def finish_run(
         "corpus": manifest["corpus"],
         "spans": sequences.spans,
         "context": sequences.context,
+        "checksum": checksum(times_path),
     }
     manifest |= {"fitted": entry} if is_converted else {"trained": [*manifest["trained"], entry]}
+    manifest["checksums"] = checksums(run.path, run.model_path.glob("tokenizer*"))
     finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
     write_manifest(run.manifest_path, "run", finished)
 

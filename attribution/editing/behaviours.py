@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from attribution.cards import find_words, spellings
 from attribution.editing.sample_text import corpus_sequences, sequence_tokens, spread
 from attribution.fields import Fields, Filter
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Segment
+from attribution.keywords import Keywords
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 
@@ -81,19 +81,15 @@ def _sampled(
 
 
 def from_keywords(index: Index, words: str, tokens: int) -> Behaviour:
-    (counts_K, found), spelled = find_words(index, words), spellings(index.tokenizer, words)
+    keywords = Keywords(index, words)
+    counts_K, found = keywords.search()
     if not counts_K.any():
         raise PrismError(
             f"none of {arg('keywords')} is in the indexed text. Give others, or use {arg('like')}."
         )
 
     def has_none(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
-        sequences, is_clean = corpus.tokens(positions), np.ones(len(positions), bool)
-        for word in (word for word in spelled if len(word) <= sequences.shape[1]):
-            is_clean &= ~(
-                np.lib.stride_tricks.sliding_window_view(sequences, len(word), 1) == word
-            ).all(2).any(1)
-        return is_clean
+        return keywords.begin_at(corpus, positions.ravel()).reshape(positions.shape).sum(1) == 0
 
     return Behaviour(
         _from_counts(index, counts_K), _sequences_around(index, found, tokens), has_none

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import Aggregator, Grouping
+from attribution.aggregate import Aggregator
 from attribution.explorer.bank_views import BankViews
 from attribution.fields import Fields, sampled_documents
 from attribution.index.search import Index
@@ -63,12 +63,12 @@ class Explorer:
         [query] = with_states(lm.model, [query])
         scores = influence(index, query, Scope())
         groupings = {
-            "passage": Grouping("passage", None),
-            "document": Grouping("document", None),
-            "field": Grouping(field, self._known_fields.field(field, "field")),
+            "passage": ("passage", None),
+            "document": ("document", None),
+            "field": (field, self._known_fields.field(field, "field")),
         }
         results = {
-            name: Aggregator(index, self._exposures, "influence", grouping, _SOURCES)
+            name: Aggregator(index, self._exposures, "influence", *grouping, _SOURCES)
             .result(query, scores)
             .to_dict()
             for name, grouping in groupings.items()

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from attribution.index.merge import entry_dtype
 from attribution.index.search import Index
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
-from prism.states import States, pass_over
+from prism.states import States, in_order, pass_over
 from prism.storage import FORMAT_VERSIONS, damaged, remove, replacing
 from prism.terminal import log, progress
 
@@ -56,12 +57,13 @@ class Blocks:
         self._runtime = runtime
         self.tokens = sum(part.positions.size for part in parts)
         self._sequences = [part.sequence_numbers() for part in parts]
+        self._sampled: list[States] = []
         self._blocks = []
         for number, (part, sequences) in enumerate(zip(parts, self._sequences, strict=True)):
             step = max(1, _block_tokens(self.tokens) // part.sequences.context)
             self._blocks += [
                 Block(
-                    number, sequences[start : start + step], folder / f"block-{number}-{start}.npy"
+                    number, sequences[start : start + step], folder / f"block-{number}-{start}.npz"
                 )
                 for start in range(0, len(sequences), step)
             ]
@@ -80,7 +82,9 @@ class Blocks:
                 geometry, codebook = extended.geometry, extended.codebook
             else:
                 bank, readout = self.lm.model.frozen_bank(), self.lm.model.readout()
-                geometry, codebook = fit_geometry(self._sample(), bank, readout, code_bytes)
+                sample = self._sample()
+                with progress("Fitting the index's geometry", None):
+                    geometry, codebook = fit_geometry(sample, bank, readout, code_bytes)
             geometry.save(folder)
             codebook.save(folder / _CODEBOOK)
             (folder / _PLAN).write_text(plan)
@@ -97,10 +101,13 @@ class Blocks:
         for block in self._blocks:
             if block.part == part:
                 try:
-                    yield np.load(block.path)
-                except (ValueError, EOFError) as error:
+                    # The archive carries a checksum, which reading tests.
+                    with np.load(block.path) as stored:
+                        entries = stored["entries"]
+                except (ValueError, EOFError, KeyError, BadZipFile) as error:
                     block.path.unlink()
-                    raise damaged(block.path, error) from None
+                    raise damaged(block.path, error, "The same command makes it again") from None
+                yield entries
 
     def _missing(self) -> list[int]:
         return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
@@ -129,12 +136,29 @@ class Blocks:
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
-        share = sample_tokens(self.lm.model.frozen_bank()) / self.tokens
-        sample: list[States] = []
-        for part, sequences in zip(self.parts, self._sequences, strict=True):
-            count = min(len(sequences), math.ceil(share * len(sequences)))
-            sample += self._states(part, sequences[np.arange(count) * len(sequences) // count])
+        """If it is the whole text, it is kept, so that the model reads a short text only once."""
+        wanted = min(sample_tokens(self.lm.model.frozen_bank()), self.tokens)
+        samples: list[list[States]] = []
+        with progress("Reading a sample", wanted) as report:
+            for part, numbers in zip(self.parts, self._sequences, strict=True):
+                count = min(len(numbers), math.ceil(wanted / self.tokens * len(numbers)))
+                samples.append([])
+                for states in self._states(part, numbers[np.arange(count) * len(numbers) // count]):
+                    samples[-1].append(states)
+                    done = sum(len(one.positions_T) for some in samples for one in some)
+                    report(min(done, wanted), f"{done:,} tokens")
+        sample = list(map(in_order, samples))
+        self._sampled = sample if wanted == self.tokens else []
         return sample
+
+    def _block_states(self, block: Block) -> Iterable[States]:
+        part = self.parts[block.part]
+        if not self._sampled:
+            return self._states(part, block.sequences)
+        states = self._sampled[block.part]
+        return [
+            states.where(np.isin(part.sequences.locate(states.positions_T)[0], block.sequences))
+        ]
 
     @torch.no_grad()
     def _encode(self, blocks: list[Block]) -> None:
@@ -149,7 +173,7 @@ class Blocks:
         with progress("Indexing", total) as report:
             for block in blocks:
                 pieces = []
-                for states in self._states(self.parts[block.part], block.sequences):
+                for states in self._block_states(block):
                     states_TD, targets_T = states.states_TD, states.targets_T
                     errors_T = floored_errors(readout.log_probabilities(states_TD, targets_T).exp())
                     directions_TE = geometry.whitening.directions(states_TD).cpu().numpy()
@@ -162,4 +186,4 @@ class Blocks:
                     done += len(entries)
                     report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
                 with replacing(block.path) as partial, partial.open("wb") as file:
-                    np.save(file, np.concatenate(pieces))
+                    np.savez(file, entries=np.concatenate(pieces))

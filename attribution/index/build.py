@@ -2,13 +2,17 @@
 
 import os
 import shutil
+import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+from attribution.index import evidence
 from attribution.index.blocks import Blocks
 from attribution.index.codebook import dimensions_kept
 from attribution.index.coverage import Part, plan_parts
+from attribution.index.evidence import Text
 from attribution.index.geometry import sample_tokens
 from attribution.index.lists import WORD, slice_dtype
 from attribution.index.search import Index, check_tokenizer, index_manifest
@@ -22,7 +26,6 @@ from prism.runtime import Runtime, refuse_unjoined_ranks
 from prism.storage import folder_bytes, locked, remove
 from prism.terminal import log, size_text
 
-Text = Corpus | str | os.PathLike[str]
 CODE_SIZES = range(WORD, 256 + 1, WORD)
 # Below this many tokens size hardly matters, so each coordinate gets a byte of its own.
 _FEWEST_FOR_SHORT_CODES = 30_000
@@ -33,6 +36,7 @@ def build_index(
     *,
     data: Text | None = None,
     add: Text | None = None,
+    drop_added: bool = False,
     budget: int | str | None = None,
     code_bytes: int | None = None,
     batch_rows: int | None = None,
@@ -41,14 +45,17 @@ def build_index(
     """Index exactly the tokens that the run trained on, replacing any index that it has.
 
     `data` indexes a prepared corpus instead, and `add` adds one to the index. Tokens in it that
-    the model is not known to have trained on become evidence, never sources. `budget` is the most
-    bytes for the whole index, such as "2GB". Under a launcher, the ranks share the work. The same
-    call resumes a build that was stopped. `dry_run` only estimates the size.
+    the model is not known to have trained on become evidence, never sources. A rebuild indexes
+    added text again, unless `drop_added` deletes it. `budget` is the most bytes for the whole
+    index, such as "2GB". Under a launcher, the ranks share the work. The same call resumes a
+    build that was stopped. `dry_run` only estimates the size, and writes nothing to the run.
     """
     if data is not None and add is not None:
         raise PrismError(
             f"{arg('data')} replaces the index and {arg('add')} extends it. Choose one."
         )
+    if drop_added and add is not None:
+        raise PrismError(f"{arg('drop_added')} rebuilds the index. Give {arg('add')} afterwards.")
     if batch_rows is not None and batch_rows < 1:
         raise PrismError(f"{arg('batch_rows')} is {batch_rows}. Give 1 or more.")
     most_bytes = None if budget is None else parse_size(budget)
@@ -59,19 +66,35 @@ def build_index(
     lm = load(home.path, device=str(runtime.device))
     lm.model.frozen_bank()
     given = add if data is None else data
-    text = given if given is None or isinstance(given, Corpus) else Corpus(given)
+
+    def take_text() -> Path | None:
+        """Under the lock, so that a second job is refused before it has written anything."""
+        folder = home.evidence_path
+        if dry_run:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            stack.enter_context(locked(home.path))
+        return None if given is None else evidence.corpus_of(given, folder, add is not None).path
+
     with ExitStack() as stack:
-        runtime.leader(lambda: stack.enter_context(locked(home.path)))
+        path = runtime.leader(take_text)
+        text = given if isinstance(given, Corpus) else Corpus(path) if path else None
+        added = [] if drop_added else evidence.added_corpora(home)
+        if text is not None:
+            check_tokenizer(text, lm)
+            is_new = all(one.fingerprint != text.fingerprint for one in added)
+            added += [text] * (add is not None and is_new)
         old = Index.of(home, lm) if add is not None and home.index_path.exists() else None
-        parts = _parts(home, lm, text, old, is_default=data is None and old is None)
+        is_default = data is None and old is None
+        parts = _parts(home, lm, added if is_default or text is None else [text], old, is_default)
         blocks = Blocks(home.indexing_path, lm, parts, runtime, batch_rows)
         code_bytes = choose_code_bytes(code_bytes, lm, blocks.tokens, old)
         estimate = runtime.leader(lambda: _announce(home, blocks, code_bytes, most_bytes, dry_run))
         if dry_run:
             return estimate
         if parts:
-            _build(home, blocks, code_bytes, most_bytes, old, runtime)
-        return runtime.leader(lambda: _finish(home))
+            _build(home, blocks, code_bytes, most_bytes, old, added, runtime)
+        return runtime.leader(lambda: _finish(home, drop_added))
 
 
 def _build(
@@ -80,6 +103,7 @@ def _build(
     code_bytes: int,
     budget: int | None,
     old: Index | None,
+    added: list[Corpus],
     runtime: Runtime,
 ) -> None:
     def check_shared() -> None:
@@ -88,7 +112,7 @@ def _build(
 
     def write() -> None:
         trained = _trained_tokens(run.exposures()) if _is_own_model(run, blocks.lm) else 0
-        Writer(blocks, run.pointer_to, old).write(run.index_path, trained, budget)
+        Writer(blocks, run.pointer_to, old, added).write(run.index_path, trained, budget)
 
     runtime.leader(lambda: blocks.begin(code_bytes, old))
     runtime.each(check_shared)
@@ -101,15 +125,17 @@ def _is_own_model(run: Run, lm: LanguageModel) -> bool:
 
 
 def _parts(
-    run: Run, lm: LanguageModel, text: Corpus | None, old: Index | None, is_default: bool
+    run: Run, lm: LanguageModel, texts: list[Corpus], old: Index | None, is_default: bool
 ) -> list[Part]:
-    if text is not None:
-        check_tokenizer(text, lm)
+    """`is_default` includes the run's own text. Each position is in one part at most."""
     exposures, context = run.exposures(), run.finished_manifest()["config"]["model"]["context"]
-    covered = [segment.part for segment in old.segments] if old else []
-    parts = plan_parts(exposures, text, context, covered, is_default)
-    if is_default and not exposures:
-        parts = _with_fitted_text(run, text, context)
+    covered, parts = [segment.part for segment in old.segments] if old else [], []
+    if is_default:
+        parts = (
+            plan_parts(exposures, None, context, [], True) if exposures else [_fitted(run, texts)]
+        )
+    for text in texts:
+        parts += plan_parts(exposures, text, context, covered + parts, False)
     if not _is_own_model(run, lm):
         log.warning(
             f"{run.model_path} is not the model that this run trained, so nothing is known "
@@ -121,16 +147,16 @@ def _parts(
     return parts
 
 
-def _with_fitted_text(run: Run, text: Corpus | None, context: int) -> list[Part]:
+def _fitted(run: Run, texts: list[Corpus]) -> Part:
     """A converted model's training text is unknown. What its bank was fitted on is evidence."""
     [fitted] = run.fitted()
     part = Part(fitted.sequences, fitted.positions(), trained=False)
-    if text is None and part.positions.size < fitted.corpus.train_tokens:
+    if not texts and part.positions.size < fitted.corpus.train_tokens:
         log.info(
             f"This is the text that the bank was fitted on. For all: "
             f"{arg('add', str(fitted.corpus.path))}"
         )
-    return [part, *plan_parts([], text, context, [part], with_training=False)]
+    return part
 
 
 def _trained_tokens(exposures: list[Exposure]) -> int:
@@ -160,13 +186,11 @@ def _announce(
     return {"tokens": tokens, "bytes": size, "working_bytes": working, "estimate": True}
 
 
-def _finish(run: Run) -> dict[str, Any]:
+def _finish(run: Run, drop_added: bool) -> dict[str, Any]:
     remove(run.indexing_path)
     segments = index_manifest(run)["segments"]
-    used = {segment["corpus"]["paths"][0] for segment in segments}
-    for folder in list(run.evidence_path.glob("text-*")):
-        if folder.relative_to(run.path).as_posix() not in used:
-            remove(folder)
+    if drop_added:
+        evidence.delete_unused(run)
     tokens = sum(segment["tokens"] for segment in segments)
     trained = sum(segment["tokens"] for segment in segments if segment["trained"])
     return {

@@ -16,15 +16,15 @@ from prism.readout import Readout
 from prism.states import States
 from prism.storage import damaged
 
-_DAMPING = 1e-3
 GEOMETRY = "geometry.safetensors"
+_WHITENING_DAMPING = 1e-3
 _MIXTURES_PER_PROTOTYPE = 4
 _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32
 _REACH_DAMPING = 0.3
 # The error on memorised text tends to zero, and its sources would vanish with it.
 ERROR_FLOOR = 0.4
-_DAMPING = 0.1
+_ERROR_DAMPING = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Whitening:
         mean_D = states_TD.mean(0)
         centred_TD = states_TD - mean_D
         variances, directions = torch.linalg.eigh(centred_TD.T @ centred_TD / len(states_TD))
-        damped = variances[-kept:].clamp(min=0) + _DAMPING * variances.mean() + 1e-12
+        damped = variances[-kept:].clamp(min=0) + _WHITENING_DAMPING * variances.mean() + 1e-12
         return cls(mean_D.float(), (directions[:, -kept:] * damped.rsqrt()).float().contiguous())
 
     def directions(self, states_TD: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ class TokenWeights:
     def of(
         cls, counts_V: np.ndarray, squared_errors_V: np.ndarray, reach_V: np.ndarray
     ) -> "TokenWeights":
-        damped_V = squared_errors_V / squared_errors_V.mean() + _DAMPING
+        damped_V = squared_errors_V / squared_errors_V.mean() + _ERROR_DAMPING
         rarity_V = np.log((counts_V.sum() + 2) / (counts_V + 1)) ** 1.5
         return cls(
             *(a.astype(np.float32) for a in (1 / damped_V, damped_V**-0.75, reach_V, rarity_V))

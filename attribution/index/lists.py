@@ -6,14 +6,15 @@ sought in every list. Only `Index.search` reads the lists.
 """
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from attribution.index.codebook import Codebook
 from attribution.index.probes import ByPrototype, ByToken, NearestByToken, Probes
 from prism import limits
-from prism.storage import damaged
+from prism.data.sequences import PositionSet
+from prism.run import REBUILD
+from prism.storage import CHEAP_BYTES, damaged
 
 INDEX_FILE = "lists.faiss"
 DATA_FILE = "lists.ivfdata"
@@ -61,15 +62,6 @@ class Layout:
         return words[middle : middle + self._sizes_K[number]], codes
 
 
-class Selection(NamedTuple):
-    """For each entry: its probe, its list, its place there, and how many entries it stands for."""
-
-    probes: np.ndarray
-    lists: np.ndarray
-    places: np.ndarray
-    counts: np.ndarray
-
-
 class SortedLists:
     """The layout of index format 1, memory-mapped."""
 
@@ -80,7 +72,7 @@ class SortedLists:
         # Reading a mapped file beyond its end kills the process.
         size = (folder / DATA_FILE).stat().st_size
         if self.sizes.sum() != entries or size < self._layout.words * WORD:
-            raise damaged(folder / DATA_FILE, "it is cut off")
+            raise damaged(folder / DATA_FILE, "it is cut off", REBUILD)
         self._words = np.asarray(np.memmap(folder / DATA_FILE, np.int64, "r"))
         code = np.dtype((np.void, self.codebook.code_bytes))
         starts = len(self._words) - self._layout.code_words + 1
@@ -88,9 +80,34 @@ class SortedLists:
         self._slices = _mapped(folder / SLICES_FILE)
         self._first_slice_V, self.counts_V = np.array(_mapped(folder / DIRECTORY_FILE))
         self._end_slice_V = np.append(self._first_slice_V[1:], len(self._slices))
+        self._folder = folder
+        if self.counts_V.sum() != entries or (self._end_slice_V < self._first_slice_V).any():
+            raise damaged(folder / DIRECTORY_FILE, "it does not fit the lists", REBUILD)
+        if self._slices.nbytes <= CHEAP_BYTES:
+            self._check_slices()
 
-    def select(self, probes: Probes) -> tuple[Selection, bool]:
-        """The entries to read, and whether the limit left any out."""
+    def _check_slices(self) -> None:
+        if self._slices["size"].sum(dtype=np.int64) != self.sizes.sum():
+            raise damaged(self._folder / SLICES_FILE, "it does not fit the lists", REBUILD)
+
+    def check(self, positions: PositionSet) -> None:
+        self._check_slices()
+        counts_V = np.zeros_like(self.counts_V)
+        for number in range(len(self.sizes)):
+            ids, _ = self._layout.views(self._words, number)
+            tokens, found = unpack_ids(ids)
+            is_sound = (ids[1:] > ids[:-1]).all() and positions.contains(found).all()
+            if not is_sound or ((tokens < 0) | (tokens >= len(counts_V))).any():
+                raise damaged(self._folder / DATA_FILE, f"list {number} is out of order", REBUILD)
+            np.add.at(counts_V, tokens, 1)
+        if (counts_V != self.counts_V).any():
+            raise damaged(self._folder / DIRECTORY_FILE, "it does not fit the lists", REBUILD)
+
+    def select(self, probes: Probes) -> tuple[tuple[np.ndarray, ...], bool]:
+        """The entries to read, and whether the limit left any out.
+
+        For each: its probe, its list, its place there, and how many entries it stands for.
+        """
         if isinstance(probes, ByPrototype):
             slices = np.zeros(len(probes.prototypes), self._slices.dtype)
             slices["list"], slices["size"] = probes.prototypes, self.sizes[probes.prototypes]
@@ -102,7 +119,7 @@ class SortedLists:
         taken = np.minimum(slices["size"], room).astype(np.int64)
         kept = np.flatnonzero(taken > 0)
         selection = _spread_over(owners.take(kept), slices.take(kept), taken.take(kept))
-        return selection, bool(len(selection.places) < available)
+        return selection, bool(len(selection[0]) < available)
 
     def _token_slices(self, probes: ByToken | NearestByToken) -> tuple[np.ndarray, ...]:
         """Each slice's probe, the slices in the order to read them, and the room left for each."""
@@ -157,19 +174,19 @@ def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
     return near[cosines[near].argsort()[::-1]]
 
 
-def _spread_over(owners: np.ndarray, slices: np.ndarray, taken: np.ndarray) -> Selection:
+def _spread_over(
+    owners: np.ndarray, slices: np.ndarray, taken: np.ndarray
+) -> tuple[np.ndarray, ...]:
     which = np.repeat(np.arange(len(taken)), taken)
     turns = np.arange(len(which)) - (taken.cumsum() - taken).take(which)
     counts = (slices["size"] / taken).take(which)
     lists, first = (slices[name].astype(np.int64).take(which) for name in ("list", "first"))
     # From the middle of each gap, or thinning would favour the start of the corpus.
-    return Selection(
-        owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
-    )
+    return owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
 
 
 def _mapped(path: Path) -> np.ndarray:
     try:
         return np.asarray(np.load(path, mmap_mode="r"))
     except (OSError, ValueError, EOFError) as error:
-        raise damaged(path, error) from None
+        raise damaged(path, error, REBUILD) from None

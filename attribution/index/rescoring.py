@@ -12,6 +12,7 @@ from attribution.index.coverage import Part
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
 from prism.states import States, pass_over
+from prism.terminal import progress
 
 _KEPT_BYTES = 1 << 28
 
@@ -48,11 +49,17 @@ class Rescorer:
         if len(numbers) == 0:
             return
         model, sequences = self._lm.model, part.sequences
-        for read in pass_over(model.states, sequences, numbers, Runtime(model.device)):
-            states = read.where(part.positions.contains(read.positions_T))
-            owners, sizes = np.unique(sequences.locate(states.positions_T)[0], return_counts=True)
-            tensors = (torch.from_numpy(states.positions_T), *self._derive(states))
-            pieces = zip(*(tensor.split(sizes.tolist()) for tensor in tensors), strict=True)
-            for number, piece in zip(owners.tolist(), pieces, strict=True):
-                self._kept[part, number] = tuple(tensor.clone() for tensor in piece)
-                self._bytes += sum(tensor.nbytes for tensor in piece)
+        total, done = sequences.token_count(numbers), 0
+        with progress("Rescoring", total) as report:
+            for read in pass_over(model.states, sequences, numbers, Runtime(model.device)):
+                states = read.where(part.positions.contains(read.positions_T))
+                owners, sizes = np.unique(
+                    sequences.locate(states.positions_T)[0], return_counts=True
+                )
+                tensors = (torch.from_numpy(states.positions_T), *self._derive(states))
+                pieces = zip(*(tensor.split(sizes.tolist()) for tensor in tensors), strict=True)
+                for number, piece in zip(owners.tolist(), pieces, strict=True):
+                    self._kept[part, number] = tuple(tensor.clone() for tensor in piece)
+                    self._bytes += sum(tensor.nbytes for tensor in piece)
+                done += len(read.positions_T)
+                report(done, f"{done:,} tokens")

@@ -14,15 +14,15 @@ import numpy as np
 
 from attribution.index.coverage import Part
 from attribution.index.geometry import Geometry, TokenWeights
-from attribution.index.lists import Selection, SortedLists
+from attribution.index.lists import SortedLists
 from attribution.index.probes import ByPrototype, NearestByToken, Probes
 from attribution.index.rescoring import Rescorer
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.run import Run
-from prism.storage import damaged, read_manifest
+from prism.run import REBUILD, Run
+from prism.storage import check_files, damaged, read_manifest
 
 MANIFEST = "index.json"
 STATISTICS = "statistics.npz"
@@ -51,7 +51,7 @@ class DocumentFilter(Protocol):
     def widening(self, segment: Segment) -> float: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Entries:
     """Some of what a search found in one segment, in order of position.
 
@@ -79,7 +79,7 @@ def index_manifest(run: Run) -> dict[str, Any]:
     run.finished_manifest()
     if not run.index_path.exists():
         raise PrismError(f"{run.path} has no index. Run: prism index {run.path}")
-    return read_manifest(run.index_path / MANIFEST, "index")
+    return read_manifest(run.index_path / MANIFEST, "index", REBUILD)
 
 
 class Index:
@@ -94,6 +94,8 @@ class Index:
         self.folder, self.lm, self.tokenizer = folder, lm, lm.corpus_tokenizer
         self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout().with_editor(None)
         self.manifest = read_manifest(folder / MANIFEST, "index")
+        recorded = self.manifest.get("checksums", {})
+        check_files({folder / name: expected for name, expected in recorded.items()}, REBUILD)
         self.geometry = Geometry.load(folder, lm.model.device)
         whitening = self.whitening = self.geometry.whitening
         self.exact_directions = Rescorer(lm, lambda part: (whitening.directions(part.states_TD),))
@@ -141,45 +143,30 @@ class Index:
             if only and isinstance(probes, NearestByToken):
                 own = replace(probes, limit=probes.limit * only.widening(segment))
             selection, is_bounded = lists.select(own)
-            for start in range(0, max(1, len(selection.places)), _ENTRIES_AT_ONCE):
-                some = Selection(
-                    *(column[start : start + _ENTRIES_AT_ONCE] for column in selection)
-                )
-                tokens, positions = lists.ids(some.lists, some.places)
-                if (
-                    not isinstance(probes, ByPrototype)
-                    and (tokens != probes.tokens.take(some.probes)).any()
-                ):
-                    raise damaged(
-                        segment_path(self.folder, segment.number), "a list is out of order"
-                    )
-                order = _argsort(positions)
+            for start in range(0, max(1, len(selection[0])), _ENTRIES_AT_ONCE):
+                some = [column[start : start + _ENTRIES_AT_ONCE] for column in selection]
+                some += lists.ids(some[1], some[2])
+                order, corpus = _argsort(some[-1]), segment.corpus
                 if only:
-                    order = order[
-                        only.passes(segment.corpus, segment.corpus.locate(positions[order])[0])
-                    ]
-                some = Selection(*(column.take(order) for column in some))
+                    order = order[only.passes(corpus, corpus.locate(some[-1][order])[0])]
+                owners, homes, places, counts, tokens, positions = (c.take(order) for c in some)
+                if not isinstance(own, ByPrototype) and (tokens != own.tokens[owners]).any():
+                    folder = segment_path(self.folder, segment.number)
+                    raise damaged(folder, "a list is out of order", REBUILD)
                 cosines = errors = np.empty(0, np.float32)
                 if directions_TE is not None and len(order):
-                    rows = (
-                        probes.rows.take(some.probes)
-                        if isinstance(probes, NearestByToken)
-                        else some.probes
-                    )
-                    codes = lists.codes(some.lists, some.places)
+                    rows = own.rows[owners] if isinstance(own, NearestByToken) else owners
+                    codes = lists.codes(homes, places)
                     cosines = lists.codebook.cosines(directions_TE, rows, codes)
                     errors = lists.codebook.errors(codes)
                 yield Entries(
-                    segment=segment,
-                    probes=some.probes,
-                    prototypes=some.lists,
-                    tokens=tokens.take(order),
-                    positions=positions.take(order),
-                    counts=some.counts,
-                    cosines=cosines,
-                    errors=errors,
-                    is_bounded=is_bounded,
+                    segment, owners, homes, tokens, positions, counts, cosines, errors, is_bounded
                 )
+
+    def check_lists(self) -> None:
+        """Read every list, for an index with no checksums. Damage to codes alone is not seen."""
+        for lists, segment in zip(self._lists, self.segments, strict=True):
+            lists.check(segment.part.positions)
 
     @cached_property
     def basis(self) -> list[Segment]:
@@ -216,7 +203,7 @@ class Index:
                 part = Part(sequences, PositionSet(stored["edges"]), entry["trained"])
                 counts_V, squared_errors_V = stored["counts"], stored["squared_errors"]
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
-            raise damaged(folder / STATISTICS, error) from None
+            raise damaged(folder / STATISTICS, error, REBUILD) from None
         return Segment(number, part, self._lists[number].counts_V, counts_V, squared_errors_V)
 
 

@@ -7,7 +7,7 @@ long verbatim match always has some.
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -17,13 +17,13 @@ import numpy as np
 
 from attribution.index.blocks import Blocks
 from attribution.index.codebook import Codebook
-from attribution.index.geometry import TokenWeights
+from attribution.index.geometry import GEOMETRY, TokenWeights
 from attribution.index.lists import WORD, unpack_ids
 from attribution.index.merge import codes_of, merge
 from attribution.index.search import MANIFEST, STATISTICS, Index, segment_path
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.storage import folder_bytes, remove, replacing, write_manifest
+from prism.storage import checksums, folder_bytes, remove, replacing, write_manifest
 from prism.terminal import size_text
 
 ANCHOR_SPACING = 8
@@ -80,11 +80,19 @@ class Sieve:
 
 
 class Writer:
-    """`pointer` describes a corpus for the manifest. With `extended`, segments are added to it."""
+    """`pointer` describes a corpus for the manifest. With `extended`, segments are added to it.
+
+    `added` is the text that a later rebuild must keep.
+    """
 
     def __init__(
-        self, blocks: Blocks, pointer: Callable[[Corpus], dict[str, Any]], extended: Index | None
+        self,
+        blocks: Blocks,
+        pointer: Callable[[Corpus], dict[str, Any]],
+        extended: Index | None,
+        added: Sequence[Corpus] = (),
     ) -> None:
+        self._added = list(map(pointer, added))
         self._blocks, self._pointer, self._extended = blocks, pointer, extended
         self._geometry, self._codebook = blocks.coding()
         self._earlier = extended.manifest["segments"] if extended else []
@@ -111,8 +119,18 @@ class Writer:
             "model_fingerprint": self._blocks.lm.model.fingerprint(),
             "trained_tokens": trained_tokens,
             "segments": [*self._earlier, *segments],
+            "added": self._added,
+            "checksums": self._checksums(folder),
         }
         write_manifest(folder / MANIFEST, "index", content)
+
+    def _checksums(self, folder: Path) -> dict[str, str]:
+        """Of this job's own files. An earlier one's may have been damaged since."""
+        numbers = range(len(self._earlier), len(self._earlier) + len(self._blocks.parts))
+        paths = [path for number in numbers for path in segment_path(folder, number).iterdir()]
+        if self._extended:
+            return self._extended.manifest.get("checksums", {}) | checksums(folder, paths)
+        return checksums(folder, [*paths, folder / GEOMETRY])
 
     def _within(self, folder: Path, budget: int) -> list[dict[str, Any]]:
         """The directory's size is known only after merging, so a first try may have to shrink."""

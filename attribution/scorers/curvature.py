@@ -20,6 +20,7 @@ from attribution.scorers.influence import influence
 from attribution.scorers.scores import Scope, Scores
 from prism.query import Query
 from prism.states import States
+from prism.terminal import progress
 
 # As shares of the mean eigenvalue.
 CO_USAGE_DAMPING, GRADIENT_DAMPING = 10.0, 1.0
@@ -47,8 +48,9 @@ class Curvature:
     def __init__(self, index: Index) -> None:
         geometry, bank, readout = index.geometry, index.bank, index.readout
         size = len(bank.prototypes_KD)
-        usage_KK = co_usage(geometry.mixture_ids_Sk, geometry.mixture_weights_Sk, size)
-        self._usage_KK = _damped_factor(usage_KK, CO_USAGE_DAMPING)
+        with progress("Factoring the prototypes' co-usage", None):
+            usage_KK = co_usage(geometry.mixture_ids_Sk, geometry.mixture_weights_Sk, size)
+            self._usage_KK = _damped_factor(usage_KK, CO_USAGE_DAMPING)
         self._covariance_DD = _damped_factor(geometry.gradient_covariance_DD, GRADIENT_DAMPING)
 
         def derive(states: States) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from accelerate.utils import patch_environment
 
 from attribution import Attributor, build_index
-from attribution.aggregate import Grouping, Totals
+from attribution.aggregate import Aggregator
 from attribution.index.search import Index
 from attribution.scorers import Scorer
 from attribution.scorers.scores import Scope
@@ -53,13 +53,14 @@ class Querier:
         self._texts = [("Text:", " " + text.strip()) for text in decoded]
 
     def ranking(self, part: slice) -> None:
-        index, grouping = self._index, Grouping("passage", None)
+        index = self._index
+        aggregator = Aggregator(index, [], self._method, "passage", None, _TOP)
         # The model has not seen this text, so its passages are evidence and not sources.
         [trained] = {segment.part.trained for segment in index.segments}
 
         def work(batch: list[Query]) -> Iterator[np.ndarray]:
             for query in with_states(index.lm.model, batch):
-                yield Totals(index, self._scorer(query, Scope()), trained, grouping).best(1, _TOP)
+                yield aggregator.totals(self._scorer(query, Scope()), trained).best(1, _TOP)
 
         if not sum(map(len, in_threads(work, self._queries[part]))):
             raise SystemExit(f"{self._method} ranked no passage, so its time means nothing")

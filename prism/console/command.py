@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,11 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prism.console.flags import Parser
-from prism.errors import PrismError, arguments_spelled
+from prism.errors import PrismError, arguments_spelled, first_line
 from prism.terminal import output_sent_to, printable, show_messages
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+
+_OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ def run_command(
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}. Check the path, rights and space.", 2)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        return _fail(f"out of memory ({first_line(error)}). Use a smaller model, bank or batch.", 1)
     except KeyboardInterrupt:
         return _fail("interrupted. The same command starts it again.", 130)
 

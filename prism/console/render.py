@@ -635,3 +635,21 @@ def suppression_view(report: Data, out: object | None) -> RenderableType:
     ending = "Nothing was written. Add --out to keep it." if out is None else f"Wrote {out}."
     caveat = "Suppression steers the output. It erases nothing from the weights."
     return Group(*parts, *note_lines(report["notes"]), Text(printable(ending)), Text(caveat, "dim"))
+
+
+def verification_view(result: Data) -> RenderableType:
+    parts: list[RenderableType] = []
+    for one in result["damaged"]:
+        parts.append(
+            Text.assemble(("damaged  ", "red"), printable(f"{one['file']}: {one['cause']}."))
+        )
+        parts.append(indented(Text(printable(f"{one['remedy']}.")), 9))
+    count, unchecked = len(result["damaged"]), result["unchecked"]
+    parts.append(Text(f"Read {result['files']:,} file(s): {count or 'none'} damaged."))
+    if unchecked:
+        note = (
+            f"{len(unchecked):,} file(s) have no checksum, such as {unchecked[0]}, so some damage "
+            "to them would not be seen. A rebuilt index has checksums."
+        )
+        parts += note_lines([note])
+    return Group(*parts)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,15 +16,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from prism.data.fields import field_key, field_paths, value_at
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
-from prism.storage import damaged, read_manifest, replacing
+from prism.storage import check_files, damaged, fault_in, read_manifest, replacing
 
 MANIFEST = "corpus.json"
 SPLITS = ("train", "heldout")
+PREPARE_AGAIN = "Restore it, or remove the corpus and prepare the same text in its place"
 _OUR_FIELDS = ("id", "origin", "file")
+# Up to this size, a shard's checksum is tested when it is first read. `prism verify` tests any.
+_MOST_TOKENS_CHECKED = 32_000_000
 
 Span = tuple[int, int]
 
@@ -43,6 +48,10 @@ class Document:
         """Its "title" field, if it has one."""
         title = self.metadata.get("title")
         return None if title is None else str(title)
+
+
+def text_hash(utf8: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(utf8)
 
 
 def write_shard(
@@ -129,7 +138,8 @@ class Shard:
     """One file of a corpus."""
 
     def __init__(self, path: Path, documents: int, tokens: int) -> None:
-        try:
+        self.path = path
+        with self._parsing():
             # The map outlives the file handle, so open shards use up no descriptors.
             with pa.memory_map(str(path)) as mapped:
                 self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
@@ -137,10 +147,17 @@ class Shard:
             self.tokens = _integers(self._batch["tokens"].values)
             self.starts = _integers(self._batch["tokens"].offsets)
             self.text_hashes = _integers(self._batch["text_hash"])
-        except (OSError, pa.ArrowException, StopIteration, KeyError) as error:
-            raise damaged(path, error) from None
-        if (len(self._batch), len(self.tokens)) != (documents, tokens):
-            raise damaged(path, "its size is not the one in corpus.json")
+            if (len(self._batch), len(self.tokens)) != (documents, tokens):
+                raise ValueError("its size is not the one in corpus.json")
+            if (self.starts[1:] <= self.starts[:-1]).any():
+                raise ValueError("its documents are out of order")
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException, StopIteration, KeyError, ValueError) as error:
+            raise damaged(self.path, error, PREPARE_AGAIN) from None
 
     def tokens_of(self, row: int) -> np.ndarray:
         return self.tokens[self.starts[row] : self.starts[row + 1]]
@@ -159,8 +176,9 @@ class Shard:
         """A field of the document's own comes before one of ours with the same name."""
         stored = self._strings("metadata", rows)
         distinct = list(dict.fromkeys(stored))
-        parsed = json.loads(f"[{','.join(distinct)}]")
-        own = {text: _field_of(fields, name) for text, fields in zip(distinct, parsed, strict=True)}
+        with self._parsing():
+            parsed = zip(distinct, json.loads(f"[{','.join(distinct)}]"), strict=True)
+            own = {text: _field_of(fields, name) for text, fields in parsed}
         if name not in _OUR_FIELDS:
             return [own[text] for text in stored]
         ours = zip(stored, self._strings(name, rows), strict=True)
@@ -177,17 +195,19 @@ class Shard:
         _, offsets, data = self._batch[column].buffers()
         edges, text = np.frombuffer(offsets, np.int64), memoryview(data or b"")
         spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
-        return [str(text[start:end], "utf-8") for start, end in spans]
+        with self._parsing():
+            return [str(text[start:end], "utf-8") for start, end in spans]
 
     def origin(self, row: int) -> str:
-        return self._batch["origin"][row].as_py()
+        return self._strings("origin", np.array([row]))[0]
 
     def document(self, row: int) -> Document:
-        fields = {
-            name: self._batch[name][row].as_py()
-            for name in ("id", "text", "metadata", "origin", "file")
-        }
-        return Document(**fields | {"metadata": json.loads(fields["metadata"])})
+        rows, names = np.array([row]), ("id", "text", "metadata", "origin", "file")
+        fields: dict[str, Any] = {name: self._strings(name, rows)[0] for name in names}
+        with self._parsing():
+            if text_hash(fields["text"].encode()) != self.text_hashes[row]:
+                raise ValueError(f"the text of its document {row + 1} has changed")
+            return Document(**fields | {"metadata": json.loads(fields["metadata"])})
 
 
 def is_corpus(path: object) -> bool:
@@ -221,7 +241,22 @@ class Corpus:
         self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
         self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
         self.token_count = int(self._first_position[-1])
-        self._shard = lru_cache(maxsize=16_384)(lambda number: Shard(*self._files[number]))
+        self.shard_paths = [file[0] for file in self._files]
+        recorded = self.manifest.get("checksums", {})
+        self._checksums = {self.path / name: checksum for name, checksum in recorded.items()}
+        self._shard = lru_cache(maxsize=16_384)(self._open_shard)
+
+    def _open_shard(self, number: int) -> Shard:
+        path = self.shard_paths[number]
+        is_checked = path in self._checksums and self.token_count <= _MOST_TOKENS_CHECKED
+        if is_checked and (fault := fault_in(path, self._checksums[path])):
+            raise damaged(path, fault, PREPARE_AGAIN)
+        return Shard(*self._files[number])
+
+    def check_shard(self, number: int) -> None:
+        """For a corpus with no checksums: each text has its hash, and its tokens spell it."""
+        for document in range(*self._first_document[number : number + 2]):
+            self.character_spans(document)
 
     def __len__(self) -> int:
         return int(self._first_document[-1])
@@ -231,7 +266,10 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.open(self.path / "tokenizer")
+        folder = self.path / "tokenizer"
+        files = {path: one for path, one in self._checksums.items() if path.parent == folder}
+        check_files(files, PREPARE_AGAIN)
+        return Tokenizer.open(folder)
 
     @property
     def train_span(self) -> Span:
@@ -318,7 +356,8 @@ class Corpus:
         shard, row = self._find(number)
         spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1], 1)
         if spans is None:
-            raise damaged(self.path, f'the tokens of "{document.id}" do not match its text')
+            cause = f'the tokens of "{document.id}" do not match its text'
+            raise damaged(self.shard_paths[shard], cause, PREPARE_AGAIN)
         return spans
 
     def hashes_and_edges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

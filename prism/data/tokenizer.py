@@ -216,12 +216,27 @@ class Tokenizer:
 
     def label(self, token: int) -> str:
         """One token for display. Part of a character is shown as its bytes."""
-        if token in self._token_bytes:
-            return self._token_bytes[token].decode(errors="backslashreplace")
+        if token in self._byte_level:
+            return self._byte_level[token].decode(errors="backslashreplace")
         return self.continuation([self.separator], [token])
 
     @cached_property
-    def _token_bytes(self) -> dict[int, bytes]:
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text, in UTF-8. It may be part of a character."""
+        if self._byte_level:
+            return [self._byte_level.get(token, b"") for token in range(self.size)]
+        # After another token, since a first one can lose its leading space.
+        start = len(self.decode([self.separator]))
+        pairs = [[self.separator, token] for token in range(self.size)]
+        texts = self.backend.decode_batch(pairs, skip_special_tokens=False)
+        pieces = [text[start:].encode() for text in texts]
+        for byte in range(256):
+            if (token := self.backend.token_to_id(f"<0x{byte:02X}>")) is not None:
+                pieces[token] = bytes([byte])
+        return pieces
+
+    @cached_property
+    def _byte_level(self) -> dict[int, bytes]:
         if not isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
             return {}
         byte_of = _byte_of_character()
@@ -235,7 +250,7 @@ class Tokenizer:
     def _token_sizes(self) -> np.ndarray:
         """Each token's bytes, the characters that it begins, and 1 if it starts within one."""
         sizes = np.zeros((3, self.size), np.int32)
-        for token, piece in self._token_bytes.items():
+        for token, piece in self._byte_level.items():
             continuing = [byte & 0xC0 == 0x80 for byte in piece]
             sizes[:, token] = len(piece), continuing.count(False), continuing[0]
         return sizes
@@ -263,7 +278,7 @@ class Tokenizer:
     ) -> bool:
         """Fill `spans` without tokenizing again, if the tokens spell out the text's bytes."""
         characters = size = 0
-        for first in range(0, len(tokens) if self._token_bytes else 0, _TOKENS_AT_ONCE):
+        for first in range(0, len(tokens) if self._byte_level else 0, _TOKENS_AT_ONCE):
             some = np.asarray(tokens[first : first + _TOKENS_AT_ONCE], int)
             lengths, begun, is_within = self._token_sizes.take(some, 1, mode="clip")
             ends = characters + begun.cumsum()

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prism.head.kernels import chosen_projections, column_best, largest, row_argmax, weighted_sum
-from prism.runtime import chunks
+from prism.runtime import chunk_rows, chunks
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,9 @@ class Bank:
 
     def mixture(self, states_TD: Tensor) -> Mixture:
         placed_TD = self.place(states_TD)
-        return self.weigh(placed_TD, self.choose(placed_TD).ids_Tn)
+        parts = placed_TD.detach().split(chunk_rows(len(self.keys_KD), placed_TD.device, 256))
+        ids_Tn = torch.cat([largest(part @ self.keys_KD.T, self.active + 1) for part in parts])
+        return self.weigh(placed_TD, ids_Tn)
 
     def reconstruct(self, mixture: Mixture) -> Tensor:
         """The state without its residual."""

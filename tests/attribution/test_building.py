@@ -51,7 +51,7 @@ def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, 
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_FOURTH_BLOCK, copy_of_run])
     assert killed.returncode == -signal.SIGKILL
     assert index_files(copy_of_run) == index_files(facts_run)
-    done = {path.name for path in (copy_of_run / "indexing").glob("block-*.npy")}
+    done = {path.name for path in (copy_of_run / "indexing").glob("block-*.npz")}
     assert len(done) == 3
 
     encode, encoded = blocks.Blocks._encode, []

@@ -170,7 +170,6 @@ def test_suppression_lowers_the_behaviour_and_keeps_to_the_limit(facts_run, desc
     stories = [story["text"] for story in world.stories(80, 7)]
     found = suppress(facts_run, unlike=stories, most_damage=0.02, text_tokens=800, **description)
     lm, report = prism.load(facts_run), found.report
-    print('SUP', capital_probability(lm.with_edits(found.edit)), capital_probability(lm), report['strength'], report['behaviour']['rise'], report['text']['rise'], len(found.edit.prototypes))
     assert capital_probability(lm.with_edits(found.edit)) < 0.75 * capital_probability(lm)
     assert not any("do not rely" in note for note in report["notes"])
     assert report["behaviour"]["rise"] > 0.2 > 0.05 > report["text"]["rise"]
@@ -193,7 +192,6 @@ def test_the_reported_loss_is_the_edited_models_own(facts_run):
     for name, model in (("before", lm.model), ("after", lm.with_edits(found.edit).model)):
         losses = [model(one, labels=one).loss.item() * (one.shape[1] - 1) for one in sequences]
         assert report[f"loss_{name}"] == pytest.approx(sum(losses) / report["tokens"], rel=1e-3)
-    print("RISE", report["rise"])
     assert abs(report["rise"]) > 2e-3
 
 
@@ -203,7 +201,9 @@ def test_review_flags_what_ordinary_text_needs_and_strike_leaves_it(
     lm = load(facts_run)
     choosing, _ = ordinary_text(Run(facts_run), lm, 1000).split()
     mixture = lm.model.frozen_bank().mixture(choosing.states_TD)
-    rare, *_, busiest = mixture.ids.flatten().bincount(mixture.weights.flatten(), 64).argsort().tolist()
+    rare, *_, busiest = (
+        mixture.ids.flatten().bincount(mixture.weights.flatten(), 64).argsort().tolist()
+    )
     command = ["suppress", facts_run, "--prototypes", f"{busiest},{rare}", "--text-tokens", 500]
     assert f"--strike {busiest}\n" in prism_command(*command, "--review").out.replace(" \n", "\n")
     assert "not chosen" in prism_command(*command, "--review", "--strike", 99).error

@@ -65,7 +65,7 @@ def test_a_token_has_exactly_its_own_entries_and_their_cosines(tmp_path, code_by
         assert cosines == pytest.approx(exact, abs=error)
         assert np.polyfit(exact, cosines, 1)[0] == pytest.approx(1, abs=0.05)
         assert Codebook.errors(codes) == pytest.approx(built.errors[rows], abs=0.5 / 255 + 1e-6)
-    assert len(built.lists().select(ByToken(np.array([6]), np.inf))[0].places) == 0
+    assert len(built.lists().select(ByToken(np.array([6]), np.inf))[0][0]) == 0
 
 
 def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):

@@ -115,6 +115,5 @@ def test_where_only_context_tells_sequences_apart_influence_beats_its_ablation(
 ):
     flags = ["--data", shuffled_words, *SMALL, "--seed", world.SEED, "--json"]
     ours = prism_command("validate", facts_run, *flags).json["methods"][0]
-    print(ours)
     assert ours["over_no_context"] > 0.15
     assert ours["over_no_context_interval"][0] > 0

@@ -2,6 +2,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_any_text_comes_back_whole_and_every_position_finds_its_characters(
             ]
             assert corpus.character_spans(number)[:-1].tolist() == expected
             middle = len(tokens) // 2
-            shown = excerpt(corpus, number, np.array([start + middle]))
+            shown = SimpleNamespace(**excerpt(corpus, number, np.array([start + middle]))[1])
             assert text[shown.start :].startswith(shown.text)
             assert [shown.start + edge for edge in shown.marks[0]] == expected[middle]
         assert position == corpus.token_count
@@ -112,7 +113,7 @@ def test_positions_above_two_to_the_32_find_their_token_document_and_row(tmp_pat
     assert last[0] > 2**32
     assert corpus.tokens(last).tolist() == [3, 2, 1, 4]
     assert [a.tolist() for a in corpus.locate(last)] == [[2 * copies - 1] * 4, [0, 1, 2, 3]]
-    assert excerpt(corpus, 2 * copies - 1, last[1:2]).marks == [(2, 3)]
+    assert excerpt(corpus, 2 * copies - 1, last[1:2])[1]["marks"] == [(2, 3)]
     rows = Sequences(corpus, [corpus.train_span], 2)
     [row], [column] = rows.locate(last[2:3])
     assert row > 2**31

@@ -34,6 +34,7 @@ CALLS = {
     ],
     "convert": [["dense", "--data", "corpus", "--out", "new", "--tokens", 400]],
     "check": [[]],
+    "verify": [["run"]],
     "index": [["run", "--dry-run"], ["converted"]],
     "generate": [["run", "--prompt", "The"]],
     "explain": [["run", *ASKING]],

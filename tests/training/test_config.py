@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prism import PrismError
-from prism.head.losses import LossWeights, Objective, StepStatistics
+from prism.head.losses import LossWeights, StepStatistics
 from prism.model import PrismForCausalLM
 from prism.runtime import Runtime
 from tests.world import ROOT
@@ -12,6 +12,7 @@ from training import load_config
 from training.backbones import model_config
 from training.config import Config
 from training.config_file import presets
+from training.engine import Objective
 from training.planning import activation_bytes, plan
 from training.settings import keys_of
 from training.zero import deepspeed_settings

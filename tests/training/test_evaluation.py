@@ -47,7 +47,7 @@ def plain_log_likelihood(model, prompt, continuation):
 
 @pytest.mark.parametrize("batch_tokens", [1, 70, 4096])
 def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tokens):
-    monkeypatch.setattr(Runtime, "batch_tokens", batch_tokens)
+    monkeypatch.setattr("prism.scoring.batch_tokens", lambda device: batch_tokens)
     encoded = [
         scoring.encode_request(lm.corpus_tokenizer, item["context"], " " + choice, lm.context)
         for item in questions(25)

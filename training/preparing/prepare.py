@@ -25,7 +25,7 @@ from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
 from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.run import Run
-from prism.storage import PARTIAL, holds_files, locked, remove, replacing, write_manifest
+from prism.storage import PARTIAL, checksums, holds_files, locked, remove, replacing, write_manifest
 from prism.terminal import log, progress
 from training.preparing import shards
 from training.preparing.shards import RepeatCounter
@@ -136,8 +136,10 @@ def _build(
             f"Check {arg('holdout')}."
         )
     train_tokens: Counter[str] = Counter()
+    recorded = checksums(out, (out / "tokenizer").iterdir())
     for receipt in receipts:
         train_tokens.update(receipt.pop("origins"))
+        recorded |= receipt.pop("checksums")
     manifest = {
         "fingerprint": _fingerprint([receipt["name"] for receipt in receipts]),
         "recipe": recipe,
@@ -145,6 +147,7 @@ def _build(
         "summary": summary,
         "origins": [{"name": o.name, "train_tokens": train_tokens[o.name]} for o in origins],
         "shards": receipts,
+        "checksums": recorded,
     }
     write_manifest(out / MANIFEST, "corpus", manifest)
     for path in list((out / "shards").iterdir()):

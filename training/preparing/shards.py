@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from prism.data.corpus import SPLITS, Document, shard_path, write_shard
+from prism.data.corpus import SPLITS, Document, shard_path, text_hash, write_shard
 from prism.data.tokenizer import Tokenizer, batches, is_long
-from prism.storage import replacing
+from prism.storage import checksums, replacing
 
 SHARD_BYTES = 8_000_000
 # Python's own cost of holding a document, so that a shard of very short ones stays small too.
@@ -45,7 +45,7 @@ class Pending:
     def add(self, document: Document, holdout: float) -> None:
         utf8 = document.text.encode()
         self.documents.append(document)
-        self.hashes.append(xxhash.xxh3_64_intdigest(utf8))
+        self.hashes.append(text_hash(utf8))
         self.draws.append(holdout_draw(utf8))
         self.held_out.append(self.draws[-1] < holdout)
         fields = [document.id, document.origin, document.file, document.metadata, self.hashes[-1]]
@@ -86,19 +86,17 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
     """Write a shard's two files and then its receipt, unless an earlier attempt already did."""
     name = pending.name(tokenizer.fingerprint)
     receipt_file = receipt_path(corpus, pending.number)
-    if (
-        receipt_file.is_file()
-        and (earlier := json.loads(receipt_file.read_bytes()))["name"] == name
-    ):
+    paths = [shard_path(corpus, pending.number, split) for split in SPLITS]
+    earlier = json.loads(receipt_file.read_bytes()) if receipt_file.is_file() else {}
+    if earlier.get("name") == name and earlier.get("checksums") == checksums(corpus, paths):
         return earlier
     receipt_file.unlink(missing_ok=True)
     dtype = np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)
     tokens = list(_tokenize([document.text for document in pending.documents], tokenizer, dtype))
     receipt: dict[str, Any] = {"name": name}
-    for split in SPLITS:
+    for split, path in zip(SPLITS, paths, strict=True):
         rows = [row for row, held in enumerate(pending.held_out) if held == (split == "heldout")]
         receipt[split] = {"documents": len(rows), "tokens": sum(len(tokens[row]) for row in rows)}
-        path = shard_path(corpus, pending.number, split)
         path.unlink(missing_ok=True)
         if rows:
             columns: Any = (pending.documents, pending.hashes, tokens)
@@ -107,7 +105,7 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
     by_origin: Counter[str] = Counter()
     for document, held, ids in zip(pending.documents, pending.held_out, tokens, strict=True):
         by_origin[document.origin] += 0 if held else len(ids)
-    receipt["origins"] = dict(by_origin)
+    receipt |= {"origins": dict(by_origin), "checksums": checksums(corpus, paths)}
     with replacing(receipt_file) as partial:
         partial.write_text(json.dumps(receipt))
     return receipt

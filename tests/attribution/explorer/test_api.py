@@ -49,7 +49,9 @@ def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client, 
         for seed in range(40)
         if all(one.generate(PROMPT, max_new_tokens=1, temperature=2, seed=seed) for one in models)
     ]
-    visits = [{"seed": seeds[n], "temperature": 2, "operations": SCALE * (n % 2)} for n in range(20)]
+    visits = [
+        {"seed": seeds[n], "temperature": 2, "operations": SCALE * (n % 2)} for n in range(20)
+    ]
     alone = [traced(client, **visit) for visit in visits]
     with ThreadPoolExecutor(20) as pool:
         assert list(pool.map(lambda visit: traced(client, **visit), visits)) == alone
