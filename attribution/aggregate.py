@@ -32,6 +32,7 @@ EDITED = (
     "The edit changes the query alone: the completion, if it is the model's, and the "
     "probabilities in its scores. The index and the residual are the unedited model's."
 )
+DECLARED = "That the model trained on text marked as declared rests on the user's word."
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -46,18 +47,39 @@ def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> tuple[Document, 
     start = int(spans[max(0, offsets[0] - _TOKENS_BEFORE), 0])
     end = int(spans[min(len(spans) - 1, offsets[-1] + _TOKENS_AFTER), 1])
     start, end = _word_start(text, start), _word_end(text, end)
-    marks: list[tuple[int, int]] = []
-    for first, last in (spans[offsets] - start).tolist():
-        if marks and first <= marks[-1][1]:
-            marks[-1] = (marks[-1][0], max(last, marks[-1][1]))
-        else:
-            marks.append((first, last))
+    marks = _joined(spans[offsets] - start)
     names = {
         "document": document.id,
         "title": document.title,
         "place": (corpus.fingerprint, number),
     }
     return document, names | {"text": text[start:end], "start": start, "marks": marks}
+
+
+def _joined(spans: np.ndarray) -> list[tuple[int, int]]:
+    marks: list[tuple[int, int]] = []
+    for first, last in spans.tolist():
+        if marks and first <= marks[-1][1]:
+            marks[-1] = (marks[-1][0], max(last, marks[-1][1]))
+        else:
+            marks.append((first, last))
+    return marks
+
+
+def _with_loss(
+    exposures: list[Exposure],
+    corpus: Corpus,
+    number: int,
+    document: Document,
+    start: int,
+    size: int,
+) -> list[tuple[int, int]]:
+    """The parts of an excerpt that had a loss in any of these training jobs."""
+    spans = corpus.character_spans(number, document) - start
+    offsets = np.flatnonzero((spans[:, 1] > 0) & (spans[:, 0] < size))
+    positions = corpus.document_span(number)[0] + offsets
+    had_loss = np.any([np.zeros(len(offsets)), *(one.had_loss(positions) for one in exposures)], 0)
+    return _joined(spans[offsets[had_loss]].clip(0, size))
 
 
 def _word_start(text: str, at: int) -> int:
@@ -141,6 +163,16 @@ class Aggregator:
         name = document.id + f"#{pairs.offsets[best] // PASSAGE_TOKENS}" * (self.by == "passage")
         documents = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
         del documents[homes[best], number]
+        jobs = [
+            one
+            for one in self.exposures
+            if trained and one.corpus.fingerprint == corpus.fingerprint
+        ]
+        times = [
+            int(one.times_at(np.array([starts[best] + by_offset.argmax()]))[0]) for one in jobs
+        ]
+        is_declared = any(one.is_declared for one in jobs)
+        where = (corpus, int(number), document, shown["start"], len(shown["text"]))
 
         def touches(match: Match) -> bool:
             near = (starts > match.position - PASSAGE_TOKENS) & (
@@ -158,11 +190,9 @@ class Aggregator:
             origin=document.origin,
             metadata=document.metadata,
             trained=trained,
-            times_trained=sum(
-                int(exposure.times_at(starts[best] + by_offset.argmax()[None])[0])
-                for exposure in self.exposures
-                if trained and exposure.corpus.fingerprint == corpus.fingerprint
-            ),
+            times_trained=sum(times),
+            declared=is_declared,
+            with_loss=None if is_declared else _with_loss(jobs, *where),
             by_token=np.bincount(pairs.columns, pairs.values, columns).tolist(),
             copies=[] if self.field else [corpora[at].document(one).id for at, one in documents],
             verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
@@ -196,7 +226,9 @@ class Aggregator:
             indexed_share=self.index.indexed_share,
             bounded=scores.is_bounded,
             meaning=MEANINGS[self.method],
-            notes=query.notes + self._notes(query, scores, tokens, bool(sources or evidence)),
+            notes=query.notes
+            + self._notes(query, scores, tokens, bool(sources or evidence))
+            + [DECLARED] * any(source.declared for source in sources + opposing),
         )
 
     def _tokens(self, query: Query, scores: Scores) -> tuple[list[TokenScore], float]:

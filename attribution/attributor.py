@@ -22,7 +22,7 @@ from attribution.scorers import Scorer, check_method
 from attribution.scorers.scores import Scope, Scores
 from prism import limits
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel
+from prism.lm import LanguageModel, Messages
 from prism.query import Query, with_states
 from prism.run import Run
 from prism.runtime import in_threads
@@ -62,9 +62,10 @@ class Attributor:
 
     def attribute(
         self,
-        prompt: str,
+        prompt: str | Messages,
         completion: str | None = None,
         *,
+        chat: bool = False,
         span: Span | None = None,
         against: str | None = None,
         max_new_tokens: int | None = None,
@@ -78,15 +79,15 @@ class Attributor:
     ) -> Attribution:
         """The text behind a completion; by default, behind the model's own likeliest one.
 
-        `span` and `against` are as in `Question`. `by` is "passage", "document", "origin", "file"
-        or a metadata field. `where` and `exclude` map fields to a value or a list of values.
+        `prompt`, `span` and `against` are as in `Question`. With `chat`, a text is a user's turn.
+        `by` is "passage", "document", "origin", "file" or a metadata field.
+        `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
         A score is an estimate from the last layer, not proof of copying.
         """
         aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
-        query = encode_question(
-            self._lm, Question(prompt, completion, against, span), max_new_tokens
-        )
+        question = Question(prompt, completion, against, span)
+        query = encode_question(self._lm, question, max_new_tokens, chat)
         [(query, scores)] = self._scored(method, scope, [query])
         return aggregator.result(query, scores)
 
@@ -94,6 +95,7 @@ class Attributor:
         self,
         questions: Iterable[Any],
         *,
+        chat: bool = False,
         max_new_tokens: int | None = None,
         by: str = "passage",
         top: int = 5,
@@ -112,12 +114,13 @@ class Attributor:
         def results(batch: list[Query]) -> Iterator[Attribution]:
             return (aggregator.result(*scored) for scored in self._scored(method, scope, batch))
 
-        return in_threads(results, self._queries(questions, max_new_tokens, "question"))
+        return in_threads(results, self._queries(questions, max_new_tokens, chat, "question"))
 
     def audit(
         self,
         questions: Iterable[Any],
         *,
+        chat: bool = False,
         controls: Iterable[Any] | None = None,
         out: str | os.PathLike[str] | None = None,
         max_new_tokens: int | None = None,
@@ -131,7 +134,7 @@ class Attributor:
     ) -> Audit:
         """Total many questions by document or by a field. `out` gets each one's own result.
 
-        `controls` are ordinary questions to compare with; by default, spans of held-out text.
+        `controls` are ordinary questions to compare with; by default, from held-out text.
         `out` is a new .jsonl or .csv file.
         """
         if by == "passage":
@@ -140,13 +143,13 @@ class Attributor:
             )
         check_stream(out)
         aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
-        queries = self._queries(questions, max_new_tokens, "question")
+        queries = self._queries(questions, max_new_tokens, chat, "question")
         if not queries:
             raise PrismError("there are no questions. Give at least one.")
         if controls is None:
             usual = held_out_controls(self._index, queries)
         else:
-            usual = self._queries(controls, max_new_tokens, "control")
+            usual = self._queries(controls, max_new_tokens, chat, "control")
         score = partial(self._scored, method, scope)
         return run_audit(aggregator, score, queries, usual, controls is None, out)
 
@@ -188,7 +191,9 @@ class Attributor:
         is_filtered = scope.filter is not None
         return Aggregator(self._index, self._exposures, method, by, field, top, is_filtered), scope
 
-    def _queries(self, questions: Iterable[Any], new_tokens: int | None, kind: str) -> list[Query]:
+    def _queries(
+        self, questions: Iterable[Any], new_tokens: int | None, chat: bool, kind: str
+    ) -> list[Query]:
         if isinstance(questions, str | Mapping | os.PathLike) or hasattr(questions, "iterrows"):
             raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
         queries = []
@@ -197,7 +202,9 @@ class Attributor:
             try:
                 question = as_question(value)
                 name = name if question.id is None else str(question.id)
-                queries.append(encode_question(self._lm, replace(question, id=name), new_tokens))
+                queries.append(
+                    encode_question(self._lm, replace(question, id=name), new_tokens, chat)
+                )
             except PrismError as error:
                 raise PrismError(f"{kind} {name}: {error}") from None
         return queries

@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import EDITED, Aggregator
+from attribution.aggregate import DECLARED, EDITED, Aggregator
 from attribution.index.search import Index
 from attribution.results import (
     COLUMNS,
@@ -104,7 +104,8 @@ def run_audit(
         bounded=is_bounded,
         meaning=MEANINGS[aggregator.method],
         notes=_notes(aggregator.index, queries, controls, are_ours, is_bounded)
-        + [EDITED] * bool(queries[0].readout.editor),
+        + [EDITED] * bool(queries[0].readout.editor)
+        + [DECLARED] * any(exposure.is_declared for exposure in aggregator.exposures),
     )
 
 
@@ -143,8 +144,12 @@ def _with_held_out_text(index: Index) -> Corpus | None:
     return next((one for one in corpora if one.token_count > one.train_tokens), None)
 
 
+def _are_answers(corpus: Corpus, queries: list[Query]) -> bool:
+    return bool(corpus.conversations) and any(query.is_chat for query in queries)
+
+
 def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
-    """Spans of held-out text with the questions' own lengths, if there is any such text."""
+    """Held-out answers, or spans of held-out text with the questions' own lengths, if any."""
     if (corpus := _with_held_out_text(index)) is None:
         return []
     start, end = corpus.heldout_span
@@ -153,6 +158,12 @@ def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
         return []
     count = min(max(len(queries), _FEWEST_CONTROLS), _MOST_CONTROLS)
     draw, controls = np.random.default_rng(0), []
+    if _are_answers(corpus, queries):
+        starts, ends, _ = corpus.predicted
+        for number in draw.permutation(np.flatnonzero(starts >= start))[:count].tolist():
+            if turns := corpus.answer_near(number, ends[number]):
+                controls.append(replace(Query.of_tokens(queries[0].readout, *turns), is_chat=True))
+        return controls
     for like in (queries[number % len(queries)] for number in range(count)):
         if (length := len(like.tokens) - 1) < end - start:
             tokens = corpus.tokens(draw.integers(start, end - length) + np.arange(length))
@@ -171,7 +182,10 @@ def _notes(
         first = f"question {noted[0].id}: {noted[0].notes[0]}"
         notes.append(f"{len(noted):,} question(s) may not be read as meant. First, {first}")
     if are_ours and controls and (corpus := _with_held_out_text(index)):
-        notes.append("The controls are spans of held-out text, as long as the questions.")
+        spans = "spans of held-out text, as long as the questions"
+        notes.append(
+            f"The controls are {'held-out answers' if _are_answers(corpus, queries) else spans}."
+        )
         if (count := corpus.manifest["summary"]["heldout_documents"]) < _FEWEST_CONTROL_DOCUMENTS:
             notes.append(
                 f"They come from only {count} document(s), so enrichment reflects what those are "

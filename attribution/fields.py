@@ -1,6 +1,5 @@
 """Documents' metadata, read once each: for grouping by a field, and for filters."""
 
-import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -10,27 +9,13 @@ import numpy as np
 
 from attribution.index.search import Index, Segment
 from prism.data.corpus import Corpus
-from prism.data.fields import field_names
+from prism.data.fields import NO_VALUE, field_names, item_texts, value_text
 from prism.errors import PrismError, arg
 from prism.terminal import quoted
 
-NO_VALUE = "(none)"
 _SAMPLED_POSITIONS = 2000
 _MOST_WIDENING = 256
 _DOCUMENTS_AT_ONCE = 10_000
-
-
-def value_text(value: Any) -> str:
-    if value is None:
-        return NO_VALUE
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _items(value: Any) -> Iterator[str]:
-    if isinstance(value, list):
-        for item in value:
-            yield value_text(item)
-            yield from _items(item)
 
 
 def sampled_documents(segment: Segment) -> np.ndarray:
@@ -70,7 +55,7 @@ class Field:
         if text not in self._number_of:
             self._number_of[text] = len(self.values)
             self.values.append(text)
-            for item in _items(value):
+            for item in item_texts(value):
                 self._lists_with.setdefault(item, []).append(self._number_of[text])
         return self._number_of[text]
 

@@ -39,7 +39,7 @@ class Keywords:
         self._starts: dict[int, list[tuple[str, int]]] = defaultdict(list)
         for word in sorted(spellings):
             wanted = word.encode()
-            for token, piece in enumerate(self._bytes):
+            for token, piece in enumerate(self._bytes[: index.lm.model.config.vocab_size]):
                 at = piece.find(wanted[:1]) if token != self._separator else -1
                 while at >= 0:
                     if wanted.startswith(piece[at : at + len(wanted)]) and not _joins(

@@ -9,8 +9,16 @@ import numpy as np
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.generate import Sampling
-from prism.lm import LanguageModel
-from prism.query import COMPLETION_TOKENS, Query, complete, encode_query
+from prism.lm import LanguageModel, Messages
+from prism.query import (
+    Query,
+    as_prompt,
+    complete,
+    completion_tokens,
+    encode_query,
+    has_answer,
+    without_answer,
+)
 from prism.terminal import quoted
 
 Span = str | int | tuple[int, int]
@@ -20,12 +28,14 @@ Span = str | int | tuple[int, int]
 class Question:
     """With no `completion`, it is about the model's likeliest one.
 
+    `prompt` is a text or a list of messages. If those end with an answer, that is the completion.
+
     `span` narrows it to part of the completion: some of its text, one token's number, or a
     (start, end) of token numbers, counted from 0 and without the end. `against` is another
     completion, and asks why the model prefers one to the other.
     """
 
-    prompt: str
+    prompt: str | Messages
     completion: str | None = None
     against: str | None = None
     span: Span | None = None
@@ -35,22 +45,27 @@ class Question:
 def as_question(value: Any) -> Question:
     if isinstance(value, Question):
         return value
-    if isinstance(value, str):
+    is_turns = isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value)
+    if isinstance(value, str) or is_turns:
         return Question(value)
+    if isinstance(value, Mapping) and "messages" in value:
+        value = {**value, "prompt": {key: value.get(key) for key in ("messages", "tools")}}
     if isinstance(value, Mapping) and "prompt" in value:
         return Question(**{f.name: value[f.name] for f in fields(Question) if f.name in value})
     if isinstance(value, tuple | list) and len(value) == 2:
         return Question(*value)
     raise PrismError(
-        f"cannot ask about {value!r:.60}. Give a prompt, a (prompt, completion) pair, or a "
-        'mapping with a "prompt".'
+        f"cannot ask about {value!r:.60}. Give a prompt, a list of messages, a (prompt, "
+        'completion) pair, or a mapping with a "prompt".'
     )
 
 
-def encode_question(lm: LanguageModel, question: Question, new_tokens: int | None = None) -> Query:
-    model, tokenizer, prompt = lm.model, lm.corpus_tokenizer, question.prompt
-    if question.completion is None:
-        sampling = Sampling(max_new_tokens=COMPLETION_TOKENS if new_tokens is None else new_tokens)
+def encode_question(
+    lm: LanguageModel, question: Question, new_tokens: int | None = None, chat: bool = False
+) -> Query:
+    model, tokenizer, prompt = lm.model, lm.corpus_tokenizer, as_prompt(question.prompt, chat)
+    if question.completion is None and not has_answer(prompt):
+        sampling = Sampling(max_new_tokens=completion_tokens(prompt, new_tokens))
         query, _ = complete(model, tokenizer, prompt, sampling)
     else:
         query = encode_query(model, tokenizer, prompt, question.completion)
@@ -63,7 +78,8 @@ def encode_question(lm: LanguageModel, question: Question, new_tokens: int | Non
             raise PrismError(
                 f"{arg('against')} is empty, or is the completion itself. Give another answer."
             )
-        other = encode_query(model, tokenizer, prompt, question.against)
+        asked = prompt if isinstance(prompt, str) else without_answer(prompt)
+        other = encode_query(model, tokenizer, asked, question.against)
         query = replace(query, against=other, notes=list(dict.fromkeys(query.notes + other.notes)))
     return replace(query, id=question.id)
 
@@ -83,20 +99,14 @@ def _columns(tokenizer: Tokenizer, query: Query, span: Span) -> np.ndarray:
 
 def _covering(tokenizer: Tokenizer, query: Query, words: str) -> np.ndarray:
     """The tokens that overlap these words."""
-    tokens = query.tokens.tolist()
-    text = tokenizer.continuation(tokens[: query.start], tokens[query.start :])
-    if not words or (times := text.count(words)) != 1:
+    pieces = [tokenizer.token_bytes[token] for token in query.targets.tolist()]
+    text, wanted = b"".join(pieces), words.encode(errors="replace")
+    if not words or (times := text.count(wanted)) != 1:
         cause = f"stands {times} times in" if words and times else "is not in"
         raise PrismError(
-            f"the span {quoted(words)} {cause} the completion {quoted(text[:200])}. Give words "
-            f"that stand there once, or give the tokens' numbers."
+            f"the span {quoted(words)} {cause} the completion {quoted(query.completion[:200])}. "
+            "Give words that stand there once, or give the tokens' numbers."
         )
-    whole = tokenizer.continuation(tokens[:1], tokens[1:])
-    spans = tokenizer.spans(whole, tokens[1:])
-    if spans is None:
-        raise PrismError(
-            "the completion's tokens do not follow its text. Give the tokens' numbers."
-        )
-    start = len(whole) - len(text) + text.index(words)
-    starts, ends = spans[query.start - 1 :].T
-    return np.flatnonzero((ends > start) & (starts < start + len(words)))
+    start, sizes = text.index(wanted), np.array(list(map(len, pieces)))
+    ends = sizes.cumsum()
+    return np.flatnonzero((ends > start) & (ends - sizes < start + len(wanted)))

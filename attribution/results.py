@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from html import escape
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from attribution.page import framed_html
-from prism.edits.edit import Edit
 from prism.storage import check_new, replacing
 from prism.terminal import printable, shown
 
+if TYPE_CHECKING:
+    from prism.edits.edit import Edit
+
 _SOURCE_COLUMNS = (
     *("id", "score", "share", "document", "title", "origin", "start", "text", "metadata"),
-    *("copies", "verbatim_tokens"),
+    *("copies", "verbatim_tokens", "declared", "with_loss"),
 )
 COLUMNS = ("kind", "method", *_SOURCE_COLUMNS)
 # Without the byte-order mark, Excel reads UTF-8 as the local code page.
@@ -34,6 +36,9 @@ class Source:
     counts how often the best one was trained on. `copies` names other documents with the same
     text, whose scores are included. `verbatim_tokens` is its longest verbatim match, or 0.
     `place` is the corpus's fingerprint and the document's number in it.
+
+    `with_loss` are the [start, end) in `text` of what had a loss; a prompt is read without one.
+    It is None if the source is `declared`: trained on elsewhere, by the user's word.
     """
 
     id: str
@@ -52,6 +57,8 @@ class Source:
     copies: list[str]
     verbatim_tokens: int
     place: tuple[str, int]
+    declared: bool = False
+    with_loss: list[tuple[int, int]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,5 +259,5 @@ def frame(rows: Iterable[dict[str, Any]], columns: Iterable[str]) -> Any:
 class FoundEdit:
     """An edit, and what was measured of it. `report` is what the command's `--json` prints."""
 
-    edit: Edit
+    edit: "Edit"
     report: dict[str, Any]

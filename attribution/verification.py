@@ -28,9 +28,9 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
     folder, found = Path(path), _Findings()
     if is_corpus(folder):
         found.attempt(folder, lambda: _corpus(Corpus(folder), found))
-    elif (folder / "config.json").is_file():
+    elif (folder / "config.json").is_file() and not Run(folder).index_path.exists():
         _model(folder, None, found)
-    elif not Run(folder).manifest_path.is_file():
+    elif not (Run(folder).manifest_path.is_file() or Run(folder).is_export):
         raise PrismError(f"{folder} is not a run, a corpus or a model. Check the path.")
     else:
         found.attempt(Run(folder).manifest_path, lambda: _run(Run(folder), found))
@@ -77,9 +77,9 @@ class _Findings:
 
 
 def _run(run: Run, found: _Findings) -> None:
-    manifest = run.manifest()
+    manifest = run.record() if run.is_export else run.manifest()
     found.expect(run.path, manifest, RETRAIN)
-    if "result" in manifest:
+    if "result" in manifest or run.is_export:
         _model(run.model_path, manifest["model_fingerprint"], found)
     records = {run.times_path(number): entry for number, entry in enumerate(manifest["trained"])}
     records |= {run.fitted_path: manifest["fitted"]} if "fitted" in manifest else {}
@@ -105,7 +105,7 @@ def _run(run: Run, found: _Findings) -> None:
         corpus = find()
         corpora.setdefault(corpus.path.resolve(), corpus)
 
-    for pointer in pointers:
+    for pointer in filter(None, pointers):
         found.attempt(
             run.path / pointer["paths"][0], partial(include, partial(run.follow, pointer))
         )

@@ -34,6 +34,7 @@ class TokenExplanation:
 
     Each has its mean over the vocabulary taken out, since softmax ignores it; the model's raw
     logit is `logit + logit_offset`. `prototype_probability` is the probability with no residual.
+    An output bias is in the baseline, and a cap on the logits shrinks all the parts alike.
     `edit` is how much of the logit edits brought; it is already within the parts.
     """
 
@@ -132,13 +133,20 @@ class Explainer:
         def at_targets(values_TV: Tensor) -> Tensor:
             return values_TV.gather(1, targets_T[:, None])[:, 0]
 
-        offsets_T = logits_TV.mean(-1)
+        offsets_T, shrunk_T = logits_TV.mean(-1), torch.ones_like(states_TD[:, 0])
+        if readout.cap is not None:
+            # A cap shrinks the whole logit, and so each of its parts by the same factor.
+            raw_TV = readout.uncapped(moved_TD)
+            raw_T = (at_targets(raw_TV) / readout.cap).abs().clamp(min=1e-6)
+            shrunk_T = raw_T.tanh() / raw_T
+            offsets_T, rows_TD = shrunk_T * raw_TV.mean(-1), shrunk_T[:, None] * rows_TD
         numbers = {
             "probability": at_targets(logits_TV.softmax(-1)),
             "prototype_probability": readout.log_probabilities(carried_TD, targets_T).exp(),
             "logit": at_targets(logits_TV) - offsets_T,
             "logit_offset": offsets_T,
-            "baseline": edited.baseline * rows_TD @ self.bank.centre_D,
+            "baseline": edited.baseline * rows_TD @ self.bank.centre_D
+            + shrunk_T * readout.biases(targets_T),
             "residual": (rows_TD * (moved_TD - carried_TD)).sum(-1),
             "edit": (rows_TD * (moved_TD - states_TD)).sum(-1),
         }

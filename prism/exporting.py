@@ -3,18 +3,28 @@
 import copy
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM
 
+from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.model import PrismForCausalLM, quiet_transformers, save_model
+from prism.model import (
+    PrismForCausalLM,
+    quiet_transformers,
+    save_generation_settings,
+    save_model,
+    stored_dtype,
+)
 from prism.run import MANIFEST, Run
 from prism.storage import folder_bytes, holds_files, replacing
+from prism.terminal import log
 
 # What `made` may say in an export. Its other keys can hold keywords, labels or names of documents.
 _SHAREABLE = (bool, int, float)
@@ -27,11 +37,13 @@ def export(
     *,
     backbone: bool = False,
     drop_edits: bool = False,
+    adapter: bool = False,
 ) -> dict[str, Any]:
     """Write a model that always runs with these edits, and that loads only with this package.
 
     With `backbone`, write the plain transformers model instead. That cannot hold an edit, so
-    `drop_edits` must allow leaving any out.
+    `drop_edits` must allow leaving any out. With `adapter`, write the LoRA adapter that the run
+    trained, for peft.
     """
     folder, given = Path(out), as_edits(edits)
     if folder.is_file() or holds_files(folder):
@@ -41,23 +53,29 @@ def export(
             f"{arg('drop_edits')} goes with {arg('backbone')}. To export no edit, give no "
             f"{arg('edits')}."
         )
-    lm = load(run).with_edits(*given)
+    if adapter and (backbone or given):
+        raise PrismError(
+            f"an adapter is exported alone. Leave out {arg('backbone')} and {arg('edits')}."
+        )
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    if adapter:
+        return _export_adapter(Run(run), folder)
+    lm = load(run, device="cpu").with_edits(*given)
     if backbone and lm.edits and not drop_edits:
         raise PrismError(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
             f"Leave out {arg('backbone')}, or pass {arg('drop_edits')}."
         )
     kept = [] if backbone else [_without_text(edit) for edit in lm.edits]
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    # Before the weights are cast to the precision in which they are stored.
+    card = _model_card(Path(run), lm, kept, backbone)
     with replacing(folder.absolute()) as partial:
         if backbone:
-            with quiet_transformers():
-                plain_backbone(lm.model).save_pretrained(partial)
+            _save_backbone(lm.model, partial)
         else:
             lm.model.config.edits = [edit.to_dict() for edit in kept]
             save_model(lm.model, partial)
         lm.corpus_tokenizer.save(partial)
-        card = _model_card(Path(run), lm, kept, backbone)
         (partial / "README.md").write_text(card, encoding="utf-8")
     dropped = len(lm.edits) - len(kept)
     return {
@@ -69,14 +87,43 @@ def export(
 
 
 def plain_backbone(model: PrismForCausalLM, is_tied: bool | None = None) -> Any:
+    """The model as its own family's class, on the same weights."""
     config = copy.deepcopy(model.config.text_config)
     if is_tied is None:
         is_tied = model.lm_head.weight is model.get_input_embeddings().weight
     config.tie_word_embeddings = is_tied
-    plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=model.dtype)
-    plain.base_model.load_state_dict(model.backbone.state_dict())
-    plain.get_output_embeddings().load_state_dict(model.lm_head.state_dict())
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=model.dtype)
+    setattr(plain, plain.base_model_prefix, model.backbone)
+    output: Any = plain.get_output_embeddings()
+    output.weight, output.bias = model.lm_head.weight, model.lm_head.bias
+    if not is_tied and output.weight is model.get_input_embeddings().weight:
+        output.weight = torch.nn.Parameter(output.weight.detach().clone())
     return plain
+
+
+def _save_backbone(model: PrismForCausalLM, folder: Path) -> None:
+    plain = plain_backbone(model).to(stored_dtype(model))
+    with quiet_transformers():
+        plain.save_pretrained(folder)
+    save_generation_settings(model, folder)
+
+
+def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
+    run.finished_manifest()
+    if not run.adapter_path.is_dir():
+        raise PrismError(
+            f"{run.path} was not trained with an adapter. Leave out {arg('adapter', True)}."
+        )
+    with replacing(folder.absolute()) as partial:
+        shutil.copytree(run.adapter_path, partial)
+        Tokenizer.open(run.model_path).save(partial)
+    if not json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]:
+        log.warning(
+            "This adapter's base is no published model. To write it out: prism export "
+            f"{run.manifest()['parent']['path']} --backbone --out BASE"
+        )
+    return {"folder": str(folder), "edits": 0, "dropped_edits": 0, "bytes": folder_bytes(folder)}
 
 
 def _without_text(edit: Edit) -> Edit:

@@ -14,7 +14,7 @@ WEIGHTS = "model.safetensors"
 _INERT = {
     *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "return_dict"),
     *("output_attentions", "output_hidden_states", "id2label", "label2id", "problem_type"),
-    *("initializer_range", "task_specific_params", "tie_word_embeddings"),
+    *("initializer_range", "task_specific_params", "tie_word_embeddings", "auto_map"),
 }
 
 

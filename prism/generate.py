@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache, StoppingCriteria, TopPLogitsWarper
+from transformers import Cache, RepetitionPenaltyLogitsProcessor, StoppingCriteria, TopPLogitsWarper
 
+from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM, unpadded_positions
@@ -26,12 +27,14 @@ _SEED_STEP = 2_654_435_761
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """At temperature 0, always the likeliest token."""
+    """At temperature 0, always the likeliest token. `ends` end a text, as its separator does."""
 
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
+    ends: tuple[int, ...] = ()
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         for name, is_valid, remedy in (
@@ -46,6 +49,16 @@ class Sampling:
         ):
             if not is_valid:
                 raise PrismError(f"{arg(name)} is {getattr(self, name)}. Give {remedy}.")
+
+    def for_chat(self, model: PrismForCausalLM, tokenizer: Tokenizer) -> "Sampling":
+        """With those of the model's own settings that decide its likeliest answer."""
+        own = model.generation_config
+        ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+        known = tuple(end for end in (*ends, chat_of(tokenizer).turn_end) if end is not None)
+        return replace(self, ends=known, repetition_penalty=float(own.repetition_penalty or 1))
+
+    def is_end(self, token: int, tokenizer: Tokenizer) -> bool:
+        return token in tokenizer.ends or token in self.ends
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,9 @@ def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling
     mask_BL = (padded_BL >= 0).to(device) if padded_BL.min() < 0 else None
     unread_BL = padded_BL.clamp(min=0).to(device)
     nucleus = TopPLogitsWarper(sampling.top_p) if sampling.top_p < 1 else None
+    penalty = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
+    # Padding stands as the row's own last token, so that it adds none to those that are penalised.
+    seen_BL = torch.where(padded_BL < 0, padded_BL[:, -1:], padded_BL).to(device)
     caches: dict[str, Any] = {}
     for _ in range(min(sampling.max_new_tokens, room_after(model, max(contexts, key=len)))):
         padding = {}
@@ -91,12 +107,14 @@ def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling
         caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
         states_BD = output.last_hidden_state[:, -1]
         logits_BV = model.lm_head(states_BD, editor=editor).float()
+        scores_BV = logits_BV if penalty.penalty == 1 else penalty(seen_BL, logits_BV)
         if sampling.temperature:
-            scores_BV = logits_BV / sampling.temperature
+            scores_BV = scores_BV / sampling.temperature
             scores_BV = nucleus(unread_BL, scores_BV) if nucleus else scores_BV
             tokens_B1 = scores_BV.softmax(-1).multinomial(1, generator=generator)
         else:
-            tokens_B1 = logits_BV.argmax(-1, keepdim=True)
+            tokens_B1 = scores_BV.argmax(-1, keepdim=True)
+        seen_BL = seen_BL if penalty.penalty == 1 else torch.cat([seen_BL, tokens_B1], 1)
         yield Step(tokens_B1[:, 0], states_BD.float(), logits_BV)
         unread_BL = tokens_B1 if caches else torch.cat([unread_BL, tokens_B1], 1)
 
@@ -106,7 +124,7 @@ def stream(
 ) -> Iterator[int]:
     """One continuation's tokens, as they are drawn."""
     tokens = (int(step.tokens_B) for step in steps(model, [context], sampling))
-    return takewhile(lambda token: token not in tokenizer.ends, tokens)
+    return takewhile(lambda token: not sampling.is_end(token, tokenizer), tokens)
 
 
 def continuations(
@@ -130,7 +148,7 @@ def continuations(
             going = set(batch)
             for step in steps(model, [contexts[number] for number in batch], own):
                 for number, token in zip(batch, step.tokens_B.tolist(), strict=True):
-                    if token in tokenizer.ends:
+                    if sampling.is_end(token, tokenizer):
                         going.discard(number)
                     elif number in going:
                         found[number].append(token)

@@ -12,12 +12,22 @@ import torch
 from transformers import PreTrainedTokenizerFast, StopStringCriteria
 
 from prism import limits
+from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
 from prism.generate import Sampling, check_room, continuations, room_after
-from prism.model import PrismForCausalLM, load_model
-from prism.query import COMPLETION_TOKENS, complete, encode_prompt, encode_query, with_states
+from prism.model import PrismForCausalLM, devices_for, load_model, place, quiet_transformers
+from prism.query import (
+    Prompt,
+    as_prompt,
+    complete,
+    completion_tokens,
+    encode_prompt,
+    encode_query,
+    has_answer,
+    with_states,
+)
 from prism.runtime import default_device
 from prism.terminal import log
 
@@ -25,12 +35,13 @@ from prism.terminal import log
 if TYPE_CHECKING:
     from prism.edits.edit import Edit, GivenEdit
 
-_NEW_TOKENS = 40
+_NEW_TOKENS, _ANSWER_TOKENS = 40, 256
+Messages = list[dict[str, Any]] | dict[str, Any]
 Stops = str | Sequence[str]
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "LanguageModel":
-    """Open a run, or a model's own folder. By default it goes on a GPU if there is one."""
+    """Open a run, or a model's own folder. By default it goes on a GPU, or on all if it must."""
     folder, recorded = Path(path), None
     if not (folder / "config.json").is_file():
         from prism.run import Run
@@ -38,7 +49,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Languag
         run = Run(folder)
         folder, recorded = run.model_path, run.finished_manifest()["model_fingerprint"]
     try:
-        place = torch.empty(0, device=device or default_device()).device
+        first = torch.empty(0, device=device or default_device()).device
     except (RuntimeError, AssertionError) as error:
         raise PrismError(f'cannot use device "{device}" ({first_line(error)}). Try cpu.') from None
     model = load_model(folder)
@@ -48,7 +59,11 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Languag
             f"{folder} is not the model that this run made. Unless you replaced it, it is damaged: "
             "restore it from a copy."
         )
-    return LanguageModel(model.to(place), folder)
+    return LanguageModel(place(model, [first] if device else devices_for(model, first)), folder)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "messages" not in value
 
 
 class LanguageModel:
@@ -68,8 +83,13 @@ class LanguageModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """An ordinary transformers tokenizer. PRISM itself puts its `bos_token` before a prompt."""
-        return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        """An ordinary transformers tokenizer. A converted model's is the original's."""
+        with quiet_transformers():
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder)
+        if tokenizer.bos_token is None and "bos_token" not in str(tokenizer.chat_template):
+            tokenizer.bos_token = self.corpus_tokenizer.separator_text
+        tokenizer.pad_token = tokenizer.pad_token or self.corpus_tokenizer.end_text
+        return tokenizer
 
     @property
     def context(self) -> int:
@@ -99,15 +119,16 @@ class LanguageModel:
         return twin
 
     @overload
-    def generate(self, prompt: str, **settings: Any) -> str: ...
+    def generate(self, prompt: str | Messages, **settings: Any) -> str: ...
 
     @overload
-    def generate(self, prompt: list[str], **settings: Any) -> list[str]: ...
+    def generate(self, prompt: list[str] | list[Messages], **settings: Any) -> list[str]: ...
 
     def generate(  # type: ignore[misc]
         self,
-        prompt: str | list[str],
+        prompt: str | Messages | list[str] | list[Messages],
         *,
+        chat: bool = False,
         max_new_tokens: int | None = None,
         temperature: float = 0.8,
         top_p: float = 1.0,
@@ -116,20 +137,23 @@ class LanguageModel:
     ) -> str | list[str]:
         """The text that follows a prompt, or a list of texts for a list of prompts.
 
+        A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
         At temperature 0, always the likeliest token. `top_p` samples from the likeliest tokens
         that make up that share. The text ends just before any of the strings in `stop`.
         """
-        prompts = prompt if isinstance(prompt, list) else [prompt]
+        is_batch = isinstance(prompt, list) and not any(map(_is_message, prompt))
+        prompts = [as_prompt(one, chat) for one in (prompt if is_batch else [prompt])]
         texts = self._continue(
             prompts, 1, max_new_tokens, stop, temperature=temperature, top_p=top_p, seed=seed
         )
-        return texts if isinstance(prompt, list) else texts[0]
+        return texts if is_batch else texts[0]
 
     def sample(
         self,
-        prompt: str,
+        prompt: str | Messages,
         samples: int,
         *,
+        chat: bool = False,
         max_new_tokens: int | None = None,
         temperature: float = 0.8,
         top_p: float = 1.0,
@@ -139,14 +163,21 @@ class LanguageModel:
         """Several continuations. Each ends with its document, its tokens or the model's context."""
         limits.check_count("samples", samples, limits.SAMPLES)
         return self._continue(
-            [prompt], samples, max_new_tokens, stop, temperature=temperature, top_p=top_p, seed=seed
+            [as_prompt(prompt, chat)],
+            samples,
+            max_new_tokens,
+            stop,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
         )
 
     def explain(
         self,
-        prompt: str,
+        prompt: str | Messages,
         completion: str | None = None,
         *,
+        chat: bool = False,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
@@ -155,27 +186,36 @@ class LanguageModel:
         """For each token of the completion: its prototypes, baseline and residual.
 
         With no completion, the model writes one as `generate` does, by default its likeliest.
+        If a list of messages ends with an answer, that is the completion.
         """
         model, tokenizer, explainer = self.model, self.corpus_tokenizer, self._current_explainer()
-        if completion is None:
-            length = COMPLETION_TOKENS if max_new_tokens is None else max_new_tokens
+        given = as_prompt(prompt, chat)
+        if completion is None and not has_answer(given):
+            length = completion_tokens(given, max_new_tokens)
             sampling = Sampling(
                 max_new_tokens=length, temperature=temperature, top_p=top_p, seed=seed
             )
-            return explainer.explain(*complete(model, tokenizer, prompt, sampling))
+            return explainer.explain(*complete(model, tokenizer, given, sampling))
         if (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
             names = ", ".join(map(arg, ("max_new_tokens", "temperature", "top_p")))
             raise PrismError(
                 f"{names} and {arg('seed')} are for a completion that the model writes. Leave "
                 f"them out, or leave out {arg('completion')}."
             )
-        [query] = with_states(model, [encode_query(model, tokenizer, prompt, completion)])
+        [query] = with_states(model, [encode_query(model, tokenizer, given, completion)])
         return explainer.explain(query)
 
     def _continue(
-        self, prompts: list[str], samples: int, length: int | None, stop: Stops, **settings: Any
+        self, prompts: list[Prompt], samples: int, length: int | None, stop: Stops, **settings: Any
     ) -> list[str]:
-        sampling = Sampling(max_new_tokens=_NEW_TOKENS if length is None else length, **settings)
+        is_chat = any(isinstance(prompt, dict) for prompt in prompts)
+        if is_chat and any(isinstance(prompt, str) for prompt in prompts):
+            raise PrismError(
+                f"some prompts are texts, and some messages. Pass {arg('chat', True)}."
+            )
+        usual = _ANSWER_TOKENS if is_chat else _NEW_TOKENS
+        sampling = Sampling(max_new_tokens=usual if length is None else length, **settings)
+        sampling = sampling.for_chat(self.model, self.corpus_tokenizer) if is_chat else sampling
         stops = [stop] if isinstance(stop, str) else list(stop)
         if not all(isinstance(one, str) and one for one in stops):
             raise PrismError(f"{arg('stop')} has an empty string, or something else. Give text.")
@@ -192,7 +232,9 @@ class LanguageModel:
             contexts += [context] * samples
         criteria = StopStringCriteria(self.tokenizer, stops) if stops else None
         found = continuations(self.model, tokenizer, contexts, sampling, criteria)
-        texts = map(tokenizer.continuation, contexts, found)
+        texts = list(map(tokenizer.continuation, contexts, found))
+        if is_chat and chat_of(tokenizer).is_plain:
+            texts = [text.removeprefix(" ") for text in texts]
         return [
             text[: min((text.find(one) for one in stops if one in text), default=None)]
             for text in texts

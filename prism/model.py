@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from prism.edits.edit import Edit
 
 RETRAIN = "Restore it from a copy, or train, convert or export it again into a new folder"
+_MOST_PARAMETERS_IN_FP32 = 1_000_000_000
+_MOST_OF_A_GPU = 0.7
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 
 
@@ -64,6 +66,7 @@ class PrismConfig(PreTrainedConfig):
 
     `edits` are those of an exported model, which always apply. `fingerprints` maps the fingerprint
     of a model from format 1 to the one that it had there, by which its run and edits know it.
+    `output` has the `bias`, `scale` and `cap` of an output layer that is more than a matrix.
     """
 
     model_type = "prism"
@@ -79,6 +82,7 @@ class PrismConfig(PreTrainedConfig):
         polished: bool = False,
         edits: list[dict[str, Any]] | None = None,
         fingerprints: dict[str, str] | None = None,
+        output: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSIONS["model"],
         **kwargs: Any,
     ) -> None:
@@ -99,6 +103,7 @@ class PrismConfig(PreTrainedConfig):
         self.polished = polished
         self.edits = edits or []
         self.fingerprints = fingerprints or {}
+        self.output = output or {}
         self.format_version = format_version
         for name in ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
             kwargs.setdefault(name, getattr(text_config, name, None))
@@ -160,11 +165,14 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     _supports_sdpa = True
     _supports_flash_attn = True
     _supports_attention_backend = True
+    _keep_in_fp32_modules_strict: ClassVar = ["head.prototypes", "head.mean", "head.metric"]
 
     def __init__(self, config: PrismConfig) -> None:
         super().__init__(config)
         self.backbone = AutoModel.from_config(config.text_config, trust_remote_code=False)
-        self.lm_head = OutputLayer(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = OutputLayer(
+            config.hidden_size, config.vocab_size, **{"bias": False} | config.output
+        )
         self.head: PrototypeHead | None = None
         if config.prototypes:
             self.head = PrototypeHead(
@@ -236,9 +244,9 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             made = self._editor = self.edits, Editor(bank, operations)
         return made[1]
 
-    def readout(self) -> Readout:
+    def readout(self, edited: bool = True) -> Readout:
         """In fp32 and with no gradient, with the edits that are in force."""
-        return Readout(self.lm_head.weight.detach().float(), self.editor())
+        return self.lm_head.readout().with_editor(self.editor() if edited else None)
 
     def forward(
         self,
@@ -281,6 +289,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         """Names this model: its backbone's config, and all its weights as bf16 has them."""
         config, weights = self.config, self.state_dict()
         head = f"{config.form} {config.active}"
+        head += json.dumps(config.output, sort_keys=True) if config.output else ""
         if config.format_version == 1:
             return first_fingerprint(head, weights)
         current = fingerprint(head, config.backbone_settings(), weights)
@@ -312,14 +321,68 @@ def model_from_weights(config: PrismConfig, weights: dict[str, Tensor]) -> Prism
         )
 
 
+def working_dtype(parameters: int, stored: torch.dtype | None) -> torch.dtype:
+    """A large model stays in the precision that it is stored in."""
+    return stored if stored and parameters > _MOST_PARAMETERS_IN_FP32 else torch.float32
+
+
+def place(model: PrismForCausalLM, devices: list[torch.device]) -> PrismForCausalLM:
+    """Deal the backbone's blocks to the devices. All else is on the first, and comes back there."""
+    kinds = model.backbone._no_split_modules or ()
+    blocks = [one for one in model.backbone.modules() if type(one).__name__ in kinds]
+    if len(devices) == 1 or not blocks:
+        return model.to(devices[0])
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    inside = {part for block in blocks for part in block.modules()}
+    for module in set(model.modules()) - inside:
+        module._apply(lambda tensor: tensor.to(devices[0]), recurse=False)
+    for number, block in enumerate(blocks):
+        # The first device gets one share less, since it holds the embeddings and the work.
+        shares = 2 * len(devices) - 1
+        device = devices[(number * shares // len(blocks) + 1) // 2]
+        add_hook_to_module(block.to(device), AlignDevicesHook(device, io_same_device=True))
+    return model
+
+
+def devices_for(model: PrismForCausalLM, first: torch.device) -> list[torch.device]:
+    """Every GPU, if the model would leave too little room on one."""
+    if first.type != "cuda":
+        return [first]
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    if size < _MOST_OF_A_GPU * torch.cuda.get_device_properties(first).total_memory:
+        return [first]
+    others = (torch.device("cuda", number) for number in range(torch.cuda.device_count()))
+    return list(dict.fromkeys([first, *others]))
+
+
+def stored_dtype(model: PrismForCausalLM) -> torch.dtype:
+    """The narrowest that holds the backbone exactly: a converted model's own."""
+    weights = [*model.backbone.parameters(), *model.lm_head.parameters()]
+    narrow = (torch.bfloat16, torch.float16)
+    return next(
+        (d for d in narrow if all(w.to(d).to(w.dtype).equal(w) for w in weights)), model.dtype
+    )
+
+
+def save_generation_settings(model: PrismForCausalLM, folder: Path) -> None:
+    """`save_pretrained` would refuse some that models are published with."""
+    model.generation_config.to_json_file(folder / "generation_config.json")
+
+
 def save_model(model: PrismForCausalLM, folder: Path) -> None:
     """What `save_pretrained` writes. That would import DeepSpeed, only to see if it is in use."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     if model.lm_head.weight is model.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
-    model.config.architectures = [type(model).__name__]
-    model.config.dtype = model.dtype
-    model.config.save_pretrained(folder)
+    backbone = {name: one for name, one in tensors.items() if not name.startswith("head.")}
+    dtype = stored_dtype(model)
+    tensors |= {name: one.to(dtype) for name, one in backbone.items() if one.is_floating_point()}
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    config.text_config.dtype = dtype
+    config.save_pretrained(folder)
+    save_generation_settings(model, folder)
     try:
         save_file(
             tensors, folder / WEIGHTS, {"format": "pt", "checksum": weights_checksum(tensors)}
@@ -349,11 +412,13 @@ def load_model(folder: Path) -> PrismForCausalLM:
         if are_weights_whole(folder) is False:
             raise damaged(folder / WEIGHTS, "its checksum is not the one recorded", RETRAIN)
         with quiet_transformers(), progress("Loading the model", None):
+            config = read_config(folder)
+            size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
             model, report = PrismForCausalLM.from_pretrained(
                 folder,
-                config=read_config(folder),
+                config=config,
                 attn_implementation="sdpa",
-                dtype=torch.float32,
+                dtype=working_dtype(size // 2, config.dtype),
                 use_safetensors=True,
                 output_loading_info=True,
             )

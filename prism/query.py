@@ -1,10 +1,11 @@
 """A query: the text that is asked about, its tokens, and the states that predict them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +13,27 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism import limits
+from prism.data.chat import Conversation, Rendered, chat_of, conversation_of
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.generate import Sampling, steps
 from prism.model import PrismForCausalLM
 from prism.readout import Readout
-from prism.states import by_length
+from prism.runtime import by_length
 from prism.terminal import quoted
 
-COMPLETION_TOKENS = 8
 RIVALS = 3
+Prompt = str | Conversation
+
+
+def completion_tokens(prompt: Prompt, asked: int | None) -> int:
+    """How many to write, of a completion that is left to the model."""
+    return asked if asked is not None else 8 if isinstance(prompt, str) else 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """`tokens` holds the separator, the prompt and, from `start` on, the completion.
+    """`tokens` holds the separator and prompt, or a rendered chat; from `start`, the completion.
 
     `places` are the indices in `tokens` that are scored. `states_TD` has the state that predicts
     each, once `with_states` has run. Edits leave states alone, and act in `readout`. `against` is
@@ -40,6 +47,7 @@ class Query:
     prompt: str = ""
     completion: str = ""
     id: str | None = None
+    is_chat: bool = False
     against: "Query | None" = None
     notes: list[str] = field(default_factory=list)
     states_TD: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -76,38 +84,110 @@ class Query:
         return tuple(tensor.cpu().numpy() for tensor in found)
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], list[str]]:
+def as_prompt(given: Any, chat: bool = False) -> Prompt:
+    """With `chat`, a text is a user's turn. A list of messages is a conversation."""
+    if isinstance(given, str) or not isinstance(given, list | tuple | Mapping):
+        limits.check_text("prompt", given)
+        return conversation_of([{"role": "user", "content": given}]) if chat else given
+    parts = (given.get("messages"), given.get("tools")) if isinstance(given, Mapping) else [given]
+    try:
+        return conversation_of(*parts)
+    except PrismError as error:
+        raise PrismError(f"the conversation: {error}") from None
+
+
+def has_answer(prompt: Prompt) -> bool:
+    return isinstance(prompt, dict) and prompt["messages"][-1]["role"] == "assistant"
+
+
+def without_answer(prompt: Conversation) -> Conversation:
+    return prompt | {"messages": prompt["messages"][:-1]} if has_answer(prompt) else prompt
+
+
+def _rendered(
+    tokenizer: Tokenizer, conversation: Conversation, to_answer: bool
+) -> tuple[Rendered, list[str]]:
+    chat = chat_of(tokenizer)
+    note = "This model has no chat template, and was not trained on the plain one that was used."
+    try:
+        rendered = chat.render(conversation, to_answer)
+    except PrismError as error:
+        raise PrismError(f"the conversation: {error}") from None
+    return rendered, chat.notes(conversation) + [note] * (not tokenizer.chat_template)
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> tuple[list[int], list[str]]:
     """The tokens to continue from, and any notes."""
+    if isinstance(prompt, dict):
+        rendered, notes = _rendered(tokenizer, without_answer(prompt), to_answer=True)
+        note = "The conversation's last answer was left out, and is written anew."
+        return rendered.tokens.tolist(), notes + [note] * has_answer(prompt)
     limits.check_text("prompt", prompt)
     note = (
         "The prompt ends in a space. Tokens carry their own leading space, so this changes what "
         "the model predicts."
     )
-    return [tokenizer.separator, *tokenizer.encode(prompt)], [note] * prompt.endswith(" ")
+    notes = [note] * prompt.endswith(" ") + _typed_controls(tokenizer, prompt)
+    return [tokenizer.separator, *tokenizer.encode(prompt)], notes
+
+
+def _typed_controls(tokenizer: Tokenizer, prompt: str) -> list[str]:
+    if not tokenizer.chat_template or not chat_of(tokenizer).has_controls(prompt):
+        return []
+    return [f"Control tokens in a prompt are read as text. For a user's turn: {arg('chat', True)}"]
+
+
+def _encode_answer(model: PrismForCausalLM, tokenizer: Tokenizer, whole: Conversation) -> Query:
+    """Its last turn, tokenized as in training, without the token that ends it."""
+    last = {key: value for key, value in whole["messages"][-1].items() if key != "weight"}
+    whole = whole | {"messages": [*whole["messages"][:-1], last]}
+    rendered, notes = _rendered(tokenizer, whole, to_answer=False)
+    places = np.flatnonzero(rendered.answers == rendered.answers.max())
+    is_ended = len(places) > 1 and rendered.tokens[places[-1]] in chat_of(tokenizer).controls
+    start, end = places[0], places[-1] + (not is_ended)
+    cut, stop = rendered.spans[start, 0], rendered.spans[end - 1, 1]
+    tokens = rendered.tokens.tolist()
+    query = Query.of_tokens(model.readout(), tokens[:start], tokens[start:end])
+    prompt, completion = rendered.text[:cut], rendered.text[cut:stop]
+    return replace(query, prompt=prompt, completion=completion, is_chat=True, notes=notes)
 
 
 def encode_query(
-    model: PrismForCausalLM, tokenizer: Tokenizer, prompt: str, completion: str
+    model: PrismForCausalLM, tokenizer: Tokenizer, prompt: Prompt, completion: str | None
 ) -> Query:
-    """The two are tokenized as one text, as they would have been in a document."""
-    limits.check_text("prompt", prompt)
-    limits.check_text("completion", completion)
-    before, after = encode_pair(tokenizer, prompt, completion)
-    if not 0 < len(after) <= limits.QUERY_TOKENS:
+    """Tokenized as one text, as in training. A conversation may end with its own completion."""
+    if completion is not None:
+        limits.check_text("completion", completion)
+    if isinstance(prompt, str):
+        query = _encode_texts(model, tokenizer, prompt, completion or "")
+    elif completion is not None and has_answer(prompt):
+        raise PrismError(f"the conversation ends with an answer. Leave out {arg('completion')}.")
+    else:
+        answer = [] if completion is None else [{"role": "assistant", "content": completion}]
+        query = _encode_answer(model, tokenizer, prompt | {"messages": prompt["messages"] + answer})
+    if not 0 < (count := len(query.places)) <= limits.QUERY_TOKENS:
         raise PrismError(
-            f"the completion has {len(after):,} tokens, and 1 to {limits.QUERY_TOKENS:,} can be "
+            f"the completion has {count:,} tokens, and 1 to {limits.QUERY_TOKENS:,} can be "
             "scored. Give some words, or ask about it in parts."
         )
-    notes = []
+    if (length := len(query.tokens) - 1) > (context := model.config.max_position_embeddings):
+        query.notes.append(
+            f"The query has {length:,} tokens and the model reads {context:,}, so it is scored in "
+            f"windows. Each token is predicted from at least {context // 2:,} before it."
+        )
+    return query
+
+
+def _encode_texts(
+    model: PrismForCausalLM, tokenizer: Tokenizer, prompt: str, completion: str
+) -> Query:
+    limits.check_text("prompt", prompt)
+    before, after = encode_pair(tokenizer, prompt, completion)
+    notes = _typed_controls(tokenizer, prompt)
     if prompt[-1].isalnum() and completion[0].isalnum() and completion[0].isascii():
         notes.append(
             f"The completion has no leading space, so it is read as part of the word "
             f"{quoted(prompt.split()[-1] + completion.split()[0])}."
-        )
-    if (length := len(before) + len(after)) > (context := model.config.max_position_embeddings):
-        notes.append(
-            f"The query has {length:,} tokens and the model reads {context:,}, so it is scored in "
-            f"windows. Each token is predicted from at least {context // 2:,} before it."
         )
     query = Query.of_tokens(model.readout(), [tokenizer.separator, *before], after)
     return replace(query, prompt=prompt, completion=completion, notes=notes)
@@ -123,7 +203,7 @@ def encode_pair(tokenizer: Tokenizer, prompt: str, completion: str) -> tuple[lis
 
 
 def complete(
-    model: PrismForCausalLM, tokenizer: Tokenizer, prompt: str, sampling: Sampling
+    model: PrismForCausalLM, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling
 ) -> tuple[Query, Tensor]:
     """A query about the model's own completion, with its states; and the logits that it came from.
 
@@ -136,14 +216,16 @@ def complete(
         notes.append(
             f"The prompt has {len(context) - 1:,} tokens. Only its last {len(read):,} are read."
         )
+    sampling = sampling if isinstance(prompt, str) else sampling.for_chat(model, tokenizer)
     coming = steps(model, [read], sampling)
     drawn = [next(coming)]
-    if int(drawn[0].tokens_B) not in tokenizer.ends:
-        drawn += takewhile(lambda step: int(step.tokens_B) not in tokenizer.ends, coming)
+    if not sampling.is_end(int(drawn[0].tokens_B), tokenizer):
+        drawn += takewhile(lambda step: not sampling.is_end(int(step.tokens_B), tokenizer), coming)
     targets = [int(step.tokens_B) for step in drawn]
     query = replace(
         Query.of_tokens(model.readout(), context, targets),
-        prompt=prompt,
+        prompt=prompt if isinstance(prompt, str) else tokenizer.decode(context),
+        is_chat=not isinstance(prompt, str),
         completion=tokenizer.continuation(read, targets),
         notes=notes,
         states_TD=torch.cat([step.states_BD for step in drawn]),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,23 @@ from prism.errors import PrismError
 from prism.storage import CHEAP_BYTES, check_files, damaged, read_manifest
 
 MANIFEST = "run.json"
+_USUAL_CONTEXT = 512
 REBUILD = "Make the index again with prism index"
 RESTORE_RECORD = "Restore it from a copy, or train the run again into a new folder"
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """How often one training job read each sequence of its corpus."""
+    """How often one training job read each sequence of its corpus.
+
+    A declared one rests on the user's word, and counts each sequence once.
+    """
 
     run_name: str
     sequences: Sequences
     times: np.ndarray
+    is_declared: bool = False
+    loss_on_prompts: bool = False
 
     @property
     def corpus(self) -> Corpus:
@@ -40,15 +47,27 @@ class Exposure:
             yield hashes[read.touches(edges[:-1], edges[1:])]
 
     def times_at(self, positions: np.ndarray) -> np.ndarray:
-        in_split = positions < self.corpus.train_tokens
-        numbers, _ = self.sequences.locate(np.where(in_split, positions, 0))
-        return np.where(in_split, self.times[numbers], 0)
+        times, is_read = np.zeros(len(positions), int), self._readable.contains(positions)
+        times[is_read] = self.times[self.sequences.locate(positions[is_read])[0]]
+        return times
+
+    def had_loss(self, positions: np.ndarray) -> np.ndarray:
+        is_counted = self.loss_on_prompts | self.corpus.in_answers(positions)
+        return is_counted & (self.times_at(positions) > 0)
+
+    @cached_property
+    def _readable(self) -> PositionSet:
+        return self.sequences.positions()
 
 
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.model_path = self.path / "model"
+        self.is_export = (self.path / "config.json").is_file() and not (
+            self.path / MANIFEST
+        ).exists()
+        self.model_path = self.path if self.is_export else self.path / "model"
+        self.adapter_path = self.path / "adapter"
         self.index_path = self.path / "index"
         self.indexing_path = self.path / "indexing"
         self.labels_path = self.path / "labels.json"
@@ -62,10 +81,10 @@ class Run:
         self._corpora: dict[str, Corpus] = {}
 
     def manifest(self) -> dict[str, Any]:
-        if not self.manifest_path.is_file() and (self.path / "config.json").is_file():
+        if self.is_export:
             raise PrismError(
-                f"{self.path} is a model alone, which serves to generate, explain, edit and run "
-                "prism harness. This needs the whole run, with its text: give that folder."
+                f"{self.path} is a model alone, which serves to generate, explain, edit, evaluate "
+                "and index your own text. This needs the whole run: give that folder."
             )
         if not self.manifest_path.is_file():
             cause = (
@@ -82,21 +101,40 @@ class Run:
             )
         return manifest
 
+    def record(self) -> dict[str, Any]:
+        """The finished manifest; or, for an exported model, that nothing is known of its past."""
+        if not self.is_export:
+            return self.finished_manifest()
+        if (self.path.parent / MANIFEST).is_file() and self.path.name == "model":
+            raise PrismError(
+                f"{self.path} is a model alone. Give its whole run: {self.path.parent}"
+            )
+        settings = {"hardware": {"precision": "auto"}, "model": {"architecture": "pretrained"}}
+        unknown = dict.fromkeys(("corpus", "parent", "model_fingerprint"))
+        return {"config": settings, "trained": [], **unknown}
+
+    def context(self, longest: int) -> int:
+        """The length of its sequences, given the most that its model reads."""
+        return self.record()["config"]["model"].get("context", min(_USUAL_CONTEXT, longest))
+
+    def is_pretrained(self) -> bool:
+        return self.record()["config"]["model"]["architecture"] == "pretrained"
+
     def precision(self) -> str:
         """For passes over a finished run: fp32 if it was made so, or else what the hardware has."""
-        return "fp32" if self.manifest()["config"]["hardware"]["precision"] == "fp32" else "auto"
+        return "fp32" if self.record()["config"]["hardware"]["precision"] == "fp32" else "auto"
 
     def times_path(self, number: int) -> Path:
         return self.path / "trained" / f"{number}.npy"
 
     def exposures(self) -> list[Exposure]:
         """What the model trained on: its oldest ancestor's text first, this run's own last."""
-        entries = enumerate(self.finished_manifest()["trained"])
+        entries = enumerate(self.record()["trained"])
         return [self._exposure(entry, self.times_path(number)) for number, entry in entries]
 
     def fitted(self) -> list[Exposure]:
         """For a converted run, the text that its bank was fitted on and its backbone only read."""
-        entry = self.finished_manifest().get("fitted")
+        entry = self.record().get("fitted")
         return [self._exposure(entry, self.fitted_path)] if entry else []
 
     def times(self, entry: dict[str, Any], path: Path) -> np.ndarray:
@@ -112,10 +150,12 @@ class Run:
         return times
 
     def _exposure(self, entry: dict[str, Any], path: Path) -> Exposure:
-        sequences = Sequences(self.follow(entry["corpus"]), entry["spans"], entry["context"])
+        sequences = Sequences.from_entry(self.follow(entry["corpus"]), entry)
         if (times := self.times(entry, path)).shape != (len(sequences),):
             raise damaged(path, "it does not fit the corpus", RESTORE_RECORD)
-        return Exposure(entry["run"], sequences, times)
+        return Exposure(
+            entry["run"], sequences, times, "declared" in entry, entry.get("loss") == "all"
+        )
 
     def pointer_to(self, corpus: Corpus) -> dict[str, Any]:
         """A corpus inside the run moves with it. A shared one is sought by either of two paths."""

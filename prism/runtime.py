@@ -15,6 +15,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -33,6 +34,8 @@ _PATIENCE = timedelta(days=7)
 # Elements in a temporary: small enough to stay in a CPU's cache, large enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 19}
 _ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
+# A batch ends at a sequence under this share of its longest, once it has enough tokens.
+_LEAST_SHARE, _FEWEST_TOKENS = 0.85, 512
 _MOST_THREADS = 4
 _THREAD_BATCH = 12
 
@@ -147,6 +150,18 @@ def default_device() -> torch.device:
 def batch_tokens(device: torch.device) -> int:
     """How many tokens to read at once when there is no gradient."""
     return 4096 if device.type == "cpu" else 32_768
+
+
+def by_length(lengths: np.ndarray, device: torch.device) -> list[np.ndarray]:
+    """The numbers of some sequences, in batches of like length."""
+    waiting, batches = np.argsort(-lengths, kind="stable"), []
+    while len(waiting):
+        longest = lengths[waiting[0]]
+        alike = np.count_nonzero(lengths[waiting[: batch_tokens(device)]] >= _LEAST_SHARE * longest)
+        count = min(batch_tokens(device) // longest, max(alike, _FEWEST_TOKENS // longest)) or 1
+        batches.append(waiting[:count])
+        waiting = waiting[count:]
+    return batches
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """Passes of the backbone over text, for its final states. A `Runtime` spreads them over ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism.data.sequences import NO_SEQUENCE, Sequences
-from prism.runtime import Runtime, batch_tokens
+from prism.runtime import Runtime, batch_tokens, by_length
 
 StateFunction = Callable[[Tensor], Tensor]
+_BATCHES_IN_A_GROUP = 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ def pass_over(
     batch_size: int | None = None,
 ) -> Iterator[States]:
     """This rank's share of these sequences. TF32 stays on for the caller's work on each batch."""
+    if sequences.by_document and batch_size is None:
+        yield from _ragged_pass(compute, sequences, numbers[runtime.rank :: runtime.count], runtime)
+        return
     batch_size = batch_size or max(1, batch_tokens(runtime.device) // sequences.context)
     with runtime.tf32():
         for mine in micro_batches(numbers, batch_size, runtime):
@@ -63,14 +67,19 @@ def pass_over(
             ).where(batch.counted.flatten())
 
 
-def by_length(lengths: np.ndarray, device: torch.device) -> list[np.ndarray]:
-    """The numbers of some sequences, in batches of like length."""
-    waiting, batches = np.argsort(-lengths, kind="stable"), []
-    while len(waiting):
-        count = max(1, batch_tokens(device) // lengths[waiting[0]])
-        batches.append(waiting[:count])
-        waiting = waiting[count:]
-    return batches
+def _ragged_pass(
+    compute: StateFunction, sequences: Sequences, numbers: np.ndarray, runtime: Runtime
+) -> Iterator[States]:
+    """In order, a group at a time. Within a group, sequences of like length share a batch."""
+    size = max(1, _BATCHES_IN_A_GROUP * batch_tokens(runtime.device) // sequences.usual_length)
+    if len(numbers) == 0:
+        yield from pass_over(compute, sequences, numbers, runtime.alone(), 1)
+    for start in range(0, len(numbers), size):
+        batch = sequences.read(numbers[start : start + size])
+        rows = zip(batch.inputs, batch.targets, batch.counted, strict=True)
+        tokens = [np.append(inputs[0], targets[counted]) for inputs, targets, counted in rows]
+        found = in_order(pass_over_tokens(compute, tokens, runtime.alone()))
+        yield replace(found, positions_T=batch.positions[batch.counted])
 
 
 def pass_over_tokens(
@@ -124,5 +133,5 @@ def states_at(
 
 def spread_sequences(sequences: Sequences, tokens: int) -> np.ndarray:
     """Evenly spaced sequences that hold about this many tokens, or all if there are fewer."""
-    count = min(len(sequences), -(-tokens // sequences.context))
+    count = min(len(sequences), -(-tokens // sequences.usual_length))
     return np.arange(count, dtype=np.int64) * len(sequences) // max(count, 1)

@@ -13,11 +13,11 @@ from prism.errors import PrismError, arg, first_line
 from prism.version import __version__
 
 FORMAT_VERSIONS = {
-    "corpus": 1,
-    "run": 1,
+    "corpus": 2,
+    "run": 2,
     "checkpoint": 1,
     "model": 2,
-    "index": 1,
+    "index": 2,
     "edit": 1,
     "labels": 1,
 }

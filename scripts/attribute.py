@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import training
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser, search_settings
 from prism.errors import PrismError
@@ -17,11 +18,12 @@ def work(arguments: Namespace) -> Report:
 
     if arguments.csv:
         check_new(arguments.csv)
+    prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
     result = (
         Attributor.open(arguments.run)
         .with_edits(*arguments.edits)
         .attribute(
-            arguments.prompt,
+            prompt,
             arguments.completion,
             span=arguments.span,
             against=arguments.against,

@@ -11,10 +11,13 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
-    from training import read_questions
+    from training.readers.questions import read_conversations, read_questions
 
     options = given_flags(arguments, QuestionOptions)
-    questions = read_questions(arguments.questions, **options)
+    if arguments.messages:
+        questions = read_conversations(arguments.messages)
+    else:
+        questions = read_questions(arguments.questions, **options)
     controls = arguments.controls and read_questions(arguments.controls, **options)
     from attribution import Attributor
     from prism.console.render import audit_view
@@ -32,9 +35,10 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_run()
     parser.add_edits()
     add = parser.add_argument
-    add(
-        "--questions", metavar="FILE", required=True, help='each with a "prompt" and a "completion"'
-    )
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--questions", metavar="FILE", help='each with a "prompt" and a "completion"')
+    either("--messages", metavar="FILE", type=Path, help="or: conversations")
+    parser.add_chat("each prompt is a user's turn, in the model's chat template")
     add("--controls", metavar="FILE", help="ordinary questions (default: held-out text)")
     add("--out", metavar="FILE", type=Path, help="a new .jsonl or .csv for each question's result")
     parser.add_top(20, "totals, and results for each question")

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
-from training.readers.options import TaskOptions
+from training.readers.options import NOT_FOR_TASKS, TaskOptions
 from training.settings import add_flags, given_flags
 
 
@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_most_damage(0.25)
     parser.add_text_tokens()
     add("--seed", metavar="N", type=int, default=0, help="for splitting the items")
-    add_flags(parser, TaskOptions, "reading tasks", without=("text_field", "id_field", "separator"))
+    add_flags(parser, TaskOptions, "reading tasks", without=NOT_FOR_TASKS)
     return run_command(parser, work, argv)
 
 

@@ -1,7 +1,7 @@
 """Give a pretrained causal model a bank of prototypes. Its predictions do not change."""
 
 import sys
-from argparse import Namespace
+from argparse import SUPPRESS, Namespace
 from pathlib import Path
 
 from prism.console.command import Report, run_command
@@ -25,16 +25,30 @@ def work(arguments: Namespace) -> Report:
     from prism.console.render import conversion_view
     from training import convert
 
-    result = convert(arguments.model, data, arguments.out, changes=changes, all_ranks=True)
+    result = convert(
+        arguments.model,
+        data,
+        arguments.out,
+        changes=changes,
+        all_ranks=True,
+        **{name: getattr(arguments, name) for name in ("trained_on", "base")},
+    )
     return Report(result, conversion_view(result, arguments.out))
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = Parser("convert", __doc__)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a name on the hub, a model's folder, or a dense run")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a model or adapter, by its name on the hub or its folder; or a dense run",
+    )
     parser.add_data(required=True)
     add("--out", required=True, metavar="RUN", type=Path, help="a new folder")
+    add("--trained-on", action="store_true", help="your word that it was trained on --data")
+    add("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
+    add("--tokenizer", metavar="NAME", default=SUPPRESS, help="for a model saved without its own")
     add("--tokens", metavar="N", help="how many tokens to fit the bank on (default: 300k)")
     add("--prototypes", metavar="N", help="default: 4096, or fewer for a short text")
     add("--seed", metavar="N", help="for the choice of text and of the first prototypes")

@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+import training
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
 
@@ -11,12 +12,13 @@ def work(arguments: Namespace) -> Report:
     from prism import load
     from prism.console.render import explanation_view
 
+    prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
     lm = load(arguments.run).with_edits(*arguments.edits)
     settings = {
         name: getattr(arguments, name)
-        for name in ("max_new_tokens", "temperature", "top_p", "seed")
+        for name in ("chat", "max_new_tokens", "temperature", "top_p", "seed")
     }
-    explanation = lm.explain(arguments.prompt, arguments.completion, **settings)
+    explanation = lm.explain(prompt, arguments.completion, **settings)
     return Report(explanation.to_dict(), explanation_view(explanation.to_dict()))
 
 
@@ -26,7 +28,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_edits()
     parser.add_query()
     add = parser.add_argument_group("for a completion that is left to the model").add_argument
-    add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 8)")
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        type=int,
+        help="at most this many (default: 8, or 64 in a chat)",
+    )
     add("--temperature", metavar="T", type=float, default=0.0, help="(default: 0, the likeliest)")
     add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest share")
     add("--seed", metavar="N", type=int, help="makes it repeatable")

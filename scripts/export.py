@@ -20,10 +20,12 @@ def work(arguments: Namespace) -> Report:
         arguments.edits,
         backbone=arguments.backbone,
         drop_edits=arguments.drop_edits,
+        adapter=arguments.adapter,
     )
     holds = (
         "the plain backbone, with no edit" if arguments.backbone else f"{result['edits']} edit(s)"
     )
+    holds = "the adapter, for peft" if arguments.adapter else holds
     return Report(
         result, Text(printable(f"Wrote {arguments.out} ({size_text(result['bytes'])}): {holds}."))
     )
@@ -36,6 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--out", metavar="FOLDER", type=Path, required=True, help="a new folder")
     parser.add_edits("build this edit in; may be repeated")
     add("--backbone", action="store_true", help="the plain transformers model, for other tools")
+    add("--adapter", action="store_true", help="the LoRA adapter that the run trained, for peft")
     add("--drop-edits", action="store_true", help="allow --backbone to leave edits out")
     return run_command(parser, work, argv)
 

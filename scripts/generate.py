@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+import training
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
 
@@ -11,12 +12,14 @@ def work(arguments: Namespace) -> Report:
     from prism import load
     from prism.console.render import samples_view
 
+    prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
     samples = (
         load(arguments.run)
         .with_edits(*arguments.edits)
         .sample(
-            arguments.prompt,
+            prompt,
             arguments.samples,
+            chat=arguments.chat,
             max_new_tokens=arguments.max_new_tokens,
             temperature=arguments.temperature,
             top_p=arguments.top_p,
@@ -24,8 +27,9 @@ def work(arguments: Namespace) -> Report:
             seed=arguments.seed,
         )
     )
-    data = {"prompt": arguments.prompt, "samples": samples}
-    return Report(data, samples_view(arguments.prompt, samples))
+    is_chat = arguments.chat or arguments.messages
+    data = {"prompt": prompt, "samples": samples}
+    return Report(data, samples_view("" if is_chat else prompt, samples))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,7 +38,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_edits()
     parser.add_prompt()
     add = parser.add_argument
-    add("--max-new-tokens", metavar="N", type=int, help="at most this many (default: 40)")
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        type=int,
+        help="at most this many (default: 40, or 256 in a chat)",
+    )
     add("--samples", metavar="N", type=int, default=1, help="how many continuations")
     add("--seed", metavar="N", type=int, help="makes the samples repeatable")
     add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")

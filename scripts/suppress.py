@@ -11,12 +11,13 @@ from training.settings import add_flags, given_flags
 
 _SETTINGS = (
     *("keywords", "where", "prototypes", "strike", "top", "most_damage", "strength", "samples"),
-    *("category", "text_tokens", "seed"),
+    *("category", "text_tokens", "seed", "chat"),
 )
 
 
 def work(arguments: Namespace) -> Report:
     from training import read_texts
+    from training.readers.questions import read_conversations
 
     if (arguments.out is None) != arguments.review:
         raise PrismError("give --out to write the edit, or --review only to look at it.")
@@ -24,6 +25,8 @@ def work(arguments: Namespace) -> Report:
     for name in ("like", "unlike"):
         if path := getattr(arguments, name):
             settings[name] = read_texts(path, **given_flags(arguments, ReadOptions))
+    if arguments.messages:
+        settings["like"] = read_conversations(arguments.messages)
     from attribution import suppress
     from prism.console.render import suppression_view
 
@@ -37,7 +40,14 @@ def main(argv: list[str] | None = None) -> int:
     parser = Parser("suppress", __doc__)
     parser.add_run()
     add = parser.add_argument
-    add("--like", metavar="FILE", help="texts that show the behaviour")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--like", metavar="FILE", help="texts or conversations that show the behaviour")
+    either(
+        "--messages",
+        metavar="FILE",
+        help="or: conversations, which may be left to the model to answer",
+    )
+    parser.add_chat("each text of --like and --unlike is a user's turn, which the model answers")
     add("--unlike", metavar="FILE", help="ordinary texts (default: from the run's corpus)")
     add("--keywords", metavar="WORDS", help="or: the prototypes under which these were written")
     parser.add_conditions(

@@ -8,7 +8,7 @@ from operator import add
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser
 from prism.errors import PrismError
-from training.readers.options import TaskOptions
+from training.readers.options import NOT_FOR_TASKS, TaskOptions
 from training.settings import add_flags, given_flags
 
 
@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     flag("--template", metavar="TEXT", help="the prompt (default: the one that it was fitted with)")
     parser.add_top(5, "prototypes")
     parser.add_text_tokens()
-    add_flags(parser, TaskOptions, "reading tasks", without=("text_field", "id_field", "separator"))
+    add_flags(parser, TaskOptions, "reading tasks", without=NOT_FOR_TASKS)
     return run_command(parser, work, argv)
 
 

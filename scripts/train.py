@@ -13,29 +13,32 @@ from training.settings import add_flags, given_flags
 def work(arguments: Namespace) -> Report:
     from prism.console.render import plan_view, training_view
     from prism.errors import PrismError
-    from training.config import is_run, load_config
     from training.config_file import parse_assignment
     from training.readers.origins import check_paths, named_paths
+    from training.recipes import settled_config
 
     flags = {"tokens": arguments.tokens, "seed": arguments.seed, "hardware.zero": arguments.zero}
     flags |= {f"data.{key}": value for key, value in given_flags(arguments, DataOptions).items()}
-    flags["model.dense"] = arguments.dense
+    flags |= {
+        "model.dense": arguments.dense,
+        "epochs": arguments.epochs,
+        "lora.rank": arguments.lora,
+    }
     changes = dict(map(parse_assignment, arguments.set))
     changes |= {key: value for key, value in flags.items() if value is not None}
-    config = load_config(arguments.config, changes)
-    parent = arguments.parent or (Path(arguments.config) if is_run(arguments.config) else None)
+    config, parent, settle = settled_config(arguments.config, changes, arguments.parent)
     data = named_paths(arguments.data or [])
     check_paths(data, config.data)
     if arguments.dry_run:
-        from training.planning import plan
+        from training.planning import plan_on
 
-        planned = plan(config, data, arguments.gpus, parent)
+        planned = plan_on(settle, data, arguments.gpus, parent)
         return Report(planned, plan_view(planned))
     if not data or arguments.out is None:
         raise PrismError("training needs --data and --out. See: prism train --help")
     from training import train
 
-    result = train(config, data, arguments.out, parent=parent)
+    result = train(arguments.config, data, arguments.out, changes=changes, parent=arguments.parent)
     return Report(result, training_view(result, arguments.out))
 
 
@@ -46,6 +49,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_data(required=False)
     add("--out", metavar="RUN", type=Path, help="a new folder, or the run to resume")
     add("--tokens", metavar="N", help="how many tokens to train on, such as 5M")
+    add("--epochs", metavar="N", help="or: how many passes over the data to make")
+    add("--lora", metavar="RANK", help="train a LoRA adapter of this rank, and freeze the rest")
     add("--seed", metavar="N", help="for the first weights and the data order")
     add("--dense", action="store_true", default=None, help="the matched model with no prototypes")
     add("--zero", metavar="STAGE", help="the ZeRO stage under a launcher, 0 to 3")

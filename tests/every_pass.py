@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 CONVERTING = {"head.prototypes": 32, "head.active": 4, "polish.batch_tokens": 255}
 CONVERTING |= {"polish.learning_rate": 0.01, "hardware.precision": "fp32"}
@@ -62,7 +63,8 @@ def calls(folder, out, all_ranks):
     }
     found = {}
     for name, call in work.items():
-        with counting_tokens() as read:
+        # The first rank alone reads the index's sample, which would be all of so short a text.
+        with counting_tokens() as read, patch("attribution.index.geometry._FEWEST_MIXTURES", 256):
             found[name] = {"result": call(), "tokens": sum(read)}
     return found
 

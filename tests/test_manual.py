@@ -64,7 +64,7 @@ def test_every_path_on_the_architecture_page_exists():
     paths = re.findall(r"`((?:prism|training|attribution|scripts|tests)/[\w/.]*)`", text)
     assert [path for path in paths if not (ROOT / path).exists()] == []
     steps = text.partition("## From a file to a source")[2].partition("\n## ")[0]
-    assert 5 < len([path for path in set(paths) if path in steps]) < 10
+    assert 5 < len([path for path in set(paths) if f"`{path}`" in steps]) < 10
 
 
 def test_no_module_gives_one_name_two_meanings():

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from training.evaluation.evaluate import evaluate
     from training.job import train
     from training.preparing.prepare import prepare
-    from training.readers.questions import read_questions
+    from training.readers.questions import read_messages, read_questions
     from training.readers.tasks import read_task
     from training.retraining import retrainer
 
@@ -20,6 +20,7 @@ __all__ = [
     "evaluate",
     "load_config",
     "prepare",
+    "read_messages",
     "read_questions",
     "read_task",
     "read_texts",
@@ -32,6 +33,7 @@ _HOMES = {
     "evaluate": "training.evaluation.evaluate",
     "load_config": "training.config",
     "prepare": "training.preparing.prepare",
+    "read_messages": "training.readers.questions",
     "read_questions": "training.readers.questions",
     "read_task": "training.readers.tasks",
     "read_texts": "training.evaluation.documents",

@@ -1,5 +1,8 @@
-"""A backbone: a new one from a run's settings, or a pretrained one whose logits are `W z`."""
+"""A backbone: a new one from a run's settings, or a pretrained one from elsewhere."""
 
+import copy
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +11,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from prism.errors import PrismError, arg, first_line
-from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers
+from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers, working_dtype
+from prism.terminal import log, progress
+from training.adapters import CONFIG as ADAPTER_CONFIG
+from training.adapters import PROBE, adapter_folder, adapter_settings, file_of, merged, with_adapter
 
 if TYPE_CHECKING:
     from training.config import Config
-_PROBE = [[1, 2, 3, 4, 5], [1, 2, 3, 6, 7]]
+
 # For a model whose positions have no limit of their own.
 _ASSUMED_CONTEXT = 2048
 
@@ -61,49 +67,143 @@ def model_config(config: "Config", vocabulary: int, separator: int) -> PrismConf
     )
 
 
-def load_pretrained(name: str) -> PrismForCausalLM:
-    """A dense PRISM model with the same weights, in fp32. No code from `name` is run."""
-    source = _download(name)
+@dataclass(frozen=True)
+class Pretrained:
+    """A dense PRISM model with a source's weights, and where that source's tokenizer is.
+
+    `base` is what an adapter for it would name; None if it is not stored anywhere as it is.
+    """
+
+    model: PrismForCausalLM
+    tokenizer: str | None
+    base: str | None
+
+
+def source_name(source: Any) -> str:
+    is_named = isinstance(source, str | os.PathLike)
+    return os.fspath(source) if is_named else f"a {type(source).__name__} in memory"
+
+
+def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
+    """From a name on the hub, a folder, or a model in memory. No code from a name is run."""
+    name = source_name(source)
+    if not isinstance(source, str | os.PathLike):
+        plain = _from_memory(source)
+        return Pretrained(_as_prism(plain, name), plain.config.name_or_path or None, None)
+    place = _latest_output(os.path.expanduser(name))  # noqa: PTH111
+    if (adapter := adapter_folder(place)) is None:
+        if base is not None:
+            raise PrismError(f"{name} is no adapter. Leave out {arg('base')}.")
+        stored = str(Path(place).resolve()) if Path(place).is_dir() else place
+        return Pretrained(_as_prism(_download(place), name), place, stored)
+    settings = adapter_settings(adapter)
+    named = os.fspath(base or settings.get("base_model_name_or_path") or "")
+    remedy = f"Name the model that it was trained on, with plain weights, by {arg('base')}."
+    if not named:
+        raise PrismError(f"{name} is an adapter that names no base model. {remedy}")
+    try:
+        plain = _download(os.path.expanduser(named), None if base else settings.get("revision"))  # noqa: PTH111
+    except PrismError as error:
+        cause = str(error).rpartition(". ")[0]
+        raise PrismError(f"{name} is an adapter, and its base {cause}. {remedy}") from None
+    plain = merged(with_adapter(plain, adapter, named), name)
+    has_tokenizer = file_of(place, "tokenizer.json") is not None
+    return Pretrained(_as_prism(plain, name), place if has_tokenizer else named, None)
+
+
+def _latest_output(name: str) -> str:
+    """A Trainer's folder may hold nothing but its checkpoints."""
+    if not Path(name).is_dir() or _holds_model(Path(name)):
+        return name
+    saved = filter(_holds_model, Path(name).glob("checkpoint-*[0-9]"))
+    if last := max(saved, key=lambda path: (len(path.name), path.name), default=None):
+        log.info(f"Converting its last checkpoint, {last}.")
+        return str(last)
+    raise PrismError(
+        f"{name} holds no model, adapter or checkpoint. Give a folder that save_pretrained or a "
+        "Trainer wrote."
+    )
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def _from_memory(source: Any) -> Any:
+    """A copy, so that the caller's own model is left as it is."""
+    if not isinstance(source, nn.Module) or not hasattr(source, "get_output_embeddings"):
+        raise PrismError(f"cannot convert a {type(source).__name__}. Give a transformers model.")
+    if hasattr(source.config, "quantization_config") or any(p.is_meta for p in source.parameters()):
+        raise PrismError("this model is quantized or offloaded. Save it, and convert its folder.")
+    from accelerate.hooks import remove_hook_from_submodules
+
+    # Weights are copied straight to the CPU: a GPU may have no room for a second copy.
+    copies = {id(p): nn.Parameter(p.detach().to("cpu", copy=True)) for p in source.parameters()}
+    plain: Any = copy.deepcopy(source, copies)
+    remove_hook_from_submodules(plain)
+    # A Trainer leaves a forward that casts to its own precision.
+    for name in ("forward", "_original_forward"):
+        vars(plain).pop(name, None)
+    plain.to("cpu", working_dtype(plain.num_parameters(), plain.dtype)).eval()
+    if hasattr(plain, "merge_and_unload"):
+        plain = merged(plain, "its adapter")
+    elif getattr(plain, "_hf_peft_config_loaded", False):
+        raise PrismError("this model holds an adapter. Give it as a PeftModel, or its folder.")
+    _without_dropout(plain.config)
+    return plain
+
+
+def _without_dropout(config: Any) -> None:
+    """Dropout does not change a prediction, but would blur the states in later training."""
+    for key, value in config.to_dict().items():
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+            setattr(config, key, 0.0)
+
+
+def _as_prism(source: Any, name: str) -> PrismForCausalLM:
     if isinstance(source, PrismForCausalLM):
         raise PrismError(
             f"{name} is a PRISM model already. To give it a new bank, export its backbone."
         )
-    problem = _why_not_plain(source)
-    if problem:
+    if isinstance(output := _output_settings(source), str):
         raise PrismError(
-            f"{name} ({type(source).__name__}) cannot be converted: {problem}. Choose a model "
-            "with a plain output layer, such as one of the GPT-2, Llama or GPT-NeoX families."
+            f"{name} ({type(source).__name__}) cannot be converted: {output}. Choose a causal "
+            "model of text alone, such as one of the Llama, Qwen, Gemma or GPT-2 families."
         )
-    output = source.get_output_embeddings()
-    is_tied = output.weight is source.get_input_embeddings().weight
+    layer = source.get_output_embeddings()
+    is_tied = layer.weight is source.get_input_embeddings().weight
     if not getattr(source.config, "max_position_embeddings", None):
         source.config.max_position_embeddings = _ASSUMED_CONTEXT
-    config = PrismConfig(text_config=source.config, prototypes=0, tie_word_embeddings=is_tied)
-    with torch.device("meta"):
+    config = PrismConfig(
+        text_config=source.config, prototypes=0, output=output, tie_word_embeddings=is_tied
+    )
+    with torch.device("meta"), quiet_transformers():
         model = PrismForCausalLM(config)
-    model.backbone = source.base_model
-    model.lm_head.weight = output.weight
-    return model.eval()
+    model.backbone, model.generation_config = source.base_model, source.generation_config
+    model.lm_head.weight, model.lm_head.bias = layer.weight, layer.bias
+    return model.requires_grad_().eval()
 
 
-def _download(name: str) -> Any:
+def _download(name: str, revision: str | None = None) -> Any:
     is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path and not Path(name).is_dir():
         raise PrismError(f"{name} is not a folder. Give a model's folder, or its name on the hub.")
     try:
-        with quiet_transformers():
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with quiet_transformers(), progress("Loading the model", None):
+            config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
             if config.is_encoder_decoder or hasattr(config, "quantization_config"):
                 kind = "an encoder-decoder" if config.is_encoder_decoder else "quantized"
                 raise PrismError(f"{name} is {kind}. Give a causal model with plain weights.")
-            # Dropout does not change a prediction, but would blur the states in later training.
-            for key, value in config.to_dict().items():
-                if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
-                    setattr(config, key, 0.0)
+            _without_dropout(config)
+            with torch.device("meta"):
+                shape = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(config), trust_remote_code=False
+                )
             source, report = AutoModelForCausalLM.from_pretrained(
                 name,
                 config=config,
-                dtype=torch.float32,
+                revision=revision,
+                dtype=working_dtype(shape.num_parameters(), config.dtype),
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -121,29 +221,35 @@ def _download(name: str) -> Any:
 
 
 @torch.no_grad()
-def _why_not_plain(source: Any) -> str | None:
-    output = source.get_output_embeddings()
+def _output_settings(source: Any) -> dict[str, Any] | str:
+    """What the model does besides multiplying by a matrix; or why a readout cannot do the same.
+
+    Families name these settings differently, so they are found by a probe.
+    """
+    layer = source.get_output_embeddings()
     if source.config.get_text_config() is not source.config:
         return "it is made of several models"
-    if type(output) is not nn.Linear or source.base_model is source:
+    if type(layer) is not nn.Linear or source.base_model is source:
         return "its output layer is not one matrix"
-    if output.bias is not None and output.bias.any():
-        return "its output layer has a bias"
     given: list[Tensor] = []
 
-    def magnified(module: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-        # Small logits would slip under a soft cap unnoticed.
-        given.extend([inputs[0], torch.linspace(-1e3, 1e3, logits.numel()).view_as(logits)])
+    def replaced(module: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        # From far below any cap to far above it.
+        given.extend([inputs[0], torch.logspace(-6, 6, logits.numel()).double().view_as(logits)])
         return given[1].clone()
 
-    probe = torch.tensor(_PROBE)
-    with output.register_forward_hook(magnified):
-        logits = source(input_ids=probe).logits
-    states = source.base_model(input_ids=probe).last_hidden_state
-    if not given or not torch.equal(logits, given[1]):
-        return "it scales or caps its logits"
-    if states.shape != given[0].shape or not torch.allclose(states, given[0], atol=1e-5):
+    with layer.register_forward_hook(replaced):
+        logits = source(input_ids=PROBE, use_cache=False).logits.double().flatten()
+    states = source.base_model(input_ids=PROBE, use_cache=False).last_hidden_state
+    if not given or states.shape != given[0].shape or not states.allclose(given[0], atol=1e-5):
         return "it transforms the final state before its output layer"
-    if not torch.allclose(states[0, :3], states[1, :3], atol=1e-4 * float(states.abs().max())):
+    rounding = max(1e-4, 4 * torch.finfo(states.dtype).eps)
+    if not states[0, :3].allclose(states[1, :3], atol=rounding * float(states.abs().max())):
         return "it is not causal: a token's state depends on later ones"
-    return None
+    raw = given[1].flatten()
+    scale, largest = (float(f"{value:.7g}") for value in (logits[0] / raw[0], logits[-1]))
+    cap = largest if largest < 0.5 * scale * raw[-1] else None
+    if not logits.allclose(cap * (scale * raw / cap).tanh() if cap else scale * raw, rtol=1e-4):
+        return "it transforms its logits by more than a scale and a cap"
+    settings = {"bias": layer.bias is not None, "scale": scale != 1 and scale, "cap": cap}
+    return {name: value for name, value in settings.items() if value}

@@ -38,8 +38,9 @@ def saved_checkpoints(folder: Path) -> list[Path]:
 
 
 def _entries(engine: Engine) -> Iterator[tuple[str, nn.Parameter, str | None]]:
+    """What is frozen is not saved: the parent has it."""
     for name, parameter in engine.objective.model.named_parameters():
-        for moment in (None, *MOMENTS):
+        for moment in (None, *MOMENTS) if parameter.requires_grad else ():
             yield f"{moment or 'weight'}/{name}", parameter, moment
 
 

@@ -38,6 +38,7 @@ class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
     prototypes: Count = Field(default=4096, le=_LARGEST)
     active: Count = 16
+    trained: bool = True
     stride: Count = 4
     r1_weight: Real = 0.1
     r2_weight: Real = 0.15
@@ -70,9 +71,16 @@ class OptimizerSettings(Settings):
     clip: Real = 1.0
 
 
+class LoraSettings(Settings):
+    rank: Whole = Field(default=0, le=4096)
+    alpha: Real | None = None
+    modules: Annotated[list[str], BeforeValidator(listed)] = Field(default=[])
+
+
 class PolishSettings(Settings):
     tokens: Whole = 1_000_000
     passes: Count = 3
+    least_steps: Whole = 0
     batch_tokens: Count = 1024
     learning_rate: Real = Field(default=0.03, gt=0)
     anchor_weight: Real = 0.6
@@ -112,11 +120,14 @@ class LogSettings(Settings):
 
 class Config(Settings):
     tokens: Count = 5_000_000
+    epochs: Annotated[Real, Field(gt=0, le=1e6)] | None = None
+    loss: Literal["answers", "all"] = "answers"
     seed: Whole = 0
     data: DataOptions = DataOptions()
     model: ModelSettings = ModelSettings()
     head: HeadSettings = HeadSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    lora: LoraSettings = LoraSettings()
     polish: PolishSettings = PolishSettings()
     hardware: HardwareSettings = HardwareSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -124,15 +135,21 @@ class Config(Settings):
 
     @property
     def steps(self) -> int:
+        """For `tokens` of running text. `DataOrder` knows them for any corpus, and for epochs."""
         return -(-self.tokens // (self.optimizer.batch_rows * self.model.context))
+
+    @property
+    def polishes(self) -> bool:
+        return bool(self.polish.tokens) and not self.model.dense and self.head.form == "margin"
 
 
 # These say how the work is done, not what is learned. The data is compared by its content.
 _FREE_ON_RESUME = ("hardware.", "checkpoint.", "log.", "data.")
+_NOT_INHERITED = ("data.", "epochs", "loss", "lora.", "head.trained")
 
 
 def load_config(source: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Config:
-    """Read a preset, a YAML file, or a run's config without the `data` keys that read its files.
+    """Read a preset, a YAML file, or a run's config without the keys that were for its own data.
 
     `changes` maps dotted keys, like "model.width", to values.
     """
@@ -140,7 +157,9 @@ def load_config(source: str | os.PathLike[str], changes: Mapping[str, Any] | Non
     if not is_run(name):
         return _validated(read_entries(name), changes or {}, name)
     name = str(Path(name) / "config.yaml")
-    entries = {k: entry for k, entry in read_entries(name).items() if not k.startswith("data.")}
+    entries = {
+        k: entry for k, entry in read_entries(name).items() if not k.startswith(_NOT_INHERITED)
+    }
     return _validated(entries, changes or {}, name)
 
 

@@ -3,83 +3,88 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM
+from prism.model import PrismForCausalLM, devices_for, place
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import log
-from training.backbones import load_pretrained
+from training.adapters import file_of
+from training.backbones import Pretrained, load_pretrained, source_name
 from training.config import Config, config_from, is_run
-from training.held_out import Predictor, measure_held_out
+from training.held_out import Predictor, measure, on_training_text
 from training.metrics import Metrics
 from training.planning import check_bank_fits
 from training.polish import polish
 from training.preparing.prepare import prepared_corpus
-from training.preparing.tokenizer_choice import existing_tokenizer
+from training.preparing.tokenizer_choice import original_tokenizer
 from training.readers.origins import origins_of
+from training.recipes import CONVERTING, FINE_TUNING, SEQUENCE_TOKENS, for_conversations
 from training.run_folder import (
     check_folder,
     check_shared,
+    data_order,
     finish_run,
     held_folder,
     parent_model,
     run_corpus,
     start_run,
 )
-from training.schedule import DataOrder
 from training.settings import flattened
 
-_CONVERTING = {
-    "head.prototypes": 4096,
-    "polish.tokens": 300_000,
-    "polish.passes": 2,
-    "polish.learning_rate": 0.1,
-    "polish.batch_tokens": 2048,
-    "log.evaluation_tokens": 10_000,
-}
-# Not used in converting: the run's config.yaml is also the recipe for training it further.
-_FINE_TUNING = {
-    "tokens": 1_000_000,
-    "optimizer.learning_rate": 5e-5,
-    "optimizer.bank_learning_rate": 1e-3,
-    "optimizer.batch_rows": 8,
-    "hardware.micro_batch_rows": 2,
-    "head.reseed_every_steps": 0,
-}
-_SEQUENCE_TOKENS = 512
 _FEWEST_TOKENS_PER_PROTOTYPE = 16
 
 
 def convert(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Any,
     data: Any,
     out: str | os.PathLike[str],
     *,
     changes: Mapping[str, Any] | None = None,
     all_ranks: bool = False,
+    trained_on: bool = False,
+    tokenizer: Any = None,
+    base: str | None = None,
 ) -> dict[str, Any]:
-    """Make a run at `out` from a causal model's hub name or folder, or from a dense run.
+    """Make a run at `out` from a causal model, a PEFT adapter, a Trainer's folder or a dense run.
 
+    A model or an adapter is a name on the hub, a folder, or one in memory, which is not changed.
+    `tokenizer` and an adapter's `base` are needed only if it does not name its own. `trained_on`
+    is your word that it was trained on `data`, which is then listed as sources.
     `data` is as for `train`. `changes` maps dotted config keys, like "polish.tokens", to values.
     With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
-    name, run, changes = os.fspath(model), Run(out), dict(changes or {})
-    asked = config_from(_CONVERTING, changes)
+    name, run, changes = source_name(model), Run(out), dict(changes or {})
+    asked = config_from(CONVERTING, changes)
     if fixed := [key for key in changes if key.startswith("model.") and key != "model.context"]:
         raise PrismError(f"{fixed[0]} cannot be set: a converted model keeps its shape.")
     if asked.head.form != "margin" or not asked.polish.tokens:
         raise PrismError('converting needs head.form "margin", and polish.tokens above 0.')
     if prepared_corpus(data) is None:
-        for origin in origins_of(data, asked.data):
-            origin.check()
+        for given in origins_of(data, asked.data):
+            given.check()
     runtime = Runtime.start(asked.hardware.precision, all_ranks)
     runtime.leader(lambda: _check_out(run, asked, name))
     parent = Run(name) if is_run(name) else None
-    converted, tokenizer, settings = _open_run(parent) if parent else _open_pretrained(name)
+    if parent is not None and (trained_on or tokenizer or base):
+        raise PrismError(
+            f"{name} is a run, which knows its tokenizer and its training text. Leave out "
+            f"{arg('trained_on', True)}, {arg('tokenizer')} and {arg('base')}."
+        )
+    origin: dict[str, Any] = {"converted_from": name, "trained_on": trained_on}
+    if parent is None:
+        source = load_pretrained(model, base)
+        converted, origin["base_model"] = source.model, source.base
+        own, settings = _open_pretrained(source, name, tokenizer or asked.data.tokenizer)
+        origin["source_fingerprint"] = converted.fingerprint()
+    else:
+        converted, own, settings = _open_run(parent)
+    if trained_on and prepared_corpus(data) is None:
+        settings["data.holdout"] = 0
     config = config_from(settings, changes)
     if config.model.context > (longest := converted.config.max_position_embeddings):
         raise PrismError(f"model.context is {config.model.context}, but {name} reads {longest:,}.")
@@ -87,10 +92,13 @@ def convert(
 
     def start() -> dict[str, Any]:
         stack.enter_context(held_folder(run))
-        corpus = run_corpus(run, config, data, tokenizer)
-        sized = config_from(settings | {"head.prototypes": _bank_size(config, corpus)}, changes)
+        corpus = run_corpus(run, config, data, own)
+        recipe = {"head.prototypes": _bank_size(config, corpus)}
+        if corpus.conversations and parent is None:
+            recipe |= for_conversations(corpus.manifest["summary"], longest)
+        sized = config_from(settings | recipe, changes)
         check_folder(run, sized, parent)
-        return start_run(run, sized, corpus, parent, converted_from=name)
+        return start_run(run, sized, corpus, parent, **origin)
 
     with ExitStack() as stack:
         manifest = runtime.leader(start)
@@ -98,8 +106,7 @@ def convert(
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
         runtime.each(lambda: check_shared(run))
-        config, corpus = Config.model_validate(manifest["config"]), run.follow(manifest["corpus"])
-        return _fit(run, converted, config, corpus, runtime.at(config.hardware.precision))
+        return _fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
 
 
 def _check_out(run: Run, asked: Config, name: str) -> None:
@@ -110,10 +117,18 @@ def _check_out(run: Run, asked: Config, name: str) -> None:
         raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
 
 
-def _open_pretrained(name: str) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]:
-    model = load_pretrained(os.path.expanduser(name))  # noqa: PTH111
-    tokenizer, shape = existing_tokenizer(name), model.config.text_config
-    if tokenizer.size > shape.vocab_size:
+def _open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokenizer, dict[str, Any]]:
+    shape, place = source.model.config.text_config, source.tokenizer
+    if given is None and (
+        not place or (Path(place).is_dir() and not file_of(place, "tokenizer.json"))
+    ):
+        raise PrismError(
+            f"{name} has no tokenizer.json. Give its tokenizer with {arg('tokenizer')}."
+        )
+    tokenizer = original_tokenizer(place if given is None else given)
+    # Text never becomes a control token, so one that the model lacks does no harm.
+    controls = {n for n, one in tokenizer.backend.get_added_tokens_decoder().items() if one.special}
+    if set(range(shape.vocab_size, tokenizer.size)) - (controls - set(tokenizer.ends)):
         raise PrismError(
             f"{name} predicts {shape.vocab_size:,} tokens, and its tokenizer has "
             f"{tokenizer.size:,}. Save the model with its own tokenizer and an end-of-text token."
@@ -123,9 +138,9 @@ def _open_pretrained(name: str) -> tuple[PrismForCausalLM, Tokenizer, dict[str, 
         "model.width": shape.hidden_size,
         "model.layers": shape.num_hidden_layers,
         "model.heads": getattr(shape, "num_attention_heads", 1),
-        "model.context": min(_SEQUENCE_TOKENS, shape.max_position_embeddings),
+        "model.context": min(SEQUENCE_TOKENS, shape.max_position_embeddings),
     }
-    return model, tokenizer, _CONVERTING | _FINE_TUNING | settings
+    return tokenizer, CONVERTING | FINE_TUNING | settings
 
 
 def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]:
@@ -135,7 +150,7 @@ def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]
         raise PrismError(f"{parent.path} has a bank already. Convert a dense run.")
     settings = {key: value for key, value in stored.items() if not key.startswith("data.")}
     settings |= {"model.dense": False, "head.form": "margin"}
-    settings["polish.tokens"] = settings["polish.tokens"] or _CONVERTING["polish.tokens"]
+    settings["polish.tokens"] = settings["polish.tokens"] or CONVERTING["polish.tokens"]
     return parent_model(parent), Tokenizer.open(parent.model_path), settings
 
 
@@ -146,19 +161,24 @@ def _bank_size(config: Config, corpus: Corpus) -> int:
 
 
 def _fit(
-    run: Run, model: PrismForCausalLM, config: Config, corpus: Corpus, runtime: Runtime
+    run: Run,
+    model: PrismForCausalLM,
+    tokenizer: Tokenizer,
+    manifest: dict[str, Any],
+    runtime: Runtime,
 ) -> dict[str, Any]:
-    order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
-    count = min(len(order.sequences), -(-config.polish.tokens // config.model.context))
-    tokens = polish(model.to(runtime.device), config, order, count, run.path, runtime)
-    predictor = Predictor.of(model, runtime)
-    measured = measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
+    config, order = Config.model_validate(manifest["config"]), data_order(run, manifest)
+    count = min(len(order), -(-config.polish.tokens // order.sequences.usual_length))
+    place(model, devices_for(model, runtime.device) if runtime.count == 1 else [runtime.device])
+    tokens = polish(model, config, [(order.sequences, order.take(0, count))], run.path, runtime)
+    measured = measure(Predictor.of(model, runtime), order, config.log.evaluation_tokens)
+    measured = on_training_text(measured) if manifest.get("trained_on") else measured
     result = {"tokens": tokens, "prototypes": config.head.prototypes, "loss": None} | measured
 
     def finish() -> None:
         with Metrics(run, config, 0) as metrics:
             metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
-        finish_run(run, model.cpu(), order, count, result)
+        finish_run(run, model, tokenizer, order, count, result)
 
     runtime.leader(finish)
     return result

@@ -36,9 +36,10 @@ class Objective(nn.Module):
         states_TD = states_BLD.flatten(0, 1)
         if statistics is None:
             return (states_TD,)
-        loss = cross_entropy = (
-            self.model.lm_head(states_TD, targets_BL.flatten()) / statistics.tokens
-        )
+        targets_T = targets_BL.flatten()
+        if statistics.has_prompts:
+            states_TD, targets_T = states_TD[targets_T >= 0], targets_T[targets_T >= 0]
+        loss = cross_entropy = self.model.lm_head(states_TD, targets_T) / statistics.tokens
         head = HeadTerms(*torch.zeros(4, device=loss.device))
         if self.model.head is not None:
             weights, columns = self.weights, statistics.seen.columns
@@ -78,7 +79,11 @@ def make_optimizer(objective: Objective, config: "Config") -> torch.optim.AdamW:
     """Weight decay acts on matrices alone: not on norms, biases or the bank."""
     settings = config.optimizer
     head = [] if objective.model.head is None else list(objective.model.head.parameters())
-    rest = [p for p in objective.parameters() if all(p is not other for other in head)]
+    rest = [
+        p
+        for p in objective.parameters()
+        if p.requires_grad and all(p is not other for other in head)
+    ]
     groups: list[dict[str, Any]] = [
         {"params": parameters, "peak_lr": rate, "weight_decay": decay}
         for parameters, rate, decay in (

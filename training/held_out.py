@@ -24,7 +24,7 @@ from prism.states import (
     spread_sequences,
     states_at,
 )
-from training.schedule import drawn_positions
+from training.schedule import DataOrder, drawn_positions
 
 _POOL_PER_PROTOTYPE = 4
 _KEYS = (
@@ -61,6 +61,8 @@ class Faithfulness:
     def summary(self) -> dict[str, Any]:
         """Means over all ranks' tokens. A model that is no better than its baseline has no gap."""
         *totals, tokens = self._runtime.sum(self._totals).tolist()
+        if not tokens:
+            return {}
         means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
         if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:
             means["gap_closed"] = (means["baseline_loss"] - means["prototype_loss"]) / gap
@@ -117,21 +119,39 @@ class Predictor:
 
 
 @torch.no_grad()
-def measure_held_out(predictor: Predictor, training: Sequences, tokens: int) -> dict[str, float]:
-    """Nothing, if no document is held out."""
-    corpus = training.corpus
-    sequences = Sequences(corpus, [corpus.heldout_span], training.context)
-    if len(sequences) == 0:
-        return {}
-    runtime, chosen = predictor.runtime, spread_sequences(sequences, tokens)
+def measure(
+    predictor: Predictor, order: DataOrder, tokens: int, or_training_text: bool = True
+) -> dict[str, float]:
+    """On held-out text; of a conversation, on its answers. With none, perhaps on training text."""
+    training = order.sequences
+    sequences = training.but(spans=[training.corpus.heldout_span])
+    chosen, is_held_out = spread_sequences(sequences, tokens), len(sequences) > 0
+    if not is_held_out:
+        if not or_training_text:
+            return {}
+        count = min(len(order), -(-tokens // training.usual_length))
+        sequences, chosen = training, np.unique(order.take(0, count))
+    runtime = predictor.runtime
     faithfulness = Faithfulness(predictor.readout, predictor.banks(training), runtime)
     for part in pass_over(predictor.states, sequences, chosen, runtime, predictor.batch_size):
-        faithfulness.add(part)
-    return faithfulness.summary()
+        faithfulness.add(part.where(sequences.corpus.in_answers(part.positions_T)))
+    measured = faithfulness.summary()
+    return measured if is_held_out or not measured else on_training_text(measured)
 
 
-def held_out_text(measured: dict[str, float]) -> str:
-    text = f"held-out loss {measured['loss']:.3f}"
+def on_training_text(measured: dict[str, float]) -> dict[str, float]:
+    """`loss` is always a held-out one, so that no other can be published as that."""
+    names = {"loss": "training_text_loss"}
+    return {names.get(key, key): value for key, value in measured.items()} | {
+        "on_training_text": True
+    }
+
+
+def measured_text(measured: dict[str, float]) -> str:
+    if "loss" in measured:
+        text = f"held-out loss {measured['loss']:.3f}"
+    else:
+        text = f"loss on training text {measured['training_text_loss']:.3f}"
     if "prototype_loss" in measured:
         text += (
             f"; without the residual {measured['prototype_loss']:.3f}, "

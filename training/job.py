@@ -8,24 +8,28 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError, arg
+from prism.errors import JobFailed, PrismError, arg
 from prism.model import PrismConfig, PrismForCausalLM, model_from_weights
 from prism.run import Run
-from prism.runtime import Runtime, is_launched, refuse_unjoined_ranks
+from prism.runtime import Runtime, is_launched, refuse_unjoined_ranks, uses_bf16
 from prism.terminal import log
+from training.adapters import add_adapter, merged, save_adapter
 from training.backbones import model_config
-from training.config import Config, HardwareSettings, config_from, is_run, load_config
-from training.held_out import Predictor, measure_held_out
+from training.config import Config, HardwareSettings
+from training.held_out import Predictor, measure
 from training.metrics import Metrics, check_trackers, read_metrics
 from training.planning import check_training_fits
-from training.polish import polish, polished_sequences
+from training.polish import Texts, polish, polished_sequences
+from training.recipes import Settle, settled_config
 from training.run_folder import (
     check_folder,
     check_same_shape,
     check_shared,
+    data_order,
     finish_run,
     held_folder,
     parent_model,
@@ -33,7 +37,6 @@ from training.run_folder import (
     start_run,
 )
 from training.schedule import DataOrder
-from training.settings import flattened
 from training.trainer import Trainer
 
 _MANY_PASSES = 20
@@ -51,17 +54,14 @@ def train(
     """Train a run at `out`, or resume it, and return its final measurements.
 
     `config` is a preset's name, a YAML file, the result of `load_config`, or a finished run to
-    train further. `changes` maps dotted keys, like "tokens", to values. `data` is a prepared
-    corpus, or anything that `prepare` takes. With a `parent` run, it starts from that one's model.
+    train further. `changes` maps dotted keys, like "epochs" or "lora.rank", to values. `data` is
+    a prepared corpus, or anything that `prepare` takes. With a `parent` run, it starts from that
+    one's model.
     """
-    if isinstance(config, Config):
-        config = config_from(flattened(config.model_dump()), changes) if changes else config
-    else:
-        parent = parent or (config if is_run(config) else None)
-        config = load_config(config, changes)
+    config, parent_run, settle = settled_config(config, changes, parent)
     check_trackers(config)
     runtime = start_ranks(config.hardware)
-    return train_on(runtime, config, data, Run(out), None if parent is None else Run(parent))
+    return train_on(runtime, config, data, Run(out), parent_run, settle=settle)
 
 
 def train_on(
@@ -71,15 +71,16 @@ def train_on(
     run: Run,
     parent: Run | None = None,
     should_stop: Callable[[Trainer], bool] = lambda trainer: False,
+    settle: Settle | None = None,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        manifest = runtime.leader(lambda: _open_folder(stack, run, config, data, parent, runtime))
+        settled = settle or (lambda summary: config)
+        manifest = runtime.leader(lambda: _open_folder(stack, run, settled, data, parent, runtime))
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
         runtime.each(lambda: check_shared(run))
-        corpus = run.follow(manifest["corpus"])
-        order = DataOrder(corpus, config.model.context, config.data.weights, config.seed)
+        config, order = Config.model_validate(manifest["config"]), data_order(run, manifest)
         opened: list[Metrics] = []
 
         def open_metrics(step: int) -> Metrics | None:
@@ -92,11 +93,14 @@ def train_on(
         # The engine's hooks hold it in cycles, and polishing needs the memory that it took.
         gc.collect()
         torch.cuda.empty_cache()
-        model = model_from_weights(shape, weights)
+        if parent is None:
+            model = model_from_weights(shape, weights)
+        else:
+            model = _fine_tuned(parent, config, weights, run, runtime)
         del weights
-        measured = _polish(runtime.at(config.hardware.precision), config, order, run, model)
+        measured = _polish(runtime.at(config.hardware.precision), config, order, run, parent, model)
         return runtime.leader(
-            lambda: _finish(run, config, order, model, opened[0], speed, measured)
+            lambda: _finish(run, config, order, parent, model, opened[0], speed, measured)
         )
 
 
@@ -109,20 +113,26 @@ def _train(
     open_metrics: Callable[[int], Metrics | None],
     should_stop: Callable[[Trainer], bool],
 ) -> tuple[PrismConfig, dict[str, torch.Tensor], float | None]:
-    """The trained model's config and weights, and the tokens a second. No engine outlives this."""
+    """The model's config, what was trained, and the tokens a second. No engine outlives this."""
     torch.manual_seed(config.seed)
     if parent is None:
         tokenizer = order.sequences.corpus.tokenizer
         model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
     else:
-        model = parent_model(parent)
-    passes = config.steps * config.optimizer.batch_rows / len(order.sequences)
-    log.info(
-        f"The model has {model.num_parameters():,} parameters, and makes {passes:.3g} pass(es)."
-    )
+        model, _ = _to_fine_tune(parent, config, runtime)
+        model.head = model.head if config.head.trained else None
+    passes = order.total(config) / len(order)
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    log.info(f"It trains {trained:,} parameters, and makes {passes:.3g} pass(es).")
     if passes > _MANY_PASSES:
+        length = arg("epochs" if config.epochs else "tokens")
+        log.warning(f"Text that is read so often gets memorised. If not meant, lower {length}.")
+    if len(order.cut):
+        names = ", ".join(order.sequences.corpus.document(one).id for one in order.cut[:3].tolist())
         log.warning(
-            f"Text that is read so often gets memorised. If not meant, lower {arg('tokens')}."
+            f"{len(order.cut):,} conversation(s), such as {names}, are longer than the context of "
+            f"{config.model.context:,} tokens. What lies beyond is not trained on. Raise "
+            "model.context, or split them."
         )
     trainer = Trainer(model, config, order, runtime)
     with closing(trainer.engine):
@@ -134,54 +144,110 @@ def _train(
         return model.config, trainer.weights(), speed
 
 
+def _to_fine_tune(parent: Run, config: Config, runtime: Runtime) -> tuple[PrismForCausalLM, Any]:
+    """The parent's model, and peft's view of it if it has gained an adapter."""
+    model = parent_model(parent)
+    if not (config.lora.rank and uses_bf16(config.hardware.precision, runtime.device)):
+        model.float()
+    return model, add_adapter(model, config.lora) if config.lora.rank else None
+
+
+def _fine_tuned(
+    parent: Run, config: Config, weights: dict[str, torch.Tensor], run: Run, runtime: Runtime
+) -> PrismForCausalLM:
+    """What was frozen comes from the parent again, since ZeRO may have rounded it."""
+    model, adapted = _to_fine_tune(parent, config, runtime)
+    if stray := model.load_state_dict(weights, strict=False).unexpected_keys:
+        raise JobFailed(f"the model has no {stray[0]}, which was trained. Report this as a bug.")
+    if adapted is not None:
+        base = parent.manifest().get("base_model")
+        runtime.leader(lambda: save_adapter(adapted, run.adapter_path, base))
+        merged(adapted, "the adapter")
+    return model.eval()
+
+
 def _polish(
-    runtime: Runtime, config: Config, order: DataOrder, run: Run, model: PrismForCausalLM
+    runtime: Runtime,
+    config: Config,
+    order: DataOrder,
+    run: Run,
+    parent: Run | None,
+    model: PrismForCausalLM,
 ) -> dict[str, float] | None:
-    """The held-out measurements afterwards, or None if this run is not polished."""
-    if not (count := min(polished_sequences(config), len(order.sequences))):
+    """The measurements afterwards, or None if this run is not polished."""
+    if not (count := min(polished_sequences(config, order), len(order))):
         return None
-    polish(model.to(runtime.device), config, order, count, run.path, runtime)
-    predictor = Predictor.of(model, runtime)
-    return measure_held_out(predictor, order.sequences, config.log.evaluation_tokens)
+    texts = [(order.sequences, order.take(0, count))]
+    if parent is not None and not config.head.trained:
+        texts += _earlier_text(parent, order, order.sequences.token_count(texts[0][1]))
+    polish(model.to(runtime.device), config, texts, run.path, runtime)
+    return measure(Predictor.of(model, runtime), order, config.log.evaluation_tokens)
+
+
+def _earlier_text(parent: Run, order: DataOrder, tokens: int) -> Texts:
+    """As much again of what the bank was fitted on before, so that it stays faithful there too."""
+    texts = []
+    for earlier in parent.fitted() or parent.exposures()[-1:]:
+        if earlier.corpus.fingerprint != order.sequences.corpus.fingerprint:
+            read = np.flatnonzero(earlier.times)
+            count = min(len(read), -(-tokens // earlier.sequences.usual_length))
+            texts.append((earlier.sequences, read[np.arange(count) * len(read) // count]))
+    return texts
 
 
 def _finish(
     run: Run,
     config: Config,
     order: DataOrder,
+    parent: Run | None,
     model: PrismForCausalLM,
     metrics: Metrics,
     speed: float | None,
     polished: dict[str, float] | None,
 ) -> dict[str, Any]:
-    last = read_metrics(run.metrics_path)[-1]
-    result = {"steps": config.steps, "loss": None, "parameters": model.num_parameters()}
+    last, steps, corpus = (
+        read_metrics(run.metrics_path)[-1],
+        order.steps(config),
+        order.sequences.corpus,
+    )
+    result = {"steps": steps, "loss": None, "parameters": model.num_parameters()}
     result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
+    if corpus.conversations:
+        result["cut_conversations"] = len(order.cut)
     if speed:
         result["tokens_per_second"] = speed
     if polished is not None:
-        metrics.record(
-            {"step": config.steps, "tokens": last["tokens"], "polished": True} | polished
-        )
+        metrics.record({"step": steps, "tokens": last["tokens"], "polished": True} | polished)
         metrics.draw()
         result |= polished
-    finish_run(run, model.cpu(), order, config.steps * config.optimizer.batch_rows, result)
+    tokenizer = Tokenizer.open(parent.model_path) if parent else corpus.tokenizer
+    finish_run(run, model, tokenizer, order, order.total(config), result)
     return result
 
 
 def _open_folder(
-    stack: ExitStack, run: Run, config: Config, data: Any, parent: Run | None, runtime: Runtime
+    stack: ExitStack, run: Run, settle: Settle, data: Any, parent: Run | None, runtime: Runtime
 ) -> dict[str, Any]:
+    is_new = not run.manifest_path.is_file()
+    config = settle({} if is_new else run.manifest().get("summary", {}))
     if parent is None:
         model_config(config, config.data.vocabulary, 0)
+        if config.lora.rank or not config.head.trained:
+            raise PrismError(
+                "an adapter, or a bank that is not trained, needs a model to start from. Give a "
+                "finished run in place of the config, such as one from prism convert."
+            )
     else:
         check_same_shape(parent, config)
+        if not config.head.trained:
+            parent.fitted()
     check_folder(run, config, parent)
-    if not run.manifest_path.is_file():
+    if is_new:
         check_training_fits(config, parent, runtime)
     stack.enter_context(held_folder(run))
     tokenizer = Tokenizer.open(parent.model_path) if parent else None
-    return start_run(run, config, run_corpus(run, config, data, tokenizer), parent)
+    corpus = run_corpus(run, config, data, tokenizer)
+    return start_run(run, settle(corpus.manifest["summary"]), corpus, parent)
 
 
 def start_ranks(hardware: HardwareSettings) -> Runtime:

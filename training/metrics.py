@@ -10,7 +10,7 @@ from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
 from training.config import Config
-from training.held_out import held_out_text
+from training.held_out import measured_text
 from training.settings import flattened
 
 _PANELS = {
@@ -73,9 +73,9 @@ class Metrics:
             file.write(json.dumps(line) + "\n")
         for tracker in self._trackers:
             tracker.log({key: line[key] for key in line.keys() - {"step"}}, step=line["step"])
-        if "loss" in line:
+        if "evaluated_tokens" in line:
             moment = "Polished" if "polished" in line else f"Step {line['step']:,}"
-            log.info(f"{moment}: {held_out_text(line)}")
+            log.info(f"{moment}: {measured_text(line)}")
 
     def draw(self) -> None:
         from matplotlib.figure import Figure

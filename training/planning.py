@@ -1,6 +1,7 @@
 """What a run will need, worked out without allocating its model."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,24 @@ import torch
 
 from prism import limits
 from prism.data.corpus import Corpus
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.model import PrismConfig, PrismForCausalLM, read_config
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import micro_batches
 from prism.terminal import size_text
+from training.adapters import add_adapter
 from training.backbones import model_config
 from training.config import Config
 from training.polish import polished_sequences
-from training.preparing.prepare import prepared_corpus
+from training.preparing.prepare import prepare_corpus, prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
 from training.readers.options import DataOptions
+from training.readers.origins import origins_of
+from training.recipes import Settle
 from training.run_folder import check_same_shape
+from training.schedule import DataOrder
 from training.zero import BUCKET_ELEMENTS
 
 _USUAL_GPUS = 8
@@ -33,6 +39,22 @@ _BYTE_VOCABULARY = 257
 _BANK_COPIES = 8
 # A job is refused only if the estimate is too large by more than it could be wrong.
 _ESTIMATE_SLACK = 1.25
+
+
+def plan_on(settle: Settle, data: Any, gpus: int | None, parent: Run | None) -> dict[str, Any]:
+    """Epochs and conversations depend on the data, so raw data is then prepared, and not kept."""
+    config, corpus = settle({}), prepared_corpus(data)
+    with tempfile.TemporaryDirectory() as folder:
+        if data and corpus is None and (config.epochs or _starts_with_conversation(data, config)):
+            tokenizer = Tokenizer.open(parent.model_path) if parent else None
+            corpus = prepare_corpus(data, Path(folder) / "corpus", config.data, tokenizer)
+        config = settle(corpus.manifest["summary"]) if corpus else config
+        return plan(config, corpus, gpus, parent.path if parent else None)
+
+
+def _starts_with_conversation(data: Any, config: Config) -> bool:
+    origins = (origin for origin in origins_of(data, config.data) if not origin.is_on_hub)
+    return any(next(origin.preview()).conversation for origin in origins)
 
 
 def plan(
@@ -49,7 +71,10 @@ def plan(
         shape = read_config(Run(parent).model_path)
     with torch.device("meta"):
         model = PrismForCausalLM(shape)
+        if config.lora.rank:
+            add_adapter(model, config.lora)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     bank = shape.prototypes * shape.hidden_size
     accumulation, sequences = micro_batches(
         np.arange(config.optimizer.batch_rows),
@@ -57,12 +82,17 @@ def plan(
         Runtime(torch.device("meta"), count=gpus),
     ).shape
     activations = activation_bytes(config, shape, sequences)
-    tokens = config.steps * config.optimizer.batch_rows * config.model.context
+    steps, order = config.steps, None
+    tokens = steps * config.optimizer.batch_rows * config.model.context
+    if corpus is not None and (config.epochs or corpus.conversations):
+        order = DataOrder.of(corpus, config)
+        steps, tokens = order.steps(config), order.total(config) * order.sequences.usual_length
+    frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
     return {
         "parameters": parameters,
         "backbone_parameters": sum(p.numel() for p in model.backbone.parameters()),
         "bank_parameters": bank,
-        "steps": config.steps,
+        "steps": steps,
         "tokens": tokens,
         "passes": corpus and tokens / corpus.train_tokens,
         "gpus": gpus,
@@ -71,15 +101,16 @@ def plan(
         "precision": "fp32" if config.hardware.precision == "fp32" else "bf16",
         "activation_bytes": activations,
         "memory_bytes": {
-            str(stage): _peak_bytes(config, shape, parameters, activations, stage, gpus)
+            str(stage): _peak_bytes(config, shape, trained, activations, stage, gpus)
+            + frozen // (gpus if stage == 3 else 1)
             for stage in range(4)
         },
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
-            "checkpoints": 12 * parameters * (config.checkpoint.keep + 1),
+            "checkpoints": 12 * trained * (config.checkpoint.keep + 1),
             "polishing": (2 * shape.hidden_size + 4)
-            * polished_sequences(config)
-            * config.model.context,
+            * polished_sequences(config, order)
+            * (order.sequences.usual_length if order else config.model.context),
             "model": 4 * parameters,
             "index": _INDEX_BYTES_PER_TOKEN
             * min(tokens, corpus.train_tokens if corpus else tokens),
@@ -96,7 +127,12 @@ def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) ->
     planned = plan(smallest, None, runtime.count, parent.path if parent else None)
     remedy = "Lower head.prototypes, model.context, the model's size or hardware.micro_batch_rows"
     # Every rank builds the whole model on its CPU.
-    _check_fits(4 * planned["parameters"], torch.device("cpu"), "the model", remedy)
+    _check_fits(
+        (2 if config.lora.rank else 4) * planned["parameters"],
+        torch.device("cpu"),
+        "the model",
+        remedy,
+    )
     stage = 0 if runtime.patient_group is None else config.hardware.zero
     _check_fits(planned["memory_bytes"][str(stage)], runtime.device, "training", remedy)
 

@@ -31,6 +31,9 @@ from prism.terminal import progress, size_text
 from training.config import Config
 from training.schedule import DataOrder, permute, scramble
 
+# Some sequences of each of a few corpora, by their numbers.
+Texts = list[tuple[Sequences, np.ndarray]]
+
 SAMPLED_TOKENS = 4096
 _FREQUENCY_STATES = 2048
 _SAMPLE_TOKENS = 32_768
@@ -54,11 +57,13 @@ class StateCache:
     """
 
     def __init__(
-        self, file: IO[bytes], lengths: np.ndarray, offset_D: Tensor, runtime: Runtime
+        self, file: IO[bytes], by_text: list[np.ndarray], offset_D: Tensor, runtime: Runtime
     ) -> None:
         self._file, self._offset_D, self._runtime = file, offset_D, runtime
         self._record = np.dtype([("state", np.float16, len(offset_D)), ("target", np.int32)])
-        self._is_mine = np.arange(len(lengths)) % runtime.count == runtime.rank
+        lengths = np.concatenate(by_text)
+        turns = np.concatenate([np.arange(len(some)) for some in by_text])
+        self._is_mine = turns % runtime.count == runtime.rank
         self._ends, self._my_ends = lengths.cumsum(), (lengths * self._is_mine).cumsum()
         self.tokens, self.my_tokens = int(self._ends[-1]), int(self._my_ends[-1])
         self.bytes = self.tokens * self._record.itemsize
@@ -103,14 +108,13 @@ class StateCache:
 @contextmanager
 def cached_states(
     model: PrismForCausalLM,
-    sequences: Sequences,
-    numbers: np.ndarray,
+    texts: Texts,
     folder: Path,
     runtime: Runtime,
 ) -> Iterator[StateCache]:
     """The file has no name, so that not even a kill leaves it behind."""
-    starts, ends = sequences.bounds(numbers)
-    [first] = pass_over(model.states, sequences, numbers[:1], runtime.alone())
+    lengths = [-np.subtract(*sequences.bounds(numbers)) for sequences, numbers in texts]
+    [first] = pass_over(model.states, texts[0][0], texts[0][1][:1], runtime.alone())
 
     def check_room() -> None:
         if cache.bytes > (free := shutil.disk_usage(folder).free):
@@ -120,9 +124,9 @@ def cached_states(
             )
 
     with tempfile.TemporaryFile(dir=folder) as file:
-        cache = StateCache(file, ends - starts, first.states_TD.mean(0), runtime)
+        cache = StateCache(file, lengths, first.states_TD.mean(0), runtime)
         runtime.leader(check_room)
-        cache.fill(pass_over(model.states, sequences, numbers, runtime))
+        cache.fill(part for text in texts for part in pass_over(model.states, *text, runtime))
         yield cache
 
 
@@ -147,8 +151,9 @@ class Divergence:
         """Of each token's KL, at `reduced_TD`. `targets` are the whole batch's next tokens."""
         readout, gradients_TD = self._sample(targets), torch.empty_like(states_TD)
         for part, full_TS in readout.in_chunks(states_TD):
-            reduced_TS = readout.logits(reduced_TD[part]).softmax(-1)
-            gradients_TD[part] = readout.backward(reduced_TS.sub_(full_TS.softmax(-1)))
+            reduced_TS = readout.logits(reduced_TD[part])
+            errors_TS = reduced_TS.softmax(-1).sub_(full_TS.softmax(-1))
+            gradients_TD[part] = readout.backward(errors_TS, reduced_TS)
         return gradients_TD
 
     def _sample(self, targets: Tensor) -> Readout:
@@ -160,24 +165,25 @@ class Divergence:
         return self._readout.only(kept_V, -chance_V[kept_V].log())
 
 
-def polished_sequences(config: Config) -> int:
-    """How many a training run polishes on: never more than a fifth of those it trained on."""
-    if config.model.dense or config.head.form == "paper":
+def polished_sequences(config: Config, order: DataOrder | None = None) -> int:
+    """How many a training run polishes on.
+
+    A bank that was trained with the backbone gets no more than a fifth of what that read.
+    """
+    if not config.polishes:
         return 0
-    trained = config.steps * config.optimizer.batch_rows
-    return min(-(-config.polish.tokens // config.model.context), trained // 5)
+    if order is None:
+        length, trained = config.model.context, config.steps * config.optimizer.batch_rows
+    else:
+        length, trained = order.sequences.usual_length, order.total(config)
+    return min(-(-config.polish.tokens // length), trained // (5 if config.head.trained else 1))
 
 
 def polish(
-    model: PrismForCausalLM,
-    config: Config,
-    order: DataOrder,
-    count: int,
-    scratch: Path,
-    runtime: Runtime,
+    model: PrismForCausalLM, config: Config, texts: Texts, scratch: Path, runtime: Runtime
 ) -> int:
-    """Fit the model's bank, or a new one, on the start of `order`. Returns the tokens read."""
-    with cached_states(model, order.sequences, order.take(0, count), scratch, runtime) as cache:
+    """Fit the model's bank, or a new one. Returns the tokens read."""
+    with cached_states(model, texts, scratch, runtime) as cache:
         start = model.head.bank() if model.head else None
         model.set_bank(fit_bank(cache, model.readout(), start, config, runtime))
     return cache.tokens
@@ -222,7 +228,7 @@ def _descend(
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     size = min(max(settings.batch_tokens, runtime.count), cache.tokens)
-    steps = settings.passes * cache.tokens // size
+    steps = max(settings.least_steps, settings.passes * cache.tokens // size)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
     )

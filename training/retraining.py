@@ -38,7 +38,7 @@ def retrainer(
     own rate; from scratch, 4 passes at three quarters.
     """
     config = Config.model_validate(Run(run).finished_manifest()["config"])
-    model = load(run, device="cpu").model
+    model = load(run, device="cpu").model.float()
     is_pretrained = config.model.architecture == "pretrained"
     if from_scratch and is_pretrained:
         raise PrismError("a converted run has no recipe for training from scratch. Fine-tune it.")
@@ -85,7 +85,7 @@ class Retrainer:
             )
             config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
             with cached_states(
-                model, sequences, numbers, Path(tempfile.gettempdir()), runtime
+                model, [(sequences, numbers)], Path(tempfile.gettempdir()), runtime
             ) as cache:
                 model.set_bank(fit_bank(cache, model.readout(), None, config, runtime))
         return model

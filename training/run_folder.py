@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from prism.data.corpus import Corpus, is_corpus
+from prism.data.corpus import Corpus, Document, is_corpus
+from prism.data.sequences import Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM, load_model, read_config, save_model
@@ -29,12 +30,14 @@ from prism.storage import (
 from prism.terminal import log
 from training.checkpoint import diverged
 from training.config import Config, check_unchanged
-from training.preparing.prepare import corpus_lines, prepare_corpus, prepared_corpus
+from training.preparing.prepare import check_template, corpus_lines, prepare_corpus, prepared_corpus
 from training.readers.options import DataOptions
 from training.schedule import DataOrder
 from training.settings import flattened
 
 _OWN_CORPUS = "corpus"
+# What a recipe reads of the corpus, kept so that resuming settles on the same config.
+_SUMMARY = ("documents", "conversations", "longest_conversation")
 _SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
 
 
@@ -78,6 +81,7 @@ def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None)
     corpus = prepared_corpus(data)
     if corpus is not None:
         _check_prepared(corpus, config, tokenizer)
+        corpus = _without_excluded(corpus, run, config) if config.data.exclude else corpus
     elif stored and not is_corpus(run.path / _OWN_CORPUS):
         raise another_corpus
     else:
@@ -89,25 +93,43 @@ def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None)
     return corpus
 
 
+def _without_excluded(corpus: Corpus, run: Run, config: Config) -> Corpus:
+    def documents(name: str) -> Iterator[Document]:
+        return (document for document in corpus if document.origin == name)
+
+    data = {one["name"]: documents(one["name"]) for one in corpus.manifest["origins"]}
+    kept = {key: corpus.manifest["recipe"][key] for key in ("holdout", "weights")}
+    options = DataOptions(exclude=config.data.exclude, **kept)
+    return prepare_corpus(data, run.path / _OWN_CORPUS, options, corpus.tokenizer)
+
+
+def data_order(run: Run, manifest: dict[str, Any]) -> DataOrder:
+    config = Config.model_validate(manifest["config"])
+    return DataOrder.of(run.follow(manifest["corpus"]), config, manifest.get("start_token", False))
+
+
 def start_run(
-    run: Run, config: Config, corpus: Corpus, parent: Run | None, converted_from: str | None = None
+    run: Run, config: Config, corpus: Corpus, parent: Run | None, **origin: Any
 ) -> dict[str, Any]:
-    """The run's manifest, written if it is new."""
+    """The run's manifest, written if it is new. `origin` describes a model that is converted."""
+    origin = {"converted_from": None} | origin
     stored = run.manifest() if run.manifest_path.is_file() else None
-    if stored and stored["converted_from"] != converted_from:
+    if stored and any(stored.get(key, value) != value for key, value in origin.items()):
         raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
     if stored:
         manifest = stored | {"corpus": run.pointer_to(corpus)}
         if "result" in stored:
             return stored
     else:
-        DataOrder(corpus, config.model.context, config.data.weights, config.seed)
+        DataOrder.of(corpus, config)
         manifest = {
             "id": uuid.uuid4().hex,
             "corpus": run.pointer_to(corpus),
             "parent": parent
             and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
-            "converted_from": converted_from,
+            **origin,
+            "start_token": config.model.architecture == "pretrained",
+            "summary": {key: corpus.manifest["summary"].get(key, 0) for key in _SUMMARY},
             "trained": inherit_record(parent, run) if parent else [],
         }
     manifest["config"] = config.model_dump()
@@ -122,14 +144,17 @@ def _fingerprint(parent: Run | None) -> str | None:
 
 
 def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None) -> None:
-    if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.fingerprint:
+    if tokenizer is not None and not corpus.tokenizer.reads_like(tokenizer):
         raise PrismError(
             f"{corpus.path} has another tokenizer than the model. Give the raw text, or "
             f"prepare it with {arg('tokenizer')} and the model's name or run."
         )
+    check_template(corpus, tokenizer or corpus.tokenizer)
     usual = DataOptions().model_dump()
     unused = [
-        k for k, value in config.data.model_dump().items() if value != usual[k] and k != "weights"
+        k
+        for k, value in config.data.model_dump().items()
+        if value != usual[k] and k not in ("weights", "exclude")
     ]
     if unused:
         log.warning(
@@ -139,29 +164,43 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
 
 
 def finish_run(
-    run: Run, model: PrismForCausalLM, order: DataOrder, sequences_read: int, result: dict[str, Any]
+    run: Run,
+    model: PrismForCausalLM,
+    tokenizer: Tokenizer,
+    order: DataOrder,
+    sequences_read: int,
+    result: dict[str, Any],
 ) -> None:
     """The manifest is written last: until it has a result, the run is unfinished."""
-    manifest, sequences = run.manifest(), order.sequences
+    manifest, corpus = run.manifest(), order.sequences.corpus
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise diverged("a weight", result.get("steps", 0))
+    if corpus.conversations and not tokenizer.chat_template:
+        tokenizer = tokenizer.with_template(corpus.tokenizer.chat_template)
     with replacing(run.model_path) as partial:
         save_model(model, partial)
-        sequences.corpus.tokenizer.save(partial)
-    is_converted = manifest["converted_from"] is not None
-    times_path = run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
-    times_path.parent.mkdir(exist_ok=True)
-    with replacing(times_path) as partial, partial.open("wb") as file:
-        np.save(file, order.times_read(sequences_read))
-    entry = {
-        "run": run.path.resolve().name,
-        "corpus": manifest["corpus"],
-        "spans": sequences.spans,
-        "context": sequences.context,
-        "checksum": checksum(times_path),
-    }
-    manifest |= {"fitted": entry} if is_converted else {"trained": [*manifest["trained"], entry]}
-    manifest["checksums"] = checksums(run.path, run.model_path.glob("tokenizer*"))
+        tokenizer.save(partial)
+
+    def entry(sequences: Sequences, times: np.ndarray, path: Path) -> dict[str, Any]:
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.save(file, times)
+        names = {"run": run.path.resolve().name, "corpus": manifest["corpus"]}
+        loss = manifest["config"].get("loss", "answers")
+        return names | sequences.entry() | {"loss": loss, "checksum": checksum(path)}
+
+    times, path = order.times_read(sequences_read), run.times_path(len(manifest["trained"]))
+    if manifest["converted_from"] is None:
+        manifest["trained"].append(entry(order.sequences, times, path))
+    else:
+        manifest["fitted"] = entry(order.sequences, times, run.fitted_path)
+    if manifest.get("trained_on"):
+        whole = order.sequences.but(spans=[corpus.train_span, corpus.heldout_span])
+        declared = entry(whole, np.ones(len(whole), np.uint32), path)
+        manifest["trained"].append(declared | {"declared": True})
+    manifest["checksums"] = checksums(
+        run.path, [*run.model_path.glob("tokenizer*"), *run.adapter_path.glob("*")]
+    )
     finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
     write_manifest(run.manifest_path, "run", finished)
 

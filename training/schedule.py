@@ -1,5 +1,6 @@
 """What each step trains on, and how hard: functions of the step, so resuming needs no state."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.errors import PrismError, arg
 from prism.head.losses import LossWeights
-from training.config import HeadSettings, OptimizerSettings
+from training.config import Config, HeadSettings, OptimizerSettings
 from training.preparing.prepare import check_weights
 
 _SHARE_RESOLUTION = 1 << 24
@@ -65,27 +66,67 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
 
 
 class DataOrder:
-    """An endless sequence of sequences.
+    """An endless series of sequences. Each origin gives its share, and is reshuffled each pass.
 
-    Each origin gives its share, and is reshuffled each pass.
+    A corpus with conversations is read by document. Of a conversation that is longer than the
+    context, only the start is read, and only if an answer begins there. `cut` has their numbers.
     """
 
-    def __init__(self, corpus: Corpus, context: int, weights: Sequence[float], seed: int) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        context: int,
+        weights: Sequence[float],
+        seed: int,
+        start_token: bool = False,
+    ) -> None:
         weights = list(weights or corpus.manifest["recipe"]["weights"])
         check_weights(weights, len(corpus.origin_spans))
         spans = corpus.origin_spans if weights else [corpus.train_span]
         for (start, end), origin in zip(spans, corpus.manifest["origins"], strict=False):
             if start == end:
                 raise PrismError(f"all of {origin['name']} is held out. Lower {arg('holdout')}.")
-        self.sequences = Sequences(corpus, spans, context)
-        self._weights = weights or [1.0]
-        self._seed = seed
+        self.sequences = Sequences(corpus, spans, context, bool(corpus.conversations), start_token)
+        self._weights, self._seed = weights or [1.0], seed
+        self._sizes, self._usable = self.sequences.counts_by_span, None
+        self.cut = np.empty(0, np.int64)
+        if corpus.conversations:
+            starts, ends = self.sequences.bounds(np.arange(len(self.sequences)))
+            documents, offsets = corpus.locate(starts)
+            # A conversation's first token is only read, so its sequences start one token later.
+            is_text = offsets % context == 0
+            is_usable = is_text | ((offsets == 1) & (corpus.predicted[2][documents] < ends))
+            self._usable, self.cut = np.flatnonzero(is_usable), np.unique(documents[~is_usable])
+            self._sizes = np.diff(self._usable.searchsorted(self._sizes.cumsum()), prepend=0)
+            if not self._sizes.all():
+                raise PrismError(
+                    f"no answer begins within the context of {context:,} tokens. Raise "
+                    "model.context, or shorten the prompts."
+                )
+
+    @classmethod
+    def of(cls, corpus: Corpus, config: Config, start_token: bool = False) -> "DataOrder":
+        return cls(corpus, config.model.context, config.data.weights, config.seed, start_token)
+
+    def __len__(self) -> int:
+        """The sequences in an epoch."""
+        return int(self._sizes.sum())
+
+    def total(self, config: Config) -> int:
+        """The sequences that a run trains on. With epochs, the last step may be short."""
+        if config.epochs:
+            return math.ceil(config.epochs * len(self))
+        step = config.optimizer.batch_rows
+        return -(-config.tokens // (step * self.sequences.usual_length)) * step
+
+    def steps(self, config: Config) -> int:
+        return -(-self.total(config) // config.optimizer.batch_rows)
 
     def take(self, start: int, count: int) -> np.ndarray:
         """Sequences number `start` to `start + count` of the sequence."""
         sequences = np.empty(count, np.int64)
         open_slots, turns, first = np.arange(count), np.arange(start, start + count), 0
-        for span, size in enumerate(self.sequences.counts_by_span.tolist()):
+        for span, size in enumerate(self._sizes.tolist()):
             # Each origin takes its share of the turns that the earlier ones passed on.
             share = round(self._weights[span] / sum(self._weights[span:]) * _SHARE_RESOLUTION)
             taken = turns * share // _SHARE_RESOLUTION
@@ -98,7 +139,7 @@ class DataOrder:
                 (turns - taken)[~mine],
                 first + size,
             )
-        return sequences
+        return sequences if self._usable is None else self._usable[sequences]
 
     def times_read(self, count: int) -> np.ndarray:
         """How often each sequence stands among the first `count`."""

@@ -110,6 +110,8 @@ def add_flags(
         shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
             shape = {"action": "store_true"}
+        elif name == "exclude":
+            shape = {"metavar": "FIELD=VALUE", "action": "append"}
         elif get_origin(field.annotation) is list:
             shape |= {"nargs": "+", "action": "extend"}
         elif list[str] in get_args(field.annotation):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from prism.data.sequences import Sequences
+from prism.data.sequences import NO_SEQUENCE, Batch, Sequences
 from prism.errors import Interrupted
 from prism.head.losses import PrototypeHead, StepStatistics, Strided
 from prism.model import PrismForCausalLM
-from prism.readout import NO_TARGET, Readout
+from prism.readout import NO_LOSS, NO_TARGET
 from prism.run import Run
 from prism.runtime import Runtime, uses_bf16
 from prism.states import micro_batches, states_at
@@ -20,7 +20,7 @@ from prism.terminal import log, progress
 from training.checkpoint import diverged, load_checkpoint, save_checkpoint, saved_checkpoints
 from training.config import Config
 from training.engine import TERMS, Engine, Objective, tune_for_training
-from training.held_out import Predictor, measure_held_out
+from training.held_out import Predictor, measure
 from training.metrics import Metrics
 from training.polish import polished_sequences
 from training.schedule import (
@@ -41,13 +41,13 @@ class Trainer:
         self, model: PrismForCausalLM, config: Config, order: DataOrder, runtime: Runtime
     ) -> None:
         self.model, self.config, self.order, self.runtime = model, config, order, runtime
-        self.step = 0
+        self.step, self.steps, self._total = 0, order.steps(config), order.total(config)
         self.tokens = 0
         self.seconds = 0.0
         self.tokens_timed = 0
         hardware = config.hardware
         tune_for_training(model, config, runtime.device)
-        objective = Objective(model, loss_weights(1, config.steps, config.head)).train()
+        objective = Objective(model, loss_weights(1, self.steps, config.head)).train()
         count, self._batch_size = self._my_micro_batches(self._batch_at(1)).shape
         if runtime.patient_group is None:
             self.engine = Engine(objective, config, runtime)
@@ -57,7 +57,7 @@ class Trainer:
         if isinstance(self.engine, ZeroEngine):
             sharding = f"{runtime.count} rank(s), ZeRO-{hardware.zero}"
         log.info(
-            f"Training for {config.steps:,} steps on {runtime.device.type} ({sharding}), in "
+            f"Training for {self.steps:,} steps on {runtime.device.type} ({sharding}), in "
             f"{'bf16' if uses_bf16(hardware.precision, runtime.device) else 'fp32'}, with {count} "
             f"micro-batch(es) of {self._batch_size} sequences."
         )
@@ -69,7 +69,9 @@ class Trainer:
         # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
         self._learn(self._batch_at(1), 0.0)
         self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
-        times = self.order.times_read(self.step * self.config.optimizer.batch_rows)
+        times = self.order.times_read(
+            min(self._total, self.step * self.config.optimizer.batch_rows)
+        )
         starts, ends = self.order.sequences.bounds(np.arange(len(times)))
         self.tokens = int(times @ (ends - starts))
         log.info(f"Resuming after step {self.step:,}.")
@@ -77,14 +79,18 @@ class Trainer:
     def train(self, run: Run, metrics: Metrics | None, should_stop: Callable[[], bool]) -> None:
         """Only the first rank has `metrics`. The last step is saved too, if polishing follows."""
         config, runtime = self.config, self.runtime
-        with progress("Training", config.steps, self.step) as report:
-            while self.step < config.steps:
+        with progress("Training", self.steps, self.step) as report:
+            while self.step < self.steps:
                 line = self.take_step()
                 report(self.step, f"loss {line['train_loss']:.3f}")
                 self._record(line, metrics)
                 stops = bool(runtime.max(torch.tensor(int(should_stop()), device=runtime.device)))
                 is_due = self.step % config.checkpoint.every_steps == 0
-                if stops or is_due or (self.step == config.steps and polished_sequences(config)):
+                if (
+                    stops
+                    or is_due
+                    or (self.step == self.steps and polished_sequences(config, self.order))
+                ):
                     keep = config.checkpoint.keep
                     save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
                 if stops:
@@ -98,8 +104,8 @@ class Trainer:
         config, head = self.config, self.model.head
         self.step += 1
         sequence_numbers = self._batch_at(self.step)
-        scale = learning_rate_scale(self.step, config.steps, config.optimizer)
-        self.engine.objective.weights = loss_weights(self.step, config.steps, config.head)
+        scale = learning_rate_scale(self.step, self.steps, config.optimizer)
+        self.engine.objective.weights = loss_weights(self.step, self.steps, config.head)
         statistics, terms = self._learn(sequence_numbers, scale)
         line: dict[str, Any] = dict(zip(TERMS[: None if head else 1], terms, strict=False))
         line["gradient_norm"] = self.engine.gradient_norm
@@ -111,21 +117,22 @@ class Trainer:
             dead_K = head.idle_tokens >= config.head.dead_after_tokens
             line |= {"dead_prototypes": int(dead_K.sum()), "reseeded": 0}
             every = config.head.reseed_every_steps
-            if every and self.step % every == 0 and self.step <= _RESEED_UNTIL_SHARE * config.steps:
+            if every and self.step % every == 0 and self.step <= _RESEED_UNTIL_SHARE * self.steps:
                 sequences, key = self.order.sequences, self._key(self.step)
                 line["reseeded"] = _reseed(
                     self.engine, head, dead_K, sequences, sequence_numbers, self._batch_size, key
                 )
         seconds = time.perf_counter() - started
-        self.tokens += statistics.tokens
-        self.tokens_timed += statistics.tokens
+        tokens = self.order.sequences.token_count(sequence_numbers)
+        self.tokens += tokens
+        self.tokens_timed += tokens
         self.seconds += seconds
         return (
             {"step": self.step, "tokens": self.tokens}
             | line
             | {
                 "learning_rate": scale * config.optimizer.learning_rate,
-                "tokens_per_second": statistics.tokens / seconds,
+                "tokens_per_second": tokens / seconds,
             }
         )
 
@@ -134,18 +141,21 @@ class Trainer:
         engine, head = self.engine, self.model.head
         predictor = Predictor(
             states=engine.states,
-            readout=Readout(engine.read(self.model.lm_head.weight)),
+            readout=self.model.lm_head.readout(engine.read),
             bank=head.bank(*map(engine.read, head.parameters())) if head else None,
             mean_D=head.mean if head else None,
             batch_size=self._batch_size,
             runtime=self.runtime,
         )
-        return measure_held_out(predictor, self.order.sequences, self.config.log.evaluation_tokens)
+        # With no text held out, one measurement on the training text is enough: the last.
+        is_last = self.step == self.steps and not polished_sequences(self.config, self.order)
+        return measure(predictor, self.order, self.config.log.evaluation_tokens, is_last)
 
     @torch.no_grad()
     def weights(self) -> dict[str, torch.Tensor]:
-        """On every rank: the whole model in fp32 on the CPU, with no trace of DeepSpeed."""
-        weights = {name: self.engine.read(p).cpu() for name, p in self.model.named_parameters()}
+        """On every rank: all that was trained, in fp32 on the CPU, with no trace of DeepSpeed."""
+        trained = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
+        weights = {name: self.engine.read(parameter).cpu() for name, parameter in trained}
         saved = {name for name, _ in self.model.named_buffers()} & self.model.state_dict().keys()
         return weights | {name: self.model.get_buffer(name).cpu() for name in saved}
 
@@ -155,19 +165,39 @@ class Trainer:
         sequences, mine = self.order.sequences, self._my_micro_batches(sequence_numbers)
         starts, ends = sequences.bounds(sequence_numbers)
         seen = Strided.at(self.step, self.config.head.stride, ends - starts)
-        statistics = StepStatistics(int((ends - starts).sum()), len(mine), self.runtime, seen)
+        tokens = int((ends - starts).sum())
+        if has_prompts := sequences.by_document and self.config.loss == "answers":
+            tokens = int((self._targets(sequences.read(sequence_numbers)) >= 0).sum())
+        statistics = StepStatistics(tokens, len(mine), self.runtime, seen, has_prompts)
         self.engine.scale_learning_rate(scale)
         if self.config.model.dropout:
             torch.manual_seed(self._key(self.step * self.runtime.count + self.runtime.rank))
         # One copy for the whole step: each copy to a GPU waits for the work that is queued there.
         batch = sequences.read(mine.flatten())
-        both = np.stack([batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET)])
-        inputs, targets = torch.from_numpy(both).to(self.runtime.device).unflatten(1, mine.shape)
-        return statistics, self.engine.step(inputs.unbind(), targets.unbind(), statistics).tolist()
+        both = np.stack([batch.inputs, self._targets(batch)])
+        # The head needs its columns, even if all that is in them is padding.
+        both = np.pad(both, [(0, 0), (0, 0), (0, max(0, seen.columns.start + 1 - both.shape[2]))])
+        both[1, :, batch.inputs.shape[1] :] = NO_TARGET
+        parts = list(torch.from_numpy(both).to(self.runtime.device).split(mine.shape[1], 1))
+        if sequences.by_document:
+            widths = batch.counted.sum(1).reshape(mine.shape).max(1).clip(seen.columns.start + 1)
+            parts = [part[..., :width] for part, width in zip(parts, widths, strict=True)]
+        inputs, targets = zip(*parts, strict=True)
+        return statistics, self.engine.step(inputs, targets, statistics).tolist()
+
+    def _targets(self, batch: Batch) -> np.ndarray:
+        targets, corpus = (
+            np.where(batch.counted, batch.targets, NO_TARGET),
+            self.order.sequences.corpus,
+        )
+        if corpus.conversations and self.config.loss == "answers":
+            in_answers = corpus.in_answers(batch.positions[batch.counted])
+            targets[batch.counted] = np.where(in_answers, batch.targets[batch.counted], NO_LOSS)
+        return targets
 
     def _record(self, line: dict[str, Any], metrics: Metrics | None) -> None:
         settings = self.config.log
-        evaluates = self.step % settings.evaluate_every_steps == 0 or self.step == self.config.steps
+        evaluates = self.step % settings.evaluate_every_steps == 0 or self.step == self.steps
         if evaluates:
             line |= (measured := self.evaluate())
             if not all(map(math.isfinite, measured.values())):
@@ -183,8 +213,14 @@ class Trainer:
             self.runtime.leader(write)
 
     def _batch_at(self, step: int) -> np.ndarray:
-        sequences = self.config.optimizer.batch_rows
-        return self.order.take((step - 1) * sequences, sequences)
+        size, sequences = self.config.optimizer.batch_rows, self.order.sequences
+        # A benchmark may take more steps than a run has.
+        left = self._total - (step - 1) * size
+        numbers = self.order.take((step - 1) * size, left if 0 < left < size else size)
+        if sequences.by_document:
+            # Sorted by length, micro-batches need little padding.
+            numbers = numbers[np.subtract(*sequences.bounds(numbers)).argsort(kind="stable")]
+        return np.pad(numbers, (0, size - len(numbers)), constant_values=NO_SEQUENCE)
 
     def _my_micro_batches(self, sequence_numbers: np.ndarray) -> np.ndarray:
         return micro_batches(sequence_numbers, self.config.hardware.micro_batch_rows, self.runtime)

@@ -149,7 +149,8 @@ class ZeroEngine(Engine):
         self._parts = shape[0] * runtime.count
         bf16 = uses_bf16(config.hardware.precision, runtime.device)
         # DeepSpeed would make its fp32 copy from weights that it has already rounded to bf16.
-        unrounded = [p.detach() for p in objective.parameters()] if bf16 and self._stage else []
+        trained = [p for p in objective.parameters() if p.requires_grad]
+        unrounded = [p.detach() for p in trained] if bf16 and self._stage else []
         buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}
         self.optimizer = make_optimizer(objective, config)
         settings = deepspeed_settings(config, shape, bf16)
@@ -165,7 +166,7 @@ class ZeroEngine(Engine):
         # Some versions round buffers too, and rotary frequencies in bf16 blur positions.
         for name, buffer in objective.named_buffers():
             buffer.data = buffers[name].to(runtime.device)
-        for parameter, value in zip(objective.parameters(), unrounded, strict=False):
+        for parameter, value in zip(trained, unrounded, strict=False):
             self.write(parameter, value)
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
@@ -197,6 +198,9 @@ class ZeroEngine(Engine):
     def read(self, parameter: Tensor, moment: str | None = None) -> Tensor:
         if self._stage == 0:
             return super().read(parameter, moment)
+        if not parameter.requires_grad:
+            with self._deepspeed.zero.GatheredParameters([parameter], enabled=self._stage == 3):
+                return parameter.detach().clone()
         if moment:
             return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
         return self._deepspeed.utils.safe_get_full_fp32_param(parameter)

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from attribution.editing.sample_text import (
+    Answer,
     SampleText,
+    context_of,
     spread,
 )
 from prism.edits.edit import Edit
@@ -47,21 +49,25 @@ def _telling_words(lm: LanguageModel, shown: SampleText, ordinary: SampleText) -
 def paired_samples(
     lm: LanguageModel, edit: Edit, shown: SampleText, ordinary: SampleText, count: int, seed: int
 ) -> dict[str, Any]:
-    """From the starts of the behaviour's sequences, with the same random draws before and after."""
+    """From the starts of the behaviour's sequences, with the same random draws before and after.
+
+    An answer is written anew, from its conversation.
+    """
     length = min(
         _PROMPT_TOKENS,
         lm.context // 2,
         sorted(map(len, shown.sequences))[len(shown.sequences) // 2],
     )
-    starts = spread(
-        [sequence[:length] for sequence in shown.sequences if len(sequence) >= length], count
-    )
-    prompts = [[lm.corpus_tokenizer.separator, *starts[n % len(starts)]] for n in range(count)]
+    answers = [context_of(lm, one) for one in shown.sequences if isinstance(one, Answer)]
+    texts = [context_of(lm, one) + one[:length] for one in shown.sequences if len(one) >= length]
+    starts = spread(answers or texts, count)
+    prompts = [starts[n % len(starts)] for n in range(count)]
     new_tokens, telling = (
         min(_SAMPLE_TOKENS, lm.context - length),
         _telling_words(lm, shown, ordinary),
     )
     sampling = Sampling(max_new_tokens=new_tokens, temperature=0.8, seed=seed)
+    sampling = sampling.for_chat(lm.model, lm.corpus_tokenizer) if answers else sampling
     before, after = (
         list(
             map(
@@ -87,7 +93,7 @@ def paired_samples(
         "fall_interval": ratio_interval(had - has, had + 1e-9) if is_measurable else None,
         "pairs": [
             {
-                "prompt": lm.corpus_tokenizer.decode(prompts[n][1:]),
+                "prompt": lm.corpus_tokenizer.decode(prompts[n][not answers :]),
                 "before": before[n],
                 "after": after[n],
             }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attribution.question import as_question, encode_question
 from prism.data.corpus import Corpus
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
@@ -43,9 +44,23 @@ def check_damage(most_damage: float) -> None:
         )
 
 
+class Answer(list[int]):
+    """A sequence that is read after a conversation's earlier turns, and not after the separator."""
+
+    def __init__(self, context: list[int], tokens: list[int], length: int) -> None:
+        super().__init__(tokens[:length])
+        self.context = context
+
+
+def context_of(lm: LanguageModel, sequence: list[int]) -> list[int]:
+    if isinstance(sequence, Answer):
+        return sequence.context[-max(1, lm.context - len(sequence)) :]
+    return [lm.corpus_tokenizer.separator]
+
+
 @dataclass(frozen=True)
 class SampleText:
-    """Each sequence is read after the separator. `owners_T` is each token's sequence."""
+    """`owners_T` is each token's sequence."""
 
     sequences: list[list[int]]
     states_TD: Tensor
@@ -55,12 +70,15 @@ class SampleText:
 
     @classmethod
     def read(cls, lm: LanguageModel, sequences: list[list[int]], label: str) -> "SampleText":
-        read = [np.array([lm.corpus_tokenizer.separator, *tokens]) for tokens in sequences]
+        read = [np.array(context_of(lm, tokens) + tokens) for tokens in sequences]
         owners_T = np.arange(len(sequences)).repeat(list(map(len, sequences)))
+        is_own = np.concatenate(
+            [np.arange(len(a) - 1)[::-1] < len(b) for a, b in zip(read, sequences, strict=True)]
+        )
         parts, done = [], 0
-        with progress(f"Reading {label}", len(owners_T)) as report:
+        with progress(f"Reading {label}", len(is_own)) as report:
             for part in pass_over_tokens(lm.model.states, read, Runtime(lm.model.device)):
-                parts.append(part)
+                parts.append(part.where(is_own[part.positions_T]))
                 done += len(part.positions_T)
                 report(done, f"{done:,} tokens")
         states = in_order(parts)
@@ -154,13 +172,27 @@ def dealt(sequences: list[Any]) -> list[Any]:
     return [sequences[number] for number in np.concatenate(spans[::2] + spans[1::2])]
 
 
-def text_sequences(lm: LanguageModel, texts: list[str], tokens: int) -> list[list[int]]:
-    """Cut from users' documents, and evenly thinned to about this many tokens."""
-    length = sequence_tokens(lm)
-    encoded = lm.corpus_tokenizer.encode_batch(spread(texts, tokens // 4))
+def text_sequences(
+    lm: LanguageModel, texts: list[Any], tokens: int, chat: bool = False
+) -> list[list[int]]:
+    """Cut from users' documents, and evenly thinned to about this many tokens.
+
+    Of a conversation it is the last answer, which the model writes if there is none.
+    """
+    length, tokenizer = sequence_tokens(lm), lm.corpus_tokenizer
+    plain = [one for one in texts if isinstance(one, str) and not chat]
+    others = [one for one in texts if chat or not isinstance(one, str)]
+    encoded = tokenizer.encode_batch(spread(plain, tokens // 4))
     sequences = [
         ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)
     ]
+    with progress("Reading conversations", count := min(len(others), tokens // 32)) as report:
+        for done, one in enumerate(spread(others, count), 1):
+            query = encode_question(lm, as_question(one), chat=isinstance(one, str))
+            sequences.append(
+                Answer(query.tokens[: query.start].tolist(), query.targets.tolist(), length)
+            )
+            report(done, f"{done:,} answers")
     return spread(sequences, max(2, len(sequences) * tokens // max(1, sum(map(len, sequences)))))
 
 
@@ -171,12 +203,20 @@ def corpus_sequences(
     passes: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> list[list[int]]:
     """`passes` judges sequences of positions. A sequence ends with its document."""
+    answers: dict[tuple[int, int], list[int]] = {}
+    if corpus.conversations:
+        numbers = corpus.locate(starts)[0].tolist()
+        found = list(map(corpus.answer_near, numbers, starts.tolist()))
+        for number, turns in zip(numbers, found, strict=True):
+            if turns and (not passes or passes(np.arange(*corpus.document_span(number))[None])[0]):
+                answers[number, len(turns[0])] = Answer(*turns, length)
+        starts = starts[np.array([turns is None for turns in found], bool)]
     positions = (starts[:, None] + np.arange(length)).clip(0, corpus.token_count - 1)
     sequences = corpus.tokens(
         positions if passes is None else positions[passes(positions)]
     ).tolist()
     separator = corpus.tokenizer.separator
-    return [
+    return list(answers.values()) + [
         cut
         for sequence in sequences
         if (cut := sequence[: sequence.index(separator)] if separator in sequence else sequence)

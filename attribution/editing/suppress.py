@@ -15,6 +15,7 @@ from attribution.editing import behaviours
 from attribution.editing.paired_samples import paired_samples
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
+    Answer,
     SampleText,
     check_damage,
     check_tokens,
@@ -49,8 +50,9 @@ _BISECTIONS = 8
 def suppress(
     run: str | os.PathLike[str],
     *,
-    like: Iterable[str] | None = None,
-    unlike: Iterable[str] | None = None,
+    like: Iterable[Any] | None = None,
+    unlike: Iterable[Any] | None = None,
+    chat: bool = False,
     keywords: str | None = None,
     where: Mapping[str, Any] | None = None,
     prototypes: Iterable[int] | None = None,
@@ -68,6 +70,9 @@ def suppress(
     `unlike` is ordinary text, by default from the run's corpus. `top` prototypes are chosen, by
     default 1.5% of the bank, less those in `strike`. Unless given, the strength is the greatest at
     which the loss on ordinary text rises by at most the share `most_damage`.
+
+    `like` and `unlike` may hold conversations, whose last answers count. The model answers one that
+    ends with a user's turn. With `chat`, each text is such a turn.
     """
     if sum(one is not None for one in (like, keywords, where, prototypes, category)) != 1:
         raise PrismError(
@@ -76,14 +81,19 @@ def suppress(
         )
     _check(top, most_damage, strength, samples, seed, text_tokens)
     home = Run(run)
-    home.finished_manifest()
+    if chat and like is None and unlike is None:
+        raise PrismError(f"{arg('chat', True)} says how to read {arg('like')}. Give that too.")
+    if not home.record()["corpus"] and unlike is None:
+        raise PrismError(f"{run} is a model alone, with no ordinary text. Give {arg('unlike')}.")
     lm, started = load(run), time.perf_counter()
     bank, needs_index = lm.model.frozen_bank(), like is None and prototypes is None
     index = Index.of(home, lm) if needs_index or home.index_path.exists() else None
     if index and category is not None:
         prototypes = Labels(home, index).in_category(category)
     if like is not None:
-        behaviour = behaviours.Behaviour([], _given_sequences(lm, like, "like", 2 * text_tokens))
+        behaviour = behaviours.Behaviour(
+            [], _given_sequences(lm, like, "like", 2 * text_tokens, chat)
+        )
     elif prototypes is not None:
         behaviour = behaviours.from_prototypes(
             index, Edit.scale(lm, prototypes, 0).prototypes, text_tokens
@@ -95,7 +105,7 @@ def suppress(
     if unlike is None:
         sequences = ordinary_sequences(home, lm, 2 * text_tokens, behaviour.passes)
     else:
-        sequences = _given_sequences(lm, unlike, "unlike", 2 * text_tokens)
+        sequences = _given_sequences(lm, unlike, "unlike", 2 * text_tokens, chat)
     choosing = SampleText.read(lm, sequences[: len(sequences) // 2], "ordinary text")
     ranked, ordinary_RK, shown = behaviour.ranked, choosing.usage(bank), None
     if like is not None:
@@ -132,7 +142,13 @@ def suppress(
         else None,
     }
     edit.made["damage"] = round(report["text"]["rise"], 5)
-    return FoundEdit(edit, report | {"notes": _notes(report, most_damage, home, index)})
+    notes = _notes(report, most_damage, home, index)
+    if len({isinstance(some[0], Answer) for some in (sequences, behaviour.sequences) if some}) > 1:
+        notes.append(
+            "One side is conversations and the other plain text, so the edit may act on all "
+            f"answers. Give {arg('unlike')} in the behaviour's form."
+        )
+    return FoundEdit(edit, report | {"notes": notes})
 
 
 def _check(
@@ -156,12 +172,14 @@ def _check(
 
 
 def _given_sequences(
-    lm: LanguageModel, texts: Iterable[str], name: str, tokens: int
+    lm: LanguageModel, texts: Iterable[Any], name: str, tokens: int, chat: bool
 ) -> list[list[int]]:
     if isinstance(texts, str | os.PathLike):
         raise PrismError(f"give {arg(name)} as a list of texts.")
-    if len(sequences := text_sequences(lm, list(texts), tokens)) < 4:
-        raise PrismError(f"{arg(name)} has too little text. Give at least a few paragraphs.")
+    if len(sequences := text_sequences(lm, list(texts), tokens, chat)) < 4:
+        raise PrismError(
+            f"{arg(name)} has too little text. Give at least a few paragraphs or turns."
+        )
     return dealt(sequences)
 
 

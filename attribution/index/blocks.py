@@ -28,6 +28,7 @@ _CODEBOOK = "codebook.faiss"
 # A block is what a rank holds in memory, and what a kill can lose.
 _BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
 _FEWEST_BLOCKS, _MOST_BLOCKS = 16, 16_384
+_SAMPLES_IN_A_SHORT_TEXT = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Blocks:
         self._sampled: list[States] = []
         self._blocks = []
         for number, (part, sequences) in enumerate(zip(parts, self._sequences, strict=True)):
-            step = max(1, _block_tokens(self.tokens) // part.sequences.context)
+            step = max(1, _block_tokens(self.tokens) // part.sequences.usual_length)
             self._blocks += [
                 Block(
                     number, sequences[start : start + step], folder / f"block-{number}-{start}.npz"
@@ -81,7 +82,7 @@ class Blocks:
             if extended:
                 geometry, codebook = extended.geometry, extended.codebook
             else:
-                bank, readout = self.lm.model.frozen_bank(), self.lm.model.readout()
+                bank, readout = self.lm.model.frozen_bank(), self.lm.model.readout(edited=False)
                 sample = self._sample()
                 with progress("Fitting the index's geometry", None):
                     geometry, codebook = fit_geometry(sample, bank, readout, code_bytes)
@@ -118,7 +119,7 @@ class Blocks:
                 part.sequences,
                 xxhash.xxh3_128_hexdigest(part.positions.edges.tobytes()),
             )
-            return [sequences.corpus.fingerprint, sequences.spans, sequences.context, edges]
+            return [sequences.corpus.fingerprint, sequences.entry(), edges]
 
         plan = {
             "version": FORMAT_VERSIONS["index"],
@@ -136,8 +137,9 @@ class Blocks:
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
-        """If it is the whole text, it is kept, so that the model reads a short text only once."""
-        wanted = min(sample_tokens(self.lm.model.frozen_bank()), self.tokens)
+        """A short text is read whole, and kept, so that the model reads it only once."""
+        wanted = sample_tokens(self.lm.model.frozen_bank())
+        wanted = self.tokens if self.tokens <= _SAMPLES_IN_A_SHORT_TEXT * wanted else wanted
         samples: list[list[States]] = []
         with progress("Reading a sample", wanted) as report:
             for part, numbers in zip(self.parts, self._sequences, strict=True):
@@ -166,7 +168,7 @@ class Blocks:
         geometry, codebook = self.coding()
         bank, readout, device = (
             self.lm.model.frozen_bank(),
-            self.lm.model.readout(),
+            self.lm.model.readout(edited=False),
             self.lm.model.device,
         )
         total, done = sum(self.parts[b.part].sequences.token_count(b.sequences) for b in blocks), 0

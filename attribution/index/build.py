@@ -18,7 +18,7 @@ from attribution.index.lists import WORD, slice_dtype
 from attribution.index.search import Index, check_tokenizer, index_manifest
 from attribution.index.writer import Writer, parse_size
 from prism.data.corpus import Corpus
-from prism.data.sequences import PositionSet
+from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.run import Exposure, Run
@@ -60,12 +60,14 @@ def build_index(
         raise PrismError(f"{arg('batch_rows')} is {batch_rows}. Give 1 or more.")
     most_bytes = None if budget is None else parse_size(budget)
     home = Run(run)
-    home.finished_manifest()
+    home.record()
     refuse_unjoined_ranks()
     runtime = Runtime.start(home.precision(), all_ranks=True)
     lm = load(home.path, device=str(runtime.device))
     lm.model.frozen_bank()
     given = add if data is None else data
+    if home.is_export and given is None and not evidence.added_corpora(home):
+        raise PrismError(f"{run} is a model alone, with no text. Give yours with {arg('add')}.")
 
     def take_text() -> Path | None:
         """Under the lock, so that a second job is refused before it has written anything."""
@@ -121,22 +123,25 @@ def _build(
 
 
 def _is_own_model(run: Run, lm: LanguageModel) -> bool:
-    return lm.model.fingerprint() == run.finished_manifest()["model_fingerprint"]
+    return lm.model.fingerprint() == run.record()["model_fingerprint"]
 
 
 def _parts(
     run: Run, lm: LanguageModel, texts: list[Corpus], old: Index | None, is_default: bool
 ) -> list[Part]:
     """`is_default` includes the run's own text. Each position is in one part at most."""
-    exposures, context = run.exposures(), run.finished_manifest()["config"]["model"]["context"]
+
+    def cut(text: Corpus) -> Sequences:
+        spans, context = [text.train_span, text.heldout_span], run.context(lm.context)
+        return Sequences(text, spans, context, bool(text.conversations), run.is_pretrained())
+
+    exposures = run.exposures()
     covered, parts = [segment.part for segment in old.segments] if old else [], []
-    if is_default:
-        parts = (
-            plan_parts(exposures, None, context, [], True) if exposures else [_fitted(run, texts)]
-        )
+    if is_default and not run.is_export:
+        parts = plan_parts(exposures, None, cut, [], True) if exposures else [_fitted(run, texts)]
     for text in texts:
-        parts += plan_parts(exposures, text, context, covered + parts, False)
-    if not _is_own_model(run, lm):
+        parts += plan_parts(exposures, text, cut, covered + parts, False)
+    if not run.is_export and not _is_own_model(run, lm):
         log.warning(
             f"{run.model_path} is not the model that this run trained, so nothing is known "
             "about its training text. All of the index is evidence."
@@ -151,7 +156,7 @@ def _fitted(run: Run, texts: list[Corpus]) -> Part:
     """A converted model's training text is unknown. What its bank was fitted on is evidence."""
     [fitted] = run.fitted()
     part = Part(fitted.sequences, fitted.positions(), trained=False)
-    if not texts and part.positions.size < fitted.corpus.train_tokens:
+    if not texts and not fitted.times.all():
         log.info(
             f"This is the text that the bank was fitted on. For all: "
             f"{arg('add', str(fitted.corpus.path))}"

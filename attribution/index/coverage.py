@@ -1,7 +1,7 @@
 """Which positions an index covers, and which of them the model is known to have trained on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,14 +28,14 @@ class Part:
 def plan_parts(
     exposures: list[Exposure],
     text: Corpus | None,
-    context: int,
+    cut: Callable[[Corpus], Sequences],
     covered: list[Part],
     with_training: bool,
 ) -> list[Part]:
     """What to index beyond what is `covered`: the training text, some other `text`, or both.
 
     Where the other text repeats a training document, the tokens that were trained on are indexed
-    as the sources that they are. The rest is evidence.
+    as the sources that they are. The rest is evidence, in the sequences that `cut` makes.
     """
     done: dict[str, PositionSet] = defaultdict(PositionSet.of)
     for part in covered:
@@ -43,7 +43,7 @@ def plan_parts(
     parts = []
 
     def add(sequences: Sequences, positions: PositionSet, trained: bool) -> None:
-        positions -= done[sequences.corpus.fingerprint]
+        positions = (positions & sequences.positions()) - done[sequences.corpus.fingerprint]
         if positions.size:
             done[sequences.corpus.fingerprint] |= positions
             parts.append(Part(sequences, positions, trained))
@@ -61,11 +61,7 @@ def plan_parts(
         for part in covered:
             if not part.trained and part.sequences.corpus.fingerprint != text.fingerprint:
                 everything -= _copies(part.sequences.corpus, part.positions, text)[1]
-        add(
-            Sequences(text, [text.train_span, text.heldout_span], context),
-            everything,
-            trained=False,
-        )
+        add(cut(text), everything, trained=False)
     return parts
 
 

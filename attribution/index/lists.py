@@ -63,7 +63,7 @@ class Layout:
 
 
 class SortedLists:
-    """The layout of index format 1, memory-mapped."""
+    """The layout of index formats 1 and 2, memory-mapped."""
 
     def __init__(self, folder: Path, entries: int, shrinkage: float) -> None:
         self.codebook = Codebook.open(folder / INDEX_FILE, shrinkage)

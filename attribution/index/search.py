@@ -26,7 +26,7 @@ from prism.storage import check_files, damaged, read_manifest
 
 MANIFEST = "index.json"
 STATISTICS = "statistics.npz"
-_LISTS_BY_VERSION = {1: SortedLists}
+_LISTS_BY_VERSION = {1: SortedLists, 2: SortedLists}
 _ENTRIES_AT_ONCE = 1 << 16
 
 
@@ -76,7 +76,7 @@ def segment_path(folder: Path, number: int) -> Path:
 
 
 def index_manifest(run: Run) -> dict[str, Any]:
-    run.finished_manifest()
+    run.record()
     if not run.index_path.exists():
         raise PrismError(f"{run.path} has no index. Run: prism index {run.path}")
     return read_manifest(run.index_path / MANIFEST, "index", REBUILD)
@@ -92,7 +92,7 @@ class Index:
         self, folder: Path, lm: LanguageModel, follow: Callable[[dict[str, Any]], Corpus]
     ) -> None:
         self.folder, self.lm, self.tokenizer = folder, lm, lm.corpus_tokenizer
-        self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout().with_editor(None)
+        self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout(edited=False)
         self.manifest = read_manifest(folder / MANIFEST, "index")
         recorded = self.manifest.get("checksums", {})
         check_files({folder / name: expected for name, expected in recorded.items()}, REBUILD)
@@ -197,7 +197,7 @@ class Index:
 
     def _segment(self, number: int, entry: dict[str, Any], corpus: Corpus) -> Segment:
         folder = segment_path(self.folder, number)
-        sequences = Sequences(corpus, entry["spans"], entry["context"])
+        sequences = Sequences.from_entry(corpus, entry)
         try:
             with np.load(folder / STATISTICS) as stored:
                 part = Part(sequences, PositionSet(stored["edges"]), entry["trained"])
@@ -215,7 +215,7 @@ def _argsort(positions: np.ndarray) -> np.ndarray:
 
 
 def check_tokenizer(corpus: Corpus, lm: LanguageModel) -> None:
-    if corpus.tokenizer.fingerprint != lm.corpus_tokenizer.fingerprint:
+    if not corpus.tokenizer.reads_like(lm.corpus_tokenizer):
         raise PrismError(
             f"{corpus.path} has another tokenizer than {lm.folder}. Give the raw text, or "
             f"prepare it with {arg('tokenizer', str(lm.folder))}."

@@ -173,8 +173,7 @@ class Writer:
                 np.savez_compressed(new / STATISTICS, allow_pickle=False, **statistics)
             segment = {
                 "corpus": self._pointer(part.sequences.corpus),
-                "spans": part.sequences.spans,
-                "context": part.sequences.context,
+                **part.sequences.entry(),
                 "trained": part.trained,
                 "tokens": part.positions.size,
                 "entries": entries,

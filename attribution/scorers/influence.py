@@ -122,7 +122,8 @@ class NgramOverlap:
         padded = np.concatenate([np.full(WINDOW, separator), query.tokens])
         windows_TW = sliding_window_view(padded, WINDOW)[query.places]
         is_earlier_document = (windows_TW == separator)[:, ::-1].cumsum(1)[:, ::-1] > 0
-        self.windows_TW = np.where(is_earlier_document, separator, windows_TW)
+        # Within a conversation, the separator may be the token that starts or ends a turn.
+        self.windows_TW = np.where(is_earlier_document & (not query.is_chat), separator, windows_TW)
         self._squares_V = rarity_V**2
         self._squares_V[separator] = 0
         known, slots = np.unique(self.windows_TW, return_inverse=True)

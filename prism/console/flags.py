@@ -33,7 +33,7 @@ def prototype_ids(text: str) -> list[int]:
 
 def search_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("by", "top", "method", "where", "exclude", "max_new_tokens", "entries", "exhaustive")
-    return {name: getattr(arguments, name) for name in names}
+    return {name: getattr(arguments, name) for name in (*names, "chat")}
 
 
 class Parser(argparse.ArgumentParser):
@@ -134,7 +134,7 @@ class Parser(argparse.ArgumentParser):
             "--max-new-tokens",
             metavar="N",
             type=int,
-            help="of a completion that is left to the model (default: 8)",
+            help="of a completion that is left to the model (default: 8, or 64 in a chat)",
         )
         add("--entries", metavar="N", type=int, help="how much of the index to read for a question")
         add("--exhaustive", action="store_true", help="read all that could score; slower")
@@ -145,9 +145,13 @@ class Parser(argparse.ArgumentParser):
             return prompt
 
         # Checked while parsing, so that the answer comes before seconds of imports.
-        self.add_argument(
-            "--prompt", required=True, metavar="TEXT", type=text, help="the text before"
-        )
+        either = self.add_mutually_exclusive_group(required=True).add_argument
+        either("--prompt", metavar="TEXT", type=text, help="the text before")
+        either("--messages", metavar="FILE", type=Path, help="or: a conversation, as JSON")
+        self.add_chat("--prompt is a user's turn, in the model's chat template")
+
+    def add_chat(self, text: str) -> None:
+        self.add_argument("--chat", action="store_true", help=text)
 
     def add_query(self) -> None:
         self.add_prompt()

@@ -5,6 +5,7 @@ text enters only as escaped `Text`.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -125,10 +126,14 @@ def conversion_view(result: Data, run: object) -> RenderableType:
 
 
 def _result_view(heading: str, result: Data) -> RenderableType:
-    if result["loss"] is None:
-        return lines_view([heading, "No document was held out, so there is no held-out loss."])
-    on = f"{result['evaluated_tokens']:,} held-out tokens"
-    return Group(lines_view([heading]), indented(faithfulness_table(result, on)))
+    lines, loss, kind = [heading], result["loss"], "held-out tokens"
+    if loss is None:
+        lines.append("No document was held out, so there is no held-out loss.")
+        loss, kind = result.get("training_text_loss"), "tokens of training text"
+    if loss is None:
+        return lines_view(lines)
+    on = f"{result['evaluated_tokens']:,} {kind}"
+    return Group(lines_view(lines), indented(faithfulness_table(result | {"loss": loss}, on)))
 
 
 def plan_view(planned: Data) -> RenderableType:
@@ -280,6 +285,13 @@ def source_facts(source: Data, by: str) -> str:
         facts.append(source["id"])
     if source["times_trained"] > 1:
         facts.append(f"trained on {source['times_trained']} times")
+    if source["declared"]:
+        facts.append("declared")
+    elif source["trained"] and not all(
+        any(start < last and first < end for first, last in source["with_loss"]) or start == end
+        for start, end in source["marks"]
+    ):
+        facts.append("matched in text that was read without a loss")
     if source["copies"]:
         more = len(source["copies"]) - _COPIES_NAMED
         facts.append(f"with its copies {', '.join(source['copies'][:_COPIES_NAMED])}")
@@ -331,16 +343,22 @@ def audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
     return rows
 
 
-def marked(text: str, marks: list[tuple[int, int]]) -> Text:
-    """Marks are brackets as well as colour, so that they survive a pipe."""
+def marked(text: str, marks: list[tuple[int, int]], with_loss: Any = None) -> Text:
+    """Marks are brackets as well as colour, to survive a pipe. Text that had no loss is dim."""
     result, at = Text(), 0
+
+    def append(start: int, end: int) -> None:
+        edges = [min(max(edge, start), end) for span in with_loss or () for edge in span]
+        for number, (first, last) in enumerate(pairwise([start, *edges, end])):
+            result.append(shown(text[first:last]), "dim" if with_loss and number % 2 == 0 else "")
+
     for start, end in marks:
         token = text[start:end]
         space = token[: len(token) - len(token.lstrip(" "))] if token.strip(" ") else ""
-        result.append(shown(text[at:start] + space))
+        append(at, start + len(space))
         result.append(f"«{shown(token[len(space) :]) or 'end of document'}»", "bold yellow")
         at = end
-    result.append(shown(text[at:]))
+    append(at, len(text))
     return result if not result.plain.startswith(" ") else result[1:]
 
 
@@ -371,7 +389,7 @@ def attribution_view(
         parts.append(Text(f"\n{printable(heading)}", "bold"))
         for place, source in enumerate(sources, 1):
             parts.append(_heading(place, source, result["by"]))
-            parts.append(indented(marked(source["text"], source["marks"]), 4))
+            parts.append(indented(marked(source["text"], source["marks"], source["with_loss"]), 4))
     if per_token:
         parts += [Text("\nBy token", "bold"), indented(_tokens_table(result))]
     if with_notes:

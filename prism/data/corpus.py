@@ -18,7 +18,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prism.data.fields import field_key, field_paths, value_at
+from prism.data.chat import Rendered
+from prism.data.fields import field_key, field_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.storage import check_files, damaged, fault_in, read_manifest, replacing
@@ -35,13 +36,17 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """`origin` names the `data` argument that it came from, and `file` the file within it."""
+    """`origin` names the `data` argument that it came from, and `file` the file within it.
+
+    For a conversation, `text` is what the chat template wrote, and `conversation` has its turns.
+    """
 
     id: str
     text: str
     metadata: dict[str, Any]
     origin: str
     file: str
+    conversation: dict[str, Any] | None = None
 
     @property
     def title(self) -> str | None:
@@ -59,8 +64,11 @@ def write_shard(
     documents: list[Document],
     hashes: list[int],
     tokens: list[np.ndarray],
+    rendered: list[Rendered | None],
     token_dtype: np.dtype,
 ) -> None:
+    """`rendered` is None for a document that is no conversation."""
+
     def strings(values: list[str]) -> pa.Array:
         return pa.array(values, pa.large_string())
 
@@ -77,6 +85,19 @@ def write_shard(
             "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
         }
     )
+    if any(rendered):
+        answers, spans = np.ones(starts[-1], np.uint8), np.zeros((starts[-1], 2), np.int32)
+        for start, end, one in zip(starts, starts[1:], rendered, strict=False):
+            if one:
+                answers[start:end] = [*(one.answers > 0), False]
+                spans[start:end] = [*one.spans, (len(one.text), len(one.text))]
+        columns = {
+            "conversation": strings([json.dumps(one.conversation) for one in documents]),
+            "answers": pa.LargeListArray.from_arrays(starts, answers),
+            "spans": pa.LargeListArray.from_arrays(2 * starts, spans.ravel()),
+        }
+        for name, column in columns.items():
+            batch = batch.append_column(name, column)
     with (
         replacing(path) as partial,
         partial.open("wb") as file,
@@ -93,18 +114,8 @@ def _integers(array: pa.Array) -> np.ndarray:
     return values[array.offset :]
 
 
-def _field_of(metadata: dict[str, Any], name: str) -> Any:
-    """A dotted name that leads through a list gives the list of what it finds."""
-    if (key := name if name in metadata else field_key(name)) in metadata:
-        return metadata[key]
-    paths = field_paths(metadata, name) if "." in name else []
-    if any(isinstance(key, int) for path in paths for key in path):
-        return [value_at(metadata, path) for path in paths]
-    return value_at(metadata, paths[0]) if paths else None
-
-
 def _field_pattern(name: str, value: str | None) -> str:
-    """An RE2 pattern for the stored JSON of each document in which `_field_of` could find this."""
+    """An RE2 pattern for the stored JSON of each document in which `field_of` could find this."""
     string = r'"(?:[^"\\]|\\.)*"'
     # A pattern cannot count braces, so below three levels it accepts anything.
     nested = r"\{.*\}"
@@ -147,6 +158,11 @@ class Shard:
             self.tokens = _integers(self._batch["tokens"].values)
             self.starts = _integers(self._batch["tokens"].offsets)
             self.text_hashes = _integers(self._batch["text_hash"])
+            self.has_conversations = "conversation" in self._batch.schema.names
+            self.answers = np.broadcast_to(True, len(self.tokens))
+            if self.has_conversations:
+                self.answers = _integers(self._batch["answers"].values).view(bool)
+                self.spans = _integers(self._batch["spans"].values).reshape(-1, 2)
             if (len(self._batch), len(self.tokens)) != (documents, tokens):
                 raise ValueError("its size is not the one in corpus.json")
             if (self.starts[1:] <= self.starts[:-1]).any():
@@ -178,7 +194,7 @@ class Shard:
         distinct = list(dict.fromkeys(stored))
         with self._parsing():
             parsed = zip(distinct, json.loads(f"[{','.join(distinct)}]"), strict=True)
-            own = {text: _field_of(fields, name) for text, fields in parsed}
+            own = {text: field_of(fields, name) for text, fields in parsed}
         if name not in _OUR_FIELDS:
             return [own[text] for text in stored]
         ours = zip(stored, self._strings(name, rows), strict=True)
@@ -207,6 +223,8 @@ class Shard:
         with self._parsing():
             if text_hash(fields["text"].encode()) != self.text_hashes[row]:
                 raise ValueError(f"the text of its document {row + 1} has changed")
+            if self.has_conversations:
+                fields["conversation"] = json.loads(self._strings("conversation", rows)[0])
             return Document(**fields | {"metadata": json.loads(fields["metadata"])})
 
 
@@ -240,6 +258,7 @@ class Corpus:
             raise damaged(self.path / MANIFEST, error) from None
         self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
         self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
+        self.conversations: int = self.manifest.get("summary", {}).get("conversations", 0)
         self.token_count = int(self._first_position[-1])
         self.shard_paths = [file[0] for file in self._files]
         recorded = self.manifest.get("checksums", {})
@@ -290,6 +309,45 @@ class Corpus:
         for number, where, local in _by_shard(positions.ravel(), self._first_position):
             tokens[where] = self._shard(number).tokens[local]
         return tokens.reshape(positions.shape)
+
+    def in_answers(self, positions: np.ndarray) -> np.ndarray:
+        """Whether each is in a conversation's answer, or in a document that is no conversation."""
+        found = np.ones(positions.size, bool)
+        if self.conversations:
+            for number, where, local in _by_shard(positions.ravel(), self._first_position):
+                found[where] = self._shard(number).answers[local]
+        return found.reshape(positions.shape)
+
+    @cached_property
+    def predicted(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each document's [start, end) of the tokens that a model predicts; its first answer.
+
+        A conversation's first token is only read, and the separator after it is not even that.
+        """
+        parts = []
+        for number, first in enumerate(self._first_position[:-1]):
+            shard = self._shard(number)
+            starts, ends, answers = shard.starts[:-1], shard.starts[1:], shard.starts[:-1]
+            if shard.has_conversations:
+                marked = np.append(np.flatnonzero(shard.answers), len(shard.tokens))
+                answers = marked[marked.searchsorted(starts)]
+            trimmed = answers > starts
+            parts.append(np.stack([starts + trimmed, ends - trimmed, answers]) + first)
+        starts, ends, answers = np.concatenate(parts, 1)
+        return starts, ends, answers
+
+    def answer_near(self, number: int, position: int) -> tuple[list[int], list[int]] | None:
+        """Of a conversation: the tokens before its answer at or after a position, and that answer.
+
+        Past the last answer, it is the last. None if the document is no conversation.
+        """
+        positions = np.arange(*self.document_span(number))
+        if (marks := self.in_answers(positions)).all():
+            return None
+        starts, ends = np.flatnonzero(np.diff(marks, prepend=False)).reshape(-1, 2).T
+        which = min(int(ends.searchsorted(position - positions[0], "right")), len(ends) - 1)
+        tokens = self.tokens(positions).tolist()
+        return tokens[: starts[which]], tokens[starts[which] : ends[which]]
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each position's document, and how many tokens into it the position is."""
@@ -354,6 +412,8 @@ class Corpus:
         """[start, end) in the document's text for each of its tokens; the separator's is empty."""
         document = document or self.document(number)
         shard, row = self._find(number)
+        if document.conversation:
+            return self._shard(shard).spans[slice(*self._shard(shard).starts[row : row + 2])]
         spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1], 1)
         if spans is None:
             cause = f'the tokens of "{document.id}" do not match its text'

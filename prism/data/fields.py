@@ -1,9 +1,12 @@
 """How a name finds a field or a config key: its spelling is loose, and dots reach inside."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
+
+NO_VALUE = "(none)"
 
 
 @lru_cache(maxsize=4096)
@@ -51,3 +54,27 @@ def field_names(record: Mapping[Any, Any]) -> list[str]:
         inner = list(value) if isinstance(value, Mapping) else []
         names += [f"{key}.{name}" for name in inner] or [str(key)]
     return names
+
+
+def field_of(metadata: dict[str, Any], name: str) -> Any:
+    """A dotted name that leads through a list gives the list of what it finds."""
+    if (key := name if name in metadata else field_key(name)) in metadata:
+        return metadata[key]
+    paths = field_paths(metadata, name) if "." in name else []
+    if any(isinstance(key, int) for path in paths for key in path):
+        return [value_at(metadata, path) for path in paths]
+    return value_at(metadata, paths[0]) if paths else None
+
+
+def value_text(value: Any) -> str:
+    if value is None:
+        return NO_VALUE
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def item_texts(value: Any) -> Iterator[str]:
+    """To a filter, a list has each of its items."""
+    if isinstance(value, list):
+        for item in value:
+            yield value_text(item)
+            yield from item_texts(item)

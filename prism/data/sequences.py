@@ -5,6 +5,7 @@ Training and indexing read the same sequences.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -85,7 +86,7 @@ class PositionSet:
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences x context. `targets` holds the token at `positions`; `inputs` the one before.
+    """Sequences x their length. `targets` holds the token at `positions`; `inputs` the one before.
 
     Where `counted` is false, a short sequence is padded on the right.
     """
@@ -97,18 +98,57 @@ class Batch:
 
 
 class Sequences:
-    """Each span is cut into sequences from its start.
+    """Each span is cut into sequences from its start. The last may be short: no text is dropped.
 
-    Its last sequence may be short: no text is dropped.
+    With `by_document`, each document is cut by itself, so that none attends to its neighbour.
+    With `start_token`, a sequence starts from the separator as a query does, and not from the
+    token before it. A conversation starts from its own first token.
     """
 
-    def __init__(self, corpus: Corpus, spans: Sequence[Span], context: int) -> None:
-        self.corpus = corpus
+    def __init__(
+        self,
+        corpus: Corpus,
+        spans: Sequence[Span],
+        context: int,
+        by_document: bool = False,
+        start_token: bool = False,
+    ) -> None:
+        self.corpus, self.context = corpus, context
+        self.by_document, self.start_token = by_document, start_token
         self.spans = [(int(start), int(end)) for start, end in spans]
-        self.context = context
-        self._starts, self._ends = np.array(self.spans, np.int64).reshape(-1, 2).T
-        self.counts_by_span = -((self._starts - self._ends) // context)
-        self._firsts = np.concatenate([[0], self.counts_by_span.cumsum()])
+        given = np.array(self.spans, np.int64).reshape(-1, 2).T
+        self._starts, self._ends = given
+        if by_document:
+            starts, ends, _ = corpus.predicted
+            inside = PositionSet.of(*given).contains(starts)
+            self._starts, self._ends = starts[inside], ends[inside]
+        counts = -((self._starts - self._ends) // context)
+        self._firsts = np.concatenate([[0], counts.cumsum()])
+        self.counts_by_span = counts
+        if by_document:
+            self.counts_by_span = np.diff(self._firsts[self._starts.searchsorted(given)], axis=0)[0]
+
+    @classmethod
+    def from_entry(cls, corpus: Corpus, entry: dict[str, Any]) -> "Sequences":
+        flags = (entry.get(name, False) for name in ("by_document", "start_token"))
+        return cls(corpus, entry["spans"], entry["context"], *flags)
+
+    def entry(self) -> dict[str, Any]:
+        """For a manifest."""
+        names = ("spans", "context", "by_document", "start_token")
+        return {name: getattr(self, name) for name in names}
+
+    def but(self, **changes: Any) -> "Sequences":
+        return Sequences.from_entry(self.corpus, self.entry() | changes)
+
+    @property
+    def usual_length(self) -> int:
+        if not self.by_document:
+            return self.context
+        return max(1, int((self._ends - self._starts).sum()) // max(1, len(self)))
+
+    def positions(self) -> PositionSet:
+        return PositionSet.of(self._starts, self._ends)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -135,8 +175,12 @@ class Sequences:
 
     def read(self, numbers: np.ndarray) -> Batch:
         starts, ends = self.bounds(numbers)
-        positions = starts[:, None] + np.arange(-1, self.context)
+        width = int((ends - starts).max(initial=1)) if self.by_document else self.context
+        positions = starts[:, None] + np.arange(-1, width)
         present = (positions >= 0) & (positions < ends[:, None])
         tokens = np.full(positions.shape, self.corpus.tokenizer.separator, np.int64)
         tokens[present] = self.corpus.tokens(positions[present])
+        if self.start_token:
+            firsts = self._starts[self._ends.searchsorted(starts, "right")]
+            tokens[(starts > firsts) | (not self.by_document), 0] = self.corpus.tokenizer.separator
         return Batch(tokens[:, :-1], tokens[:, 1:], positions[:, 1:], present[:, 1:])

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -80,25 +80,49 @@ class Tokenizer:
 
     Where a pretrained model expects a start token, that is the separator, and `end_text` is the
     other token with which it ends a document.
+
+    `settings` are a pretrained model's own for transformers, such as its chat template. `alias` is
+    the fingerprint of the same vocabulary as its tokenizer.json defines it, which transformers
+    may have rebuilt.
     """
 
-    def __init__(self, definition: str, separator_text: str, end_text: str | None = None) -> None:
-        self._definition = definition
-        self.separator_text = separator_text
-        self._end_text = end_text or separator_text
+    def __init__(
+        self,
+        definition: str,
+        separator_text: str,
+        end_text: str | None = None,
+        settings: dict[str, Any] | None = None,
+        alias: str | None = None,
+    ) -> None:
+        self._definition, self.settings, self.alias = definition, settings or {}, alias
+        self.separator_text, self.end_text = separator_text, end_text or separator_text
+        self.chat_template = self.settings.get("chat_template")
         self.backend = tokenizers.Tokenizer.from_str(definition)
         self.backend.no_truncation()
         self.backend.no_padding()
         # A document that mentions "<|endoftext|>" has not ended.
         self.backend.encode_special_tokens = True
         self.separator = self._token_named(separator_text)
-        self.ends = sorted({self.separator, self._token_named(self._end_text)})
+        self.end = self._token_named(self.end_text)
+        self.ends = sorted({self.separator, self.end})
 
     @cached_property
     def fingerprint(self) -> str:
         import xxhash
 
         return xxhash.xxh3_128_hexdigest((self.separator_text + self._definition).encode())
+
+    def reads_like(self, other: "Tokenizer") -> bool:
+        """Whether a token means the same to both."""
+        return bool({self.fingerprint, self.alias} & {other.fingerprint, other.alias} - {None})
+
+    def with_template(self, template: Any) -> "Tokenizer":
+        # transformers can apply a template only if it reads control tokens in a text.
+        settings = self.saved_settings() | {
+            "chat_template": template,
+            "split_special_tokens": False,
+        }
+        return Tokenizer(self._definition, self.separator_text, self.end_text, settings, self.alias)
 
     def _token_named(self, text: str) -> int:
         token = self.backend.token_to_id(text)
@@ -111,20 +135,28 @@ class Tokenizer:
         try:
             settings = json.loads((folder / "tokenizer_config.json").read_bytes())
             definition = (folder / "tokenizer.json").read_bytes().decode()
-            return cls(definition, settings["bos_token"], settings["eos_token"])
+            if (ours := settings.pop("prism", None)) is None:
+                return cls(definition, settings["bos_token"], settings["eos_token"])
+            return cls(definition, ours["separator"], ours["end"], settings, ours["alias"])
         except Exception as error:  # tokenizers raises nothing more specific
             raise damaged(folder / "tokenizer.json", error) from None
 
-    def save(self, folder: Path) -> None:
-        """In the transformers format."""
-        settings = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
+    def saved_settings(self) -> dict[str, Any]:
+        usual = {
             "bos_token": self.separator_text,
-            **dict.fromkeys(("eos_token", "pad_token"), self._end_text),
+            **dict.fromkeys(("eos_token", "pad_token"), self.end_text),
             "padding_side": "left",
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
         }
+        return {"tokenizer_class": "PreTrainedTokenizerFast"} | (self.settings or usual)
+
+    def save(self, folder: Path) -> None:
+        """In the transformers format."""
+        settings = self.saved_settings()
+        if self.settings:
+            ours = {"separator": self.separator_text, "end": self.end_text, "alias": self.alias}
+            settings["prism"] = ours
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_bytes(self._definition.encode())
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))

@@ -39,12 +39,19 @@ class StepStatistics:
     R1 takes a maximum over the whole batch, which is unknown until the last micro-batch. The
     best token so far is remembered for each prototype, detached, and R1 is charged once, at the
     end. So R1 moves the bank alone, and is the same however the batch is split.
+
+    `tokens` counts those with a loss. `has_prompts` says that many have none.
     """
 
     def __init__(
-        self, tokens: int, micro_batches: int, runtime: Runtime, seen: Strided | None = None
+        self,
+        tokens: int,
+        micro_batches: int,
+        runtime: Runtime,
+        seen: Strided | None = None,
+        has_prompts: bool = False,
     ) -> None:
-        self.tokens = tokens
+        self.tokens, self.has_prompts = tokens, has_prompts
         self.seen = seen or Strided(slice(None), tokens)
         self.runtime = runtime
         self._awaited = micro_batches

@@ -19,16 +19,16 @@ import os, signal, sys
 import numpy
 from attribution import build_index
 
-save, saved = numpy.save, []
+save, saved = numpy.savez, []
 
-def dying(file, array):
-    saved.append(file)
-    save(file, array[: len(array) // 2] if len(saved) == 4 else array)
+def dying(file, **arrays):
+    saved.extend(arrays.keys() & {"entries"})
+    save(file, **arrays)
     if len(saved) == 4:
-        file.flush()
+        file.truncate(file.tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-numpy.save = dying
+numpy.savez = dying
 build_index(sys.argv[1])
 """
 

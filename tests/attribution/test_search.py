@@ -1,5 +1,6 @@
 """`Index.search` against a scan of every entry, as FAISS itself reads them."""
 
+import json
 import shutil
 from collections import defaultdict, namedtuple
 
@@ -154,5 +155,8 @@ def test_a_list_out_of_order_is_noticed(copy_of_run):
     del stored
     ids, data = max(lists, key=lambda ids: len(set(ids >> 40))), folder / "lists.ivfdata"
     data.write_bytes(data.read_bytes().replace(ids.tobytes(), ids[::-1].tobytes()))
+    # As in an index of the first release, or one too large to check on opening.
+    manifest = copy_of_run / "index/index.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
     with pytest.raises(PrismError, match="out of order"):
         list(Index.open(Run(copy_of_run)).search(ByToken(ids[:1] >> 40, np.inf)))

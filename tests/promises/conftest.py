@@ -16,10 +16,12 @@ def promised():
     def check(name, facts):
         path, facts = RECORDS / f"{name}.txt", set(facts)
         recorded = set(path.read_text().splitlines()) if path.exists() else set()
-        broken = sorted(recorded - facts)
+        # No program breaks when a flag that it had to give may be left out.
+        relaxed = {fact.removesuffix("optional") + "required" for fact in facts}
+        broken = sorted(recorded - facts - relaxed)
         assert not broken, "Users' programs rely on these:\n" + "\n".join(broken)
         if os.environ.get("PRISM_RECORD"):
-            path.write_text("".join(f"{fact}\n" for fact in sorted(facts)))
+            path.write_text("".join(f"{fact}\n" for fact in sorted(facts | recorded)))
         else:
             new = "\n".join(sorted(facts - recorded))
             assert not new, f"To promise these for good, run with PRISM_RECORD=1:\n{new}"

@@ -26,10 +26,11 @@ def dying_learn(trainer, *arguments):
 
 
 def dying_write(file, step):
-    write(file, step)
+    written = write(file, step)
     if moment == f"save:{step}" and file is not None:
         os.truncate(file[0], file[0].stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
+    return written
 
 
 def dying_polish(*arguments):

@@ -49,9 +49,13 @@ def plain_log_likelihood(model, prompt, continuation):
 def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tokens):
     monkeypatch.setattr("prism.scoring.batch_tokens", lambda device: batch_tokens)
     encoded = [
-        scoring.encode_request(lm.corpus_tokenizer, item["context"], " " + choice, lm.context)
+        request
         for item in questions(25)
-        for choice in item["choices"]
+        for request in scoring.encode_choices(
+            lm.corpus_tokenizer,
+            [(item["context"], f" {one}") for one in item["choices"]],
+            lm.context,
+        )
     ]
     expected = [plain_log_likelihood(lm.model, r.prompt, list(r.continuation)) for r in encoded]
     found = scoring.log_likelihoods(lm.model, encoded, Runtime(lm.model.device))

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
 
-from prism.data.corpus import Corpus
+from prism.data.chat import Conversation, chat_of
+from prism.data.corpus import Corpus, Document, text_hash
 from prism.data.tokenizer import Tokenizer
+from prism.errors import PrismError
 from prism.run import Exposure
 from training.preparing.prepare import prepared_corpus
 from training.readers.options import ReadOptions
@@ -16,16 +17,26 @@ from training.readers.records import ReadStatistics
 from training.schedule import scramble
 from training.settings import validate
 
+Text = str | Conversation
 
-def held_out_texts(corpus: Corpus) -> Iterator[str]:
+
+def _said(document: Document) -> Text:
+    return document.conversation or document.text
+
+
+def held_out_texts(corpus: Corpus) -> Iterator[Text]:
+    return texts_from(corpus, corpus.train_tokens)
+
+
+def texts_from(corpus: Corpus, position: int) -> Iterator[Text]:
     """In a fixed, shuffled order, so that the first few stand for all origins."""
-    if corpus.train_tokens < corpus.token_count:
-        numbers = np.arange(corpus.locate(np.array([corpus.train_tokens]))[0][0], len(corpus))
+    if position < corpus.token_count:
+        numbers = np.arange(corpus.locate(np.array([position]))[0][0], len(corpus))
         for number in numbers[np.argsort(scramble(numbers, 0))].tolist():
-            yield corpus.document(number).text
+            yield _said(corpus.document(number))
 
 
-def given_texts(data: Any, options: ReadOptions, statistics: ReadStatistics) -> Iterator[str]:
+def given_texts(data: Any, options: ReadOptions, statistics: ReadStatistics) -> Iterator[Text]:
     """Of a prepared corpus, the held-out documents if it has any. Of other text, all."""
     corpus = prepared_corpus(data)
     if corpus is not None and corpus.train_tokens < corpus.token_count:
@@ -42,21 +53,30 @@ def given_texts(data: Any, options: ReadOptions, statistics: ReadStatistics) -> 
             if (document := next(reader, None)) is None:
                 readers.remove(reader)
             else:
-                yield document.text
+                yield _said(document)
 
 
-def read_texts(data: Any, **options: Any) -> list[str]:
-    """The documents' texts, such as for `attribution.suppress`. `options` are the reading flags."""
+def read_texts(data: Any, **options: Any) -> list[Any]:
+    """The documents' texts or conversations, for `attribution.suppress`. `options` are as flags."""
     statistics = ReadStatistics()
     texts = list(given_texts(data, validate(ReadOptions, options), statistics))
     statistics.warn()
     return texts
 
 
-def first_texts(texts: Iterable[str], tokenizer: Tokenizer, most: int) -> tuple[list[str], bool]:
+def first_texts(texts: Iterable[Text], tokenizer: Tokenizer, most: int) -> tuple[list[Text], bool]:
     """Texts up to `most` tokens, the last one cut short if need be; and whether that was all."""
-    chosen: list[str] = []
-    for text in texts:
+    chosen: list[Text] = []
+    for number, text in enumerate(texts, 1):
+        if isinstance(text, dict):
+            if most <= 0:
+                return chosen, False
+            try:
+                most -= int((chat_of(tokenizer).render(text).answers > 0).sum())
+            except PrismError as error:
+                raise PrismError(f"conversation {number}: {error}") from None
+            chosen.append(text)
+            continue
         tokens = tokenizer.encode(text)
         if len(tokens) > most:
             spans = tokenizer.spans(text, tokens)
@@ -67,9 +87,10 @@ def first_texts(texts: Iterable[str], tokenizer: Tokenizer, most: int) -> tuple[
     return chosen, True
 
 
-def count_seen(texts: list[str], exposures: list[Exposure]) -> int:
+def count_seen(texts: list[Text], tokenizer: Tokenizer, exposures: list[Exposure]) -> int:
     """How many of these are exact copies of a document that was read, wholly or in part."""
-    hashes = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in texts], np.uint64)
+    stored = (one if isinstance(one, str) else chat_of(tokenizer).render(one).text for one in texts)
+    hashes = np.array([text_hash(text.encode()) for text in stored], np.uint64)
     seen = np.zeros(len(hashes), bool)
     for exposure in exposures:
         for theirs in exposure.text_hashes():

@@ -1,8 +1,10 @@
 """`evaluate`: one run's measurements, or two runs' and their paired differences."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,11 @@ from prism.runtime import Runtime
 from prism.scoring import Request, choice_lengths, encode_task, log_likelihoods
 from prism.tasks import Task, checked_template
 from prism.uncertainty import ratio_interval, wilson
-from training.evaluation.documents import count_seen, first_texts, given_texts, held_out_texts
+from training.evaluation.documents import Text, count_seen, first_texts, given_texts, texts_from
 from training.evaluation.text import TextScores, score_text
 from training.held_out import Predictor
-from training.readers.options import EvaluationOptions
+from training.preparing.prepare import prepare_corpus
+from training.readers.options import DataOptions, EvaluationOptions
 from training.readers.records import ReadStatistics
 from training.readers.tasks import task_of
 from training.settings import flattened, validate
@@ -96,7 +99,7 @@ def evaluate(
     if settings.template is not None:
         checked_template(settings.template)
     runs = [Run(path) for path in (run, against) if path is not None]
-    manifests = [one.finished_manifest() for one in runs]
+    manifests = [one.record() for one in runs]
     read = [task_of(task, settings, settings.labels) for task in tasks]
     loaded = as_edits(edits)
     precision = "fp32" if any(one.precision() == "fp32" for one in runs) else "auto"
@@ -108,10 +111,21 @@ def evaluate(
         statistics.note(
             f"{run} is measured with {', '.join(edit.name for edit in loaded)} applied."
         )
-    if data is None:
-        source = held_out_texts(runs[0].follow(manifests[0]["corpus"]))
-    else:
-        source = given_texts(data, settings, statistics)
+    corpus = (
+        runs[0].follow(manifests[0]["corpus"]) if data is None and manifests[0]["corpus"] else None
+    )
+    is_whole = (
+        corpus is not None
+        and corpus.conversations > 0
+        and corpus.train_tokens == corpus.token_count
+    )
+    source: Iterable[Text] = () if data is None else given_texts(data, settings, statistics)
+    if corpus is not None:
+        source = texts_from(corpus, 0 if is_whole else corpus.train_tokens)
+    if is_whole:
+        statistics.note(
+            f"Nothing was held out, so this is on training text. Give other {arg('data')}."
+        )
     most = settings.tokens
     if most is None:
         most = _TOKENS_BESIDE_TASKS if read and data is None else _TOKENS
@@ -125,8 +139,10 @@ def evaluate(
         statistics.note(
             f"{statistics.skipped:,} record(s) were skipped, and {statistics.empty:,} empty."
         )
-    context = settings.context or min(m["config"]["model"]["context"] for m in manifests)
-    if context > (longest := min(lm.context for lm in models)):
+    if any(isinstance(text, dict) for text in texts):
+        statistics.note("Of a conversation, only the answers are scored.")
+    longest = min(lm.context for lm in models)
+    if (context := settings.context or min(one.context(longest) for one in runs)) > longest:
         raise PrismError(
             f"{arg('context')} is {context:,}. Give at most the model's own, {longest:,}."
         )
@@ -135,10 +151,10 @@ def evaluate(
         for one, lm in zip(runs, models, strict=True)
     ]
     result = scores[0].summary()
-    result["precision"] = runtime.precision
+    result |= {"precision": runtime.precision, "on_training_text": is_whole}
     result["notes"] = statistics.notes + result["notes"]
     if against is not None:
-        same_tokenizer = len({lm.corpus_tokenizer.fingerprint for lm in models}) == 1
+        same_tokenizer = models[0].corpus_tokenizer.reads_like(models[1].corpus_tokenizer)
         result["other"] = scores[1].summary()
         result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
         result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
@@ -151,7 +167,7 @@ def evaluate(
 def _score(
     run: Run,
     lm: LanguageModel,
-    texts: list[str],
+    texts: list[Text],
     tasks: list[Task],
     context: int,
     template: str | None,
@@ -160,14 +176,20 @@ def _score(
     encoded = [encode_task(lm, task, template) for task in tasks]
     text, banks, notes = None, None, []
     if texts and lm.model.head is not None:
-        corpus = run.follow(run.manifest()["corpus"])
-        sequences = Sequences(corpus, [corpus.train_span], context)
-        banks = Predictor.of(lm.model, runtime).banks(sequences)
+        with tempfile.TemporaryDirectory() as folder:
+            if run.is_export:
+                whole = DataOptions(holdout=0)
+                corpus = prepare_corpus(texts, Path(folder) / "text", whole, lm.corpus_tokenizer)
+                notes.append("The random bank is drawn from this very text, which favours it.")
+            else:
+                corpus = run.follow(run.manifest()["corpus"])
+            sequences = Sequences(corpus, [corpus.train_span], context, corpus.conversations > 0)
+            banks = Predictor.of(lm.model, runtime).banks(sequences)
     if texts:
         text = score_text(lm, texts, context, banks, runtime)
         fitted = run.fitted()
         for exposures, verb in ((run.exposures(), "trained"), (fitted, "had its bank fitted")):
-            if seen := count_seen(texts, exposures):
+            if seen := count_seen(texts, lm.corpus_tokenizer, exposures):
                 notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
     scored = [
         score_task(lm, task, items, runtime) for task, items in zip(tasks, encoded, strict=True)
@@ -193,8 +215,8 @@ def _differing(
     def facts(manifest: dict[str, Any]) -> dict[str, Any]:
         settings = flattened(manifest["config"])
         return {key: settings[key] for key in settings if not key.startswith(_NOT_COMPARED)} | {
-            "data.weights": settings["data.weights"],
-            "corpus": manifest["corpus"]["fingerprint"][:12],
+            "data.weights": settings.get("data.weights"),
+            "corpus": manifest["corpus"] and manifest["corpus"]["fingerprint"][:12],
             "parent": manifest["parent"] and manifest["parent"]["model_fingerprint"][:12],
             "converted_from": manifest.get("converted_from"),
         }

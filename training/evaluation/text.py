@@ -1,6 +1,7 @@
 """Loss, faithfulness and the health of the bank, on whole documents.
 
-Each document starts its own sequence, after the separator.
+Each document starts its own sequence, after the separator. Of a conversation, only the answers
+are scored.
 """
 
 import math
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prism.data.chat import answer_text, chat_of
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.head.bank import Bank, repeats
 from prism.lm import LanguageModel
@@ -18,6 +21,7 @@ from prism.runtime import Runtime, chunks
 from prism.states import States, pass_over_tokens
 from prism.terminal import progress
 from prism.uncertainty import ratio_interval
+from training.evaluation.documents import Text
 from training.held_out import Faithfulness
 
 # R1 is a maximum over tokens and rises with their number, so the number is fixed.
@@ -59,19 +63,21 @@ class TextScores:
 @torch.no_grad()
 def score_text(
     lm: LanguageModel,
-    texts: list[str],
+    texts: list[Text],
     context: int,
     banks: tuple[Bank, Bank] | None,
     runtime: Runtime,
 ) -> TextScores:
     """`banks` is the model's and a random one, or None for a dense model."""
     tokenizer = lm.corpus_tokenizer
-    ends = [tokenizer.separator]
-    documents = [np.array(ends + ids + ends) for ids in tokenizer.encode_batch(texts)]
+    documents, marks, sizes = zip(*(_encoded(tokenizer, text) for text in texts), strict=True)
     sequences = [
-        one[at : at + context + 1] for one in documents for at in range(0, len(one) - 1, context)
+        np.append(tokenizer.start if at and tokenizer.start else one[at], one[at + 1 :][:context])
+        for one in documents
+        for at in range(0, len(one) - 1, context)
     ]
-    tokens = np.array([len(document) - 1 for document in documents])
+    tokens, is_scored = np.array(list(map(np.count_nonzero, marks))), np.concatenate(marks)
+    numbers = is_scored.cumsum() - 1
     total = int(tokens.sum())
     faithfulness = Faithfulness(lm.model.readout(), banks, runtime)
     health = BankHealth(*banks, total, runtime) if banks else None
@@ -79,7 +85,9 @@ def score_text(
     def my_losses() -> np.ndarray:
         losses_T, done = np.zeros(total), 0
         with progress("Evaluating", total) as report:
-            for part in pass_over_tokens(lm.model.states, sequences, runtime):
+            for read in pass_over_tokens(lm.model.states, sequences, runtime):
+                part = replace(read, positions_T=numbers[read.positions_T])
+                part = part.where(is_scored[read.positions_T])
                 losses_T[part.positions_T] = faithfulness.add(part).cpu().numpy()
                 if health:
                     health.add(part)
@@ -92,9 +100,17 @@ def score_text(
         raise PrismError(f"{lm.folder} gives a loss that is not finite. Check its weights.")
     documents_T = np.repeat(np.arange(len(tokens)), tokens)
     measured = faithfulness.summary() | (health.summary(documents_T) if health else {})
-    sizes = np.array([len(text.encode()) for text in texts])
     losses = np.bincount(documents_T, losses_T)
-    return TextScores(losses, tokens, sizes, measured | {"context": context})
+    return TextScores(losses, tokens, np.array(sizes), measured | {"context": context})
+
+
+def _encoded(tokenizer: Tokenizer, text: Text) -> tuple[np.ndarray, np.ndarray, int]:
+    """Its tokens, whether each but the first is scored, and the bytes that those stand for."""
+    if isinstance(text, str):
+        tokens = np.array([tokenizer.separator, *tokenizer.encode(text), tokenizer.separator])
+        return tokens, np.ones(len(tokens) - 1, bool), len(text.encode())
+    rendered = chat_of(tokenizer).render(text)
+    return rendered.tokens, rendered.answers[1:] > 0, len(answer_text(text).encode())
 
 
 def grounding(bank: Bank, states_TD: Tensor) -> tuple[float, float]:

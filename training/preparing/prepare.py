@@ -14,19 +14,21 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from prism import limits
+from prism.data.chat import plain_template
 from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
+from prism.data.fields import field_of, item_texts, value_text
 from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.run import Run
 from prism.storage import PARTIAL, checksums, holds_files, locked, remove, replacing, write_manifest
-from prism.terminal import log, progress
+from prism.terminal import log, progress, quoted
 from training.preparing import shards
 from training.preparing.shards import RepeatCounter
 from training.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
@@ -61,6 +63,9 @@ def prepare_corpus(
         origin.check()
     if tokenizer is None and options.tokenizer:
         tokenizer = existing_tokenizer(options.tokenizer)
+    if tokenizer and is_corpus(out) and Corpus(out).tokenizer.reads_like(tokenizer):
+        check_template(Corpus(out), tokenizer)
+        tokenizer = Corpus(out).tokenizer
     recipe = {
         "tokenizer": tokenizer.fingerprint if tokenizer else f"a BPE of {options.vocabulary}",
         "holdout": options.holdout,
@@ -118,7 +123,8 @@ def _build(
     workers = 2 + CORES // 16
     waiting: deque[Future[dict[str, Any]]] = deque()
     with ThreadPoolExecutor(workers) as pool, progress("Preparing", None) as report:
-        for pending in shards.cut_into_shards(_documents(origins, statistics), options.holdout):
+        documents = _documents(origins, options, tokenizer, statistics)
+        for pending in shards.cut_into_shards(documents, options.holdout):
             waiting.append(pool.submit(shards.write_pending, out, pending, tokenizer))
             texts.add(pending.hashes)
             ids.add(xxhash.xxh3_64_intdigest(d.id.encode()) for d in pending.documents)
@@ -135,6 +141,9 @@ def _build(
             f"a corpus needs from 1 to {limits.POSITIONS:,} training tokens. "
             f"Check {arg('holdout')}."
         )
+    if summary["conversations"] and not tokenizer.chat_template:
+        with replacing(out / "tokenizer") as partial:
+            tokenizer.with_template(plain_template(tokenizer)).save(partial)
     train_tokens: Counter[str] = Counter()
     recorded = checksums(out, (out / "tokenizer").iterdir())
     for receipt in receipts:
@@ -156,8 +165,42 @@ def _build(
     (out / _UNFINISHED).unlink()
 
 
-def _documents(origins: list[Origin], statistics: ReadStatistics) -> Iterator[Document]:
-    return chain.from_iterable(origin.documents(statistics) for origin in origins)
+def _documents(
+    origins: list[Origin], options: DataOptions, tokenizer: Tokenizer, statistics: ReadStatistics
+) -> Iterator[Document]:
+    unmet = dict.fromkeys(options.exclude)
+    for origin in origins:
+        origin.tokenizer = tokenizer
+        for document in origin.documents(statistics):
+            if met := _conditions_met(document, options.exclude):
+                statistics.excluded += 1
+                unmet = {condition: None for condition in unmet if condition not in met}
+            else:
+                yield document
+    if unmet:
+        raise PrismError(f"no document has {quoted(next(iter(unmet)))}. Check {arg('exclude')}.")
+
+
+def _conditions_met(document: Document, conditions: list[str]) -> list[str]:
+    """As a query's filter reads them: a document's own field comes before one of ours."""
+    met = []
+    for condition in conditions:
+        name, _, wanted = condition.partition("=")
+        name = "id" if name.strip() == "document" else name.strip()
+        value = field_of(document.metadata, name)
+        if value is None and name in ("id", "origin", "file"):
+            value = getattr(document, name)
+        met += [condition] * (wanted in (value_text(value), *item_texts(value)))
+    return met
+
+
+def check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    theirs = corpus.tokenizer.chat_template
+    if corpus.conversations and tokenizer.chat_template not in (None, theirs):
+        raise PrismError(
+            f"{corpus.path} was written by another chat template than the model's. Give the "
+            "conversations themselves."
+        )
 
 
 def _fingerprint(shard_names: list[str]) -> str:
@@ -173,6 +216,8 @@ def _summary(receipts: list[dict[str, Any]]) -> dict[str, Any]:
         "tokens": total("tokens", SPLITS),
         "heldout_documents": total("documents", ("heldout",)),
         "heldout_tokens": total("tokens", ("heldout",)),
+        "conversations": sum(receipt.get("conversations", 0) for receipt in receipts),
+        "longest_conversation": max(one.get("longest_conversation", 0) for one in receipts),
     }
 
 
@@ -206,6 +251,8 @@ def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
     for origin, weight in zip(origins, weights, strict=True):
         left = int(budget * weight / sum(weights)) + 1
         for document in origin.preview():
+            if _conditions_met(document, options.exclude):
+                continue
             if shards.holdout_draw(document.text.encode()) >= options.holdout:
                 text = document.text[:left]
                 sample += [text[i : i + _SAMPLE_PIECE] for i in range(0, len(text), _SAMPLE_PIECE)]
@@ -237,8 +284,10 @@ def _has_same_text(corpus: Corpus, origins: list[Origin], options: DataOptions) 
         # Streaming a hub data set again, only to compare it, could take days.
         same_names = [o.name for o in origins] == [o["name"] for o in manifest["origins"]]
         return same_names and manifest["reading"].items() <= options.model_dump().items()
-    cut = shards.cut_into_shards(_documents(origins, ReadStatistics()), options.holdout)
-    names = (pending.name(corpus.tokenizer.fingerprint) for pending in cut)
+    documents = _documents(origins, options, corpus.tokenizer, ReadStatistics())
+    names = (
+        one.name(corpus.tokenizer) for one in shards.cut_into_shards(documents, options.holdout)
+    )
     stored = (shard["name"] for shard in manifest["shards"])
     return all(name == other for name, other in zip_longest(names, stored))
 
@@ -248,7 +297,8 @@ def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | Non
     corpus = prepared_corpus(data)
     if corpus is None:
         out = out or run.evidence_path / f"text-{uuid.uuid4().hex[:12]}"
-        corpus = prepare(data, out, tokenizer=run.model_path, holdout=0, **options)
+        settings = validate(DataOptions, options | {"holdout": 0})
+        corpus = prepare_corpus(data, out, settings, Tokenizer.open(run.model_path))
     for line in corpus_lines(corpus):
         log.info(line)
     return corpus
@@ -269,7 +319,16 @@ def corpus_lines(corpus: Corpus) -> list[str]:
         "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
         "document(s), {heldout_tokens:,} tokens.".format_map(summary),
     ]
+    if summary.get("excluded"):
+        lines.append("Excluded: {excluded:,} document(s).".format_map(summary))
     notes = list(summary["notes"])
+    if summary.get("conversations"):
+        lines.append(
+            "{conversations:,} are conversations, of up to {longest_conversation:,} "
+            "tokens.".format_map(summary)
+        )
+        if corpus.manifest["recipe"]["holdout"] and not summary["heldout_documents"]:
+            notes.append(f"So small a set is kept whole. To hold some out: {arg('holdout', 0.05)}")
     if summary["ignored_files"]:
         notes.insert(0, "{files:,} file(s) read, {ignored_files:,} left out.".format_map(summary))
     if summary["more_notes"]:

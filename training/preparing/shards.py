@@ -14,14 +14,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from prism.data.chat import plain_template
 from prism.data.corpus import SPLITS, Document, shard_path, text_hash, write_shard
 from prism.data.tokenizer import Tokenizer, batches, is_long
 from prism.storage import checksums, replacing
+from training.readers.options import HOLDOUT
 
 SHARD_BYTES = 8_000_000
 # Python's own cost of holding a document, so that a shard of very short ones stays small too.
 _BYTES_PER_DOCUMENT = 200
 _FEWEST_TO_HOLD_ONE_OUT = 10
+# In a small set of conversations each is meant to be learned, so by default none is held out.
+_FEWEST_CONVERSATIONS_TO_HOLD_OUT = 1000
 _BUCKETS = 256
 
 
@@ -46,23 +50,29 @@ class Pending:
         utf8 = document.text.encode()
         self.documents.append(document)
         self.hashes.append(text_hash(utf8))
-        self.draws.append(holdout_draw(utf8))
+        # A template may write today's date, which must not make it another corpus tomorrow.
+        said = json.dumps(document.conversation).encode() if document.conversation else utf8
+        self.draws.append(holdout_draw(said))
         self.held_out.append(self.draws[-1] < holdout)
-        fields = [document.id, document.origin, document.file, document.metadata, self.hashes[-1]]
+        fields = [document.id, document.origin, document.file, document.metadata, text_hash(said)]
         described = json.dumps(fields).encode()
         self.digest.update(described)
         self.size += len(utf8) + len(described) + _BYTES_PER_DOCUMENT
 
     def balance(self, holdout: float) -> None:
         """In a very small corpus, chance may leave either split empty."""
-        if all(self.held_out):
+        is_small = len(self.documents) < _FEWEST_CONVERSATIONS_TO_HOLD_OUT
+        has_conversations = any(document.conversation for document in self.documents)
+        if all(self.held_out) or (is_small and has_conversations and holdout == HOLDOUT):
             self.held_out = [False] * len(self.draws)
         elif holdout and not any(self.held_out) and len(set(self.draws)) >= _FEWEST_TO_HOLD_ONE_OUT:
             lowest = min(self.draws)
             self.held_out = [draw == lowest for draw in self.draws]
 
-    def name(self, tokenizer_fingerprint: str) -> str:
-        whole = self.digest.digest() + bytes(self.held_out) + tokenizer_fingerprint.encode()
+    def name(self, tokenizer: Tokenizer) -> str:
+        whole = self.digest.digest() + bytes(self.held_out) + tokenizer.fingerprint.encode()
+        if any(document.conversation for document in self.documents):
+            whole += json.dumps(tokenizer.chat_template or plain_template(tokenizer)).encode()
         return xxhash.xxh3_128_hexdigest(whole)
 
 
@@ -84,7 +94,7 @@ def receipt_path(corpus: Path, number: int) -> Path:
 
 def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[str, Any]:
     """Write a shard's two files and then its receipt, unless an earlier attempt already did."""
-    name = pending.name(tokenizer.fingerprint)
+    name = pending.name(tokenizer)
     receipt_file = receipt_path(corpus, pending.number)
     paths = [shard_path(corpus, pending.number, split) for split in SPLITS]
     earlier = json.loads(receipt_file.read_bytes()) if receipt_file.is_file() else {}
@@ -92,16 +102,24 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
         return earlier
     receipt_file.unlink(missing_ok=True)
     dtype = np.dtype(np.uint16 if tokenizer.size <= 2**16 else np.uint32)
-    tokens = list(_tokenize([document.text for document in pending.documents], tokenizer, dtype))
+    rendered = [getattr(document, "rendered", None) for document in pending.documents]
+    texts = [document.text for document in pending.documents if not document.conversation]
+    plain = _tokenize(texts, tokenizer, dtype)
+    tokens = [
+        np.append(one.tokens, tokenizer.separator).astype(dtype) if one else next(plain)
+        for one in rendered
+    ]
     receipt: dict[str, Any] = {"name": name}
+    if lengths := [len(one.tokens) - 1 for one in rendered if one]:
+        receipt |= {"conversations": len(lengths), "longest_conversation": max(lengths)}
     for split, path in zip(SPLITS, paths, strict=True):
         rows = [row for row, held in enumerate(pending.held_out) if held == (split == "heldout")]
         receipt[split] = {"documents": len(rows), "tokens": sum(len(tokens[row]) for row in rows)}
         path.unlink(missing_ok=True)
         if rows:
-            columns: Any = (pending.documents, pending.hashes, tokens)
-            documents, hashes, kept = ([column[row] for row in rows] for column in columns)
-            write_shard(path, documents, hashes, kept, dtype)
+            columns: Any = (pending.documents, pending.hashes, tokens, rendered)
+            documents, hashes, kept, chats = ([column[row] for row in rows] for column in columns)
+            write_shard(path, documents, hashes, kept, chats, dtype)
     by_origin: Counter[str] = Counter()
     for document, held, ids in zip(pending.documents, pending.held_out, tokens, strict=True):
         by_origin[document.origin] += 0 if held else len(ids)

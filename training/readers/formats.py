@@ -18,6 +18,7 @@ from typing import Any
 from prism import limits
 from prism.data.fields import field_key, field_paths
 from prism.errors import PrismError, arg, first_line
+from training.readers.conversations import forms_of
 from training.readers.decoding import TextFile, is_undecodable
 from training.readers.options import ReadOptions
 from training.readers.records import (
@@ -112,8 +113,9 @@ def read_json(
     by_line = not (first == "{" or first.startswith("["))
     if kind == "json":
         by_line = by_line and not isinstance(_parse(first), BrokenRecord)
+    wanted = options.text_fields + [form[0] for form in forms_of(options)]
     for record in _by_line(file) if by_line else _by_value(file):
-        wrapped = _wrapped_list(record.value, options.text_fields) if kind == "json" else None
+        wrapped = _wrapped_list(record.value, wanted) if kind == "json" else None
         if wrapped is None:
             yield record
             continue
@@ -291,7 +293,7 @@ def read_table(
         if delimiter != delimiters[0]:
             note(f"{file.path} was split into {width} columns at {delimiter!r}.")
     else:
-        first, delimiter = _find_header(file, top, delimiters, options)
+        first, delimiter = _find_any_header(file, top, delimiters, options)
         is_spaced = delimiter + " " in top[first - 1]
     if above := [line for line in top[: first - 1] if line.strip(_DELIMITERS + " \n")]:
         note(f"{file.path}: {len(above)} line(s) above the table on line {first} left out.")
@@ -365,6 +367,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _find_any_header(
+    file: TextFile, top: list[str], delimiters: str, options: ReadOptions
+) -> tuple[int, str]:
+    """One that names the text column, or else the columns of a conversation."""
+    try:
+        return _find_header(file, top, delimiters, options)
+    except NoHeader:
+        for form in forms_of(options):
+            with suppress(NoHeader):
+                wanted = options.model_copy(update={"text_field": form[0]})
+                line, delimiter = _find_header(file, top, delimiters, wanted)
+                if set(form) <= set(map(field_key, _cells(top[line - 1], delimiter))):
+                    return line, delimiter
+        raise
 
 
 def _find_header(

@@ -5,14 +5,18 @@ Every command's help imports this module, so it imports nothing heavy.
 """
 
 import codecs
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from prism import limits
+from prism.data.fields import value_text
 from prism.errors import arg
 from training.settings import Count, Real, Settings, Whole, listed, path_text
 
+HOLDOUT = 0.01
+NOT_FOR_TASKS = ("text_field", "id_field", "separator", "user_template", "answer_template")
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 
@@ -28,6 +32,15 @@ def _field_names(value: Any) -> str | list[str]:
         raise ValueError("should be a field's name, or a list of names")
     given = list(dict.fromkeys(given))
     return given[0] if len(given) == 1 else given
+
+
+def _conditions(value: Any) -> Any:
+    """From Python, a mapping from fields to a value or a list of values will do too."""
+    if isinstance(value, Mapping):
+        return [f"{name}={value_text(one)}" for name in value for one in listed(value[name])]
+    if not all(isinstance(one, str) and "=" in one[1:] for one in listed(value)):
+        raise ValueError("should be FIELD=VALUE")
+    return listed(value)
 
 
 FieldName = Annotated[str | None, BeforeValidator(_field_name)]
@@ -70,14 +83,25 @@ class ReadOptions(Settings):
         default=None, description="read at most this many documents from each origin"
     )
 
+    user_template: str | None = Field(
+        default=None, description='makes a conversation of other fields: such as "Sum up: {body}"'
+    )
+    answer_template: str | None = Field(
+        default=None, description='the answer in that conversation, such as "{title}"'
+    )
+
     @property
     def text_fields(self) -> list[str]:
         return listed(self.text_field)
 
     @model_validator(mode="after")
-    def _header_or_none(self) -> Self:
+    def _consistent(self) -> Self:
         if self.no_header and self.header_line:
             raise ValueError(f"give {arg('no_header', True)} or {arg('header_line')}, not both")
+        if bool(self.user_template) != bool(self.answer_template):
+            raise ValueError(f"give both {arg('user_template')} and {arg('answer_template')}")
+        if self.user_template and self.text_field not in ("text", "prompt"):
+            raise ValueError(f"give {arg('text_field')} or the two templates, not both")
         return self
 
     @field_validator("encoding")
@@ -126,9 +150,12 @@ class DataOptions(ReadOptions):
     vocabulary: Count = Field(
         default=4096, ge=257, le=limits.VOCABULARY, description="the size of the BPE to train"
     )
-    holdout: Real = Field(default=0.01, le=0.5, description="the share of documents held out")
+    holdout: Real = Field(default=HOLDOUT, le=0.5, description="the share of documents held out")
     weights: Annotated[list[Annotated[Real, Field(gt=0)]], BeforeValidator(listed)] = Field(
         default=[], description="each origin's share of the training tokens (default: its size)"
+    )
+    exclude: Annotated[list[str], BeforeValidator(_conditions)] = Field(
+        default=[], description="leave out documents with this value; may be repeated"
     )
 
 

@@ -13,10 +13,13 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prism.data.chat import Rendered, chat_of, plain_text
 from prism.data.corpus import Corpus, Document, is_corpus
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.storage import LOCK
 from training.readers import data_sets
+from training.readers.conversations import broken, check_answered, take_conversation
 from training.readers.decoding import TextFile
 from training.readers.formats import read_json, read_table, read_text
 from training.readers.options import ReadOptions
@@ -135,11 +138,19 @@ class Stream(NamedTuple):
     text_fields: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RenderedDocument(Document):
+    rendered: Rendered
+
+
 class Origin:
+    """Once it has a `tokenizer`, its conversations come as `RenderedDocument`s."""
+
     def __init__(self, name: str, data: Any, options: ReadOptions) -> None:
         self.name = name
         self.data = os.fspath(data) if isinstance(data, os.PathLike) else data
         self.options = options
+        self.tokenizer: Tokenizer | None = None
 
     @property
     def is_on_hub(self) -> bool:
@@ -204,7 +215,10 @@ class Origin:
         if file.kind == "corpus":
             fields = (self.options.text_fields[0], self.options.id_field or "id")
             return (
-                Record(f"document {n}", d.metadata | {fields[0]: d.text, fields[1]: d.id})
+                Record(
+                    f"document {n}",
+                    d.metadata | (d.conversation or {fields[0]: d.text}) | {fields[1]: d.id},
+                )
                 for n, d in enumerate(Corpus(file.path), 1)
             )
         if file.kind == "saved":
@@ -218,13 +232,11 @@ class Origin:
         return read(text, file.kind, self.options, statistics.note)
 
     def _convert(self, stream: Stream, statistics: ReadStatistics) -> Iterator[Document]:
-        file, id_field, number = stream.file, self.options.id_field, 0
+        number = 0
         for number, record in enumerate(stream.records, 1):
             statistics.read += 1
             try:
-                text, identifier, metadata = split_record(
-                    record.value, stream.text_fields, id_field, statistics.note
-                )
+                document = self._document(stream, record.value, number, statistics)
             except BrokenRecord as problem:
                 place = f"{stream.place}, {record.place}"
                 if self.options.skip_broken:
@@ -234,21 +246,51 @@ class Origin:
                 if number > 1 or stream.is_whole or self._has_a_sound_record(stream):
                     message += f" To leave it out: {arg('skip_broken', True)}."
                 raise PrismError(message) from None
-            if not text or text.isspace():
+            if not document.text or document.text.isspace():
                 statistics.empty += 1
-                continue
-            identifier = identifier or (file if stream.is_whole else f"{file}:{number}")
-            yield Document(id=identifier, text=text, metadata=metadata, origin=self.name, file=file)
+            else:
+                yield document
         if number == 0:
             statistics.note(f"{stream.place} holds no records.")
+
+    def _document(
+        self, stream: Stream, value: Any, number: int, statistics: ReadStatistics
+    ) -> Document:
+        document = value
+        if not isinstance(value, Document):
+            conversation, fields = None, stream.text_fields
+            if found := take_conversation(value, self.options, statistics.note):
+                conversation, others = found
+                check_answered(conversation)
+                value = others | {fields[0]: plain_text(conversation)}
+            text, name, metadata = split_record(
+                value, fields, self.options.id_field, statistics.note
+            )
+            document = Document(
+                id=name or (stream.file if stream.is_whole else f"{stream.file}:{number}"),
+                text=text,
+                metadata=metadata,
+                origin=self.name,
+                file=stream.file,
+                conversation=conversation,
+            )
+        if document.conversation is None or self.tokenizer is None:
+            return document
+        chat = chat_of(self.tokenizer)
+        try:
+            rendered = chat.render(document.conversation)
+        except PrismError as error:
+            raise broken(error) from None
+        for note in chat.notes(document.conversation):
+            statistics.note(note)
+        return RenderedDocument(**vars(document) | {"text": rendered.text, "rendered": rendered})
 
     def _has_a_sound_record(self, stream: Stream) -> bool:
         """Skipping is no remedy where it would leave nothing of the file."""
         with suppress(PrismError):
             for record in islice(stream.records, _RECORDS_AHEAD):
                 with suppress(BrokenRecord):
-                    unused = ReadStatistics().note
-                    split_record(record.value, stream.text_fields, self.options.id_field, unused)
+                    self._document(stream, record.value, 0, ReadStatistics())
                     return True
         return False
 

@@ -51,6 +51,7 @@ class ReadStatistics:
     read: int = 0
     skipped: int = 0
     empty: int = 0
+    excluded: int = 0
     files: int = 0
     ignored_files: int = 0
     notes: list[str] = field(default_factory=list)
@@ -115,15 +116,15 @@ def split_record(
         raise BrokenRecord(f"it is a {type(value).__name__}", "Give a string or an object")
     fields = {str(name): item for name, item in value.items()}
     text = take_text(fields, text_fields)
-    identifier = _identifier(_plain(take_id(fields, id_field), note))
+    identifier = _identifier(plain(take_id(fields, id_field), note))
     metadata: dict[str, Any] = {}
     keys = [field_key(name) for name in fields]
     for key, (name, item) in zip(keys, fields.items(), strict=True):
-        item = _plain(item, note)
+        item = plain(item, note)
         item = item.strip() if isinstance(item, str) else item
         # Formats differ in how they spell "nothing", and must not differ in the corpus.
         if item is not None and item != "":
-            metadata[_plain(name if keys.count(key) > 1 else key, note)] = item
+            metadata[plain(name if keys.count(key) > 1 else key, note)] = item
     return text, identifier, dict(sorted(metadata.items()))
 
 
@@ -209,7 +210,7 @@ def _identifier(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
-def _plain(value: Any, note: Callable[[str], None], depth: int = 1) -> Any:
+def plain(value: Any, note: Callable[[str], None], depth: int = 1) -> Any:
     """The value as JSON can hold it."""
     if isinstance(value, str):
         if is_undecodable(value):
@@ -224,14 +225,12 @@ def _plain(value: Any, note: Callable[[str], None], depth: int = 1) -> Any:
     if depth > limits.NESTING_DEPTH:
         raise too_deep()
     if isinstance(value, Mapping):
-        return {
-            _plain(str(key), note): _plain(item, note, depth + 1) for key, item in value.items()
-        }
+        return {plain(str(key), note): plain(item, note, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, note, depth + 1) for item in value]
+        return [plain(item, note, depth + 1) for item in value]
     if isinstance(value, bytes):
         note("Binary fields, such as images, were left out of the metadata.")
         return None
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    return _plain(value.tolist(), note, depth + 1) if hasattr(value, "tolist") else str(value)
+    return plain(value.tolist(), note, depth + 1) if hasattr(value, "tolist") else str(value)

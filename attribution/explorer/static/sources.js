@@ -40,6 +40,9 @@ function sourceList(sources, by) {
     const heading = h("span",
       isField ? [h("b", h("bdi", plain(source.id))), h("span.muted", " best in "), link] : link,
       source.verbatim_tokens > 0 && h("span.badge.alarm", `${source.verbatim_tokens} tokens verbatim`),
+      source.declared && h("span.badge", { title: "Trained on, by the user's word" }, "declared"),
+      source.trained && source.with_loss && source.marks.some(([start, end]) => start < end && !source.with_loss.some(([first, last]) => start < last && first < end))
+        && h("span.badge", { title: "The model read this part, and had no loss on it" }, "matched in a prompt"),
       source.copies.length > 0 && h("span.badge", { title: source.copies.join(", ") }, `${source.copies.length + 1} copies`));
     const meter = h("span.meter", h(source.score < 0 ? "i.against" : "i", { style: { width: percent(Math.abs(source.score) / largest) } }));
     return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, percent(source.share)));

@@ -1,0 +1,97 @@
+"""The settings with which a pretrained model is converted, and a finished run is fine-tuned."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prism.errors import PrismError, arg
+from prism.run import Run
+from training.config import Config, config_from, is_run, load_config
+from training.settings import flattened
+
+# From a corpus's summary, or from nothing if the corpus is not yet read, to the run's config.
+Settle = Callable[[Mapping[str, Any]], Config]
+
+SEQUENCE_TOKENS = 512
+CONVERTING = {
+    "head.prototypes": 4096,
+    "polish.tokens": 300_000,
+    "polish.passes": 2,
+    "polish.learning_rate": 0.1,
+    "polish.batch_tokens": 2048,
+    "log.evaluation_tokens": 10_000,
+}
+# Not used in converting: the run's config.yaml is also the recipe for training it further.
+FINE_TUNING = {
+    "tokens": 1_000_000,
+    "optimizer.learning_rate": 5e-5,
+    "optimizer.bank_learning_rate": 1e-3,
+    "optimizer.batch_rows": 8,
+    "hardware.micro_batch_rows": 2,
+    "head.reseed_every_steps": 0,
+}
+_LONGEST_CONVERSATION = 2048
+_LORA_RATE, _CONVERSATION_RATE = 1e-3, 2e-4
+# A small set gets more epochs, so that it has about this many steps to be learned in.
+_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 125, 2, 10
+
+
+def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any]:
+    """`summary` is the corpus's, and `longest` the most that the model reads."""
+    context = min(max(SEQUENCE_TOKENS, summary["longest_conversation"]), _LONGEST_CONVERSATION)
+    return {
+        "model.context": min(context, longest),
+        "polish.batch_tokens": 1024,
+        "polish.least_steps": 80,
+        "log.evaluation_tokens": 4000,
+    }
+
+
+def settled_config(
+    source: Config | str | os.PathLike[str],
+    changes: Mapping[str, Any] | None,
+    parent: str | os.PathLike[str] | None,
+) -> tuple[Config, Run | None, Settle]:
+    """The config as far as it is known before the data is read, the parent, and the rest."""
+    given = {key: value for key, value in (changes or {}).items() if value is not None}
+    if "tokens" in given and "epochs" in given:
+        raise PrismError(f"give {arg('tokens')} or {arg('epochs')}, not both.")
+    given = dict(changes or {}) | ({"epochs": None} if "tokens" in given else {})
+    if isinstance(source, Config):
+        config = config_from(flattened(source.model_dump()), given) if given else source
+    else:
+        config = load_config(source, given)
+        parent = parent or (source if is_run(source) else None)
+
+    def settle(summary: Mapping[str, Any]) -> Config:
+        if isinstance(source, Config) or not is_run(source):
+            return config
+        recipe = _further_training(config, Run(source), summary)
+        return config_from(flattened(config.model_dump()) | recipe, given)
+
+    return settle({}), None if parent is None else Run(parent), settle
+
+
+def _further_training(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict[str, Any]:
+    """What conversations and adapters change in the parent's config. The user's settings win."""
+    count, is_pretrained = summary.get("conversations"), parent.is_pretrained()
+    before = Config.model_validate(parent.finished_manifest()["config"])
+    recipe: dict[str, Any] = {}
+    if is_pretrained and (before.lora.rank or not before.head.trained):
+        # The parent's own rate was for an adapter, or for conversations.
+        recipe |= FINE_TUNING
+    if count:
+        epochs = math.ceil(_STEPS * config.optimizer.batch_rows / summary["documents"])
+        recipe["epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    if count and is_pretrained:
+        from prism.model import read_config
+
+        recipe |= for_conversations(summary, read_config(parent.model_path).max_position_embeddings)
+        recipe |= {"optimizer.learning_rate": _CONVERSATION_RATE, "hardware.micro_batch_rows": 4}
+    if config.lora.rank:
+        recipe |= {"optimizer.learning_rate": _LORA_RATE, "optimizer.weight_decay": 0}
+    if (count or config.lora.rank) and config.polishes:
+        # The backbone then learns just as it would with no bank, and the bank follows afterwards.
+        recipe["head.trained"] = False
+    return recipe
