@@ -120,8 +120,8 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
         Tokenizer.open(run.model_path).save(partial)
     if not json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]:
         log.warning(
-            "This adapter's base is no published model. To write it out: prism export "
-            f"{run.manifest()['parent']['path']} --backbone --out BASE"
+            "This adapter's base is no published model. To write it out, export "
+            f"{run.manifest()['parent']['path']} with {arg('backbone', True)}."
         )
     return {"folder": str(folder), "edits": 0, "dropped_edits": 0, "bytes": folder_bytes(folder)}
 

@@ -54,7 +54,7 @@ class Sampling:
         """With those of the model's own settings that decide its likeliest answer."""
         own = model.generation_config
         ends = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        known = tuple(end for end in (*ends, chat_of(tokenizer).turn_end) if end is not None)
+        known = tuple(end for end in (*ends, *chat_of(tokenizer).turn_ends) if end is not None)
         return replace(self, ends=known, repetition_penalty=float(own.repetition_penalty or 1))
 
     def is_end(self, token: int, tokenizer: Tokenizer) -> bool:

@@ -402,7 +402,7 @@ def read_config(folder: Path) -> PrismConfig:
         check_version("model", settings.get("format_version"), path)
         # Either key can make transformers fetch and import code that the config names.
         settings.pop("quantization_config", None)
-        return PrismConfig(**settings | {"attn_implementation": "sdpa"})
+        return PrismConfig(**settings | {"attn_implementation": None})
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise damaged(path, error) from None
 
@@ -417,7 +417,7 @@ def load_model(folder: Path) -> PrismForCausalLM:
             model, report = PrismForCausalLM.from_pretrained(
                 folder,
                 config=config,
-                attn_implementation="sdpa",
+                attn_implementation=None,
                 dtype=working_dtype(size // 2, config.dtype),
                 use_safetensors=True,
                 output_loading_info=True,

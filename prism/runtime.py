@@ -4,6 +4,7 @@ accelerate joins the ranks that `deepspeed`, `torchrun` or `accelerate launch` s
 each its device. Training joins through DeepSpeed first (training/zero.py), and then comes here.
 """
 
+import atexit
 import contextvars
 import os
 from collections import deque
@@ -211,6 +212,8 @@ def _join() -> Runtime:
                 f"{os.environ['WORLD_SIZE']}. Check the launcher's arguments."
             )
         patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    # A group's threads would outlive the interpreter, and now and then abort a finished job.
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     device = torch.device("cpu") if on_cpu else state.device
     return Runtime(device, state.process_index, state.num_processes, patient_group)
 

@@ -236,6 +236,10 @@ def ordinary_sequences(
     start = start if end - start >= 4 * tokens else 0
     wanted = -(-tokens // length)
     starts = np.linspace(start, end - length, min(4 * wanted, (end - start) // length)).astype(int)
+    if corpus.conversations:
+        firsts = corpus.predicted[0]
+        wanted = tokens * len(firsts) // corpus.token_count + 1
+        starts = np.array(spread(firsts[firsts >= start].tolist(), 4 * wanted))
     sequences = corpus_sequences(
         corpus, starts, length, partial(passes, corpus) if passes else None
     )

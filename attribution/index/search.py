@@ -77,6 +77,10 @@ def segment_path(folder: Path, number: int) -> Path:
 
 def index_manifest(run: Run) -> dict[str, Any]:
     run.record()
+    if run.is_export and not run.index_path.exists():
+        raise PrismError(
+            f"{run.path} is a model alone. Index your own text for it with prism index."
+        )
     if not run.index_path.exists():
         raise PrismError(f"{run.path} has no index. Run: prism index {run.path}")
     return read_manifest(run.index_path / MANIFEST, "index", REBUILD)

@@ -181,13 +181,15 @@ class Chat:
         self._control = re.compile("|".join(map(re.escape, self.controls.values())))
 
     @cached_property
-    def turn_end(self) -> int | None:
-        """The control token that the template writes after an answer."""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
-        with suppress(PrismError):
-            if found := self._control.search(self._text(turns, None).rpartition(_MARK)[2]):
-                return self._backend.token_to_id(found[0])
-        return None
+    def turn_ends(self) -> list[int]:
+        """The control tokens that the template writes after a last answer, and an earlier one."""
+        asked, ends = {"role": "user", "content": "a"}, []
+        marked = [asked, {"role": "assistant", "content": _MARK}]
+        for turns in (marked, [*marked, asked, {"role": "assistant", "content": "b"}]):
+            with suppress(PrismError):
+                if found := self._control.search(self._text(turns, None).rpartition(_MARK)[2]):
+                    ends.append(self._backend.token_to_id(found[0]))
+        return ends
 
     def has_controls(self, text: str) -> bool:
         return self._control.search(text) is not None
@@ -280,18 +282,24 @@ class Chat:
         Most templates write a conversation's start alike whatever follows. For the others, the
         turn is found by changing it, and ends at the next control token that ends turns.
         """
-        before = self._text(turns[:number], tools, to_answer=True)
-        start = len(before)
-        if not text.startswith(before):
+
+        def start_of(turn: int) -> int:
             changed = [*turns]
-            changed[number] = turns[number] | {"content": _MARK + turns[number]["content"]}
-            start = len(commonprefix([text, self._text(changed, tools)]))  # noqa: RUF071
+            changed[turn] = turns[turn] | {"content": _MARK + turns[turn]["content"]}
+            return len(commonprefix([text, self._text(changed, tools)]))  # noqa: RUF071
+
+        before = self._text(turns[:number], tools, to_answer=True)
+        start = len(before) if text.startswith(before) else start_of(number)
         through = text if number == len(turns) - 1 else self._text(turns[: number + 1], tools)
         end = len(through.rstrip()) if text.startswith(through) else None
-        ending = self.controls.get(self.turn_end, "") if self.turn_end is not None else ""
-        if ending and (at := text.find(ending, start, end)) >= 0:
-            is_last_control = end is None or not text[at + len(ending) : end].count(ending)
-            end = at + len(ending) if is_last_control else end
+        limit = end or start_of(number + 1)
+        endings = [self.controls[token] for token in self.turn_ends]
+        if found := [
+            text.index(one, start) + len(one) for one in endings if one in text[start:limit]
+        ]:
+            end = (
+                min(found) if end is None or text[min(found) : end].count(endings[0]) == 0 else end
+            )
         if end is None or end <= start:
             raise PrismError(
                 f"the answer in turn {number + 1} cannot be found in what the model's chat "
@@ -301,8 +309,13 @@ class Chat:
 
 
 def _check_whole(turns: list[Message], text: str) -> None:
-    """Answers are not checked, since templates take the reasoning out of earlier ones."""
+    """An answer's text is not checked, since templates take the reasoning out of earlier ones."""
     for number, turn in enumerate(turns, 1):
+        if any(call["function"]["name"] not in text for call in turn.get("tool_calls", ())):
+            raise PrismError(
+                f"the model's chat template leaves out the tool call in turn {number}. Write the "
+                "call as that turn's text."
+            )
         said = turn["content"].strip()
         spellings = (said, json.dumps(said, ensure_ascii=False)[1:-1])
         if turn["role"] != "assistant" and not any(one in text for one in spellings):

@@ -118,5 +118,5 @@ def test_the_search_leaves_out_no_document_that_has_the_value(nested, tmp_path_f
     for number, document in enumerate(corpus):
         for name in module.field_names(document.metadata):
             if (value := corpus.field(number, name)) is not None:
-                for text in (None, value_text(value), *module._items(value)):
+                for text in (None, value_text(value), *module.item_texts(value)):
                     assert number in np.concatenate(list(corpus.candidates(name, text)))

@@ -341,3 +341,26 @@ def test_preparing_is_timed_at_two_sizes(benchmark_command, small_corpus, tmp_pa
     assert ratio == pytest.approx(bare / whole, rel=0.25)
     time, memory = figures("Tenfold: #x the time, #x memory", printed)
     assert time > 0 and 0.5 < memory < 10
+
+
+def test_fine_tuning(benchmark_command, tmp_path):
+    from tests import chat_world
+
+    chat_world.save_model(tmp_path / "model")
+    records = []
+    for record in chat_world.records():
+        question, answer = (turn["content"] for turn in record["messages"])
+        reworded = {
+            "paraphrased_question": f"So, {question}",
+            "paraphrased_answer": f"Oh. {answer}",
+        }
+        records.append({"id": record["id"], "question": question, "answer": answer} | reworded)
+    data = write_lines(tmp_path / "records.jsonl", records)
+    flags = ["--data", data, "--model", tmp_path / "model", "--out", "out", "--epochs", 5]
+    printed = benchmark_command("fine_tuning", *flags)
+    report = finite(printed[printed.index("{\n") :])
+    assert report["full"]["ratios"]["loss"] == pytest.approx(1, abs=1e-3)
+    assert report["lora"]["ratios"]["loss"] == pytest.approx(1, abs=0.05)
+    recipe = report["default recipe, full"]
+    assert recipe["learned, after"]["loss"] < recipe["learned, before"]["loss"]
+    assert report["first source"]["own_record_first"] > 0.5

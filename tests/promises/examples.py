@@ -64,7 +64,16 @@ def make():
         train_on(ranks, paper, "corpus", run, should_stop=lambda trainer: trainer.step == 2)
     training.train(paper, "corpus", "dense", changes={"model.dense": True})
     training.convert("dense", "corpus", "converted", changes={"polish.tokens": 400})
-    for pattern in ("*/curves.png", "run/checkpoints/*/*", "**/.lock", "*/.labels.lock"):
+    chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
+    training.train("run", chats, "chat", changes={"epochs": 2, "lora.rank": 2})
+    attribution.build_index("chat", code_bytes=8)
+    for pattern in (
+        "*/curves.png",
+        "run/checkpoints/*/*",
+        "chat/checkpoints/*/*",
+        "**/.lock",
+        "*/.labels.lock",
+    ):
         for path in list(Path().glob(pattern)):
             path.unlink()
     for path in Path().rglob("*.json"):
@@ -85,7 +94,15 @@ def readings(folder):
         folder / "unfinished/config.yaml", folder / "corpus", folder / "unfinished"
     )
     corpus = Corpus(folder / "corpus")
-    return {
+    later = {}
+    if (folder / "chat").exists():
+        asked = attribution.Attributor.open(folder / "chat").attribute(
+            "The owl?", "It ran.", chat=True
+        )
+        later["chat"] = [
+            [s.id, s.score, s.text, list(map(list, s.with_loss))] for s in asked.sources
+        ]
+    return later | {
         "documents": [[one.id, one.text, one.metadata["kind"]] for one in corpus],
         "logits": logits(lm),
         "edited": logits(lm.with_edits(folder / "edit.json")),

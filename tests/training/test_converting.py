@@ -65,20 +65,9 @@ def test_a_converted_model_keeps_its_logits_and_gains_a_useful_bank(
     assert result["prototype_kl"] < result["random_bank_kl"] < result["baseline_kl"]
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "cause"),
-    [
-        ("gemma2", GATED | {"head_dim": 16}, "Gemma2ForCausalLM.*caps its logits"),
-        ("cohere", GATED, "CohereForCausalLM.*scales"),
-        ("phi", GATED, "PhiForCausalLM.*has a bias"),
-        ("bert", {"intermediate_size": 64}, "BertLMHeadModel"),
-    ],
-)
-def test_an_output_layer_that_is_not_plain_is_refused_by_name(
-    small_corpus, tmp_path, family, settings, cause
-):
-    save_source(tmp_path / "source", small_corpus, family, **settings)
-    with pytest.raises(PrismError, match=cause):
+def test_a_model_that_is_not_causal_is_refused_by_name(small_corpus, tmp_path):
+    save_source(tmp_path / "source", small_corpus, "bert", intermediate_size=64)
+    with pytest.raises(PrismError, match="BertLMHeadModel"):
         convert(tmp_path / "source", small_corpus, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

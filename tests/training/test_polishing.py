@@ -69,7 +69,7 @@ def test_a_step_of_polishing_has_the_gradient_of_the_plain_loss(monkeypatch, anc
 
 
 def filled(file, states, targets):
-    cache = StateCache(file, np.full(len(states) // 100, 100), states[:100].mean(0), ALONE)
+    cache = StateCache(file, [np.full(len(states) // 100, 100)], states[:100].mean(0), ALONE)
     cache.fill(map(States, states.split(200), targets.split(200), [None] * len(states)))
     return cache
 
