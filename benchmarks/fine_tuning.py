@@ -106,7 +106,7 @@ def trl(name: str, run: Run, out: Path, records: list[Record]) -> Record:
     """Trains as `run` did, and leaves the model or the adapter in `out`."""
     from datasets import Dataset
     from peft import LoraConfig
-    from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
+    from trl import SFTConfig, SFTTrainer
 
     config, order = Config.model_validate(run.manifest()["config"]), data_order(run, run.manifest())
     settings, steps, rank = config.optimizer, order.steps(config), config.lora.rank

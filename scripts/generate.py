@@ -27,9 +27,8 @@ def work(arguments: Namespace) -> Report:
             seed=arguments.seed,
         )
     )
-    is_chat = arguments.chat or arguments.messages
-    data = {"prompt": prompt, "samples": samples}
-    return Report(data, samples_view("" if is_chat else prompt, samples))
+    before = "" if arguments.chat or arguments.messages else arguments.prompt
+    return Report({"prompt": prompt, "samples": samples}, samples_view(before, samples))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -12,6 +12,7 @@ def journey(run, out):
     import prism
     import training
     from attribution.explorer.explorer import Explorer
+    from prism.model import place
     from tests import world
 
     stories, found = world.stories(40), {}
@@ -21,6 +22,16 @@ def journey(run, out):
     training.train(config, stories, out / "dense", changes={"model.dense": True})
     found["convert"] = training.convert(out / "dense", stories, out / "converted")["loss"]
     found["index"] = attribution.build_index(out / "converted")["tokens"]
+
+    chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
+    changes = {"epochs": 1, "lora.rank": 2, "polish.passes": 1}
+    found["lora"] = training.train(out / "converted", chats, out / "chat", changes=changes)[
+        "training_text_loss"
+    ]
+    spread = place(
+        prism.load(run, device="cpu").model, [torch.device("cpu"), prism.load(run).model.device]
+    )
+    found["two devices"] = spread(torch.tensor([[0, 5, 7]])).logits.std().item()
 
     lm, question = prism.load(run), world.FACTS["Quelm"]
     operations = [

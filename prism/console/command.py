@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 
+_SPINS = "1000"
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|bad_alloc")
 
 
@@ -42,6 +43,10 @@ def run_command(
     leads = os.environ.get("RANK", "0") == "0"
     show_messages(logging.INFO if leads else logging.ERROR)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # OpenMP reads this when torch loads. By default a thread that waits spins for milliseconds,
+    # which on a busy machine takes the core from the thread that it waits for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     try:
         with arguments_spelled(parser.spell):
             arguments = parser.parse_args(argv)

@@ -183,7 +183,8 @@ class Chat:
     @cached_property
     def turn_ends(self) -> list[int]:
         """The control tokens that the template writes after a last answer, and an earlier one."""
-        asked, ends = {"role": "user", "content": "a"}, []
+        asked = {"role": "user", "content": "a"}
+        ends: list[Any] = []
         marked = [asked, {"role": "assistant", "content": _MARK}]
         for turns in (marked, [*marked, asked, {"role": "assistant", "content": "b"}]):
             with suppress(PrismError):

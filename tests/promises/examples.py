@@ -5,7 +5,9 @@ A folder is made once, and never changed. The text is the tests' own.
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -65,7 +67,9 @@ def make():
     training.train(paper, "corpus", "dense", changes={"model.dense": True})
     training.convert("dense", "corpus", "converted", changes={"polish.tokens": 400})
     chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
-    training.train("run", chats, "chat", changes={"epochs": 2, "lora.rank": 2})
+    training.train(config, "corpus", "parent", changes={"tokens": 960, "model.context": 40})
+    training.train("parent", chats, "chat", changes={"epochs": 2, "lora.rank": 2})
+    shutil.rmtree("parent")
     attribution.build_index("chat", code_bytes=8)
     for pattern in (
         "*/curves.png",
@@ -117,9 +121,6 @@ def readings(folder):
 
 
 if __name__ == "__main__":
-    import shutil
-    import tempfile
-
     home = Path(sys.argv[1]).absolute()
     home.mkdir(parents=True)
     os.chdir(home)

@@ -160,6 +160,11 @@ def test_a_template_that_drops_a_tool_call_is_refused():
         Chat(original_tokenizer(own)).render(conversation_of(CALLING))
 
 
+def test_a_side_that_is_null_is_named(tmp_path):
+    with pytest.raises(PrismError, match='item 1: its "completion" is null'):
+        prepare([{"prompt": "Who?", "completion": None}], tmp_path / "corpus")
+
+
 def test_excluded_records_are_left_out_and_a_value_that_none_has_is_refused(tmp_path):
     corpus = prepare(chat_world.records(), tmp_path / "a", exclude=["kind=talk", "id=Quelm"])
     assert [one.id for one in corpus] == [land for land in world.LANDS if land != "Quelm"]

@@ -37,6 +37,7 @@ def take_conversation(
     if not isinstance(value, Mapping) or not forms_of(options):
         return None
     fields = {field_key(str(name)): item for name, item in value.items() if item is not None}
+    all_names = {field_key(str(name)) for name in value}
     if options.answer_template and options.user_template:
         used: set[str] = set()
         texts = (options.user_template, options.answer_template)
@@ -47,6 +48,10 @@ def take_conversation(
         before = set(fields)
         turns = _turns(form, fields)
         used = before - fields.keys()
+    elif options.text_fields[0] in all_names:
+        return None
+    elif form := next((form for form in _FORMS if all_names >= set(form)), None):
+        raise BrokenRecord(f"its {names(set(form) - fields.keys())} is null", "Give it text")
     else:
         return None
     conversation = turns if isinstance(turns, dict) else _checked(turns, fields, used)

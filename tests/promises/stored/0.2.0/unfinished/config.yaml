@@ -1,4 +1,6 @@
 tokens: 384
+epochs: null
+loss: answers
 seed: 0
 data:
   text_field: text
@@ -12,10 +14,13 @@ data:
   literal_quotes: false
   skip_broken: false
   max_documents: null
+  user_template: null
+  answer_template: null
   tokenizer: null
   vocabulary: 4096
   holdout: 0.01
   weights: []
+  exclude: []
 model:
   architecture: gpt2
   width: 8
@@ -28,6 +33,7 @@ head:
   form: paper
   prototypes: 16
   active: 4
+  trained: true
   stride: 4
   r1_weight: 0.1
   r2_weight: 0.15
@@ -48,9 +54,14 @@ optimizer:
   beta2: 0.95
   epsilon: 1.0e-08
   clip: 1.0
+lora:
+  rank: 0
+  alpha: null
+  modules: []
 polish:
   tokens: 0
   passes: 3
+  least_steps: 0
   batch_tokens: 1024
   learning_rate: 0.03
   anchor_weight: 0.6
