@@ -93,14 +93,13 @@ def plain_backbone(model: PrismForCausalLM, is_tied: bool | None = None) -> Any:
         is_tied = model.lm_head.weight is model.get_input_embeddings().weight
     config.tie_word_embeddings = is_tied
     with torch.device("meta"):
-        plain: Any = AutoModelForCausalLM.from_config(
-            config, trust_remote_code=False, dtype=model.dtype
-        )
+        plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=model.dtype)
     setattr(plain, plain.base_model_prefix, model.backbone)
-    output = plain.get_output_embeddings()
-    output.weight, output.bias = model.lm_head.weight, model.lm_head.bias
-    if not is_tied and output.weight is model.get_input_embeddings().weight:
-        output.weight = torch.nn.Parameter(output.weight.detach().clone())
+    output: Any = plain.get_output_embeddings()
+    weight = model.lm_head.weight
+    if not is_tied and weight is model.get_input_embeddings().weight:
+        weight = torch.nn.Parameter(weight.detach().clone())
+    output.weight, output.bias = weight, model.lm_head.bias
     return plain
 
 

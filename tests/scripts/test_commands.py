@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -119,3 +121,15 @@ def test_attributing_imports_nothing_that_it_does_not_use(facts_run):
         "sys.exit(status or ' '.join({'pandas', 'pydantic', 'deepspeed'} & set(sys.modules)) or 0)"
     )
     subprocess.run([sys.executable, "-c", script, facts_run, "--prompt", "The fox"], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")
+def test_waiting_threads_soon_give_up_their_core(facts_run):
+    """Each OpenMP runtime prints the settings that it took, as it loads."""
+    environment = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    command = [sys.executable, "-m", "prism_scripts.attribute", facts_run, "--prompt", "The fox"]
+    shown = subprocess.run(
+        command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True
+    ).stderr
+    spins = [int(count) for count in re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown)]
+    assert spins and max(spins) <= 10_000
