@@ -1,6 +1,5 @@
 """`export`: a model folder to hand to someone else, with its edits and none of its text."""
 
-import copy
 import json
 import os
 import shutil
@@ -8,15 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.model import (
     PrismForCausalLM,
+    plain_backbone,
     quiet_transformers,
     save_generation_settings,
     save_model,
@@ -84,23 +81,6 @@ def export(
         "dropped_edits": dropped,
         "bytes": folder_bytes(folder),
     }
-
-
-def plain_backbone(model: PrismForCausalLM, is_tied: bool | None = None) -> Any:
-    """The model as its own family's class, on the same weights."""
-    config = copy.deepcopy(model.config.text_config)
-    if is_tied is None:
-        is_tied = model.lm_head.weight is model.get_input_embeddings().weight
-    config.tie_word_embeddings = is_tied
-    with torch.device("meta"):
-        plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=model.dtype)
-    setattr(plain, plain.base_model_prefix, model.backbone)
-    output: Any = plain.get_output_embeddings()
-    weight = model.lm_head.weight
-    if not is_tied and weight is model.get_input_embeddings().weight:
-        weight = torch.nn.Parameter(weight.detach().clone())
-    output.weight, output.bias = weight, model.lm_head.bias
-    return plain
 
 
 def _save_backbone(model: PrismForCausalLM, folder: Path) -> None:

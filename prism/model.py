@@ -321,6 +321,23 @@ def model_from_weights(config: PrismConfig, weights: dict[str, Tensor]) -> Prism
         )
 
 
+def plain_backbone(model: PrismForCausalLM, is_tied: bool | None = None) -> Any:
+    """The model as its own family's class, on the same weights."""
+    config = copy.deepcopy(model.config.text_config)
+    if is_tied is None:
+        is_tied = model.lm_head.weight is model.get_input_embeddings().weight
+    config.tie_word_embeddings = is_tied
+    with torch.device("meta"):
+        plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=model.dtype)
+    setattr(plain, plain.base_model_prefix, model.backbone)
+    output: Any = plain.get_output_embeddings()
+    weight = model.lm_head.weight
+    if not is_tied and weight is model.get_input_embeddings().weight:
+        weight = torch.nn.Parameter(weight.detach().clone())
+    output.weight, output.bias = weight, model.lm_head.bias
+    return plain
+
+
 def working_dtype(parameters: int, stored: torch.dtype | None) -> torch.dtype:
     """A large model stays in the precision that it is stored in."""
     return stored if stored and parameters > _MOST_PARAMETERS_IN_FP32 else torch.float32

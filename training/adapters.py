@@ -12,8 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from prism.errors import PrismError, arg, first_line
-from prism.exporting import plain_backbone
-from prism.model import PrismForCausalLM, quiet_transformers
+from prism.model import PrismForCausalLM, plain_backbone, quiet_transformers
 from prism.storage import damaged, replacing
 
 if TYPE_CHECKING:

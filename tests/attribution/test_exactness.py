@@ -185,12 +185,12 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
     )
 
 
-@pytest.mark.parametrize("entries", [300, 1000])
-def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor, entries):
-    result = attributor.attribute(*QUERY, by="document", top=999, entries=entries)
-    expected = plain.influence(*QUERY, entries)
-    assert_is(result, expected, 999)
-    assert result.bounded
+def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor):
+    for entries in (1000, 300, 100):
+        result = attributor.attribute(*QUERY, by="document", top=999, entries=entries)
+        assert_is(result, plain.influence(*QUERY, entries), 999)
+        assert result.bounded
+    # A loose bound may leave out nothing that matters. The last leaves out most of the entries.
     with pytest.raises(AssertionError):
         assert_is(result, plain.influence(*QUERY), 999)
 

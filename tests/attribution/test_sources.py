@@ -68,13 +68,15 @@ def test_totals_agree_however_they_are_grouped(attributor):
 
 @pytest.mark.parametrize("method", ["influence", "curvature", "similarity"])
 def test_a_held_out_fact_is_evidence_at_most(copy_of_run, attributor, method):
-    result = attributor.attribute(*SECRET, by="document", top=1000, method=method)
+    # All of its text: `similarity` finds a token only if its nearest prototype raises it.
+    query = SECRET[0], world.secret_document(0.03)["text"].removeprefix(SECRET[0])
+    result = attributor.attribute(*query, by="document", top=1000, method=method)
     assert "secret" not in ids(result.sources)
     assert result.evidence == []
 
     summary = build_index(copy_of_run, data=copy_of_run / "corpus")
     assert summary["evidence_tokens"] == np.diff(Corpus(copy_of_run / "corpus").heldout_span)
-    result = Attributor.open(copy_of_run).attribute(*SECRET, by="document", top=1000, method=method)
+    result = Attributor.open(copy_of_run).attribute(*query, by="document", top=1000, method=method)
     assert "secret" not in ids(result.sources)
     assert "secret" in ids(result.evidence)
     assert not any(found.trained or found.times_trained for found in result.evidence)
