@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/prism demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Every benchmark once, at a small size. For the peers too, set PRISM_PEERS_PYTHON to their Python.
 test-benchmarks: install

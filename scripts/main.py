@@ -1,6 +1,5 @@
 """`prism NAME ...` runs scripts/NAME.py."""
 
-import gc
 import sys
 from importlib import import_module
 
@@ -33,9 +32,6 @@ COMMANDS = {
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
-        # Importing torch makes very many lasting objects, and the collector would go over them
-        # again and again.
-        gc.set_threshold(50_000)
         return import_module(f"prism_scripts.{name}").main(arguments)
     if name == "--version":
         from prism import __version__

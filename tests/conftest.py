@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -18,6 +19,8 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+gc.set_threshold(50_000)
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -36,6 +39,19 @@ LAUNCHERS = {
     # Without this first flag it starts one process, with or without a GPU.
     "accelerate": "launch --multi_gpu --num_processes {ranks} --main_process_port {port}",
 }
+
+
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_launcher.py")
+    # Each training run collects garbage, and need not go over what has been imported.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """Drawing takes longer than training a toy."""
+    monkeypatch.setattr("training.metrics.Metrics.draw", lambda self: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
-import os
 import re
+import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 from tests.world import ROOT, SEED
 
@@ -13,21 +11,23 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def test_the_tutorial_runs_as_written_and_shows_what_it_says(tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+def test_the_tutorial_runs_as_written_and_shows_what_it_says(
+    prism_command, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.chdir(tmp_path)
     printed = ""
     for language, code in blocks(ROOT / "docs/tutorial.md"):
-        command = {"python": [sys.executable, "-c"], "sh": ["sh", "-ec"]}[language]
+        if language == "python":
+            exec(code, {})
+            printed += capfd.readouterr().out
+            continue
         code = code.replace("prism train ", f"prism train --seed {SEED} ")
-        finished = subprocess.run(
-            [*command, code],
-            cwd=tmp_path,
-            env=os.environ | {"PATH": path},
-            capture_output=True,
-            text=True,
-        )
-        assert finished.returncode == 0, finished.stderr
-        printed += finished.stdout
+        other, *commands = re.split(r"^prism ", code, flags=re.MULTILINE)
+        subprocess.run(["sh", "-ec", other], check=True)
+        for command in commands:
+            outcome = prism_command(*shlex.split(command))
+            assert outcome.status == 0, outcome.err
+            printed += outcome.out
     assert "prototypes, no residual" in printed
     assert re.search(r"by document\)\n 1\. Quelm ", printed)
     assert re.search(r"^war has \d+% of the support", printed, re.MULTILINE)

@@ -23,7 +23,7 @@ def journey(run, out):
     found["convert"] = training.convert(out / "dense", stories, out / "converted")["loss"]
     found["index"] = attribution.build_index(out / "converted")["tokens"]
 
-    chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
+    chats = [{"prompt": f"The {name}", "completion": " ran."} for name in world.ANIMALS]
     changes = {"epochs": 1, "lora.rank": 2, "polish.passes": 1}
     found["lora"] = training.train(out / "converted", chats, out / "chat", changes=changes)[
         "training_text_loss"

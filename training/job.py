@@ -218,8 +218,8 @@ def _finish(
         result["tokens_per_second"] = speed
     if polished is not None:
         metrics.record({"step": steps, "tokens": last["tokens"], "polished": True} | polished)
-        metrics.draw()
         result |= polished
+    metrics.draw()
     tokenizer = Tokenizer.open(parent.model_path) if parent else corpus.tokenizer
     finish_run(run, model, tokenizer, order, order.total(config), result)
     return result

@@ -1,6 +1,7 @@
 """A run's measurements: to metrics.jsonl, to a picture, and to trackers."""
 
 import json
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +36,8 @@ _PANELS = {
     "Learning rate": {"learning_rate": "backbone"},
     "Prototypes": {"dead_prototypes": "dead", "reseeded": "re-seeded"},
 }
+# Drawing takes about a second, for which every rank waits.
+_SECONDS_BETWEEN_PICTURES = 30
 # What appears in two panels has one colour in both.
 _COLOURS = {
     **dict.fromkeys(("prototype_loss", "top1_agreement"), "C2"),
@@ -67,6 +70,7 @@ class Metrics:
         with replacing(self._path) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
         self._trackers = [_start_tracker(name, run, config) for name in config.log.trackers]
+        self._drawn_at = time.monotonic()
 
     def record(self, line: dict[str, Any]) -> None:
         with self._path.open("a") as file:
@@ -76,6 +80,8 @@ class Metrics:
         if "evaluated_tokens" in line:
             moment = "Polished" if "polished" in line else f"Step {line['step']:,}"
             log.info(f"{moment}: {measured_text(line)}")
+            if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES:
+                self.draw()
 
     def draw(self) -> None:
         from matplotlib.figure import Figure
@@ -86,7 +92,8 @@ class Metrics:
         if not panels:
             return
         height = -(-len(panels) // 3)
-        figure = Figure(figsize=(13, 3.6 * height), layout="constrained")
+        figure = Figure(figsize=(13, 3.6 * height))
+        figure.subplots_adjust(0.05, 0.15 / height, 0.99, 1 - 0.1 / height, hspace=0.35)
         for number, (title, series) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(height, 3, number, title=title, xlabel="million tokens")
             for key, label in series.items():
@@ -103,6 +110,7 @@ class Metrics:
             axes.legend(fontsize="small")
         with replacing(self._path.with_name("curves.png")) as partial:
             figure.savefig(partial, format="png", dpi=100)
+        self._drawn_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self

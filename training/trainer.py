@@ -206,8 +206,6 @@ class Trainer:
         def write() -> None:
             assert metrics is not None
             metrics.record(line)
-            if evaluates:
-                metrics.draw()
 
         if evaluates or line.get("reseeded") or self.step % settings.every_steps == 0:
             self.runtime.leader(write)

@@ -1,6 +1,7 @@
 """Running a command: `--json`, a clean standard output, and errors as one message."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -40,6 +41,9 @@ def run_command(
     argv: Sequence[str] | None,
 ) -> int:
     _forget_script_folder(work)
+    # Importing torch makes very many lasting objects, and the collector would go over them again
+    # and again.
+    gc.set_threshold(50_000)
     leads = os.environ.get("RANK", "0") == "0"
     show_messages(logging.INFO if leads else logging.ERROR)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -110,7 +110,7 @@ def test_any_file_of_a_run_that_is_cut_short_gets_one_message_or_does_not_matter
 
 
 def test_the_demo_runs_and_runs_again(prism_command, tmp_path):
-    command = ["demo", "--out", tmp_path, "--tokens", "20k"]
+    command = ["demo", "--out", tmp_path, "--tokens", "5k"]
     assert all(trace["sources"] for trace in prism_command(*command, "--json").json["attributions"])
     assert "Try next" in prism_command(*command).out
 

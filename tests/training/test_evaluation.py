@@ -94,11 +94,13 @@ def test_accuracy_equals_lm_evals_on_the_same_file(prism_command, facts_run, lm,
     assert edited["accuracy"] < ours["accuracy"]
 
 
-def test_lm_eval_knows_the_papers_seven_tasks():
-    from lm_eval.tasks import TaskManager
+def test_lm_eval_knows_the_papers_seven_tasks(prism_command, facts_run):
     from prism_scripts.harness import PAPER_TASKS
 
-    assert len(set(PAPER_TASKS.split(",")) & set(TaskManager().all_tasks)) == 7
+    assert len(set(PAPER_TASKS.split(","))) == 7
+    # The first task that it does not know is named.
+    refused = prism_command("harness", facts_run, "--tasks", f"{PAPER_TASKS},absent").error
+    assert 'no task "absent"' in refused
 
 
 def test_prompts_follow_the_kind_of_task():

@@ -217,9 +217,21 @@ def test_a_child_run_starts_from_its_parent_and_outlives_it(tmp_path):
     assert [exposure.corpus.document(0).id[:7] for exposure in exposures] == ["story-1", "story-2"]
 
 
-def test_metrics_reach_the_file_the_picture_and_both_trackers(small_corpus, tmp_path):
+def test_a_long_run_is_drawn_while_it_trains(small_corpus, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("training.metrics.Metrics.draw", lambda self: drawn.append(1))
+    config = world.small_config({"log.evaluate_every_steps": 4})
+    for seconds, pictures in ((1e9, 1), (-1, 4)):
+        monkeypatch.setattr("training.metrics._SECONDS_BETWEEN_PICTURES", seconds)
+        drawn.clear()
+        assert train(config, small_corpus, tmp_path / str(pictures))["steps"] == 12
+        assert len(drawn) == pictures
+
+
+def test_metrics_reach_the_file_the_picture_and_both_trackers(small_corpus, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+    monkeypatch.undo()
     train(world.small_config({"log.trackers": ["tensorboard", "wandb"]}), small_corpus, tmp_path)
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")

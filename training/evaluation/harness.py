@@ -27,7 +27,10 @@ def run_harness(
     if include_path is not None and not include_path.is_dir():
         raise PrismError(f"{include_path} is not a folder. Check {arg('include_path')}.")
     lm = load(run).with_edits(*edits)
-    manager = TaskManager(include_path=include_path)
+    # Listing lm-eval's own thousands of tasks takes many seconds. A group may need them.
+    manager = TaskManager(include_path=include_path, include_defaults=False)
+    if not set(tasks) <= set(manager.all_subtasks):
+        manager = TaskManager(include_path=include_path)
     if unknown := [task for task in tasks if task not in manager.all_tasks]:
         raise PrismError(
             f'lm-eval has no task "{unknown[0]}". Check {arg("tasks")} and {arg("include_path")}.'
