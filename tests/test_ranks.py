@@ -102,7 +102,6 @@ def assert_shared(folder, alone, name):
 
 def assert_one_run_like(folder, alone):
     ours, theirs = folder / "converted", alone / "converted"
-    print("WEIGHTS", world.largest_difference(ours, theirs))
     assert world.largest_difference(ours, theirs) < 1e-3
     assert_same(*(read_metrics(run / "metrics.jsonl") for run in (ours, theirs)))
     assert {p.name for p in ours.iterdir()} | {"index"} == {p.name for p in theirs.iterdir()}

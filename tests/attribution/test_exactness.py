@@ -186,13 +186,16 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
 
 
 def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor):
+    whole = plain.influence(*QUERY)
     for entries in (1000, 300, 100):
         result = attributor.attribute(*QUERY, by="document", top=999, entries=entries)
-        assert_is(result, plain.influence(*QUERY, entries), 999)
+        listed = {source.id: source.score for source in result.sources + result.opposing}
+        scores, expected = dict.fromkeys(whole, 0.0) | listed, plain.influence(*QUERY, entries)
+        tolerance = 4e-3 * max(map(abs, expected.values()))
+        assert scores == pytest.approx(expected, abs=tolerance)
         assert result.bounded
     # A loose bound may leave out nothing that matters. The last leaves out most of the entries.
-    with pytest.raises(AssertionError):
-        assert_is(result, plain.influence(*QUERY), 999)
+    assert scores != pytest.approx(whole, abs=tolerance)
 
 
 def test_whitening_undoes_the_states_covariance_damped_by_a_thousandth(plain):

@@ -94,7 +94,6 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
             train(config, small_corpus, tmp_path / name)
     assert world.largest_difference(tmp_path / "trained", tmp_path / "unbroken") < 1e-5
     assert world.largest_difference(tmp_path / "on-one", tmp_path / "unbroken") < 1e-5
-    print("POLISH", world.largest_difference(run, tmp_path / "polished-on-one"))
     assert world.largest_difference(run, tmp_path / "polished-on-one") < 1e-4
     before, after = (world.weights(one) for one in (tmp_path / "trained", run))
     assert (before["head.prototypes"] - after["head.prototypes"]).abs().max() > 1e-3
