@@ -192,7 +192,8 @@ class ZeroEngine(Engine):
         states_TD = super().states(inputs_BL)
         if self._stage == 3:
             # ZeRO-3 has prefetched the head, which did not run, and cannot write to it in flight.
-            self._engine.empty_partition_cache()
+            # The engine's method of this name also collects garbage, at half a second a call.
+            self._engine.optimizer.empty_partition_cache()
         return states_TD
 
     def read(self, parameter: Tensor, moment: str | None = None) -> Tensor:
