@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -181,16 +182,18 @@ class BankViews:
 
     def _places(self) -> np.ndarray:
         """t-SNE, from 0 to 1. It is kept with the index, and so is made again when that is."""
-        path = self._index.folder / "map.npy"
+        path = self._index.folder / "map.npz"
         with self._map_lock:
             if self._places_K2 is None:
                 try:
-                    self._places_K2 = np.load(path).reshape(len(self._sizes_K), 2)
-                except (OSError, ValueError, EOFError):
+                    # The archive carries a checksum, which reading tests.
+                    with np.load(path) as stored:
+                        self._places_K2 = stored["places"].reshape(len(self._sizes_K), 2)
+                except (OSError, ValueError, EOFError, KeyError, BadZipFile):
                     self._places_K2 = _laid_out(Signatures.of(self._index).features())
                     try:
                         with replacing(path) as partial, partial.open("wb") as file:
-                            np.save(file, self._places_K2)
+                            np.savez(file, places=self._places_K2)
                     except OSError as error:
                         log.warning(
                             f"The map could not be kept in {path.parent}: {error.strerror}."

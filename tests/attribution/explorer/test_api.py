@@ -1,4 +1,5 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -6,6 +7,8 @@ import pytest
 
 import prism
 from attribution import Attributor
+from attribution.explorer.bank_views import BankViews
+from prism.run import Run
 from tests import world
 
 PROMPT, ANSWER = world.FACTS["Quelm"]
@@ -74,6 +77,16 @@ def test_searching_by_meaning_finds_prototypes_that_raise_the_word(client, serve
     raised = signatures[:, lm.tokenizer.encode(" capital")].mean(-1) - signatures.mean(-1)
     found = searched(client, "capital", "meaning")[:5]
     assert set(found) & set(raised.topk(3).indices.tolist())
+
+
+def test_a_damaged_map_is_laid_out_again(facts_run, tmp_path):
+    run = Run(shutil.copytree(facts_run, tmp_path / "run"))
+    index = Attributor.open(run.path)._index
+    whole = BankViews(run, index).map()
+    [path] = run.index_path.glob("map.*")
+    stored = path.read_bytes()
+    path.write_bytes(stored[:300] + bytes(64) + stored[364:])
+    assert BankViews(run, index).map() == whole
 
 
 def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active(client, served):
