@@ -180,7 +180,8 @@ def evaluation_view(result: Data) -> RenderableType:
         parts += [Text(), *_run_parts(result["other"]), Text(), *_difference_parts(result)]
         notes = notes + result["other"]["notes"]
     legend = "\nBrackets are 95% intervals over documents or items, not over training seeds."
-    return Group(*parts, Text(legend, "dim"), *note_lines(notes))
+    parts += [Text(legend, "dim")] * bool(result.get("loss_interval") or result["tasks"])
+    return Group(*parts, *note_lines(notes))
 
 
 def _measured(data: Data, key: str, style: str) -> str:
