@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM, devices_for, place
@@ -23,7 +22,13 @@ from training.polish import polish
 from training.preparing.prepare import prepared_corpus
 from training.preparing.tokenizer_choice import original_tokenizer
 from training.readers.origins import origins_of
-from training.recipes import CONVERTING, FINE_TUNING, SEQUENCE_TOKENS, for_conversations
+from training.recipes import (
+    CONVERTING,
+    FINE_TUNING,
+    SEQUENCE_TOKENS,
+    for_conversations,
+    supported_prototypes,
+)
 from training.run_folder import (
     check_folder,
     check_shared,
@@ -35,8 +40,6 @@ from training.run_folder import (
     start_run,
 )
 from training.settings import flattened
-
-_FEWEST_TOKENS_PER_PROTOTYPE = 16
 
 
 def convert(
@@ -93,7 +96,8 @@ def convert(
     def start() -> dict[str, Any]:
         stack.enter_context(held_folder(run))
         corpus = run_corpus(run, config, data, own)
-        recipe = {"head.prototypes": _bank_size(config, corpus)}
+        supported = supported_prototypes(config, corpus.train_tokens)
+        recipe = {"head.prototypes": min(config.head.prototypes, supported)}
         if corpus.conversations and parent is None:
             recipe |= for_conversations(corpus.manifest["summary"], longest)
         sized = config_from(settings | recipe, changes)
@@ -152,12 +156,6 @@ def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]
     settings |= {"model.dense": False, "head.form": "margin"}
     settings["polish.tokens"] = settings["polish.tokens"] or CONVERTING["polish.tokens"]
     return parent_model(parent), Tokenizer.open(parent.model_path), settings
-
-
-def _bank_size(config: Config, corpus: Corpus) -> int:
-    """With too little text for the usual bank, each prototype would only repeat one state."""
-    supported = min(config.polish.tokens, corpus.train_tokens) // _FEWEST_TOKENS_PER_PROTOTYPE
-    return max(2 * config.head.active, min(config.head.prototypes, supported))
 
 
 def _fit(

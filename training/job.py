@@ -24,7 +24,7 @@ from training.held_out import Predictor, measure
 from training.metrics import Metrics, check_trackers, read_metrics
 from training.planning import check_training_fits
 from training.polish import Texts, polish, polished_sequences
-from training.recipes import Settle, settled_config
+from training.recipes import Settle, outgrows_bank, settled_config
 from training.run_folder import (
     check_folder,
     check_same_shape,
@@ -180,6 +180,9 @@ def _polish(
     texts = [(order.sequences, order.take(0, count))]
     if parent is not None and not config.head.trained:
         texts += _earlier_text(parent, order, order.sequences.token_count(texts[0][1]))
+        is_resized = config.head.prototypes != model.config.prototypes
+        if is_resized or outgrows_bank(parent, config, order.sequences.corpus.train_tokens):
+            model.head = None
     polish(model.to(runtime.device), config, texts, run.path, runtime)
     return measure(Predictor.of(model, runtime), order, config.log.evaluation_tokens)
 

@@ -14,8 +14,9 @@ from training.settings import flattened
 Settle = Callable[[Mapping[str, Any]], Config]
 
 SEQUENCE_TOKENS = 512
+_USUAL_PROTOTYPES, _FEWEST_TOKENS_PER_PROTOTYPE = 4096, 16
 CONVERTING = {
-    "head.prototypes": 4096,
+    "head.prototypes": _USUAL_PROTOTYPES,
     "polish.tokens": 300_000,
     "polish.passes": 2,
     "polish.learning_rate": 0.1,
@@ -35,6 +36,24 @@ _LONGEST_CONVERSATION = 2048
 _LORA_RATE, _CONVERSATION_RATE = 1e-3, 2e-4
 # A small set gets more epochs, so that it has about this many steps to be learned in.
 _STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 125, 2, 10
+
+
+def supported_prototypes(config: Config, tokens: int) -> int:
+    """In a larger bank than this, each prototype would only repeat one state."""
+    read = min(config.polish.tokens, tokens)
+    return max(2 * config.head.active, read // _FEWEST_TOKENS_PER_PROTOTYPE)
+
+
+def outgrows_bank(parent: Run, config: Config, tokens: int) -> bool:
+    """Whether a short text set the size of a converted model's bank, and this text is no shorter.
+
+    A new bank is then more faithful than the old one moved.
+    """
+    if not parent.is_pretrained():
+        return False
+    before = (parent.fitted() or parent.exposures())[-1].corpus.train_tokens
+    size = parent.finished_manifest()["config"]["head"]["prototypes"]
+    return supported_prototypes(config, before) <= size <= supported_prototypes(config, tokens)
 
 
 def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any]:
@@ -94,4 +113,8 @@ def _further_training(config: Config, parent: Run, summary: Mapping[str, Any]) -
     if (count or config.lora.rank) and config.polishes:
         # The backbone then learns just as it would with no bank, and the bank follows afterwards.
         recipe["head.trained"] = False
+        tokens = summary.get("tokens", 0) - summary.get("heldout_tokens", 0)
+        if outgrows_bank(parent, config, tokens):
+            grown = min(supported_prototypes(config, tokens), _USUAL_PROTOTYPES)
+            recipe["head.prototypes"] = max(before.head.prototypes, grown)
     return recipe

@@ -37,7 +37,7 @@ from training.settings import flattened
 
 _OWN_CORPUS = "corpus"
 # What a recipe reads of the corpus, kept so that resuming settles on the same config.
-_SUMMARY = ("documents", "conversations", "longest_conversation")
+_SUMMARY = ("documents", "conversations", "longest_conversation", "tokens", "heldout_tokens")
 _SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
 
 
@@ -211,6 +211,9 @@ def check_same_shape(parent: Run, config: Config) -> None:
         # Its sequences may have any length that the model can read.
         longest = read_config(parent.model_path).max_position_embeddings
         theirs["model.context"] = min(config.model.context, longest)
+    if config.polishes and not config.head.trained:
+        # The bank is fitted afterwards, so it may have any size.
+        del theirs["head.prototypes"]
     for key, value in flattened(config.model_dump()).items():
         if key.startswith(_SHAPE_KEYS) and theirs.get(key, value) != value:
             raise PrismError(

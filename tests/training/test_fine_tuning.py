@@ -170,6 +170,19 @@ def test_a_small_set_is_kept_whole_and_measured_as_training_text(prism_command, 
     assert result["prototype_kl"] < measured["prototype_kl"] / 2
 
 
+def test_a_bank_that_was_cut_to_a_short_text_grows_with_the_records(base, tuned, tmp_path):
+    sized = {key: value for key, value in QUICK.items() if key != "head.prototypes"}
+    short = convert(base / "source", records()[:4], tmp_path / "short", changes=sized)
+    whole = convert(base / "source", records(), tmp_path / "whole", changes=sized)
+    assert short["prototypes"] < whole["prototypes"]
+    training = (tmp_path / "short", base / "chats.jsonl", tmp_path / "grown")
+    result = train(*training, changes={"epochs": 1})
+    assert prism.load(tmp_path / "grown").model.config.prototypes == whole["prototypes"]
+    assert train(*training, changes={"epochs": 1}) == result
+    # A size that the user chose stays.
+    assert prism.load(tuned).model.config.prototypes == QUICK["head.prototypes"]
+
+
 def test_answers_describe_a_behaviour_to_suppress(prism_command, tuned, tmp_path):
     (tmp_path / "asked.txt").write_text("\n".join(f"Capital of {land}?" for land in world.LANDS))
     talk = write_records(tmp_path / "talk.jsonl", records()[8:])
