@@ -80,7 +80,9 @@ class Codebook:
             even = np.arange(-_LEVELS // 2, _LEVELS // 2) / (_LEVELS // 2 - 1)
             centroids[:-1, :, 0] = np.sinh(3 * even) / np.sinh(3)
         else:
-            quantiser = faiss.ProductQuantizer((code_bytes - 1) * step, code_bytes - 1, 8)
+            # The last bytes may be for padding alone, on which k-means is at its slowest.
+            used = -(-sample_TE.shape[1] // step)
+            quantiser = faiss.ProductQuantizer(used * step, used, 8)
             quantiser.cp.niter = _K_MEANS_ROUNDS
             quantiser.cp.min_points_per_centroid = 1
             quantiser.cp.max_points_per_centroid = _K_MEANS_POINTS_PER_CENTROID
@@ -88,7 +90,7 @@ class Codebook:
             quantiser.assign_index = assigner
             repeats = -(-_LEVELS // len(sample_TE))
             quantiser.train(_padded(np.tile(sample_TE, (repeats, 1)), quantiser.d))
-            centroids[:-1] = faiss.vector_to_array(quantiser.centroids).reshape(-1, _LEVELS, step)
+            centroids[:used] = faiss.vector_to_array(quantiser.centroids).reshape(-1, _LEVELS, step)
         coarse = faiss.IndexFlatIP(code_bytes * step)
         coarse.add(_padded(prototypes_KE, coarse.d))
         metric = faiss.METRIC_INNER_PRODUCT
