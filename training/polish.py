@@ -12,6 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -37,6 +38,7 @@ Texts = list[tuple[Sequences, np.ndarray]]
 SAMPLED_TOKENS = 4096
 _FREQUENCY_STATES = 2048
 _SAMPLE_TOKENS = 32_768
+_JUDGED_STATES = 512
 _DAMPING = 1e-3
 _WARMUP_SHARE = 0.02
 _R1_SHARE = 0.15
@@ -194,12 +196,16 @@ def fit_bank(
 ) -> Bank:
     """Adam moves every coordinate alike, so it works in a basis where states have a spread of 1."""
     sample_TD, _ = cache.read(_shuffled(cache, 0, _SAMPLE_TOKENS, config.seed + 1))
+    drawn_KD, _ = cache.read(_shuffled(cache, 0, config.head.prototypes, config.seed + 1))
+    if start is not None and not config.head.trained:
+        drawn = Bank(drawn_KD, cache.mean_D, config.head.active, metric_DD=_basis(sample_TD, None))
+        old, judged_TD = replace(start, centre_D=cache.mean_D), sample_TD[-_JUDGED_STATES:]
+        # A backbone that trained without its bank can leave it further off than a new one starts.
+        if runtime.leader(lambda: _kl(drawn, judged_TD, readout) < _kl(old, judged_TD, readout)):
+            start = None
+    first_KD = drawn_KD if start is None else start.prototypes_KD.detach()
     basis_DD = _basis(sample_TD, start)
     inverse_DD = torch.linalg.inv(basis_DD.double()).float()
-    if start is None:
-        first_KD, _ = cache.read(_shuffled(cache, 0, config.head.prototypes, config.seed + 1))
-    else:
-        first_KD = start.prototypes_KD.detach()
     divergence = Divergence(
         readout.in_basis(cache.mean_D, inverse_DD), sample_TD @ basis_DD, config.seed
     )
@@ -209,6 +215,17 @@ def fit_bank(
     return Bank(
         prototypes_KD @ inverse_DD, cache.mean_D, config.head.active, metric_DD=basis_DD @ metric_DD
     )
+
+
+@torch.no_grad()
+def _kl(bank: Bank, centred_TD: Tensor, readout: Readout) -> float:
+    """Summed, from the full predictions to those without the residual."""
+    states_TD = bank.centre_D + centred_TD
+    reduced_TD, total = bank.reconstruct(bank.mixture(states_TD)), 0.0
+    for part, full_TV in readout.in_chunks(states_TD):
+        logs = (logits.log_softmax(-1) for logits in (readout.logits(reduced_TD[part]), full_TV))
+        total += float(F.kl_div(*logs, reduction="sum", log_target=True))
+    return total
 
 
 @torch.enable_grad()
