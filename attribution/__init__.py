@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from attribution.labels.label import label
     from attribution.question import Question
     from attribution.results import Attribution, Audit, FoundEdit, Source
+    from attribution.scanning import scan
+    from attribution.selection import select
+    from attribution.validation.proof import prove
     from attribution.validation.validate import validate
     from attribution.verification import verify
 
@@ -30,6 +33,9 @@ __all__ = [
     "calibrate",
     "explore",
     "label",
+    "prove",
+    "scan",
+    "select",
     "suppress",
     "trace_edit",
     "trace_page",
@@ -49,6 +55,9 @@ _HOMES = {
     "calibrate": "attribution.editing.calibrate",
     "explore": "attribution.explorer.server",
     "label": "attribution.labels.label",
+    "prove": "attribution.validation.proof",
+    "scan": "attribution.scanning",
+    "select": "attribution.selection",
     "suppress": "attribution.editing.suppress",
     "trace_edit": "attribution.editing.trace",
     "trace_page": "attribution.explorer.server",

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attribution.fields import Field
-from attribution.index.search import Index
-from attribution.results import Attribution, Source, TokenScore, Verbatim
-from attribution.scorers import MEANINGS
-from attribution.scorers.scores import Match, Scores
+from attribution.index.profiles import passage_tokens
+from attribution.index.search import Index, Segment
+from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
+from attribution.scorers import MEANINGS, Scorer
+from attribution.scorers.scores import Match, Scores, Usage
 from prism.data.corpus import Corpus, Document
 from prism.errors import arg
 from prism.explain import contributions
@@ -21,31 +22,38 @@ from prism.query import Query
 from prism.run import Exposure
 from prism.terminal import quoted
 
-PASSAGE_TOKENS = 48
 _TOKENS_BEFORE = 16
 _TOKENS_AFTER = 8
 _LONGEST_WORD = 20
 # A token is marked if it scores at least this share of its passage's best token.
 _MARKED_SHARE = 0.1
 _TOKENS_NAMED = 12
+_LINKS = 3
 EDITED = (
     "The edit changes the query alone: the completion, if it is the model's, and the "
     "probabilities in its scores. The index and the residual are the unedited model's."
+)
+BY_CHANCE = (
+    "No passage is more like this query than chance explains, so none of these may be its source. "
+    "The model may have put it together from many, or learned it from text that is not indexed."
 )
 DECLARED = "That the model trained on text marked as declared rests on the user's word."
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def excerpt(corpus: Corpus, number: int, marked: np.ndarray) -> tuple[Document, dict[str, Any]]:
+def excerpt(
+    corpus: Corpus, number: int, marked: np.ndarray, shown: np.ndarray | None = None
+) -> tuple[Document, dict[str, Any]]:
     """A document, and the fields with which a result shows the text around these positions.
 
-    More of it lies before them, since that is what predicted them.
+    More of it lies before them, since that is what predicted them. It has all that are `shown`.
     """
     document = corpus.document(number)
     text, spans = document.text, corpus.character_spans(number, document)
     offsets = np.sort(marked) - corpus.document_span(number)[0]
-    start = int(spans[max(0, offsets[0] - _TOKENS_BEFORE), 0])
-    end = int(spans[min(len(spans) - 1, offsets[-1] + _TOKENS_AFTER), 1])
+    reach = [offsets[0] - _TOKENS_BEFORE, offsets[-1] + _TOKENS_AFTER]
+    reach += [] if shown is None else list(shown - corpus.document_span(number)[0])
+    start, end = int(spans[max(0, min(reach)), 0]), int(spans[min(len(spans) - 1, max(reach)), 1])
     start, end = _word_start(text, start), _word_end(text, end)
     marks = _joined(spans[offsets] - start)
     names = {
@@ -94,6 +102,16 @@ def _word_end(text: str, at: int) -> int:
     return next((i for i in nearby if i >= len(text) or text[i].isspace()), at)
 
 
+def _each_span_first(matches: list[Match]) -> list[Match]:
+    """The longest first, but every span of the query once before any comes again."""
+    firsts, repeats, covered = list[Match](), list[Match](), set[int]()
+    for match in sorted(matches, key=lambda one: (-one.length, not one.segment.part.trained)):
+        places = set(range(match.place, match.place + match.length))
+        (repeats if places <= covered else firsts).append(match)
+        covered |= places
+    return firsts + repeats
+
+
 class Totals(NamedTuple):
     """Each group's key and score; and the scores that were summed, with each one's group."""
 
@@ -116,7 +134,7 @@ class Aggregator:
 
     index: Index
     exposures: list[Exposure]
-    method: str
+    scorer: Scorer
     by: str
     field: Field | None
     top: int
@@ -135,7 +153,7 @@ class Aggregator:
         keys = np.empty(len(pairs.values), np.uint64)
         for segment in segments:
             own = pairs.segments == segment.number
-            passages = pairs.offsets[own] // PASSAGE_TOKENS
+            passages = pairs.offsets[own] // passage_tokens(segment.corpus)
             keys[own] = self.keys(segment.corpus, pairs.documents[own], passages)
         keys, groups = np.unique(keys, return_inverse=True)
         return Totals(keys, np.bincount(groups, pairs.values, len(keys)), pairs, groups)
@@ -149,7 +167,8 @@ class Aggregator:
         )
         # A passage may lie in two segments of one corpus. Each goes by the first one's number.
         homes = np.array(list(map(corpora.index, corpora)))[pairs.segments]
-        starts = pairs.positions - pairs.offsets % PASSAGE_TOKENS
+        sizes = np.array(list(map(passage_tokens, corpora)))[pairs.segments]
+        starts = pairs.positions - pairs.offsets % sizes
         _, firsts, passages = np.unique(homes * POSITIONS + starts, True, True)
         best = firsts[np.bincount(passages, sign * pairs.values).argmax()]
         own, corpus, number = (
@@ -157,10 +176,10 @@ class Aggregator:
             corpora[homes[best]],
             pairs.documents[best],
         )
-        by_offset = np.bincount(pairs.positions[own] - starts[best], sign * pairs.values[own])
-        marked = starts[best] + np.flatnonzero(by_offset >= _MARKED_SHARE * by_offset.max())
-        document, shown = excerpt(corpus, int(number), marked)
-        name = document.id + f"#{pairs.offsets[best] // PASSAGE_TOKENS}" * (self.by == "passage")
+        segment = segments[pairs.segments[best]]
+        peak, marked, whole = _marked(segment, pairs.take(own), sign)
+        document, shown = excerpt(corpus, int(number), marked, whole)
+        name = document.id + f"#{pairs.offsets[best] // sizes[best]}" * (self.by == "passage")
         documents = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
         del documents[homes[best], number]
         jobs = [
@@ -168,16 +187,12 @@ class Aggregator:
             for one in self.exposures
             if trained and one.corpus.fingerprint == corpus.fingerprint
         ]
-        times = [
-            int(one.times_at(np.array([starts[best] + by_offset.argmax()]))[0]) for one in jobs
-        ]
+        times = [int(one.times_at(np.array([peak]))[0]) for one in jobs]
         is_declared = any(one.is_declared for one in jobs)
         where = (corpus, int(number), document, shown["start"], len(shown["text"]))
 
         def touches(match: Match) -> bool:
-            near = (starts > match.position - PASSAGE_TOKENS) & (
-                starts < match.position + match.length
-            )
+            near = (starts > match.position - sizes) & (starts < match.position + match.length)
             near &= (pairs.documents == match.document) & (
                 homes == corpora.index(match.segment.corpus)
             )
@@ -196,8 +211,22 @@ class Aggregator:
             by_token=np.bincount(pairs.columns, pairs.values, columns).tolist(),
             copies=[] if self.field else [corpora[at].document(one).id for at, one in documents],
             verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
+            prototypes=self._links(pairs.usage, segment, pairs.positions[best]),
             **shown,
         )
+
+    def _links(self, usage: Usage | None, segment: Segment, position: int) -> list[Link]:
+        if usage is None or (profiles := segment.profiles) is None:
+            return []
+        [ids_P], [values_P], _ = profiles.read(profiles.holding(np.array([position])))
+        products_P, links = usage.profile_K[ids_P] * values_P, []
+        for slot in np.argsort(-products_P)[: min(_LINKS, np.count_nonzero(products_P))]:
+            rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
+            tokens = usage.tokens[rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]]
+            labels = map(self.index.tokenizer.label, list(dict.fromkeys(tokens.tolist()))[:_LINKS])
+            share = float(products_P[slot] / products_P.sum())
+            links.append(Link(id=int(ids_P[slot]), share=share, tokens=list(labels)))
+        return links
 
     def result(self, query: Query, scores: Scores) -> Attribution:
         tokens, residual_share = self._tokens(query, scores)
@@ -206,11 +235,9 @@ class Aggregator:
             for totals in (self.totals(scores, True), self.totals(scores, False))
             for sign in (1, -1)
         )
-        longest = sorted(
-            scores.matches, key=lambda one: (-one.length, not one.segment.part.trained)
-        )
+        longest = _each_span_first(scores.matches)
         return Attribution(
-            method=self.method,
+            method=self.scorer.method,
             by=self.by,
             id=query.id,
             prompt=query.prompt,
@@ -225,8 +252,10 @@ class Aggregator:
             residual_share=residual_share,
             indexed_share=self.index.indexed_share,
             bounded=scores.is_bounded,
-            meaning=MEANINGS[self.method],
+            meaning=MEANINGS[self.scorer.method],
+            stands_out=scores.stands_out,
             notes=query.notes
+            + self.scorer.notes
             + self._notes(query, scores, tokens, bool(sources or evidence))
             + [DECLARED] * any(source.declared for source in sources + opposing),
         )
@@ -264,6 +293,8 @@ class Aggregator:
         if not has_support:
             text = "text that passes the filter" if self.is_filtered else "text"
             notes.append(f"The indexed {text} holds no evidence for this completion.")
+        elif scores.stands_out is False:
+            notes.append(BY_CHANCE)
         if scores.is_bounded:
             notes.append(
                 "Only the nearest part of the index was read, so totals are understated, most of "
@@ -274,8 +305,32 @@ class Aggregator:
         if index.is_thinned:
             notes.append("The index was thinned to a budget, so text with small scores is missing.")
         if (hidden := len(scores.matches) - self.top) > 0:
-            notes.append(f"{hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}.")
+            notes.append(
+                f"At least {hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}."
+            )
         return notes
+
+
+def _marked(
+    segment: Segment, pairs: Scores, sign: float
+) -> tuple[int, np.ndarray, np.ndarray | None]:
+    """Of one passage: its best position, those to mark, and all of them if it scored as a whole.
+
+    It is marked whole if no token scored by itself, and an answer also if its tokens scored little.
+    """
+    size, whole = passage_tokens(segment.corpus), None
+    start = int(pairs.positions[0] - pairs.offsets[0] % size)
+    by_offset = np.bincount(pairs.positions - start, sign * pairs.values * ~pairs.is_whole)
+    if pairs.is_whole.any():
+        end = segment.corpus.document_span(int(pairs.documents[0]))[1]
+        whole = np.arange(start, min(start + size, end))
+        whole = whole[segment.part.positions.contains(whole)]
+        is_slight = by_offset.sum() < _MARKED_SHARE * sign * pairs.values.sum()
+        if by_offset.max() <= 0 or (is_slight and segment.corpus.conversations):
+            answers = whole[segment.corpus.in_answers(whole)]
+            return int(pairs.positions[0]), answers if len(answers) else whole, whole
+    marked = start + np.flatnonzero(by_offset >= _MARKED_SHARE * by_offset.max())
+    return start + int(by_offset.argmax()), marked, whole
 
 
 def _verbatim(match: Match, query: Query) -> Verbatim:

@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,14 +15,14 @@ from attribution.audit import check_stream, held_out_controls, run_audit
 from attribution.cards import Card, by_words, make_card
 from attribution.fields import Fields
 from attribution.index.search import Index
-from attribution.question import Question, Span, as_question, encode_question
+from attribution.question import Question, Span, encode_question, encode_questions
 from attribution.results import Attribution, Audit
 from attribution.scorers import Scorer, check_method
-from attribution.scorers.scores import Scope, Scores
+from attribution.scorers.scores import Scope
 from prism import limits
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, Messages
-from prism.query import Query, with_states
+from prism.query import Query
 from prism.run import Run
 from prism.runtime import in_threads
 
@@ -71,7 +70,7 @@ class Attributor:
         max_new_tokens: int | None = None,
         by: str = "passage",
         top: int = 5,
-        method: str = "influence",
+        method: str = "profile",
         where: Conditions = None,
         exclude: Conditions = None,
         entries: int | None = None,
@@ -80,7 +79,7 @@ class Attributor:
         """The text behind a completion; by default, behind the model's own likeliest one.
 
         `prompt`, `span` and `against` are as in `Question`. With `chat`, a text is a user's turn.
-        `by` is "passage", "document", "origin", "file" or a metadata field.
+        `by` is "passage", "document", "origin", "subfolder", "folder", "file" or a metadata field.
         `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
         A score is an estimate from the last layer, not proof of copying.
@@ -88,7 +87,7 @@ class Attributor:
         aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
         question = Question(prompt, completion, against, span)
         query = encode_question(self._lm, question, max_new_tokens, chat)
-        [(query, scores)] = self._scored(method, scope, [query])
+        [(query, scores)] = aggregator.scorer([query], scope)
         return aggregator.result(query, scores)
 
     def attribute_many(
@@ -99,7 +98,7 @@ class Attributor:
         max_new_tokens: int | None = None,
         by: str = "passage",
         top: int = 5,
-        method: str = "influence",
+        method: str = "profile",
         where: Conditions = None,
         exclude: Conditions = None,
         entries: int | None = None,
@@ -112,9 +111,11 @@ class Attributor:
         aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
 
         def results(batch: list[Query]) -> Iterator[Attribution]:
-            return (aggregator.result(*scored) for scored in self._scored(method, scope, batch))
+            return (aggregator.result(*scored) for scored in aggregator.scorer(batch, scope))
 
-        return in_threads(results, self._queries(questions, max_new_tokens, chat, "question"))
+        return in_threads(
+            results, encode_questions(self._lm, questions, max_new_tokens, chat, "question")
+        )
 
     def audit(
         self,
@@ -126,7 +127,7 @@ class Attributor:
         max_new_tokens: int | None = None,
         by: str = "document",
         top: int = 20,
-        method: str = "influence",
+        method: str = "profile",
         where: Conditions = None,
         exclude: Conditions = None,
         entries: int | None = None,
@@ -143,15 +144,14 @@ class Attributor:
             )
         check_stream(out)
         aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
-        queries = self._queries(questions, max_new_tokens, chat, "question")
+        queries = encode_questions(self._lm, questions, max_new_tokens, chat, "question")
         if not queries:
             raise PrismError("there are no questions. Give at least one.")
         if controls is None:
             usual = held_out_controls(self._index, queries)
         else:
-            usual = self._queries(controls, max_new_tokens, chat, "control")
-        score = partial(self._scored, method, scope)
-        return run_audit(aggregator, score, queries, usual, controls is None, out)
+            usual = encode_questions(self._lm, controls, max_new_tokens, chat, "control")
+        return run_audit(aggregator, scope, queries, usual, controls is None, out)
 
     def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
@@ -182,38 +182,16 @@ class Attributor:
         check_method(method)
         if entries is not None:
             limits.check_count("entries", entries, limits.POSITIONS)
-            if method != "influence" or exhaustive:
+            if method not in ("profile", "influence") or exhaustive:
                 raise PrismError(
-                    f"{arg('entries')} bounds influence alone, and not with {arg('exhaustive')}."
+                    f"{arg('entries')} bounds profile and influence alone, and not with "
+                    f"{arg('exhaustive')}."
                 )
         field = None if by in ("passage", "document") else self._fields.field(by, "by")
         scope = Scope(math.inf if exhaustive else entries, self._fields.filter(where, exclude))
         is_filtered = scope.filter is not None
-        return Aggregator(self._index, self._exposures, method, by, field, top, is_filtered), scope
-
-    def _queries(
-        self, questions: Iterable[Any], new_tokens: int | None, chat: bool, kind: str
-    ) -> list[Query]:
-        if isinstance(questions, str | Mapping | os.PathLike) or hasattr(questions, "iterrows"):
-            raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
-        queries = []
-        for number, value in enumerate(questions, 1):
-            name = str(number)
-            try:
-                question = as_question(value)
-                name = name if question.id is None else str(question.id)
-                queries.append(
-                    encode_question(self._lm, replace(question, id=name), new_tokens, chat)
-                )
-            except PrismError as error:
-                raise PrismError(f"{kind} {name}: {error}") from None
-        return queries
-
-    def _scored(
-        self, method: str, scope: Scope, queries: list[Query]
-    ) -> Iterator[tuple[Query, Scores]]:
         with self._lock:
             if method not in self._scorers:
                 self._scorers[method] = Scorer(method, self._index)
-        for query in with_states(self._lm.model, queries):
-            yield query, self._scorers[method](query, scope)
+        scorer = self._scorers[method]
+        return Aggregator(self._index, self._exposures, scorer, by, field, top, is_filtered), scope

@@ -23,7 +23,7 @@ from attribution.results import (
     result_rows,
 )
 from attribution.scorers import MEANINGS
-from attribution.scorers.scores import Scores
+from attribution.scorers.scores import Scope
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.query import Query
@@ -37,7 +37,6 @@ _RESAMPLES = 1000
 # A bootstrap of fewer questions than this is far too narrow.
 FEWEST_FOR_INTERVALS = 10
 
-Score = Callable[[list[Query]], Iterator[tuple[Query, Scores]]]
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
 
 
@@ -63,11 +62,13 @@ class Accumulator:
         self._keys.append(keys)
         self._scores.append(scores.astype(np.float32))
 
-    def leading(self, top: int) -> np.ndarray:
+    def leading(self, top: int) -> tuple[np.ndarray, np.ndarray]:
+        """The groups with the largest mean share of a question's support, and those shares."""
         keys, back = np.unique(np.concatenate(self._keys), return_inverse=True)
         shares = np.bincount(back, np.concatenate(list(map(_shares, self._scores))), len(keys))
         best = np.argsort(-shares, kind="stable")[:top]
-        return keys[best[shares[best] > 0]]
+        best = best[shares[best] > 0]
+        return keys[best], shares[best] / len(self)
 
     def table(self, wanted: np.ndarray) -> np.ndarray:
         """The scores and the shares of these groups, with a row for each question."""
@@ -80,21 +81,21 @@ class Accumulator:
 
 def run_audit(
     aggregator: Aggregator,
-    score: Score,
+    scope: Scope,
     queries: list[Query],
     controls: list[Query],
     are_ours: bool,
     out: str | os.PathLike[str] | None,
 ) -> Audit:
     """`are_ours` says that the user gave no controls."""
-    asked, flagged, is_bounded = _accumulate(aggregator, score, "Auditing", queries, out)
-    usual, _, _ = _accumulate(aggregator, score, "Scoring the controls", controls, None)
+    asked, flagged, is_bounded = accumulate(aggregator, scope, "Auditing", queries, out)
+    usual, _, _ = accumulate(aggregator, scope, "Scoring the controls", controls, None)
     sources, evidence = (
         summarise(ours, theirs, aggregator, trained)
         for ours, theirs, trained in zip(asked, usual, (True, False), strict=True)
     )
     return Audit(
-        method=aggregator.method,
+        method=aggregator.scorer.method,
         by=aggregator.by,
         questions=len(queries),
         controls=len(controls),
@@ -102,16 +103,17 @@ def run_audit(
         sources=sources,
         evidence=evidence,
         bounded=is_bounded,
-        meaning=MEANINGS[aggregator.method],
-        notes=_notes(aggregator.index, queries, controls, are_ours, is_bounded)
+        meaning=MEANINGS[aggregator.scorer.method],
+        notes=aggregator.scorer.notes
+        + _notes(aggregator.index, queries, controls, are_ours, is_bounded)
         + [EDITED] * bool(queries[0].readout.editor)
         + [DECLARED] * any(exposure.is_declared for exposure in aggregator.exposures),
     )
 
 
-def _accumulate(
+def accumulate(
     aggregator: Aggregator,
-    score: Score,
+    scope: Scope,
     label: str,
     queries: list[Query],
     out: str | os.PathLike[str] | None,
@@ -119,7 +121,7 @@ def _accumulate(
     """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
 
     def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
-        for query, scores in score(batch):
+        for query, scores in aggregator.scorer(batch, scope):
             sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
             result = None if out is None else aggregator.result(query, scores)
             yield _Outcome(sums, bool(scores.matches), scores.is_bounded, result)
@@ -230,7 +232,7 @@ def _interval(resampled: np.ndarray | None, column: int) -> Any:
 def summarise(
     accumulator: Accumulator, controls: Accumulator, aggregator: Aggregator, trained: bool
 ) -> list[Total]:
-    keys = accumulator.leading(aggregator.top)
+    keys, _ = accumulator.leading(aggregator.top)
     if len(keys) == 0:
         return []
     scores_QG, shares_QG = accumulator.table(keys)

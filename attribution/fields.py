@@ -9,7 +9,7 @@ import numpy as np
 
 from attribution.index.search import Index, Segment
 from prism.data.corpus import Corpus
-from prism.data.fields import NO_VALUE, field_names, item_texts, value_text
+from prism.data.fields import NO_VALUE, OUR_FIELDS, field_names, item_texts, value_text
 from prism.errors import PrismError, arg
 from prism.terminal import quoted
 
@@ -128,7 +128,7 @@ class Fields:
             for number in np.unique(sampled_documents(segment))[:200].tolist()
             for name in field_names(segment.corpus.document(number).metadata)
         }
-        ours = ["passage"] * (argument == "by") + ["document", "origin", "file"]
+        ours = ["passage"] * (argument == "by") + ["document", *OUR_FIELDS[1:]]
         choices = ", ".join([*ours, *sorted(names)])
         return PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
 

@@ -1,6 +1,7 @@
 """A `Question` is how a user writes a query. This turns one into its tokens."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -110,3 +111,21 @@ def _covering(tokenizer: Tokenizer, query: Query, words: str) -> np.ndarray:
     start, sizes = text.index(wanted), np.array(list(map(len, pieces)))
     ends = sizes.cumsum()
     return np.flatnonzero((ends > start) & (ends - sizes < start + len(wanted)))
+
+
+def encode_questions(
+    lm: LanguageModel, questions: Iterable[Any], new_tokens: int | None, chat: bool, kind: str
+) -> list[Query]:
+    """Each is named by its id or its number. `kind` is what messages call one."""
+    if isinstance(questions, str | Mapping | os.PathLike) or hasattr(questions, "iterrows"):
+        raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
+    queries = []
+    for number, value in enumerate(questions, 1):
+        name = str(number)
+        try:
+            question = as_question(value)
+            name = name if question.id is None else str(question.id)
+            queries.append(encode_question(lm, replace(question, id=name), new_tokens, chat))
+        except PrismError as error:
+            raise PrismError(f"{kind} {name}: {error}") from None
+    return queries

@@ -4,7 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from html import escape
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -27,6 +27,19 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 @dataclass(frozen=True, kw_only=True)
+class Link:
+    """A prototype that both the query and a source's best passage use.
+
+    `share` is its part of the cosine of their profiles. `tokens` are those of the query in whose
+    prediction it weighs most.
+    """
+
+    id: int
+    share: float
+    tokens: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """A passage, a document or a metadata value, shown by its best passage.
 
@@ -39,6 +52,7 @@ class Source:
 
     `with_loss` are the [start, end) in `text` of what had a loss; a prompt is read without one.
     It is None if the source is `declared`: trained on elsewhere, by the user's word.
+    `prototypes` link it to the query, strongest first. Only the `profile` method gives them.
     """
 
     id: str
@@ -59,6 +73,7 @@ class Source:
     place: tuple[str, int]
     declared: bool = False
     with_loss: list[tuple[int, int]] | None = None
+    prototypes: list[Link] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +120,8 @@ class Attribution:
     Other indexed text is in `evidence` and `opposing_evidence`. `meaning` says how to read the
     scores. `bounded` says that not everything which could score was read, so that totals are
     understated. `indexed_share` is the part of the training tokens that the index holds.
+    `stands_out` says that some text is more like the query than chance explains. Only the
+    `profile` method tells.
     """
 
     method: str
@@ -124,6 +141,7 @@ class Attribution:
     bounded: bool
     meaning: str
     notes: list[str]
+    stands_out: bool | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What the command's `--json` prints."""
@@ -208,10 +226,10 @@ class Audit:
         """A pandas data frame with a row for each total."""
         kinds = (("source", self.sources), ("evidence", self.evidence))
         rows = ({"kind": kind} | asdict(total) for kind, totals in kinds for total in totals)
-        return frame(rows, ["kind", *(field.name for field in fields(Total))])
+        return frame(rows, ["kind", *(one.name for one in fields(Total))])
 
     def _repr_html_(self) -> str:
-        from prism.console.render import audit_cells, audit_sections
+        from prism.console.sources import audit_cells, audit_sections
 
         def element(tag: str, texts: Iterable[str]) -> str:
             return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)

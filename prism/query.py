@@ -36,8 +36,9 @@ class Query:
     """`tokens` holds the separator and prompt, or a rendered chat; from `start`, the completion.
 
     `places` are the indices in `tokens` that are scored. `states_TD` has the state that predicts
-    each, once `with_states` has run. Edits leave states alone, and act in `readout`. `against` is
-    the same prompt with another completion. `notes` says where the text may not be read as meant.
+    each, once `with_states` has run, and `before_TD` those of a few places before, if asked for.
+    Edits leave states alone, and act in `readout`. `against` is the same prompt with another
+    completion. `notes` says where the text may not be read as meant.
     """
 
     readout: Readout
@@ -51,6 +52,7 @@ class Query:
     against: "Query | None" = None
     notes: list[str] = field(default_factory=list)
     states_TD: Tensor = field(default_factory=lambda: torch.empty(0))
+    before_TD: Tensor | None = None
 
     @classmethod
     def of_tokens(cls, readout: Readout, context: list[int], targets: list[int]) -> "Query":
@@ -75,7 +77,7 @@ class Query:
         """About some of its places."""
         has_states = len(self.states_TD) > 0
         states_TD = self.states_TD[torch.from_numpy(columns)] if has_states else self.states_TD
-        return replace(self, places=self.places[columns], states_TD=states_TD)
+        return replace(self, places=self.places[columns], states_TD=states_TD, before_TD=None)
 
     @cached_property
     def prediction(self) -> tuple[np.ndarray, ...]:
@@ -234,11 +236,24 @@ def complete(
 
 
 @torch.no_grad()
-def with_states(model: PrismForCausalLM, queries: Iterable[Query]) -> list[Query]:
-    """The queries share the model's passes. One that has its states keeps them."""
+def with_states(
+    model: PrismForCausalLM, queries: Iterable[Query], before: int | None = None
+) -> list[Query]:
+    """The queries share the model's passes. One that has its states keeps them.
+
+    With `before`, each also gets the states of that many places before its first.
+    """
+
+    def earlier(side: Query) -> np.ndarray:
+        count = before if before and side.before_TD is None else 0
+        return np.arange(max(1, side.places[0] - count), side.places[0])
+
+    def lacking(side: Query) -> np.ndarray:
+        return earlier(side) if len(side.states_TD) else np.append(earlier(side), side.places)
+
     queries, context = list(queries), model.config.max_position_embeddings
-    sides = [side for query in queries for side in query.sides if not len(side.states_TD)]
-    windows = [(side, *window) for side in sides for window in _windows(side.places, context)]
+    sides = [side for query in queries for side in query.sides]
+    windows = [(side, *window) for side in sides for window in _windows(lacking(side), context)]
     read = [torch.from_numpy(side.tokens[first : places[-1]]) for side, first, places in windows]
     found: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for batch in by_length(np.array(list(map(len, read))), model.device):
@@ -247,11 +262,26 @@ def with_states(model: PrismForCausalLM, queries: Iterable[Query]) -> list[Query
             found[id(side)][first] = row[torch.from_numpy(places - first - 1)].float()
 
     def filled(query: Query) -> Query:
-        parts = [part for _, part in sorted(found[id(query)].items())] or [query.states_TD]
-        against = query.against and filled(query.against)
-        return replace(query, states_TD=torch.cat(parts), against=against)
+        parts = [part for _, part in sorted(found[id(query)].items())]
+        states_TD = torch.cat(parts + [query.states_TD] * bool(len(query.states_TD)))
+        count, against = len(earlier(query)), query.against and filled(query.against)
+        before_TD = states_TD[:count] if before and query.before_TD is None else query.before_TD
+        return replace(query, states_TD=states_TD[count:], before_TD=before_TD, against=against)
 
     return list(map(filled, queries))
+
+
+def with_predictions(queries: list[Query]) -> list[Query]:
+    """Queries of one model share the pass over its output layer, which is slow for a few rows."""
+    if sides := [side for query in queries for side in query.sides]:
+        states_TD = torch.cat([side.states_TD for side in sides])
+        targets_T = torch.cat([side.targets_T for side in sides])
+        found = sides[0].readout.rivals(states_TD, targets_T, RIVALS)
+        edges = np.cumsum([len(side.places) for side in sides])[:-1]
+        pieces = (np.split(tensor.cpu().numpy(), edges) for tensor in found)
+        for side, *prediction in zip(sides, *pieces, strict=True):
+            vars(side)["prediction"] = tuple(prediction)
+    return queries
 
 
 def _windows(places: np.ndarray, context: int) -> Iterator[tuple[int, np.ndarray]]:

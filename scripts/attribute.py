@@ -13,7 +13,7 @@ from prism.errors import PrismError
 
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
-    from prism.console.render import attribution_view
+    from prism.console.sources import attribution_view
     from prism.storage import check_new
 
     if arguments.csv:

@@ -20,7 +20,7 @@ def work(arguments: Namespace) -> Report:
         questions = read_questions(arguments.questions, **options)
     controls = arguments.controls and read_questions(arguments.controls, **options)
     from attribution import Attributor
-    from prism.console.render import audit_view
+    from prism.console.sources import audit_view
 
     audit = (
         Attributor.open(arguments.run)
@@ -35,10 +35,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_run()
     parser.add_edits()
     add = parser.add_argument
-    either = parser.add_mutually_exclusive_group(required=True).add_argument
-    either("--questions", metavar="FILE", help='each with a "prompt" and a "completion"')
-    either("--messages", metavar="FILE", type=Path, help="or: conversations")
-    parser.add_chat("each prompt is a user's turn, in the model's chat template")
+    parser.add_questions()
     add("--controls", metavar="FILE", help="ordinary questions (default: held-out text)")
     add("--out", metavar="FILE", type=Path, help="a new .jsonl or .csv for each question's result")
     parser.add_top(20, "totals, and results for each question")

@@ -16,7 +16,7 @@ def work(arguments: Namespace) -> Report:
     task = read_task(arguments.task, **options)
     test = arguments.test and read_task(arguments.test, **options)
     from attribution import calibrate
-    from prism.console.render import calibration_view
+    from prism.console.edits import calibration_view
     from prism.runtime import Runtime
 
     settings = {

@@ -13,7 +13,7 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from attribution.index.codebook import missed_neighbours
-    from prism.console.render import check_view
+    from prism.console.runs import check_view
     from prism.runtime import is_launched
     from training.check import Finding, check_training, require_gpu, run_on_local_ranks, summary
     from training.config import HardwareSettings

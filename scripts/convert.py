@@ -22,7 +22,7 @@ def work(arguments: Namespace) -> Report:
     flags["seed"] = arguments.seed
     changes = dict(map(parse_assignment, arguments.set))
     changes |= {key: value for key, value in flags.items() if value is not None}
-    from prism.console.render import conversion_view
+    from prism.console.runs import conversion_view
     from training import convert
 
     result = convert(

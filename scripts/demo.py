@@ -16,7 +16,9 @@ def work(arguments: Namespace) -> Report:
     from rich.rule import Rule
 
     from attribution import Attributor, build_index, trace_page
-    from prism.console.render import attribution_view, lines_view, training_view
+    from prism.console.render import lines_view
+    from prism.console.runs import training_view
+    from prism.console.sources import attribution_view
     from prism.run import Run
     from training import load_config, train
     from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, first_clause, python_documentation

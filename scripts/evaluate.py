@@ -12,7 +12,7 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
-    from prism.console.render import evaluation_view
+    from prism.console.runs import evaluation_view
     from training import evaluate
     from training.readers.origins import named_paths
 

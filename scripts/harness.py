@@ -12,7 +12,7 @@ PAPER_TASKS = "hellaswag,openbookqa,winogrande,arc_easy,arc_challenge,boolq,piqa
 
 
 def work(arguments: Namespace) -> Report:
-    from prism.console.render import harness_view
+    from prism.console.runs import harness_view
     from training.evaluation.harness import run_harness
 
     check_count("batch_size", arguments.batch_size, 100_000)

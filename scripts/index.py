@@ -15,7 +15,7 @@ from training.settings import add_flags, given_flags
 
 def work(arguments: Namespace) -> Report:
     from attribution import build_index
-    from prism.console.render import index_view
+    from prism.console.sources import index_view
     from prism.run import Run
     from training.preparing.prepare import corpus_for_run
     from training.readers.origins import named_paths

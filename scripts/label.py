@@ -15,7 +15,7 @@ def work(arguments: Namespace) -> Report:
             for prototype in prototype_ids(ids):
                 corrections[prototype][key] = texts[-1]
     from attribution import label
-    from prism.console.render import labels_view
+    from prism.console.sources import labels_view
 
     settings = {name: getattr(arguments, name) for name in ("model", "endpoint", "prototypes")}
     if arguments.categories:

@@ -9,7 +9,7 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from attribution import Attributor
-    from prism.console.render import card_view, cards_view
+    from prism.console.sources import card_view, cards_view
 
     attributor = Attributor.open(arguments.run)
     if arguments.id is not None:

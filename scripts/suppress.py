@@ -28,7 +28,7 @@ def work(arguments: Namespace) -> Report:
     if arguments.messages:
         settings["like"] = read_conversations(arguments.messages)
     from attribution import suppress
-    from prism.console.render import suppression_view
+    from prism.console.edits import suppression_view
 
     found = suppress(arguments.run, **settings)
     if arguments.out:

@@ -21,7 +21,7 @@ def work(arguments: Namespace) -> Report:
     edit = reduce(add, as_edits(arguments.edits))
     task = arguments.task and read_task(arguments.task, **given_flags(arguments, TaskOptions))
     from attribution import trace_edit
-    from prism.console.render import trace_view
+    from prism.console.edits import trace_view
 
     settings = {
         name: getattr(arguments, name) for name in ("item", "template", "top", "text_tokens")

@@ -11,7 +11,7 @@ from training.settings import add_flags, given_flags
 
 
 def work(arguments: Namespace) -> Report:
-    from prism.console.render import plan_view, training_view
+    from prism.console.runs import plan_view, training_view
     from prism.errors import PrismError
     from training.config_file import parse_assignment
     from training.readers.origins import check_paths, named_paths

@@ -9,7 +9,7 @@ from prism.console.flags import Parser
 
 def work(arguments: Namespace) -> Report:
     from attribution import verify
-    from prism.console.render import verification_view
+    from prism.console.runs import verification_view
 
     result = verify(arguments.run)
     return Report(result, verification_view(result), status=0 if result["passed"] else 1)

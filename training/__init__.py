@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from training.preparing.prepare import prepare
     from training.readers.questions import read_messages, read_questions
     from training.readers.tasks import read_task
+    from training.replaying import replayer
     from training.retraining import retrainer
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "read_questions",
     "read_task",
     "read_texts",
+    "replayer",
     "retrainer",
     "train",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "read_questions": "training.readers.questions",
     "read_task": "training.readers.tasks",
     "read_texts": "training.evaluation.documents",
+    "replayer": "training.replaying",
     "retrainer": "training.retraining",
     "train": "training.job",
 }

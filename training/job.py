@@ -114,13 +114,7 @@ def _train(
     should_stop: Callable[[Trainer], bool],
 ) -> tuple[PrismConfig, dict[str, torch.Tensor], float | None]:
     """The model's config, what was trained, and the tokens a second. No engine outlives this."""
-    torch.manual_seed(config.seed)
-    if parent is None:
-        tokenizer = order.sequences.corpus.tokenizer
-        model = PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
-    else:
-        model, _ = _to_fine_tune(parent, config, runtime)
-        model.head = model.head if config.head.trained else None
+    model = starting_model(config, order, parent, runtime)
     passes = order.total(config) / len(order)
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     log.info(f"It trains {trained:,} parameters, and makes {passes:.3g} pass(es).")
@@ -142,6 +136,18 @@ def _train(
             trainer.train(run, metrics, lambda: is_requested() or should_stop(trainer))
         speed = trainer.tokens_timed / trainer.seconds if trainer.seconds else None
         return model.config, trainer.weights(), speed
+
+
+def starting_model(
+    config: Config, order: DataOrder, parent: Run | None, runtime: Runtime
+) -> PrismForCausalLM:
+    torch.manual_seed(config.seed)
+    if parent is None:
+        tokenizer = order.sequences.corpus.tokenizer
+        return PrismForCausalLM(model_config(config, tokenizer.size, tokenizer.separator))
+    model, _ = _to_fine_tune(parent, config, runtime)
+    model.head = model.head if config.head.trained else None
+    return model
 
 
 def _to_fine_tune(parent: Run, config: Config, runtime: Runtime) -> tuple[PrismForCausalLM, Any]:

@@ -5,13 +5,14 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from prism.data.corpus import Corpus, Document, is_corpus
+from prism.data.corpus import Corpus, Document, is_corpus, packed_record
 from prism.data.sequences import Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
@@ -95,7 +96,10 @@ def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None)
 
 def _without_excluded(corpus: Corpus, run: Run, config: Config) -> Corpus:
     def documents(name: str) -> Iterator[Document]:
-        return (document for document in corpus if document.origin == name)
+        for number, document in enumerate(corpus):
+            if document.origin == name:
+                record = packed_record(corpus.record(number), document.text, str)
+                yield replace(document, _record=record)
 
     data = {one["name"]: documents(one["name"]) for one in corpus.manifest["origins"]}
     kept = {key: corpus.manifest["recipe"][key] for key in ("holdout", "weights")}

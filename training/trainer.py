@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prism.data.sequences import NO_SEQUENCE, Batch, Sequences
+from prism.data.sequences import NO_SEQUENCE, Batch, PositionSet, Sequences
 from prism.errors import Interrupted
 from prism.head.losses import PrototypeHead, StepStatistics, Strided
 from prism.model import PrismForCausalLM
@@ -37,9 +37,17 @@ _RESEED_UNTIL_SHARE = 0.8
 
 
 class Trainer:
+    """Positions that are `left_out` count as padding, so every step has the sequences it had."""
+
     def __init__(
-        self, model: PrismForCausalLM, config: Config, order: DataOrder, runtime: Runtime
+        self,
+        model: PrismForCausalLM,
+        config: Config,
+        order: DataOrder,
+        runtime: Runtime,
+        left_out: PositionSet | None = None,
     ) -> None:
+        self._left_out = left_out
         self.model, self.config, self.order, self.runtime = model, config, order, runtime
         self.step, self.steps, self._total = 0, order.steps(config), order.total(config)
         self.tokens = 0
@@ -167,7 +175,7 @@ class Trainer:
         seen = Strided.at(self.step, self.config.head.stride, ends - starts)
         tokens = int((ends - starts).sum())
         if has_prompts := sequences.by_document and self.config.loss == "answers":
-            tokens = int((self._targets(sequences.read(sequence_numbers)) >= 0).sum())
+            tokens = max(1, int((self._targets(sequences.read(sequence_numbers)) >= 0).sum()))
         statistics = StepStatistics(tokens, len(mine), self.runtime, seen, has_prompts)
         self.engine.scale_learning_rate(scale)
         if self.config.model.dropout:
@@ -193,6 +201,8 @@ class Trainer:
         if corpus.conversations and self.config.loss == "answers":
             in_answers = corpus.in_answers(batch.positions[batch.counted])
             targets[batch.counted] = np.where(in_answers, batch.targets[batch.counted], NO_LOSS)
+        if self._left_out is not None:
+            targets[self._left_out.contains(batch.positions)] = NO_TARGET
         return targets
 
     def _record(self, line: dict[str, Any], metrics: Metrics | None) -> None:

@@ -12,13 +12,13 @@ from attribution.explorer.bank_views import BankViews
 from attribution.fields import Fields, sampled_documents
 from attribution.index.search import Index
 from attribution.question import Question, encode_question
-from attribution.scorers.influence import influence
+from attribution.scorers import Scorer
 from attribution.scorers.scores import Scope
 from prism import limits
 from prism.errors import PrismError
 from prism.explain import Explainer, TokenExplanation
 from prism.lm import LanguageModel
-from prism.query import Query, with_states
+from prism.query import Query
 from prism.run import Run
 
 _SOURCES = 8
@@ -34,6 +34,7 @@ class Explorer:
         self.bank = BankViews(self.run, index)
         self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
         self._known_fields, self._exposures = Fields(index), self.run.exposures()
+        self._scorer = Scorer("profile", index)
         self.bank.labels.all()
 
     def token_views(self, tokens: list[int]) -> list[dict[str, Any]]:
@@ -60,15 +61,14 @@ class Explorer:
             prompt=index.tokenizer.decode(context[1:]),
             completion=index.tokenizer.continuation(context, tokens),
         )
-        [query] = with_states(lm.model, [query])
-        scores = influence(index, query, Scope())
+        [(query, scores)] = self._scorer([query], Scope())
         groupings = {
             "passage": ("passage", None),
             "document": ("document", None),
             "field": (field, self._known_fields.field(field, "field")),
         }
         results = {
-            name: Aggregator(index, self._exposures, "influence", *grouping, _SOURCES)
+            name: Aggregator(index, self._exposures, self._scorer, *grouping, _SOURCES)
             .result(query, scores)
             .to_dict()
             for name, grouping in groupings.items()

@@ -16,6 +16,7 @@ from attribution.index.coverage import Part
 from attribution.index.geometry import Geometry, fit_geometry, floored_errors, sample_tokens
 from attribution.index.lists import pack_ids
 from attribution.index.merge import entry_dtype
+from attribution.index.profiles import KEPT, gathered, joined
 from attribution.index.search import Index
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
@@ -55,7 +56,7 @@ class Blocks:
         batch_size: int | None = None,
     ) -> None:
         self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
-        self._runtime = runtime
+        self._runtime, self.prototypes = runtime, lm.model.config.prototypes
         self.tokens = sum(part.positions.size for part in parts)
         self._sequences = [part.sequence_numbers() for part in parts]
         self._sampled: list[States] = []
@@ -99,16 +100,23 @@ class Blocks:
         return geometry, Codebook.open(self.folder / _CODEBOOK, geometry.shrinkage)
 
     def entries(self, part: int) -> Iterator[np.ndarray]:
+        return self._stored(part, "entries")
+
+    def passages(self, part: int) -> Iterator[np.ndarray]:
+        blocks = zip(self._stored(part, "passages"), self._stored(part, "loose"), strict=True)
+        return joined(self.parts[part].sequences.corpus, blocks, self.prototypes)
+
+    def _stored(self, part: int, name: str) -> Iterator[np.ndarray]:
         for block in self._blocks:
             if block.part == part:
                 try:
                     # The archive carries a checksum, which reading tests.
                     with np.load(block.path) as stored:
-                        entries = stored["entries"]
+                        array = stored[name]
                 except (ValueError, EOFError, KeyError, BadZipFile) as error:
                     block.path.unlink()
                     raise damaged(block.path, error, "The same command makes it again") from None
-                yield entries
+                yield array
 
     def _missing(self) -> list[int]:
         return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
@@ -125,6 +133,7 @@ class Blocks:
             "version": FORMAT_VERSIONS["index"],
             "model": self.lm.model.fingerprint(),
             "code_bytes": code_bytes,
+            "profile": KEPT,
             "block_tokens": _block_tokens(self.tokens),
             "extends": extended and extended.manifest,
             "parts": list(map(name, self.parts)),
@@ -174,7 +183,7 @@ class Blocks:
         total, done = sum(self.parts[b.part].sequences.token_count(b.sequences) for b in blocks), 0
         with progress("Indexing", total) as report:
             for block in blocks:
-                pieces = []
+                pieces, corpus = [], self.parts[block.part].sequences.corpus
                 for states in self._block_states(block):
                     states_TD, targets_T = states.states_TD, states.targets_T
                     errors_T = floored_errors(readout.log_probabilities(states_TD, targets_T).exp())
@@ -183,9 +192,12 @@ class Blocks:
                     entries = np.empty(len(codes), entry_dtype(codebook.code_bytes))
                     entries["id"] = pack_ids(targets_T.cpu().numpy(), states.positions_T)
                     entries["code"] = codes.view(np.int64)
-                    entries["list"] = bank.nearest(states_TD).cpu().numpy()
-                    pieces.append(entries)
+                    mixture = bank.mixture(states_TD)
+                    entries["list"] = mixture.ids[:, 0].cpu().numpy()
+                    profiled = gathered(corpus, states.positions_T, mixture, self.prototypes)
+                    pieces.append((entries, *profiled))
                     done += len(entries)
                     report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
+                entries, passages, loose = map(np.concatenate, zip(*pieces, strict=True))
                 with replacing(block.path) as partial, partial.open("wb") as file:
-                    np.savez(file, entries=np.concatenate(pieces))
+                    np.savez(file, entries=entries, passages=passages, loose=loose)

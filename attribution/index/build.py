@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from attribution.index.coverage import Part, plan_parts
 from attribution.index.evidence import Text
 from attribution.index.geometry import sample_tokens
 from attribution.index.lists import WORD, slice_dtype
+from attribution.index.ngrams import SPACING
+from attribution.index.profiles import passage_bytes, passage_tokens
 from attribution.index.search import Index, check_tokenizer, index_manifest
 from attribution.index.writer import Writer, parse_size
 from prism.data.corpus import Corpus
@@ -130,12 +133,7 @@ def _parts(
     run: Run, lm: LanguageModel, texts: list[Corpus], old: Index | None, is_default: bool
 ) -> list[Part]:
     """`is_default` includes the run's own text. Each position is in one part at most."""
-
-    def cut(text: Corpus) -> Sequences:
-        spans, context = [text.train_span, text.heldout_span], run.context(lm.context)
-        return Sequences(text, spans, context, bool(text.conversations), run.is_pretrained())
-
-    exposures = run.exposures()
+    exposures, cut = run.exposures(), partial(whole_text, run, lm)
     covered, parts = [segment.part for segment in old.segments] if old else [], []
     if is_default and not run.is_export:
         parts = plan_parts(exposures, None, cut, [], True) if exposures else [_fitted(run, texts)]
@@ -177,7 +175,7 @@ def _announce(
     tokens = blocks.tokens
     size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
     # The blocks and the merged lists stand side by side for a moment.
-    working = size + tokens * (code_bytes + WORD + 4)
+    working = size + tokens * (code_bytes + 3 * WORD)
     free = shutil.disk_usage(run.path).free + folder_bytes(blocks.folder)
     if working > free and not dry_run:
         raise PrismError(
@@ -207,6 +205,33 @@ def _finish(run: Run, drop_added: bool) -> dict[str, Any]:
         "anchor_spacing": max(segment.get("anchor_spacing", 1) for segment in segments),
         "bytes": folder_bytes(run.index_path),
     }
+
+
+def passing_index(
+    lm: LanguageModel,
+    part: Part,
+    folder: Path,
+    runtime: Runtime,
+    code_bytes: int | None = None,
+    budget: int | None = None,
+    like: Index | None = None,
+) -> Index:
+    """An index that no run keeps. With `like`, it has that one's geometry and codes.
+
+    However little text there is, codes are as short as a large index's, so trials pay for them.
+    """
+    blocks = Blocks(folder / "blocks", lm, [part], runtime)
+    usual = like.codebook.code_bytes if like else usual_code_bytes(lm.model.config.hidden_size)
+    blocks.begin(code_bytes or usual, like)
+    blocks.encode()
+    Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
+    return Index(folder / "index", lm, lambda pointer: part.sequences.corpus)
+
+
+def whole_text(run: Run, lm: LanguageModel, text: Corpus) -> Sequences:
+    """Both splits, cut as the run would read them."""
+    spans, context = [text.train_span, text.heldout_span], run.context(lm.context)
+    return Sequences(text, spans, context, bool(text.conversations), run.is_pretrained())
 
 
 def usual_code_bytes(width: int) -> int:
@@ -240,4 +265,10 @@ def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> in
     per_segment = 4 * (lists + 256) * (dimensions_kept(width, code_bytes) + 8) + 24 * vocabulary
     geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 8 * width**2
     entries = sum(tokens) * (code_bytes + WORD) + slices * slice_dtype(lists).itemsize
-    return int(entries + len(parts) * per_segment + geometry * bool(parts))
+    # Each document's last passage is half empty.
+    passages = sum(
+        count * (1 / passage_tokens(corpus) + len(corpus) / corpus.token_count / 2)
+        for count, corpus in zip(tokens, (part.sequences.corpus for part in parts), strict=True)
+    )
+    tables = passages * passage_bytes(lists) + sum(tokens) * WORD / SPACING
+    return int(entries + tables + len(parts) * per_segment + geometry * bool(parts))

@@ -19,6 +19,10 @@ class Part:
     positions: PositionSet
     trained: bool
 
+    @classmethod
+    def of(cls, sequences: Sequences, trained: bool) -> "Part":
+        return cls(sequences, sequences.positions(), trained)
+
     def sequence_numbers(self) -> np.ndarray:
         return np.flatnonzero(
             self.positions.touches(*self.sequences.bounds(np.arange(len(self.sequences))))

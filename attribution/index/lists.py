@@ -5,6 +5,7 @@ it are a slice. A directory names every token's slices. Without it, a rare token
 sought in every list. Only `Index.search` reads the lists.
 """
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -77,8 +78,8 @@ class SortedLists:
         code = np.dtype((np.void, self.codebook.code_bytes))
         starts = len(self._words) - self._layout.code_words + 1
         self._code_at_word = np.ndarray(starts, code, self._words, strides=WORD)
-        self._slices = _mapped(folder / SLICES_FILE)
-        self._first_slice_V, self.counts_V = np.array(_mapped(folder / DIRECTORY_FILE))
+        self._slices = mapped(folder / SLICES_FILE)
+        self._first_slice_V, self.counts_V = np.array(mapped(folder / DIRECTORY_FILE))
         self._end_slice_V = np.append(self._first_slice_V[1:], len(self._slices))
         self._folder = folder
         if self.counts_V.sum() != entries or (self._end_slice_V < self._first_slice_V).any():
@@ -185,8 +186,21 @@ def _spread_over(
     return owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
 
 
-def _mapped(path: Path) -> np.ndarray:
+def mapped(path: Path) -> np.ndarray:
     try:
         return np.asarray(np.load(path, mmap_mode="r"))
     except (OSError, ValueError, EOFError) as error:
         raise damaged(path, error, REBUILD) from None
+
+
+def reserve(path: Path) -> None:
+    """Writing to a mapped hole in a file kills the process if the disk is full."""
+    if hasattr(os, "posix_fallocate"):
+        with path.open("rb+") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+
+
+def new_array(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
+    array = np.lib.format.open_memmap(path, "w+", dtype, (count,))
+    reserve(path)
+    return np.asarray(array)

@@ -1,6 +1,5 @@
 """From blocks of entries in corpus order to a segment's sorted lists, on disk throughout."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,8 @@ from attribution.index.lists import (
     SLICES_FILE,
     WORD,
     Layout,
+    new_array,
+    reserve,
     slice_dtype,
     unpack_ids,
 )
@@ -43,7 +44,7 @@ def merge(
     filled_K = np.zeros_like(sizes_K)
     for entries in blocks():
         lists = entries["list"]
-        places = _next_places(lists, filled_K)
+        places = next_places(lists, filled_K)
         words[layout.ids_K[lists] + places] = entries["id"]
         for word in range(layout.code_words):
             at = layout.codes_K[lists] + places * layout.code_words + word
@@ -63,20 +64,13 @@ def merge(
     return int(sizes_K.sum())
 
 
-def _reserve(path: Path) -> None:
-    """Writing to a mapped hole in a file kills the process if the disk is full."""
-    if hasattr(os, "posix_fallocate"):
-        with path.open("rb+") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-
-
 def _new_map(path: Path, words: int) -> np.ndarray:
     mapped = np.memmap(path, np.int64, "w+", shape=words)
-    _reserve(path)
+    reserve(path)
     return np.asarray(mapped)
 
 
-def _next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
+def next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
     """A free place for each item among those with its key, in order. Updates `filled`."""
     counts = np.bincount(keys, minlength=len(filled))
     ranks = np.empty(len(keys), np.int64)
@@ -104,10 +98,9 @@ def _sort_list(ids: np.ndarray, codes: np.ndarray, number: int, record: np.dtype
 def _write_by_token(
     found: IO[bytes], record: np.dtype, first_V: np.ndarray, count: int, path: Path
 ) -> None:
-    slices = np.lib.format.open_memmap(path, "w+", record["slice"], (count,))
-    _reserve(path)
+    slices = new_array(path, record["slice"], count)
     found.seek(0)
     filled_V = first_V.copy()
     while data := found.read(_SLICES_AT_ONCE * record.itemsize):
         records = np.frombuffer(data, record)
-        slices[_next_places(records["token"], filled_V)] = records["slice"]
+        slices[next_places(records["token"], filled_V)] = records["slice"]

@@ -15,7 +15,9 @@ import numpy as np
 from attribution.index.coverage import Part
 from attribution.index.geometry import Geometry, TokenWeights
 from attribution.index.lists import SortedLists
+from attribution.index.ngrams import Ngrams
 from attribution.index.probes import ByPrototype, NearestByToken, Probes
+from attribution.index.profiles import Profiles
 from attribution.index.rescoring import Rescorer
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
@@ -32,13 +34,18 @@ _ENTRIES_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """`entries_V` counts each token's entries. The other two sum over all the part's tokens."""
+    """`entries_V` counts each token's entries. The other two sum over all the part's tokens.
+
+    An older index, or one under a tight budget, has no `profiles` and no `ngrams`.
+    """
 
     number: int
     part: Part
     entries_V: np.ndarray
     counts_V: np.ndarray
     squared_errors_V: np.ndarray
+    profiles: Profiles | None
+    ngrams: Ngrams | None
 
     @property
     def corpus(self) -> Corpus:
@@ -190,6 +197,10 @@ class Index:
         return self.basis[0].part.trained
 
     @property
+    def has_profiles(self) -> bool:
+        return all(segment.profiles is not None for segment in self.basis)
+
+    @property
     def is_thinned(self) -> bool:
         return any(entry["entries"] < entry["tokens"] for entry in self.manifest["segments"])
 
@@ -208,7 +219,10 @@ class Index:
                 counts_V, squared_errors_V = stored["counts"], stored["squared_errors"]
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
             raise damaged(folder / STATISTICS, error, REBUILD) from None
-        return Segment(number, part, self._lists[number].counts_V, counts_V, squared_errors_V)
+        profiles = Profiles(folder, entry["passages"]) if "passages" in entry else None
+        ngrams = Ngrams(folder, part) if "passages" in entry else None
+        entries_V = self._lists[number].counts_V
+        return Segment(number, part, entries_V, counts_V, squared_errors_V, profiles, ngrams)
 
 
 def _argsort(positions: np.ndarray) -> np.ndarray:

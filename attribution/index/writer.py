@@ -2,7 +2,8 @@
 
 An entry's *worth* is its error times its token's typical score. The least worth goes first.
 Memorised text has the least error, so evenly spaced *anchors* are kept whatever their worth: a
-long verbatim match always has some.
+long verbatim match always has some. The tables of profiles and of n-grams are never thinned. They
+are left out if they would take more than half of the room.
 """
 
 import math
@@ -20,11 +21,13 @@ from attribution.index.codebook import Codebook
 from attribution.index.geometry import GEOMETRY, TokenWeights
 from attribution.index.lists import WORD, unpack_ids
 from attribution.index.merge import codes_of, merge
+from attribution.index.ngrams import NGRAMS, write_ngrams
+from attribution.index.profiles import FILES, write_profiles
 from attribution.index.search import MANIFEST, STATISTICS, Index, segment_path
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.storage import checksums, folder_bytes, remove, replacing, write_manifest
-from prism.terminal import size_text
+from prism.terminal import log, size_text
 
 ANCHOR_SPACING = 8
 _GRADES = 1 << 16
@@ -102,6 +105,7 @@ class Writer:
         )
         weights = TokenWeights.of(counts_V, squares_V, self._geometry.reach_V)
         self._weights_V = weights.typical(slice(None))
+        self._has_tables = True
 
     def write(self, folder: Path, trained_tokens: int, budget: int | None) -> None:
         """A segment counts only once the manifest, written last, names it."""
@@ -137,6 +141,10 @@ class Writer:
         numbers = range(len(self._blocks.parts))
         self._segments(folder, None, empty=True)
         fixed = folder_bytes(folder) + _MANIFEST_BYTES * len(numbers)
+        homes = (segment_path(folder, len(self._earlier) + number) for number in numbers)
+        tables = sum((home / name).stat().st_size for home in homes for name in (*FILES, NGRAMS))
+        if tables > budget - fixed:
+            self._has_tables, fixed = False, fixed - tables
         most = int(_SAFETY * (budget - fixed) / (self._codebook.code_bytes + WORD))
         while most >= 2 * len(numbers):
             sieve = None
@@ -146,6 +154,11 @@ class Writer:
             segments = self._segments(folder, sieve)
             size = folder_bytes(folder) + _MANIFEST_BYTES * len(numbers)
             if size <= budget:
+                if not self._has_tables:
+                    log.warning(
+                        f"{arg('budget')} leaves no room for the passages' profiles, or to find "
+                        f"every verbatim span. For those, give {size_text(fixed + 2 * tables)}."
+                    )
                 return segments
             kept = min(most, sum(segment["entries"] for segment in segments))
             most = int(_SAFETY * kept * (budget - fixed) / (size - fixed))
@@ -171,12 +184,14 @@ class Writer:
                 entries = merge(kept, self._codebook, len(self._weights_V), new)
                 statistics = self._statistics[number] | {"edges": part.positions.edges}
                 np.savez_compressed(new / STATISTICS, allow_pickle=False, **statistics)
+                tables = self._tables(number, new) if self._has_tables else {}
             segment = {
                 "corpus": self._pointer(part.sequences.corpus),
                 **part.sequences.entry(),
                 "trained": part.trained,
                 "tokens": part.positions.size,
                 "entries": entries,
+                **tables,
             }
             if sieve:
                 left, had = (
@@ -185,6 +200,12 @@ class Writer:
                 segment |= {"worth_kept": left / had, "anchor_spacing": sieve.spacing}
             segments.append(segment)
         return segments
+
+    def _tables(self, part: int, folder: Path) -> dict[str, int]:
+        count = sum(map(len, self._blocks.passages(part)))
+        write_profiles(self._blocks.passages(part), count, self._blocks.prototypes, folder)
+        write_ngrams(self._blocks.parts[part], folder)
+        return {"passages": count}
 
     def _worth(self, blocks: Iterator[np.ndarray]) -> float:
         return sum(float(worth(entries, self._weights_V).sum()) for entries in blocks)

@@ -15,25 +15,23 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from attribution.index.ngrams import extended
 from attribution.index.probes import NearestByToken
-from attribution.index.search import Entries, Index, Segment
-from attribution.scorers.scores import Match, Scope, Scores
+from attribution.index.search import Entries, Index
+from attribution.scorers.scores import ENTRIES_PER_QUERY, Match, Scope, Scores
 from prism.query import Query
 
-ENTRIES_PER_QUERY = 12_288
 _ENTRIES_PER_TOKEN = 192
 _LEAST_RIVAL_PROBABILITY = 0.02
 _RIVAL_WEIGHT = 0.8
 # Low, or markup that the model predicts perfectly would drown the rest of a query.
-_LEAST_ERROR = 0.01
-# A memorised token scores little, and is read all the same: verbatim matches are found so.
+LEAST_ERROR = 0.01
+# A memorised token scores little, and is read all the same: it leads to its source's passage.
 _LEAST_ERROR_READ = 0.25
 WINDOW = 12
 _RECENCY = (0.9 ** np.arange(WINDOW)[::-1]).astype(np.float32)
-SHORTEST_MATCH = 16
 # An entry is followed up if this many tokens before it are the query's too.
 _SEED_TOKENS = 4
-_TOKENS_AT_ONCE = 1 << 20
 
 
 def influence(index: Index, query: Query, scope: Scope) -> Scores:
@@ -45,8 +43,10 @@ def influence(index: Index, query: Query, scope: Scope) -> Scores:
         columns, own_errors = probes.rows.take(entries.probes), errors.take(entries.probes)
         scores, seeds = _score(index, entries, columns, own_errors, overlap)
         parts.append(scores)
-        places = query.places[columns[seeds]]
-        matches.update(verbatim_matches(entries.segment, query, entries.positions[seeds], places))
+        if (segment := entries.segment).ngrams is None:
+            positions, places = entries.positions[seeds], query.places[columns[seeds]]
+            spans = extended(segment.part, query.tokens, positions, places)
+            matches.update(Match.all_of(segment, spans))
         is_bounded |= entries.is_bounded
     in_order = sorted(matches, key=lambda one: (one.segment.number, one.position, one.place))
     return Scores.joined(parts, in_order, is_bounded)
@@ -59,7 +59,7 @@ def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken,
     tokens = np.concatenate([query.targets, rivals_TR[rows, slots]])
     errors = np.concatenate(
         [
-            np.maximum(1 - probabilities_T, _LEAST_ERROR),
+            np.maximum(1 - probabilities_T, LEAST_ERROR),
             -_RIVAL_WEIGHT * rival_probabilities_TR[rows, slots],
         ]
     )
@@ -103,7 +103,7 @@ def _score(
         overlap.overlaps(columns, windows_NW),
         weights.input_V.take(windows_NW[:, -1]) * same,
     )
-    seeds = np.flatnonzero(same & (errors > 0))
+    seeds = np.flatnonzero(same & (errors > 0) & (entries.segment.ngrams is None))
     agree = windows_NW[seeds, -_SEED_TOKENS:] == overlap.windows_TW[columns[seeds], -_SEED_TOKENS:]
     return replace(scores, values=errors * entries.errors * bracket), seeds[agree.all(1)]
 
@@ -151,33 +151,3 @@ class NgramOverlap:
 def _weighted(values_NW: np.ndarray, weights_W: np.ndarray) -> np.ndarray:
     # NumPy's own matrix product would start threads that then fight torch's.
     return np.einsum("nw,w->n", values_NW, weights_W)
-
-
-def verbatim_matches(
-    segment: Segment, query: Query, positions: np.ndarray, places: np.ndarray
-) -> list[Match]:
-    """Extend these seeds both ways, within a document and within the segment's own positions.
-
-    No score takes part, so text that the model predicts perfectly is found like any other.
-    """
-    if len(query.tokens) < SHORTEST_MATCH or len(positions) == 0:
-        return []
-    corpus, steps = segment.corpus, np.arange(len(query.tokens))
-    found = set()
-    for part in np.array_split(
-        np.arange(len(positions)), -(-len(positions) * len(steps) // _TOKENS_AT_ONCE)
-    ):
-        origins, seeds = positions[part] - places[part], places[part, None]
-        aligned = origins[:, None] + steps
-        agrees = corpus.tokens(aligned.clip(0, corpus.token_count - 1)) == query.tokens
-        agrees &= query.tokens != corpus.tokenizer.separator
-        agrees[agrees] = segment.part.positions.contains(aligned[agrees])
-        starts = np.where(~agrees & (steps <= seeds), steps + 1, 0).max(1)
-        lengths = np.where(~agrees & (steps >= seeds), steps, len(steps)).min(1) - starts
-        long = lengths >= SHORTEST_MATCH
-        found |= set(
-            zip(*(c[long].tolist() for c in (origins + starts, starts, lengths)), strict=True)
-        )
-    return [
-        Match(segment, int(corpus.locate(np.array(match[:1]))[0][0]), *match) for match in found
-    ]

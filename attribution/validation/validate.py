@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from attribution.index.blocks import Blocks
-from attribution.index.build import usual_code_bytes
+from attribution.index.build import passing_index
 from attribution.index.coverage import Part
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, check_tokenizer
-from attribution.index.writer import Writer
 from attribution.scorers import Scorer, check_method
 from attribution.scorers.influence import probes_of
 from attribution.scorers.scores import Scope
@@ -52,7 +50,7 @@ def validate(
     retrain: Retrain,
     *,
     data: Corpus | str | os.PathLike[str] | None = None,
-    methods: tuple[str, ...] | list[str] = ("influence",),
+    methods: tuple[str, ...] | list[str] = ("profile",),
     rows: int = 512,
     queries: int = 128,
     halves: int = 48,
@@ -159,7 +157,7 @@ def _measure(
         trained = LanguageModel(retrain.on_all(training, alone), lm.folder)
         queries = sequence_queries(trained, trial.queries)
         with tempfile.TemporaryDirectory() as folder:
-            index = index_sequences(trained, training, Path(folder), alone)
+            index = passing_index(trained, Part.of(training, trained=True), Path(folder), alone)
             scores = {name: method_scores(index, name, queries, Scope()) for name in methods}
             stored = list(training.read(np.arange(len(training))).targets)
             scores["bm25"] = bm25_scores(stored, [query.targets for query in queries])
@@ -214,29 +212,10 @@ def compare(
     return table
 
 
-def index_sequences(
-    lm: LanguageModel,
-    sequences: Sequences,
-    folder: Path,
-    runtime: Runtime,
-    code_bytes: int | None = None,
-    budget: int | None = None,
-) -> Index:
-    """However little text there is, codes are as short as a large index's, so LDS pays for them."""
-    part = Part(
-        sequences, PositionSet.of(*sequences.bounds(np.arange(len(sequences)))), trained=True
-    )
-    blocks = Blocks(folder / "blocks", lm, [part], runtime)
-    blocks.begin(code_bytes or usual_code_bytes(lm.model.config.hidden_size), None)
-    blocks.encode()
-    Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
-    return Index(folder / "index", lm, lambda pointer: sequences.corpus)
-
-
 def method_scores(index: Index, name: str, queries: list[Query], scope: Scope) -> np.ndarray:
     """Each query's summed score for each training sequence."""
     sequences, scorer = index.segments[0].part.sequences, Scorer(name, index)
-    found = (scorer(query, scope) for query in with_states(index.lm.model, queries))
+    found = (scores for _, scores in scorer(queries, scope))
     return np.stack(
         [np.bincount(sequences.locate(s.positions)[0], s.values, len(sequences)) for s in found]
     )

@@ -29,8 +29,8 @@ from benchmarks.workspace import claim, kept
 from prism.runtime import Runtime
 from prism.terminal import log, show_messages
 
-_WITH_PEERS = ("fine_tuning", "from_scratch", "facts", "speed")
-_PARTS = ("fine_tuning", "from_scratch", "facts", "bound", "scale", "localisation", "speed")
+_WITH_PEERS = ("fine_tuning", "from_scratch", "pretrained", "facts", "speed")
+_PARTS = (*_WITH_PEERS[:-1], "bound", "scale", "localisation", "speed")
 _OURS, _THEIRS = "#2a6fdb", "#777777"
 
 
@@ -38,8 +38,8 @@ def draw(results: dict[str, Any], size: str, path: Path) -> None:
     """Quality against the time for one query, on an index of this size."""
     ours, peers = results["speed"]["ours"], results["speed"]["peers"]
     seconds = {name: facts["seconds_for_1"] for name, facts in peers.items()}
-    seconds["influence"] = ours[f"ranking 1 on {size}"]
-    seconds |= {name: ours[f"{name} 1 on {size}"] for name in ("curvature", "similarity")}
+    seconds["profile"] = ours[f"ranking 1 on {size}"]
+    seconds |= {name: ours[f"{name} 1 on {size}"] for name in speed.OTHER_METHODS}
     figure = Figure(figsize=(11, 3.5), layout="constrained")
     panels = (
         ("fine_tuning", "lds", "LDS, fine-tuning"),
@@ -77,6 +77,7 @@ def main() -> None:
     add("--data", required=True, help="text to pretrain and to tune on")
     add("--second", required=True, nargs="+", type=Path, help="more to tune on")
     add("--report", required=True, nargs="+", type=Path, help="text to report on")
+    add("--model", default="EleutherAI/pythia-14m", help="a pretrained model to fine-tune")
     add("--peers", type=Path, help="a Python that has the peers (default: skip them)")
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--parts", nargs="+", choices=_PARTS, help="(default: all)")
@@ -96,7 +97,7 @@ def main() -> None:
     claim(out, settings)
     others = {"second": arguments.second, "report": arguments.report}
     prepare_corpora(arguments.data, others, out, sizes)
-    pretrain(out, sizes)
+    pretrain(out, sizes, with_twin="localisation" in (arguments.parts or _PARTS))
 
     def result(name: str) -> Any:
         # Kept apart, so that a later run with the peers does not reuse a table that lacks them.
@@ -109,6 +110,9 @@ def main() -> None:
     parts: dict[str, Callable[[], Any]] = {
         "fine_tuning": lambda: quality.datamodeling(FINE_TUNING, out, python, sizes),
         "from_scratch": lambda: quality.datamodeling(FROM_SCRATCH, out, python, sizes),
+        "pretrained": lambda: quality.pretrained(
+            arguments.model, arguments.report, out, python, sizes
+        ),
         "facts": lambda: quality.fact_tracing(out, python, sizes),
         "bound": lambda: quality.cost_of_the_bound(SECOND_TUNING.at(sizes), out),
         "scale": lambda: scale.at_scale(out, sizes),

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from attribution.index.build import passing_index
+from attribution.index.coverage import Part
 from attribution.index.lists import DATA_FILE, SLICES_FILE
 from attribution.index.search import Index, segment_path
 from attribution.scorers.scores import Scope
-from attribution.validation.validate import index_sequences, method_scores, no_context_scores
+from attribution.validation.validate import method_scores, no_context_scores
 from benchmarks.sources.settings import Setting, retraining_runtime
 from benchmarks.timing import measure
 from prism.data.sequences import Batch, Sequences
@@ -27,6 +29,7 @@ from prism.storage import folder_bytes, replacing
 from training.retraining import Retrainer
 
 OURS = (
+    "profile",
     "influence",
     "influence, exact",
     "influence, half kept",
@@ -85,7 +88,7 @@ class Problem:
     ) -> Index:
         """In the precision that `prism index` would choose."""
         runtime = Runtime(self.lm.model.device).at("auto")
-        return index_sequences(self.lm, sequences, folder, runtime, code_bytes, budget)
+        return passing_index(self.lm, Part.of(sequences, True), folder, runtime, code_bytes, budget)
 
     def peer(self, python: Path, name: str, request: dict[str, Any]) -> dict[str, np.ndarray]:
         write_job(self.folder / "job", self.lm.model, self.training, self.batch)
@@ -138,7 +141,10 @@ def write_job(folder: Path, model: PrismForCausalLM, training: Sequences, querie
     for name, batch in (("training", training.read(np.arange(len(training)))), ("query", queries)):
         first = batch.inputs[:, :1]
         arrays[f"{name}_tokens"] = np.hstack([first, batch.targets])
-        labels = np.where(batch.counted, batch.targets, NO_TARGET)
+        has_loss = batch.counted.copy()
+        if batch is not queries:
+            has_loss[batch.counted] = training.corpus.in_answers(batch.positions[batch.counted])
+        labels = np.where(has_loss, batch.targets, NO_TARGET)
         arrays[f"{name}_labels"] = np.hstack([np.full_like(first, NO_TARGET), labels])
     np.savez(folder / "sequences.npz", allow_pickle=False, **arrays)
 

@@ -13,11 +13,11 @@ from attribution.validation.lds import interval, lds, noise_ceiling, resampled_l
 from attribution.validation.validate import compare, method_scores
 from benchmarks.sources import facts
 from benchmarks.sources.methods import OURS, PEERS, Problem
-from benchmarks.sources.settings import SEQUENCE_TOKENS, Setting, Sizes
+from benchmarks.sources.settings import PRETRAINED, SEQUENCE_TOKENS, Setting, Sizes
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.uncertainty import ratio_interval
-from training import retrainer
+from training import convert, retrainer
 
 _BASELINES = (*PEERS, "no context")
 
@@ -58,12 +58,39 @@ def datamodeling(
             python, Problem.of(tuning, out), judge, problem, sizes.tuning_queries
         )
         scores |= peers
-        ours, theirs = scores["influence"], scores["EK-FAC"]
+    return _table(scores, *measured) | result
+
+
+def pretrained(
+    model: str, text: list[Path], out: Path, python: Path | None, sizes: Sizes
+) -> dict[str, Any]:
+    """There is no tuning trial here, so each peer gets its best setting on the reported one."""
+    report = PRETRAINED.at(sizes)
+    convert(model, text, out / "pretrained", changes=sizes.converting)
+    problem, subsets_HR = Problem.of(report, out), report.trial(out).subsets_HR
+    measured, settings = (subsets_HR, report.outcomes(out)), {}
+    scores = problem.ours(("profile", "influence", "no context"))
+    for name in ("EK-FAC", "BM25") if python else ():
+        tried = problem.peer(python or Path(), name, {"queries": None})
+        settings[name] = max(tried, key=lambda setting: lds(tried[setting], *measured))
+        scores[name] = tried[settings[name]]
+    ceiling = noise_ceiling(measured[1], report.subsets)
+    return _table(scores, *measured) | {"ceiling": ceiling, "settings": settings}
+
+
+def _table(scores: dict[str, np.ndarray], *measured: np.ndarray) -> dict[str, Any]:
+    subsets_HR, outcomes_NQ = measured
+    baselines = tuple(name for name in _BASELINES if name in scores)
+    shares = {}
+    for name in ("profile", "influence") if "EK-FAC" in scores else ():
+        ours, theirs = scores[name], scores["EK-FAC"]
         share = lds(ours, *measured) / lds(theirs, *measured)
         drawn = resampled_lds(ours, *measured) / resampled_lds(theirs, *measured)
-        result["share_of_ekfac"] = [share, *interval(share, drawn)]
-    baselines = tuple(name for name in _BASELINES if name in scores)
-    return {"methods": compare(scores, *measured, baselines)} | result
+        shares[name] = [share, *interval(share, drawn)]
+    return {
+        "methods": compare(scores, subsets_HR, outcomes_NQ, baselines),
+        "share_of_ekfac": shares,
+    }
 
 
 def cost_of_the_bound(setting: Setting, out: Path) -> list[dict[str, Any]]:

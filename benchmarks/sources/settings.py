@@ -31,11 +31,13 @@ _PRETRAINING_SHARE = 0.2
 class Sizes:
     """The defaults are those of docs/results.md.
 
-    `changes` are to the `tiny` preset, and `trials` to every `Setting`. `facts` says how many are
-    told so many times. `indexes` names the tokens of a smaller and a larger index.
+    `changes` are to the `tiny` preset, `converting` to a conversion, and `trials` to every
+    `Setting`. `facts` says how many are told so many times.
+    `indexes` names the tokens of a smaller and a larger index.
     """
 
     changes: dict[str, Any] = field(default_factory=lambda: {"tokens": "3M"})
+    converting: dict[str, Any] = field(default_factory=dict)
     trials: dict[str, Any] = field(default_factory=dict)
     tuning_queries: int = 96
     facts: dict[int, int] = field(default_factory=lambda: {1: 48, 10: 24, 100: 12})
@@ -70,6 +72,7 @@ SMALL = Sizes(
         "polish.tokens": 4000,
         "log.evaluation_tokens": 500,
     },
+    converting={"polish.tokens": 2000, "head.prototypes": 64, "log.evaluation_tokens": 200},
     trials={"sequences": 24, "queries": 8, "subsets": 8, "repeats": 2},
     tuning_queries=6,
     facts={1: 8, 4: 4},
@@ -98,8 +101,8 @@ def prepare_corpora(data: str, others: dict[str, list[Path]], out: Path, sizes: 
         prepare(paths, out / name, tokenizer=tokenizer, holdout=0)
 
 
-def pretrain(out: Path, sizes: Sizes) -> None:
-    for name in ("base", "dense"):
+def pretrain(out: Path, sizes: Sizes, with_twin: bool) -> None:
+    for name in ("base", "dense") if with_twin else ("base",):
         changes = {"model.dense": name == "dense"}
         train(sizes.config, out / "pretraining", out / name, changes=changes)
 
@@ -202,3 +205,15 @@ FROM_SCRATCH = (
 # Our constants were chosen on the tuning trials and on this one, whose text is full of markup.
 SECOND_TUNING = _fine_tuning("second-fine", "second", "base", 56, 6)
 DENSE_TWIN = _fine_tuning("second-dense", "second", "dense", 56, 0)
+# A pretrained model, at the learning rate that `prism validate` gives it. No constant saw it.
+PRETRAINED = Setting(
+    name="report-pretrained",
+    corpus="pretrained/corpus",
+    start="pretrained",
+    sequences=256,
+    queries=128,
+    subsets=32,
+    repeats=4,
+    passes=2,
+    learning_rate=5e-5,
+)

@@ -23,12 +23,13 @@ from benchmarks.sources.settings import SEQUENCE_TOKENS, SMALL, Sizes
 from benchmarks.timing import measure
 from prism.data.sequences import Batch, Sequences
 from prism.lm import load
-from prism.query import Query, with_states
+from prism.query import Query
 from prism.run import Run
 from prism.runtime import PRECISION_VARIABLE, Runtime, in_threads
 from prism.states import pass_over
 
 _TOP = 10
+OTHER_METHODS = ("influence", "curvature", "similarity")
 
 
 def _seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -44,7 +45,7 @@ class Querier:
     breakdown by token and the residual.
     """
 
-    def __init__(self, out: Path, size: str, sizes: Sizes, method: str = "influence") -> None:
+    def __init__(self, out: Path, size: str, sizes: Sizes, method: str = "profile") -> None:
         run = Run(indexed_run(out, size, sizes))
         index = self._index = Index.open(run)
         self._attributor, self._scorer = Attributor(run, index), Scorer(method, index)
@@ -54,13 +55,13 @@ class Querier:
 
     def ranking(self, part: slice) -> None:
         index = self._index
-        aggregator = Aggregator(index, [], self._method, "passage", None, _TOP)
+        aggregator = Aggregator(index, [], self._scorer, "passage", None, _TOP)
         # The model has not seen this text, so its passages are evidence and not sources.
         [trained] = {segment.part.trained for segment in index.segments}
 
         def work(batch: list[Query]) -> Iterator[np.ndarray]:
-            for query in with_states(index.lm.model, batch):
-                yield aggregator.totals(self._scorer(query, Scope()), trained).best(1, _TOP)
+            for _, scores in self._scorer(batch, Scope()):
+                yield aggregator.totals(scores, trained).best(1, _TOP)
 
         if not sum(map(len, in_threads(work, self._queries[part]))):
             raise SystemExit(f"{self._method} ranked no passage, so its time means nothing")
@@ -81,7 +82,7 @@ def our_query_times(out: Path, sizes: Sizes) -> dict[str, float]:
                 seconds = _seconds(call, part)
                 if number:
                     times.setdefault(f"{call.__name__} {count} on {size}", []).append(seconds)
-    for method in ("curvature", "similarity"):
+    for method in OTHER_METHODS:
         querier = Querier(out, smaller, sizes, method)
         times[f"{method} 1 on {smaller}"] = [_seconds(querier.ranking, p) for p in singles[:3]]
     return {name: median(some) for name, some in times.items()}

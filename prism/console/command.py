@@ -21,6 +21,10 @@ from prism.terminal import output_sent_to, printable, show_messages
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+# A script run by path has its siblings first on sys.path, where `select.py` and `trace.py` would
+# hide Python's own modules. Every script imports this module before any that needs those.
+if sys.path and all(Path(sys.path[0], f"{name}.py").is_file() for name in ("select", "suppress")):
+    del sys.path[0]
 
 _SPINS = "1000"
 _OUT_OF_MEMORY = re.compile("out of memory|can.t allocate memory|bad_alloc")
@@ -40,7 +44,6 @@ def run_command(
     work: Callable[[argparse.Namespace], Report],
     argv: Sequence[str] | None,
 ) -> int:
-    _forget_script_folder(work)
     # Importing torch makes very many lasting objects, and the collector would go over them again
     # and again.
     gc.set_threshold(50_000)
@@ -95,9 +98,3 @@ def _fail(message: str, status: int) -> int:
         time.sleep(4)
     print(f"error: {printable(message)}", file=sys.stderr)
     return status
-
-
-def _forget_script_folder(work: Callable[..., Report]) -> None:
-    """A script run by path has its siblings first on sys.path, where they shadow real packages."""
-    folder = Path(work.__code__.co_filename).resolve().parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder]

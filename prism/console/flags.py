@@ -9,7 +9,7 @@ from prism import limits
 from prism.errors import PrismError
 from prism.storage import check_new
 
-METHODS = ("influence", "curvature", "similarity")
+METHODS = ("profile", "influence", "curvature", "similarity")
 
 
 class _Conditions(argparse.Action):
@@ -121,31 +121,42 @@ class Parser(argparse.ArgumentParser):
     def add_search(self, by: str) -> None:
         """The flags that `search_settings` hands to an `Attributor`."""
         add = self.add_argument
-        add("--by", default=by, help=f"passage, document, origin, file or a field (default: {by})")
         add(
-            "--method",
-            choices=METHODS,
-            default="influence",
-            help="see the manual (default: influence)",
+            "--by",
+            default=by,
+            help=f"passage, document, origin, subfolder, folder, file or a field (default: {by})",
         )
+        self.add_method()
         self.add_conditions("--where", "only documents with this value; may be repeated")
         self.add_conditions("--exclude", "leave out documents with this value; may be repeated")
+        add("--entries", metavar="N", type=int, help="how much of the index to read for a question")
+        add("--exhaustive", action="store_true", help="read all that could score; slower")
+
+    def add_method(self) -> None:
+        add = self.add_argument
+        add(
+            "--method", choices=METHODS, default="profile", help="see the manual (default: profile)"
+        )
         add(
             "--max-new-tokens",
             metavar="N",
             type=int,
             help="of a completion that is left to the model (default: 8, or 64 in a chat)",
         )
-        add("--entries", metavar="N", type=int, help="how much of the index to read for a question")
-        add("--exhaustive", action="store_true", help="read all that could score; slower")
 
-    def add_prompt(self) -> None:
+    def add_questions(self) -> None:
+        either = self.add_mutually_exclusive_group(required=True).add_argument
+        either("--questions", metavar="FILE", help='each with a "prompt" and a "completion"')
+        either("--messages", metavar="FILE", type=Path, help="or: conversations")
+        self.add_chat("each prompt is a user's turn, in the model's chat template")
+
+    def add_prompt(self, required: bool = True) -> None:
         def text(prompt: str) -> str:
             limits.check_text("prompt", prompt)
             return prompt
 
         # Checked while parsing, so that the answer comes before seconds of imports.
-        either = self.add_mutually_exclusive_group(required=True).add_argument
+        either = self.add_mutually_exclusive_group(required=required).add_argument
         either("--prompt", metavar="TEXT", type=text, help="the text before")
         either("--messages", metavar="FILE", type=Path, help="or: a conversation, as JSON")
         self.add_chat("--prompt is a user's turn, in the model's chat template")
@@ -153,8 +164,8 @@ class Parser(argparse.ArgumentParser):
     def add_chat(self, text: str) -> None:
         self.add_argument("--chat", action="store_true", help=text)
 
-    def add_query(self) -> None:
-        self.add_prompt()
+    def add_query(self, required: bool = True) -> None:
+        self.add_prompt(required)
         self.add_argument(
             "--completion",
             metavar="TEXT",

@@ -7,9 +7,9 @@ across all shards, the training split first.
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import pyarrow as pa
 import xxhash
 
 from prism.data.chat import Rendered
-from prism.data.fields import field_key, field_of
+from prism.data.fields import OUR_FIELDS, field_key, field_of, our_field, stored_as
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.storage import check_files, damaged, fault_in, read_manifest, replacing
@@ -27,7 +27,6 @@ from prism.storage import check_files, damaged, fault_in, read_manifest, replaci
 MANIFEST = "corpus.json"
 SPLITS = ("train", "heldout")
 PREPARE_AGAIN = "Restore it, or remove the corpus and prepare the same text in its place"
-_OUR_FIELDS = ("id", "origin", "file")
 # Up to this size, a shard's checksum is tested when it is first read. `prism verify` tests any.
 _MOST_TOKENS_CHECKED = 32_000_000
 
@@ -39,6 +38,7 @@ class Document:
     """`origin` names the `data` argument that it came from, and `file` the file within it.
 
     For a conversation, `text` is what the chat template wrote, and `conversation` has its turns.
+    While a corpus is prepared, `_record` has what the user gave, from `packed_record`.
     """
 
     id: str
@@ -47,6 +47,7 @@ class Document:
     origin: str
     file: str
     conversation: dict[str, Any] | None = None
+    _record: str = field(default="", compare=False, repr=False)
 
     @property
     def title(self) -> str | None:
@@ -59,15 +60,30 @@ def text_hash(utf8: bytes) -> int:
     return xxhash.xxh3_64_intdigest(utf8)
 
 
+def packed_record(record: Any, text: str, spell: Callable[[Any], Any]) -> str:
+    """JSON of the record, without a second copy of the text. `spell` is for what JSON lacks."""
+    if not isinstance(record, Mapping):
+        return ""
+    holders = [
+        str(key) for key, value in record.items() if isinstance(value, str) and value == text
+    ]
+    rest = {str(key): None if str(key) in holders else value for key, value in record.items()}
+    return json.dumps([holders, rest], default=spell)
+
+
 def write_shard(
     path: Path,
     documents: list[Document],
     hashes: list[int],
     tokens: list[np.ndarray],
     rendered: list[Rendered | None],
+    turns: list[int],
     token_dtype: np.dtype,
 ) -> None:
-    """`rendered` is None for a document that is no conversation."""
+    """`rendered` is None for a document that is no conversation.
+
+    `turns` count the documents of both splits together, as they were read.
+    """
 
     def strings(values: list[str]) -> pa.Array:
         return pa.array(values, pa.large_string())
@@ -83,6 +99,8 @@ def write_shard(
             "file": strings([document.file for document in documents]),
             "text_hash": pa.array(hashes, pa.uint64()),
             "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
+            "record": strings([document._record for document in documents]),
+            "turn": pa.array(turns, pa.uint32()),
         }
     )
     if any(rendered):
@@ -159,6 +177,8 @@ class Shard:
             self.starts = _integers(self._batch["tokens"].offsets)
             self.text_hashes = _integers(self._batch["text_hash"])
             self.has_conversations = "conversation" in self._batch.schema.names
+            self.has_records = "record" in self._batch.schema.names
+            self.turns = _integers(self._batch["turn"]) if self.has_records else np.zeros(documents)
             self.answers = np.broadcast_to(True, len(self.tokens))
             if self.has_conversations:
                 self.answers = _integers(self._batch["answers"].values).view(bool)
@@ -195,16 +215,18 @@ class Shard:
         with self._parsing():
             parsed = zip(distinct, json.loads(f"[{','.join(distinct)}]"), strict=True)
             own = {text: field_of(fields, name) for text, fields in parsed}
-        if name not in _OUR_FIELDS:
+        if name not in OUR_FIELDS:
             return [own[text] for text in stored]
-        ours = zip(stored, self._strings(name, rows), strict=True)
-        return [value if own[text] is None else own[text] for text, value in ours]
+        ours = zip(stored, self._strings(stored_as(name), rows), strict=True)
+        return [our_field(name, value) if own[text] is None else own[text] for text, value in ours]
 
     def candidates(self, name: str, value: str | None) -> np.ndarray:
         """Every row that has this field, or this value in it, and few others. Nothing is parsed."""
         found = _matches(self._batch["metadata"], _field_pattern(name, value))
-        if name in _OUR_FIELDS:
-            found |= _matches(self._batch[name], "" if value is None else f"^{_literal(value)}$")
+        if name in OUR_FIELDS:
+            end = "$" if name == stored_as(name) else "/"
+            start = "^[^/]*$" if (value, end) == (".", "/") else f"^{_literal(value or '')}{end}"
+            found |= _matches(self._batch[stored_as(name)], "" if value is None else start)
         return np.flatnonzero(found)
 
     def _strings(self, column: str, rows: np.ndarray) -> list[str]:
@@ -226,6 +248,16 @@ class Shard:
             if self.has_conversations:
                 fields["conversation"] = json.loads(self._strings("conversation", rows)[0])
             return Document(**fields | {"metadata": json.loads(fields["metadata"])})
+
+    def record(self, row: int) -> dict[str, Any]:
+        """As the user gave it. One that was no mapping, or was not kept, is made of its parts."""
+        document = self.document(row)
+        if self.has_records and (packed := self._strings("record", np.array([row]))[0]):
+            with self._parsing():
+                holders, rest = json.loads(packed)
+            return rest | dict.fromkeys(holders, document.text)
+        said = document.conversation or {"text": document.text}
+        return {"id": document.id} | document.metadata | said
 
 
 def is_corpus(path: object) -> bool:
@@ -282,6 +314,20 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         return map(self.document, range(len(self)))
+
+    @property
+    def has_records(self) -> bool:
+        return self._shard(0).has_records
+
+    def record(self, number: int) -> dict[str, Any]:
+        shard, row = self._find(number)
+        return self._shard(shard).record(row)
+
+    def as_read(self) -> np.ndarray:
+        """The documents' numbers in the order of the user's files, held out or not."""
+        pairs = [int(path.name.partition("-")[0]) for path in self.shard_paths]
+        turns = np.concatenate([self._shard(number).turns for number in range(len(pairs))])
+        return np.lexsort([turns, np.repeat(pairs, np.diff(self._first_document))])
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

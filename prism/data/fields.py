@@ -7,6 +7,20 @@ from functools import lru_cache
 from typing import Any
 
 NO_VALUE = "(none)"
+# The fields that every document has. The last two come from its file's name.
+OUR_FIELDS = ("id", "origin", "file", "folder", "subfolder")
+
+
+def stored_as(name: str) -> str:
+    return "file" if name.endswith("folder") else name
+
+
+def our_field(name: str, stored: str) -> str:
+    """`folder` is the file's own below the origin, and `subfolder` the first on the way there."""
+    if not name.endswith("folder"):
+        return stored
+    folder = stored.rpartition("/")[0] or "."
+    return folder if name == "folder" else folder.partition("/")[0]
 
 
 @lru_cache(maxsize=4096)

@@ -23,7 +23,7 @@ import xxhash
 from prism import limits
 from prism.data.chat import plain_template
 from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
-from prism.data.fields import field_of, item_texts, value_text
+from prism.data.fields import OUR_FIELDS, field_of, item_texts, our_field, stored_as, value_text
 from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.run import Run
@@ -33,7 +33,7 @@ from training.preparing import shards
 from training.preparing.shards import RepeatCounter
 from training.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
 from training.readers.options import DataOptions, ReadOptions
-from training.readers.origins import Origin, origins_of
+from training.readers.origins import Origin, named_paths, origins_of
 from training.readers.records import ReadStatistics
 from training.settings import validate
 
@@ -188,8 +188,8 @@ def _conditions_met(document: Document, conditions: list[str]) -> list[str]:
         name, _, wanted = condition.partition("=")
         name = "id" if name.strip() == "document" else name.strip()
         value = field_of(document.metadata, name)
-        if value is None and name in ("id", "origin", "file"):
-            value = getattr(document, name)
+        if value is None and name in OUR_FIELDS:
+            value = our_field(name, getattr(document, stored_as(name)))
         met += [condition] * (wanted in (value_text(value), *item_texts(value)))
     return met
 
@@ -305,10 +305,13 @@ def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | Non
 
 
 @contextmanager
-def passing_corpus(run: Run, data: Any, options: dict[str, Any]) -> Iterator[Corpus]:
-    """The same, for text that the run does not keep."""
+def flagged_corpus(
+    run: Path, paths: list[str] | None, options: dict[str, Any]
+) -> Iterator[Corpus | None]:
+    """The same, for a command's --data if it has any, which the run does not keep."""
     with tempfile.TemporaryDirectory() as folder:
-        yield corpus_for_run(run, data, options, Path(folder) / "corpus")
+        out = Path(folder) / "corpus"
+        yield corpus_for_run(Run(run), named_paths(paths), options, out) if paths else None
 
 
 def corpus_lines(corpus: Corpus) -> list[str]:

@@ -57,6 +57,7 @@ class Pending:
         fields = [document.id, document.origin, document.file, document.metadata, text_hash(said)]
         described = json.dumps(fields).encode()
         self.digest.update(described)
+        # The record is left out, so that a file's format does not decide where shards end.
         self.size += len(utf8) + len(described) + _BYTES_PER_DOCUMENT
 
     def balance(self, holdout: float) -> None:
@@ -119,7 +120,7 @@ def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[
         if rows:
             columns: Any = (pending.documents, pending.hashes, tokens, rendered)
             documents, hashes, kept, chats = ([column[row] for row in rows] for column in columns)
-            write_shard(path, documents, hashes, kept, chats, dtype)
+            write_shard(path, documents, hashes, kept, chats, rows, dtype)
     by_origin: Counter[str] = Counter()
     for document, held, ids in zip(pending.documents, pending.held_out, tokens, strict=True):
         by_origin[document.origin] += 0 if held else len(ids)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prism.data.chat import Rendered, chat_of, plain_text
-from prism.data.corpus import Corpus, Document, is_corpus
+from prism.data.corpus import Corpus, Document, is_corpus, packed_record
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.storage import LOCK
@@ -23,7 +23,7 @@ from training.readers.conversations import broken, check_answered, take_conversa
 from training.readers.decoding import TextFile
 from training.readers.formats import read_json, read_table, read_text
 from training.readers.options import ReadOptions
-from training.readers.records import BrokenRecord, ReadStatistics, Record, split_record
+from training.readers.records import BrokenRecord, ReadStatistics, Record, plain, split_record
 
 # How far past a broken record to look for a sound one, before advising to skip it.
 _RECORDS_AHEAD = 100
@@ -256,7 +256,7 @@ class Origin:
     def _document(
         self, stream: Stream, value: Any, number: int, statistics: ReadStatistics
     ) -> Document:
-        document = value
+        document = given = value
         if not isinstance(value, Document):
             conversation, fields = None, stream.text_fields
             if found := take_conversation(value, self.options, statistics.note):
@@ -273,6 +273,7 @@ class Origin:
                 origin=self.name,
                 file=stream.file,
                 conversation=conversation,
+                _record=packed_record(given, text, lambda odd: plain(odd, statistics.note)),
             )
         if document.conversation is None or self.tokenizer is None:
             return document

@@ -24,7 +24,9 @@ function openDocument(title, { place, start = 0, marks = [] }) {
 }
 
 function passage(found, heading, aside) {
-  return h("li.passage", h(".heading", heading, aside), h("p.prose", marked(found.text, found.marks)));
+  const links = found.score > 0 && found.prototypes.map((one) => `${one.id} at “${one.tokens[0].trim()}”`);
+  return h("li.passage", h(".heading", heading, aside), h("p.prose", marked(found.text, found.marks)),
+    links.length > 0 && h("p.muted", h("bdi", plain(`through prototypes ${links.join(" · ")}`))));
 }
 
 function contextItem(context) {

@@ -13,6 +13,17 @@ from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes, summed_los
 LAYERS = {"all": ("",), "blocks": ("layers.",), "mlp": ("mlp.",), "mlp+output": ("mlp.", "lm_head")}
 _FITTING_SEQUENCES = 1024
 _BATCH_SEQUENCES = 16
+# A factor is square in a layer's width: for a vocabulary of 50,000 it would take 10 GB.
+_WIDEST = 16_384
+
+
+def _lengths(labels: Tensor) -> Tensor:
+    return ((labels != NO_LABEL) * torch.arange(1, labels.shape[1] + 1)).amax(1)
+
+
+def _unpadded(batch: Any) -> tuple[Tensor, Tensor]:
+    longest = int(_lengths(batch[1]).max())
+    return batch[0][:, :longest], batch[1][:, :longest]
 
 
 class NextToken(Task):
@@ -20,16 +31,17 @@ class NextToken(Task):
         self._layers = layers
 
     def compute_train_loss(self, batch: Any, model: Any, sample: bool = False) -> Tensor:
-        return summed_loss(model, batch[0], batch[1], sample)
+        return summed_loss(model, *_unpadded(batch), sample)
 
     def compute_measurement(self, batch: Any, model: Any) -> Tensor:
-        return summed_loss(model, batch[0], batch[1])
+        return summed_loss(model, *_unpadded(batch))
 
     def get_influence_tracked_modules(self) -> list[str]:
         return self._layers
 
     def get_attention_mask(self, batch: Any) -> Tensor:
-        return batch[1][:, 1:] != NO_LABEL
+        labels = _unpadded(batch)[1]
+        return torch.arange(1, labels.shape[1]) < _lengths(labels)[:, None]
 
 
 def _chosen(names: Any, layers: str) -> list[str]:
@@ -40,7 +52,11 @@ def main() -> None:
     job = Job()
     request, model = job.request, job.model()
     setting = request.get("setting", {"layers": "all"})
-    linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
+    linear = [
+        name
+        for name, part in model.named_modules()
+        if isinstance(part, torch.nn.Linear) and part.out_features <= _WIDEST
+    ]
     task = NextToken(_chosen(linear, setting["layers"]))
     analyzer = Analyzer(
         "ekfac",
@@ -51,7 +67,12 @@ def main() -> None:
         disable_tqdm=True,
         output_dir=str(job.folder),
     )
-    training = TensorDataset(*job.part("training"))
+    tokens, labels = job.part("training")
+    # Sequences of like length share a batch. The factors are fitted on a fair draw.
+    order = _lengths(labels).argsort(stable=True)
+    drawn = torch.randperm(len(order), generator=torch.Generator().manual_seed(0))
+    fitted = order[drawn[:_FITTING_SEQUENCES].sort().values]
+    training, fitting = (TensorDataset(tokens[rows], labels[rows]) for rows in (order, fitted))
 
     def fit(empirical: bool) -> str:
         name = f"{setting['layers']}-{empirical}"
@@ -60,7 +81,7 @@ def main() -> None:
             covariance_max_examples=_FITTING_SEQUENCES,
             lambda_max_examples=_FITTING_SEQUENCES,
         )
-        analyzer.fit_all_factors(name, training, _BATCH_SEQUENCES, factor_args=arguments)
+        analyzer.fit_all_factors(name, fitting, _BATCH_SEQUENCES, factor_args=arguments)
         return name
 
     def score(factors: str, queries: int | None, **arguments: Any) -> dict[str, Tensor]:
@@ -86,7 +107,7 @@ def main() -> None:
             )
             for layers in LAYERS:
                 total = sum(parts[name] for name in _chosen(parts, layers))
-                job.keep({"layers": layers, "damping": damping}, total)
+                job.keep({"layers": layers, "damping": damping}, total[:, order.argsort()])
     else:
         with job.timing("build_seconds"):
             factors = fit(False)
@@ -94,7 +115,7 @@ def main() -> None:
         for queries in request.get("timed", [None]):
             with job.timing(f"seconds_for_{queries}"):
                 scores = score(factors, queries, damping_factor=setting["damping"])["all_modules"]
-        job.keep(setting, scores)
+        job.keep(setting, scores[:, order.argsort()])
     job.finish()
 
 

@@ -1,0 +1,177 @@
+"""A passage's *profile*: the prototypes that its tokens use, as a sparse vector of unit length.
+
+A segment stores every passage's profile, and files each passage under its strongest prototypes.
+
+Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active prototypes.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from attribution.index.lists import mapped, new_array, quotas
+from attribution.index.merge import next_places
+from prism.data.corpus import Corpus
+from prism.head.bank import Mixture
+from prism.run import REBUILD
+from prism.storage import damaged
+
+PASSAGE_TOKENS = 48
+# Most conversations fit in this whole, so that a prompt stays with its answer.
+CONVERSATION_TOKENS = 3 * PASSAGE_TOKENS
+# Training moves the model by its answers. A prompt only says when.
+PROMPT_WEIGHT = 0.25
+KEPT, FILED = 64, 16
+FILES = STARTS, PROFILES, POSTINGS, EDGES = (
+    "passages.npy",
+    "profiles.npy",
+    "postings.npy",
+    "postings-edges.npy",
+)
+LEVELS = 255
+_PASSAGES_AT_ONCE = 1024
+
+
+def passage_tokens(corpus: Corpus) -> int:
+    return CONVERSATION_TOKENS if corpus.conversations else PASSAGE_TOKENS
+
+
+def passage_starts(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
+    return positions - corpus.locate(positions)[1] % passage_tokens(corpus)
+
+
+def profiles_of(
+    owners_T: np.ndarray, ids_Tk: np.ndarray, weights_Tk: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The prototypes and values of each owner, strongest first. Owners count up from 0.
+
+    The square root keeps the prototypes of common words from drowning the rest.
+    """
+    count, ids, values = int(owners_T[-1]) + 1, [], []
+    for first in range(0, count, _PASSAGES_AT_ONCE):
+        rows = min(_PASSAGES_AT_ONCE, count - first)
+        part = slice(*owners_T.searchsorted([first, first + rows]))
+        cells = torch.from_numpy((owners_T[part, None] - first) * size + ids_Tk[part]).flatten()
+        sums_NK = torch.zeros(rows * size, dtype=torch.float32, device="cpu")
+        sums_NK.index_add_(0, cells, torch.from_numpy(weights_Tk[part].astype("f4")).flatten())
+        best = sums_NK.view(rows, size).topk(min(KEPT, size))
+        ids.append(best.indices.numpy())
+        values.append(F.normalize(best.values.sqrt(), dim=-1).numpy())
+    return np.concatenate(ids), np.concatenate(values)
+
+
+def _profile_fields(size: int) -> list[tuple[str, str, tuple[int, ...]]]:
+    kept = (min(KEPT, size),)
+    ids = "<u2" if size <= 1 << 16 else "<u4"
+    return [("prototypes", ids, kept), ("values", "u1", kept), ("tokens", "u1", ())]
+
+
+def passage_bytes(size: int) -> int:
+    return np.dtype(_profile_fields(size)).itemsize + 8 + 4 * min(FILED, size)
+
+
+def _passages(corpus: Corpus, tokens: np.ndarray, size: int) -> np.ndarray:
+    """`start` is a passage's first indexed position, and `tokens` reaches to its last."""
+    positions = tokens["position"]
+    _, firsts, owners = np.unique(passage_starts(corpus, positions), True, True)
+    found = np.zeros(len(firsts), [("start", "<i8", ()), *_profile_fields(size)])
+    if len(found):
+        found["start"] = positions[firsts]
+        found["tokens"] = positions[np.append(firsts[1:], 0) - 1] - found["start"] + 1
+        found["prototypes"], values = profiles_of(owners, tokens["ids"], tokens["weights"], size)
+        found["values"] = np.rint(LEVELS * values)
+    return found
+
+
+def gathered(
+    corpus: Corpus, positions: np.ndarray, mixture: Mixture, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's whole passages; and the loose tokens of its first and last, which may go on."""
+    active = mixture.ids.shape[1]
+    tokens = np.empty(
+        len(positions), [("position", "<i8"), ("ids", "<i4", active), ("weights", "<f4", active)]
+    )
+    tokens["position"], tokens["ids"] = positions, mixture.ids.cpu().numpy()
+    scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT)[:, None]
+    tokens["weights"] = scales * mixture.weights.float().cpu().numpy()
+    starts = passage_starts(corpus, positions)
+    is_loose = np.isin(starts, [*starts[:1], *starts[-1:]])
+    return _passages(corpus, tokens[~is_loose], size), tokens[is_loose]
+
+
+def joined(
+    corpus: Corpus, blocks: Iterable[tuple[np.ndarray, np.ndarray]], size: int
+) -> Iterator[np.ndarray]:
+    """Every passage in order, from what `gathered` gave for each block in order."""
+    held = None
+    for whole, loose in blocks:
+        loose = loose if held is None else np.concatenate([held, loose])
+        starts = passage_starts(corpus, loose["position"])
+        is_open = np.isin(starts, starts[-1:])
+        both = np.concatenate([whole, _passages(corpus, loose[~is_open], size)])
+        yield both[both["start"].argsort()]
+        held = loose[is_open]
+    if held is not None:
+        yield _passages(corpus, held, size)
+
+
+def write_profiles(passages: Iterable[np.ndarray], count: int, size: int, folder: Path) -> None:
+    """Each prototype's postings are sorted by its value in the passage, the largest first."""
+    starts = new_array(folder / STARTS, np.dtype("<i8"), count)
+    profiles = new_array(folder / PROFILES, np.dtype(_profile_fields(size)), count)
+    done, sizes = 0, np.zeros(size * (LEVELS + 1), np.int64)
+    for some in passages:
+        part, done = slice(done, done + len(some)), done + len(some)
+        starts[part], profiles[part] = some["start"], some[["prototypes", "values", "tokens"]]
+        np.add.at(sizes, _filings(some)[1], 1)
+    if done != count:
+        raise RuntimeError(f"the blocks hold {done} passages, and not {count}")
+    number = np.dtype("<u4" if count < 1 << 32 else "<u8")
+    postings, filled = (
+        new_array(folder / POSTINGS, number, int(sizes.sum())),
+        sizes.cumsum() - sizes,
+    )
+    np.save(folder / EDGES, np.append(filled[:: LEVELS + 1], len(postings)))
+    for first in range(0, count, 1 << 16):
+        rows, shelves = _filings(profiles[first : first + (1 << 16)])
+        postings[next_places(shelves, filled)] = first + rows
+
+
+def _filings(profiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = np.nonzero(profiles["values"][:, :FILED])
+    ids, values = (profiles[name][rows, columns].astype(int) for name in ("prototypes", "values"))
+    return rows, ids * (LEVELS + 1) + LEVELS - values
+
+
+class Profiles:
+    """A segment's passages, numbered in the order of the corpus, and memory-mapped."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self.starts, self._profiles, self._postings, self._edges = (
+            mapped(folder / name) for name in FILES
+        )
+        is_whole = len(self.starts) == len(self._profiles) == count
+        if not is_whole or self._edges[-1] != len(self._postings):
+            raise damaged(folder / PROFILES, "it does not fit the passages", REBUILD)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def holding(self, positions: np.ndarray) -> np.ndarray:
+        return self.starts.searchsorted(positions, "right") - 1
+
+    def read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """These passages' prototypes, their values times `LEVELS`, and their lengths."""
+        found = self._profiles.take(numbers)
+        return found["prototypes"], found["values"], found["tokens"]
+
+    def using(self, ids_P: np.ndarray, values_P: np.ndarray, limit: float) -> np.ndarray:
+        """The passages that use these prototypes most. They share the limit by their values."""
+        ids_P, values_P = ids_P[values_P > 0], values_P[values_P > 0]
+        firsts = self._edges[ids_P]
+        counts = quotas(self._edges[ids_P + 1] - firsts, values_P, limit)
+        places = np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
+        return self._postings.take(places).astype(np.int64)

@@ -1,0 +1,1 @@
+"""Attribution on the jobs that users have: see `__main__.py`."""

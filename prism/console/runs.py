@@ -1,0 +1,195 @@
+"""Results of training, converting, checking and evaluating a run."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from prism.console.render import (
+    Data,
+    indented,
+    lines_view,
+    note_lines,
+    table,
+    with_its_interval,
+)
+from prism.terminal import printable, size_text
+
+_ACCURACIES = ("accuracy", "normalised_accuracy")
+
+
+def faithfulness_table(measured: Data, heading: str) -> Table:
+    result = table(heading, "loss", "KL to full", "top-1 agreement", numeric=(1, 2, 3))
+    result.add_row("full model", f"{measured['loss']:.3f}")
+    for label, keys in (
+        ("prototypes, no residual", ("prototype_loss", "prototype_kl", "top1_agreement")),
+        ("random bank", ("random_bank_loss", "random_bank_kl", "random_bank_top1_agreement")),
+        ("mean state alone", ("baseline_loss", "baseline_kl", "baseline_top1_agreement")),
+    ):
+        if keys[0] in measured:
+            result.add_row(label, *(f"{measured[key]:.3f}" for key in keys))
+    return result
+
+
+def training_view(result: Data, run: object) -> RenderableType:
+    heading = (
+        f"Trained {run} for {result['steps']:,} steps on {result['tokens']:,} tokens, at "
+        f"{result['tokens_per_second']:,.0f} a second."
+    )
+    return _result_view(heading, result)
+
+
+def conversion_view(result: Data, run: object) -> RenderableType:
+    fitted = "{prototypes:,} prototypes fitted on {tokens:,} tokens".format_map(result)
+    return _result_view(f"Made {run}, with {fitted}.", result)
+
+
+def _result_view(heading: str, result: Data) -> RenderableType:
+    lines, loss, kind = [heading], result["loss"], "held-out tokens"
+    if loss is None:
+        lines.append("No document was held out, so there is no held-out loss.")
+        loss, kind = result.get("training_text_loss"), "tokens of training text"
+    if loss is None:
+        return lines_view(lines)
+    on = f"{result['evaluated_tokens']:,} {kind}"
+    return Group(lines_view(lines), indented(faithfulness_table(result | {"loss": loss}, on)))
+
+
+def plan_view(planned: Data) -> RenderableType:
+    bank, parameters = planned["bank_parameters"], planned["parameters"]
+    passes = f", {planned['passes']:.3g} pass(es) over the corpus" if planned["passes"] else ""
+    rows = table("", "")
+    rows.add_row(
+        "Parameters",
+        f"{parameters:,}: backbone {planned['backbone_parameters']:,}, bank {bank:,} "
+        f"({bank / parameters:.1%})",
+    )
+    rows.add_row("Steps", f"{planned['steps']:,}, for {planned['tokens']:,} tokens{passes}")
+    rows.add_row(
+        "Each step",
+        "{gpus} GPU(s) x {accumulation} micro-batch(es) x {micro_batch_rows} sequences, in "
+        "{precision}".format_map(planned),
+    )
+    for stage, size in planned["memory_bytes"].items():
+        rows.add_row("Memory per GPU" if stage == "0" else "", f"ZeRO-{stage}  {size_text(size)}")
+    disk = planned["disk_bytes"].items()
+    rows.add_row("Disk", ", ".join(f"{name} {size_text(size)}" for name, size in disk))
+    caveat = "Memory is an estimate of tensors alone: leave room for the driver and fragmentation."
+    return Group(rows, Text(caveat, "dim"))
+
+
+def check_view(result: Data) -> RenderableType:
+    rows = table("", "check", "measured", "limit", numeric=(2, 3))
+    for check in result["checks"]:
+        if check["measured"] is None:
+            rows.add_row(Text("not run", "yellow"), check["name"])
+        else:
+            verdict = Text("FAILED", "red") if check["failed"] else Text("ok", "green")
+            rows.add_row(
+                verdict, check["name"], f"{check['measured']:.2g}", f"{check['limit']:.2g}"
+            )
+    verdict_line = "Passed" if result["passed"] else "FAILED"
+    return Group(rows, Text(f"{verdict_line} on {result['ranks']} rank(s): {result['device']}."))
+
+
+def evaluation_view(result: Data) -> RenderableType:
+    parts = _run_parts(result)
+    notes = result["notes"]
+    if "other" in result:
+        parts += [Text(), *_run_parts(result["other"]), Text(), *_difference_parts(result)]
+        notes = notes + result["other"]["notes"]
+    legend = "\nBrackets are 95% intervals over documents or items, not over training seeds."
+    parts += [Text(legend, "dim")] * bool(result.get("loss_interval") or result["tasks"])
+    return Group(*parts, *note_lines(notes))
+
+
+def _run_parts(result: Data) -> list[RenderableType]:
+    views: list[RenderableType] = []
+    if result["loss"] is not None:
+        views.append(
+            Text(
+                f"Loss {with_its_interval(result, 'loss', '.3f')}, perplexity "
+                f"{result['perplexity']:,.1f}, {result['bits_per_byte']:.3f} bits per byte\n"
+                "on {evaluated_tokens:,} tokens of {documents:,} document(s), in sequences of "
+                "{context:,}".format_map(result)
+            )
+        )
+    if result["prototype_loss"] is not None:
+        views += [Text(), faithfulness_table(result, ""), Text(), _bank_table(result)]
+    if result["tasks"]:
+        rows = table("task", "items", "accuracy", "length-normalised", "chance", numeric=(1, 4))
+        for task in result["tasks"]:
+            accuracies = [with_its_interval(task, key, ".1%") for key in _ACCURACIES]
+            name = Text(printable(task["name"]))
+            rows.add_row(name, f"{task['items']:,}", *accuracies, f"{task['chance']:.1%}")
+        views += [Text(), rows]
+    return [Text(printable(result["run"]), "bold"), *map(indented, views)]
+
+
+def _bank_table(result: Data) -> Table:
+    rows = table("", "")
+    rows.add_row(
+        "Grounding", "R1 {r1:.3f}, R2 {r2:.3f}, over {grounding_tokens:,} tokens".format_map(result)
+    )
+    rows.add_row(
+        "Prototypes",
+        "{prototypes:,}: {dead_prototypes:,} never active in this text, "
+        "{duplicate_prototypes:,} duplicate(s)".format_map(result),
+    )
+    if None not in (result["coherence"], result["random_bank_coherence"]):
+        rows.add_row(
+            "Coherence",
+            "{coherence:.3f}; a random bank {random_bank_coherence:.3f}, chance "
+            "{chance_coherence:.3f}".format_map(result),
+        )
+    return rows
+
+
+def _difference_parts(result: Data) -> list[RenderableType]:
+    difference, rows = result["difference"], table("", "")
+    for key in ("loss", "bits_per_byte"):
+        if difference.get(key) is not None:
+            rows.add_row(key.replace("_", " "), with_its_interval(difference, key, "+.4f"))
+    for task in difference["tasks"]:
+        plain, normalised = (with_its_interval(task, key, "+.1%") for key in _ACCURACIES)
+        rows.add_row(Text(printable(task["name"])), f"{plain}, length-normalised {normalised}")
+    differing = "\n".join(
+        printable(f"{key}: {one} against {other}")
+        for key, (one, other) in result["differing"].items()
+    )
+    return [
+        Text("The first minus the second, paired", "bold"),
+        indented(rows),
+        Text("\nWhere the runs differ", "bold"),
+        indented(Text(differing or "Nowhere: their data and configs are the same.")),
+    ]
+
+
+def harness_view(result: Data) -> RenderableType:
+    rows = table("task", "metric", "value", "standard error", numeric=(2, 3))
+    for task, metrics in result["results"].items():
+        for key, value in metrics.items():
+            metric, comma, kind = key.partition(",")
+            if comma and not metric.endswith("_stderr") and isinstance(value, float):
+                error = metrics.get(f"{metric}_stderr,{kind}")
+                shown = f"{error:.4f}" if isinstance(error, float) else ""
+                name = Text(printable(key.removesuffix(",none")))
+                rows.add_row(Text(printable(task)), name, f"{value:.4f}", shown)
+    return rows
+
+
+def verification_view(result: Data) -> RenderableType:
+    parts: list[RenderableType] = []
+    for one in result["damaged"]:
+        parts.append(
+            Text.assemble(("damaged  ", "red"), printable(f"{one['file']}: {one['cause']}."))
+        )
+        parts.append(indented(Text(printable(f"{one['remedy']}.")), 9))
+    count, unchecked = len(result["damaged"]), result["unchecked"]
+    parts.append(Text(f"Read {result['files']:,} file(s): {count or 'none'} damaged."))
+    if unchecked:
+        note = (
+            f"{len(unchecked):,} file(s) have no checksum, such as {unchecked[0]}, so some damage "
+            "to them would not be seen. A rebuilt index has checksums."
+        )
+        parts += note_lines([note])
+    return Group(*parts)

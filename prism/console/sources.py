@@ -1,0 +1,326 @@
+"""Results that lead to text: attributions, audits, scans, cards and the index."""
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from prism.console.render import (
+    NOT_TRAINED,
+    Data,
+    indented,
+    marked,
+    note_lines,
+    query_line,
+    table,
+    token_list,
+    with_interval,
+    with_its_interval,
+)
+from prism.terminal import printable, quoted, shown, size_text
+
+_SOURCES_BY_TOKEN = 3
+_COPIES_NAMED = 3
+_CHOSEN_SHOWN = 10
+
+
+def result_sections(result: Data) -> list[tuple[str, list[Data]]]:
+    how = f"({result['method']}, by {result['by']})"
+    sections = [
+        (f"Sources in the training text {how}", result["sources"]),
+        (f"Opposing sources {how}", result["opposing"]),
+        (f"Evidence, {NOT_TRAINED} {how}", result["evidence"]),
+        (f"Opposing evidence, {NOT_TRAINED} {how}", result["opposing_evidence"]),
+    ]
+    return [section for section in sections if section[1]]
+
+
+def source_name(source: Data, by: str) -> str:
+    return source["title"] or source["id"] if by in ("passage", "document") else source["id"]
+
+
+def source_facts(source: Data, by: str) -> str:
+    facts = [f"score {source['score']:.3g}"]
+    if by not in ("passage", "document"):
+        facts.append(f"best passage in {source['title'] or source['document']}")
+    elif source_name(source, by) != source["id"]:
+        facts.append(source["id"])
+    if source["times_trained"] > 1:
+        facts.append(f"trained on {source['times_trained']} times")
+    if source["declared"]:
+        facts.append("declared")
+    elif source["trained"] and not all(
+        any(start < last and first < end for first, last in source["with_loss"]) or start == end
+        for start, end in source["marks"]
+    ):
+        facts.append("matched in text that was read without a loss")
+    if source["copies"]:
+        more = len(source["copies"]) - _COPIES_NAMED
+        facts.append(f"with its copies {', '.join(source['copies'][:_COPIES_NAMED])}")
+        facts += [f"and {more:,} more"] * (more > 0)
+    if source["verbatim_tokens"]:
+        facts.append(f"{source['verbatim_tokens']} tokens verbatim")
+    return ", ".join(facts)
+
+
+def result_facts(result: Data) -> str:
+    residual = f"The residual carried {result['residual_share']:.0%} of this prediction."
+    if result["indexed_share"] is None:
+        return f"{residual} The model's training text is not known."
+    share = "all" if result["indexed_share"] == 1 else f"{min(result['indexed_share'], 0.999):.1%}"
+    return f"{residual} The index holds {share} of the tokens that the model trained on."
+
+
+def audit_sections(audit: Data) -> list[tuple[str, list[Data]]]:
+    how = f"({audit['method']}, {audit['questions']:,} questions, {audit['controls']:,} controls)"
+    sections = [
+        (f"Sources in the training text {how}", audit["sources"]),
+        (f"Evidence, {NOT_TRAINED} {how}", audit["evidence"]),
+    ]
+    return [section for section in sections if section[1]]
+
+
+def audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
+    """The headers, and then a row for each total."""
+    rows = [[audit["by"], "share", "enrichment", "score", "tokens", "per 1M tokens"]]
+    for total in totals:
+        enrichment = with_interval(total["enrichment"], total["enrichment_interval"], ".2f")
+        rows.append(
+            [
+                total["id"],
+                with_interval(total["share"], total["share_interval"], ".1%"),
+                enrichment or "not in controls" * bool(audit["controls"]),
+                f"{total['score']:.3g}",
+                f"{total['indexed_tokens']:,}",
+                f"{1e6 * total['score_per_token']:.3g}",
+            ]
+        )
+    return rows
+
+
+def attribution_view(
+    result: Data, with_notes: bool = True, per_token: bool = False
+) -> RenderableType:
+    question = query_line(result["prompt"], result["completion"])
+    if result["against"]:
+        question.append(" rather than ").append(f"«{shown(result['against'])}»", "bold cyan")
+    elif len(asked := "".join(token["token"] for token in result["tokens"])) < len(
+        result["completion"]
+    ):
+        question.append(", asking about ").append(f"«{shown(asked)}»", "bold cyan")
+    parts: list[RenderableType] = [question]
+    if not result["sources"]:
+        parts.append(Text("\nNo source was found in the indexed training text."))
+    if result["verbatim"]:
+        parts.append(Text("\nVerbatim matches", "bold red"))
+    for place, match in enumerate(result["verbatim"], 1):
+        facts = (
+            f"  {match['tokens']} tokens, {match['completion_tokens']} of them in the completion"
+        )
+        facts += "" if match["trained"] else f", {NOT_TRAINED}"
+        name = shown(match["title"] or match["document"])
+        parts.append(Text.assemble(f"{place:>2}. ", (name, "bold"), (facts, "dim")))
+        parts.append(indented(marked(match["text"], match["marks"]), 4))
+    for heading, sources in result_sections(result):
+        parts.append(Text(f"\n{printable(heading)}", "bold"))
+        for place, source in enumerate(sources, 1):
+            parts.append(_heading(place, source, result["by"]))
+            parts.append(indented(marked(source["text"], source["marks"], source["with_loss"]), 4))
+            if source["prototypes"] and source["score"] > 0:
+                parts.append(indented(_links(source["prototypes"]), 4))
+    if per_token:
+        parts += [Text("\nBy token", "bold"), indented(_tokens_table(result))]
+    if with_notes:
+        parts.append(Text(f"\n{result_facts(result)} {result['meaning']}", "dim"))
+        parts += note_lines(result["notes"])
+    return Group(*parts)
+
+
+def _links(prototypes: list[Data]) -> Text:
+    named = (f"{one['id']} at {token_list(one['tokens'][:2])}" for one in prototypes)
+    return Text(f"through prototypes {', '.join(named)}", "dim")
+
+
+def _heading(place: int, source: Data, by: str) -> Text:
+    return Text.assemble(
+        f"{place:>2}. ",
+        (shown(source_name(source, by)), "bold"),
+        (f"  {source['share']:.1%}  ", "green" if source["score"] > 0 else "red"),
+        (shown(source_facts(source, by)), "dim"),
+    )
+
+
+def _tokens_table(result: Data) -> RenderableType:
+    leading = (result["sources"] or result["evidence"])[:_SOURCES_BY_TOKEN]
+    headers = ["token", "probability", "residual", "entries", "support", "opposition"]
+    rows = table(*headers, *(f"from {n + 1}." for n in range(len(leading))), numeric=range(1, 9))
+    for column, token in enumerate(result["tokens"]):
+        scores = (
+            token["support"],
+            token["opposition"],
+            *(one["by_token"][column] for one in leading),
+        )
+        rows.add_row(
+            Text("not " * token["against"] + quoted(token["token"])),
+            *(
+                f"{token['probability']:.3g}",
+                f"{token['residual_share']:.0%}",
+                f"{token['occurrences']:,}",
+            ),
+            *(f"{score:.3g}" for score in scores),
+        )
+    return rows
+
+
+def audit_view(audit: Data) -> RenderableType:
+    parts: list[RenderableType] = []
+    for heading, totals in audit_sections(audit):
+        headers, *cells = audit_cells(audit, totals)
+        rows = table(*map(printable, headers), numeric=range(1, len(headers)))
+        for row in cells:
+            rows.add_row(*(Text(shown(cell)) for cell in row))
+        parts += [Text(heading, "bold"), rows, Text()]
+    if not parts:
+        parts.append(Text("The indexed text holds no evidence for these completions."))
+    parts.append(
+        Text(f"{audit['verbatim']:,} of {audit['questions']:,} questions match text verbatim.")
+    )
+    legend = "Intervals are 95%, over questions. Enrichment is the share over the controls' share."
+    return Group(*parts, Text(f"{legend} {audit['meaning']}", "dim"), *note_lines(audit["notes"]))
+
+
+def validation_view(result: Data) -> RenderableType:
+    what = Text(f"Validated: {result['validated']}")
+    if "methods" not in result:
+        return Text(f"To be validated: {result['validated']}")
+    rows = table("method", "LDS", "over BM25", "over no context", numeric=(1, 2, 3))
+    for row in result["methods"]:
+        cells = (
+            with_its_interval(row, key, style)
+            for key, style in (("lds", ".3f"), ("over_bm25", "+.3f"), ("over_no_context", "+.3f"))
+        )
+        rows.add_row(
+            {"bm25": "BM25", "no_context": "no context"}.get(row["name"], row["name"]), *cells
+        )
+    before, after = result["query_loss_before"], result["query_loss_after"]
+    lines = [
+        f"\nRetraining's own noise caps LDS at about {result['ceiling']:.2f}.",
+        f"Training on all the sequences took the queries' loss from {before:.3f} to {after:.3f}.",
+    ]
+    legend = (
+        f"LDS is the rank correlation between summed scores and measured log-likelihoods, over "
+        f"{result['halves']} random halves of the sequences, for {result['queries']} queries. "
+        f"Intervals are 95%, over halves and queries, and paired."
+    )
+    worse = ["Training made the queries worse. Lower --learning-rate or --passes."] * (
+        after > before
+    )
+    return Group(
+        what, Text(), rows, Text("\n".join(lines)), Text(legend, "dim"), *note_lines(worse)
+    )
+
+
+def proof_view(result: Data) -> RenderableType:
+    cost = f"{result['retrainings']} retrainings, on {result['training_tokens']:,} tokens in all"
+    parts: list[RenderableType] = [
+        query_line(result["prompt"], result["completion"]),
+        Text(shown(f"Its top sources: {', '.join(result['sources'])}")),
+    ]
+    if "trials" not in result:
+        return Group(*parts, Text(f"The proof takes {cost}."), *note_lines(result["notes"]))
+    rows = table("trained on", "loss on it", "the model's own answer", numeric=(1,))
+    rows.add_row("this run", f"{result['loss']:.3f}", Text(shown(result["answer"])))
+    names = {"nothing": "everything, again", "sources": "all but its sources"}
+    for trial in result["trials"]:
+        name = names.get(trial["without"], "all but as many others")
+        rows.add_row(name, f"{trial['loss']:.3f}", Text(shown(trial["answer"])))
+    verdict = (
+        f"Without its sources the completion's loss changes by {result['rise']:+.3f} nats a token, "
+        f"and without random documents by at most {result['random_rise']:+.3f}."
+    )
+    return Group(*parts, Text(), rows, Text(), Text(verdict), *note_lines(result["notes"]))
+
+
+def scan_view(result: Data) -> RenderableType:
+    heading = f"The most suspect of {result['scanned']:,} documents"
+    parts: list[RenderableType] = [Text(heading, "bold")]
+    for place, one in enumerate(result["documents"], 1):
+        facts = f"  score {one['score']:.2f}, {one['kind'].replace('_', ' ')}"
+        parts += [
+            Text.assemble(f"{place:>2}. ", (shown(one["id"]), "bold"), (facts, "dim")),
+            indented(query_line(one["prompt"], one["answer"]), 4),
+            indented(Text(shown(one["reason"]), "dim"), 4),
+        ]
+    return Group(*parts, Text(f"\n{result['meaning']}", "dim"), *note_lines(result["notes"]))
+
+
+def selection_view(result: Data) -> RenderableType:
+    rows = table("chosen", "share", numeric=(1,))
+    for one in result["documents"][:_CHOSEN_SHOWN]:
+        rows.add_row(Text(shown(one["id"])), f"{one['share']:.2%}")
+    if (more := len(result["documents"]) - _CHOSEN_SHOWN) > 0:
+        rows.add_row(Text(f"and {more:,} more", "dim"))
+    ending = "Wrote {out}: kept {kept:,} record(s), dropped {dropped:,}.".format_map(result)
+    return Group(rows, Text(), Text(printable(ending)), *note_lines(result["notes"]))
+
+
+def card_view(card: Data) -> RenderableType:
+    facts = table("", "")
+    facts.add_row("Neighbourhood", f"{card['size']:,} tokens, {card['share']:.2%} of the index")
+    facts.add_row("Signature", token_list(card["signature"]))
+    facts.add_row(
+        "Came next", Text(", ".join(f"{quoted(t)} {n:,}" for t, n in card["next_tokens"]))
+    )
+    parts: list[RenderableType] = [Text(f"Prototype {card['id']}", "bold"), indented(facts)]
+    if card["contexts"]:
+        parts.append(Text("\nNearest contexts", "bold"))
+    for place, context in enumerate(card["contexts"], 1):
+        detail = f"  cosine {context['cosine']:.2f}" + (
+            "" if context["trained"] else f", {NOT_TRAINED}"
+        )
+        name = shown(context["title"] or context["document"])
+        parts.append(Text.assemble(f"{place:>2}. ", (name, "bold"), (detail, "dim")))
+        parts.append(indented(marked(context["text"], context["marks"]), 4))
+    return Group(*parts)
+
+
+def cards_view(cards: list[Data], searched: bool) -> RenderableType:
+    if not cards:
+        return Text("Those words do not occur in the indexed text.")
+    headers = ["id", "tokens", *["matches"] * searched]
+    rows = table(*headers, "signature", "came next", numeric=range(len(headers)))
+    for card in cards:
+        numbers = [str(card["id"]), f"{card['size']:,}", *[f"{card['matches']}"] * searched]
+        following = token_list(token for token, _ in card["next_tokens"][:4])
+        rows.add_row(*numbers, token_list(card["signature"][:5]), following)
+    return rows
+
+
+def labels_view(summary: Data) -> RenderableType:
+    rows = table("prototypes", "category", numeric=(0,))
+    for name, count in summary["categories"].items():
+        rows.add_row(f"{count:,}", Text(shown(name)))
+    authors = "; ".join(f"{count:,} by {by}" for by, count in summary["by"].items())
+    unusable = summary["unusable_answers"]
+    notes = [f"{unusable:,} answer(s) held no label. The same command asks again."] * bool(unusable)
+    return Group(rows, Text(), Text(printable(f"Labels: {authors}.")), *note_lines(notes))
+
+
+def index_view(summary: Data) -> RenderableType:
+    tokens, size = summary["tokens"], size_text(summary["bytes"])
+    if summary.get("estimate"):
+        working = size_text(summary["working_bytes"])
+        return Text(f"{tokens:,} tokens would take about {size}, and {working} while building.")
+    text = f"The index covers {tokens:,} tokens in {size}"
+    if summary["evidence_tokens"]:
+        text += (
+            f": {summary['trained_tokens']:,} that the model trained on, and "
+            f"{summary['evidence_tokens']:,} as evidence, {NOT_TRAINED}."
+        )
+    else:
+        text += ". The model trained on all of them."
+    if summary["entries"] < tokens:
+        text += (
+            f"\nTo fit the budget it keeps {summary['entries'] / tokens:.0%} of them, which carry "
+            f"{summary['worth_kept']:.0%} of the weight in scores. One token in "
+            f"{summary['anchor_spacing']} is kept whatever its weight, to find verbatim matches."
+        )
+    return Text(text)
