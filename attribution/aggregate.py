@@ -270,7 +270,7 @@ class Aggregator:
             "token": np.array(list(map(index.tokenizer.label, targets.tolist())), object),
             "token_id": targets,
             "against": np.arange(len(targets)) >= len(query.places),
-            "probability": np.concatenate([side.prediction[0] for side in query.sides]),
+            "probability": np.concatenate([side.reading.probabilities_T for side in query.sides]),
             "residual_share": residuals / wholes.clip(min=1e-12),
             "support": np.bincount(pairs.columns, pairs.values.clip(min=0), len(targets)) * 1.0,
             "opposition": np.bincount(pairs.columns, pairs.values.clip(max=0), len(targets)) * 1.0,

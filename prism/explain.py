@@ -78,7 +78,7 @@ def signature_tokens(
 
 def contributions(bank: Bank, readout: Readout, query: Query) -> tuple[Mixture, Tensor, Tensor]:
     """Before any edit: the mixture, and what its prototypes and the residual add to the logit."""
-    mixture, rows_TD = bank.mixture(query.states_TD), readout.rows(query.targets_T)
+    mixture, rows_TD = query.reading.mixture, readout.rows(query.targets_T)
     contributions_Tk = mixture.weights * dots(rows_TD, bank.prototypes_KD, mixture.ids)
     above_baseline_T = ((query.states_TD - bank.centre_D) * rows_TD).sum(-1)
     return mixture, contributions_Tk, above_baseline_T - contributions_Tk.sum(-1)

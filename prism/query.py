@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,18 +16,35 @@ from prism.data.chat import Conversation, Rendered, chat_of, conversation_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.generate import Sampling, steps
+from prism.head.bank import Bank, Mixture
 from prism.model import PrismForCausalLM
 from prism.readout import Readout
 from prism.runtime import by_length
 from prism.terminal import quoted
 
 RIVALS = 3
+_TOKENS_TOGETHER = 512
 Prompt = str | Conversation
 
 
 def completion_tokens(prompt: Prompt, asked: int | None) -> int:
     """How many to write, of a completion that is left to the model."""
     return asked if asked is not None else 8 if isinstance(prompt, str) else 64
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the bank and the output layer make of a query's states, and of those `before`.
+
+    A token's rivals are the likeliest other tokens.
+    """
+
+    mixture: Mixture
+    before: Mixture
+    probabilities_T: np.ndarray
+    rivals_TR: np.ndarray
+    rival_probabilities_TR: np.ndarray
+    cosines_TK: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +69,7 @@ class Query:
     notes: list[str] = field(default_factory=list)
     states_TD: Tensor = field(default_factory=lambda: torch.empty(0))
     before_TD: Tensor | None = None
+    _reading: Reading | None = None
 
     @classmethod
     def of_tokens(cls, readout: Readout, context: list[int], targets: list[int]) -> "Query":
@@ -77,13 +94,14 @@ class Query:
         """About some of its places."""
         has_states = len(self.states_TD) > 0
         states_TD = self.states_TD[torch.from_numpy(columns)] if has_states else self.states_TD
-        return replace(self, places=self.places[columns], states_TD=states_TD, before_TD=None)
+        return replace(
+            self, places=self.places[columns], states_TD=states_TD, before_TD=None, _reading=None
+        )
 
-    @cached_property
-    def prediction(self) -> tuple[np.ndarray, ...]:
-        """Each target's probability, its rivals (the likeliest other tokens), and theirs."""
-        found = self.readout.rivals(self.states_TD, self.targets_T, RIVALS)
-        return tuple(tensor.cpu().numpy() for tensor in found)
+    @property
+    def reading(self) -> Reading:
+        assert self._reading is not None, "the query has not been through with_readings"
+        return self._reading
 
 
 def as_prompt(given: Any, chat: bool = False) -> Prompt:
@@ -271,17 +289,35 @@ def with_states(
     return list(map(filled, queries))
 
 
-def with_predictions(queries: list[Query]) -> list[Query]:
-    """Queries of one model share the pass over its output layer, which is slow for a few rows."""
-    if sides := [side for query in queries for side in query.sides]:
-        states_TD = torch.cat([side.states_TD for side in sides])
-        targets_T = torch.cat([side.targets_T for side in sides])
-        found = sides[0].readout.rivals(states_TD, targets_T, RIVALS)
-        edges = np.cumsum([len(side.places) for side in sides])[:-1]
-        pieces = (np.split(tensor.cpu().numpy(), edges) for tensor in found)
-        for side, *prediction in zip(sides, *pieces, strict=True):
-            vars(side)["prediction"] = tuple(prediction)
-    return queries
+@torch.no_grad()
+def with_readings(bank: Bank, queries: list[Query]) -> Iterator[Query]:
+    """Queries of one model, which have their states, each with its `reading`.
+
+    A few at a time share the products with the output layer and the bank, which are slow for the
+    rows of one.
+    """
+    ends = np.cumsum([sum(len(side.places) for side in query.sides) for query in queries])
+    for _, pairs in groupby(zip(ends, queries, strict=True), lambda p: p[0] // _TOKENS_TOGETHER):
+        group = [query for _, query in pairs]
+        readings = _readings(bank, [side for query in group for side in query.sides])
+        for query in group:
+            reading = next(readings)
+            against = query.against and replace(query.against, _reading=next(readings))
+            yield replace(query, _reading=reading, against=against)
+
+
+def _readings(bank: Bank, sides: list[Query]) -> Iterator[Reading]:
+    states_TD = torch.cat([side.states_TD for side in sides])
+    found = sides[0].readout.rivals(states_TD, torch.cat([s.targets_T for s in sides]), RIVALS)
+    before = [side.before_TD for side in sides if side.before_TD is not None]
+    cosines_TK, mixture = bank.cosines_and_mixture(torch.cat([states_TD, *before]))
+    arrays = [tensor.cpu().numpy() for tensor in (*found, cosines_TK)]
+    own, earlier = slice(0), slice(len(states_TD))
+    for side in sides:
+        own = slice(own.stop, own.stop + len(side.places))
+        count = 0 if side.before_TD is None else len(side.before_TD)
+        earlier = slice(earlier.stop, earlier.stop + count)
+        yield Reading(mixture[own], mixture[earlier], *(array[own] for array in arrays))
 
 
 def _windows(places: np.ndarray, context: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -8,7 +8,7 @@ from attribution.index.search import Index
 from attribution.scorers import curvature, influence, profile, similarity
 from attribution.scorers.scores import Match, Scope, Scores
 from prism.errors import PrismError
-from prism.query import Query, with_predictions, with_states
+from prism.query import Query, with_readings, with_states
 
 _SIGNED = (
     "A positive score says that training on the text makes the completion likelier, and a negative "
@@ -56,8 +56,8 @@ class Scorer:
 
     def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Query, Scores]]:
         """Each query with its states, and its scores. They share the model's passes."""
-        before = profile.CONTEXT_TOKENS if self.method == "profile" else None
-        for query in with_predictions(with_states(self._index.lm.model, queries, before)):
+        index, before = self._index, profile.CONTEXT_TOKENS if self.method == "profile" else None
+        for query in with_readings(index.bank, with_states(index.lm.model, queries, before)):
             yield query, self._scores(query, scope)
 
     def _scores(self, query: Query, scope: Scope) -> Scores:

@@ -81,7 +81,7 @@ class Curvature:
 
     def _solved(self, index: Index, query: Query) -> tuple[Tensor, Tensor]:
         """`G⁻¹ a` and `S⁻¹ u`, with a column for each of the query's tokens."""
-        states_TD, mixture = query.states_TD, index.bank.mixture(query.states_TD)
+        states_TD, mixture = query.states_TD, query.reading.mixture
         weights_TK = states_TD.new_zeros(len(states_TD), len(self._usage_KK))
         weights_TK.scatter_(1, mixture.ids, mixture.weights)
         _, gradients_TD = query.readout.losses_and_gradients(states_TD, query.targets_T)

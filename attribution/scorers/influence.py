@@ -54,12 +54,13 @@ def influence(index: Index, query: Query, scope: Scope) -> Scores:
 
 def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken, np.ndarray]:
     """A probe for each of the query's tokens and for each of their rivals, with its error `e`."""
-    probabilities_T, rivals_TR, rival_probabilities_TR = query.prediction
+    reading = query.reading
+    rivals_TR, rival_probabilities_TR = reading.rivals_TR, reading.rival_probabilities_TR
     rows, slots = np.nonzero(rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
     tokens = np.concatenate([query.targets, rivals_TR[rows, slots]])
     errors = np.concatenate(
         [
-            np.maximum(1 - probabilities_T, LEAST_ERROR),
+            np.maximum(1 - reading.probabilities_T, LEAST_ERROR),
             -_RIVAL_WEIGHT * rival_probabilities_TR[rows, slots],
         ]
     )
@@ -70,7 +71,7 @@ def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken,
         scope.entries or max(ENTRIES_PER_QUERY, _ENTRIES_PER_TOKEN * count),
         weights * index.weights.typical(tokens),
         np.concatenate([np.arange(count), rows]),
-        index.bank.cosines(query.states_TD).cpu().numpy(),
+        reading.cosines_TK,
     ), errors
 
 

@@ -102,7 +102,7 @@ class Profile:
 
     def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:
         rough = influence(index, query, scope)
-        errors_T = np.maximum(1 - query.prediction[0], LEAST_ERROR)
+        errors_T = np.maximum(1 - query.reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
         parts, is_bounded, best = [rough], rough.is_bounded, 0.0
         windows, usage = self.windows(index, query)
@@ -133,10 +133,10 @@ class Profile:
 
     def windows(self, index: Index, query: Query) -> tuple[list[Window], Usage]:
         """A long completion is compared in parts, none longer than the longest passage."""
-        assert query.before_TD is not None
-        mixture = index.bank.mixture(torch.cat([query.before_TD, query.states_TD]))
-        ids_Tk, weights_Tk = mixture.ids.cpu().numpy(), mixture.weights.cpu().numpy()
-        before, count, size = len(query.before_TD), len(query.places), len(index.sizes_K)
+        both = query.reading.before, query.reading.mixture
+        ids_Tk = torch.cat([mixture.ids for mixture in both]).cpu().numpy()
+        weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
+        before, count, size = len(both[0].ids), len(query.places), len(index.sizes_K)
         tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
         windows = []
         for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):

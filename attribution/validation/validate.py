@@ -33,7 +33,7 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.query import Query, with_states
+from prism.query import Query, with_readings, with_states
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import duration_text, log, progress
@@ -230,7 +230,8 @@ def no_context_scores(index: Index, queries: list[Query]) -> np.ndarray:
     for entries in index.search(ByPrototype(np.arange(size), np.inf), no_directions_KE):
         cells = entries.tokens, sequences.locate(entries.positions)[0]
         errors_VR += sparse.csr_array((entries.errors, cells), shape=errors_VR.shape)
-    found = (probes_of(index, query, Scope()) for query in with_states(index.lm.model, queries))
+    read = with_readings(index.bank, with_states(index.lm.model, queries))
+    found = (probes_of(index, query, Scope()) for query in read)
     output_V = index.weights.output_V
     return np.stack(
         [(errors * output_V[one.tokens]) @ errors_VR[one.tokens] for one, errors in found]

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from attribution.aggregate import PASSAGE_TOKENS
+from attribution.aggregate import Aggregator
 from attribution.index.geometry import floored_errors
+from attribution.index.profiles import PASSAGE_TOKENS
 from attribution.index.search import Index
+from attribution.scorers import Scorer
 from attribution.scorers.influence import WINDOW, NgramOverlap, influence, kernel, probes_of
 from attribution.scorers.scores import Scope
 from benchmarks.sources.settings import SEQUENCE_TOKENS, Sizes
 from benchmarks.timing import measure
 from prism.data.corpus import Corpus, is_corpus
-from prism.query import Query, with_states
+from prism.query import Query, with_readings, with_states
 from prism.readout import Readout
 from prism.run import Run
 from prism.runtime import Runtime
@@ -115,7 +117,7 @@ def _rescored(index: Index, query: Query, passages: list[int]) -> list[int]:
 def recall(index: Index, queries: list[Query]) -> dict[str, float]:
     """Of the ten best passages. Exact scoring reads every entry, then rescores the best forty."""
     found = []
-    for query in with_states(index.lm.model, queries):
+    for query in with_readings(index.bank, with_states(index.lm.model, queries)):
         bounded = set(_best_passages(index, query, Scope(), _TOP))
         whole = _best_passages(index, query, Scope(np.inf), _RESCORED_PASSAGES)
         exact = _rescored(index, query, whole)
@@ -123,16 +125,30 @@ def recall(index: Index, queries: list[Query]) -> dict[str, float]:
     return dict(zip(("of_exhaustive", "of_exact"), np.mean(found, 0).tolist(), strict=True))
 
 
+def profile_recall(index: Index, queries: list[Query]) -> float:
+    """Of the ten best passages by the default method, when it reads everything."""
+    scorer = Scorer("profile", index)
+    aggregator = Aggregator(index, [], scorer, "passage", None, _TOP)
+
+    def best(scope: Scope) -> Iterator[np.ndarray]:
+        for query in queries:
+            [(_, scores)] = scorer([query], scope)
+            totals = aggregator.totals(scores, index.has_sources)
+            yield totals.keys[totals.best(1, _TOP)]
+
+    return float(np.mean(list(map(np.isin, best(Scope(np.inf)), best(Scope())))))
+
+
 def verbatim_recall(index: Index, count: int) -> float:
     """How often a span of the indexed text is flagged at its own place."""
     corpus, separator, found = index.segments[0].corpus, index.tokenizer.separator, []
+    scorer = Scorer("profile", index)
     for start in np.linspace(0, corpus.token_count - 99, count).astype(int).tolist():
         span = corpus.tokens(start + np.arange(_VERBATIM_TOKENS)).tolist()
         if separator not in span:
             query = Query.of_tokens(index.readout, [separator, span[0]], span[1:])
-            [query] = with_states(index.lm.model, [query])
-            matches = influence(index, query, Scope()).matches
-            found.append(any(match.position == start for match in matches))
+            [(_, scores)] = scorer([query], Scope())
+            found.append(any(match.position == start for match in scores.matches))
     return float(np.mean(found))
 
 
@@ -145,6 +161,7 @@ def at_scale(out: Path, sizes: Sizes) -> dict[str, Any]:
             "bytes_per_token": folder_bytes(index.folder) / tokens,
             "recall": recall(index, queries(out, index.readout, count)),
             "recall_for_one_token": recall(index, queries(out, index.readout, count, 1)),
+            "profile_recall": profile_recall(index, queries(out, index.readout, count)),
             "verbatim_found": verbatim_recall(index, sizes.verbatim_queries),
         }
     return results

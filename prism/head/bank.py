@@ -23,6 +23,9 @@ class Mixture:
     weights: Tensor
     cosines: Tensor
 
+    def __getitem__(self, rows: slice) -> "Mixture":
+        return Mixture(self.ids[rows], self.weights[rows], self.cosines[rows])
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -174,6 +177,10 @@ class Bank:
     def cosines(self, states_TD: Tensor) -> Tensor:
         """All tokens x K cosines, for a few tokens."""
         return self.directions(states_TD) @ self.keys_KD.T
+
+    def cosines_and_mixture(self, states_TD: Tensor) -> tuple[Tensor, Mixture]:
+        cosines_TK = self.cosines(states_TD)
+        return cosines_TK, self.weigh(self.place(states_TD), largest(cosines_TK, self.active + 1))
 
     def nearest(self, states_TD: Tensor) -> Tensor:
         placed_TD = self.place(states_TD).detach()
