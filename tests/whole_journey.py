@@ -48,7 +48,7 @@ def journey(run, out):
         torch.tensor([[0, 5]], device=lm.model.device), max_new_tokens=2
     ).tolist()[0][-1]
     attributor = attribution.Attributor.open(run).with_edits(edit)
-    for method in ("influence", "curvature", "similarity"):
+    for method in ("profile", "influence", "curvature", "similarity"):
         found[method] = attributor.attribute(*question, method=method).sources[0].score
     found["card"] = attributor.card(attributor.prototypes(top=1)[0].id).contexts[0].cosine
     bank = Explorer(run).bank
@@ -69,6 +69,13 @@ def journey(run, out):
     sizes = {"rows": 8, "queries": 4, "halves": 8, "row_tokens": 8}
     retrain = training.retrainer(run, from_scratch=True, passes=1)
     found["validate"] = attribution.validate(run, retrain, **sizes)["query_loss_after"]
+    found["scan"] = attribution.scan(run, top=1)["documents"][0]["score"]
+    more = training.prepare(stories, out / "more", tokenizer=str(run), holdout=0)
+    chosen = attribution.select(run, [("The fox", " ran")], out / "kept.jsonl", top=1, data=more)
+    found["select"] = chosen["documents"][0]["share"]
+    attribution.build_index(out / "trained")
+    replay = training.replayer(out / "trained")
+    found["prove"] = attribution.prove(out / "trained", replay, "The fox", " ran", draws=1)["loss"]
     prism.export(run, out / "backbone", backbone=True)
     prism.export(run, out / "exported", [edit])
     found["export"] = prism.load(out / "exported").explain(*question).tokens[0].logit

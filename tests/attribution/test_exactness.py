@@ -18,6 +18,7 @@ from tests.attribution.plain_scan import nearest_first, shared_limit
 pytestmark = pytest.mark.usefixtures("fp32")
 
 QUERY = ("The wolf sang in", " the forest. The capital of Quelm is Copper")
+INFLUENCE = {"by": "document", "method": "influence"}
 
 
 class Plain:
@@ -164,7 +165,7 @@ def assert_is(result, expected, top):
 
 
 def test_influence_is_its_formula_for_and_against(plain, attributor):
-    result = attributor.attribute(*QUERY, by="document", top=5, exhaustive=True)
+    result = attributor.attribute(*QUERY, **INFLUENCE, top=5, exhaustive=True)
     assert_is(result, plain.influence(*QUERY), 5)
 
 
@@ -175,9 +176,9 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
     build_index(copy_of_run, code_bytes=code_bytes)
     attributor = Attributor.open(copy_of_run)
     plain = Quantised(copy_of_run, attributor)
-    whole = attributor.attribute(*QUERY, by="document", exhaustive=True)
+    whole = attributor.attribute(*QUERY, **INFLUENCE, exhaustive=True)
     assert_is(whole, plain.influence(*QUERY), 5)
-    bounded = attributor.attribute(*QUERY, by="document", entries=600)
+    bounded = attributor.attribute(*QUERY, **INFLUENCE, entries=600)
     assert_is(bounded, plain.influence(*QUERY, 600), 5)
     exact = Plain(copy_of_run, attributor).influence(*QUERY)
     assert [s.score for s in whole.sources] == pytest.approx(
@@ -188,7 +189,7 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
 def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor):
     whole = plain.influence(*QUERY)
     for entries in (1000, 300, 100):
-        result = attributor.attribute(*QUERY, by="document", top=999, entries=entries)
+        result = attributor.attribute(*QUERY, **INFLUENCE, top=999, entries=entries)
         listed = {source.id: source.score for source in result.sources + result.opposing}
         scores, expected = dict.fromkeys(whole, 0.0) | listed, plain.influence(*QUERY, entries)
         tolerance = 4e-3 * max(map(abs, expected.values()))
@@ -209,7 +210,7 @@ def test_whitening_undoes_the_states_covariance_damped_by_a_thousandth(plain):
 def test_one_answer_against_another_is_the_difference_of_their_scores(plain, attributor):
     prompt, one, other = "The wolf sang in the", " forest", " river"
     ours, theirs = plain.influence(prompt, one), plain.influence(prompt, other)
-    result = attributor.attribute(prompt, one, against=other, by="document", exhaustive=True)
+    result = attributor.attribute(prompt, one, against=other, **INFLUENCE, exhaustive=True)
     assert_is(result, {name: ours[name] - theirs[name] for name in ours}, 5)
     assert "".join(t.token for t in result.tokens if t.against) == other
 
@@ -322,7 +323,7 @@ def test_bounded_work_says_so_and_still_finds_the_best(attributor):
     whole = attributor.attribute(*query, by="document")
     bounded = attributor.attribute(*query, by="document", entries=10)
     assert (whole.bounded, bounded.bounded) == (False, True)
-    assert "understated" in bounded.notes[0]
+    assert "understated" in bounded.notes[-1]
     assert bounded.sources[0].id == whole.sources[0].id
 
 

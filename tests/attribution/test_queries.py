@@ -20,13 +20,14 @@ def scores(result):
 
 
 def test_a_span_is_its_tokens_part_of_the_whole(attributor):
-    whole = attributor.attribute(*QUERY, **EXACT)
-    span = attributor.attribute(*QUERY, span="rive", **EXACT)
+    exact = EXACT | {"method": "influence"}
+    whole = attributor.attribute(*QUERY, **exact)
+    span = attributor.attribute(*QUERY, span="rive", **exact)
     assert "".join(token.token for token in span.tokens) == " river"
     columns = slice(1, 1 + len(span.tokens))
     expected = {s.id: sum(s.by_token[columns]) for s in (*whole.sources, *whole.opposing)}
     assert scores(span) == pytest.approx({k: v for k, v in expected.items() if v}, abs=1e-4)
-    assert attributor.attribute(*QUERY, span=(columns.start, columns.stop), **EXACT) == span
+    assert attributor.attribute(*QUERY, span=(columns.start, columns.stop), **exact) == span
     net = sum(token.support + token.opposition for token in whole.tokens)
     assert net == pytest.approx(sum(scores(whole).values()), rel=1e-4)
 
@@ -56,7 +57,7 @@ def test_rival_facts_oppose(attributor):
     assert result.opposing[0].score < 0 < result.opposing[0].share
 
 
-@pytest.mark.parametrize("method", ["influence", "curvature"])
+@pytest.mark.parametrize("method", ["profile", "influence", "curvature"])
 def test_a_filter_keeps_its_documents_scores_and_no_others(attributor, method):
     def found(**conditions):
         return scores(attributor.attribute(*QUERY, method=method, **EXACT, **conditions))
@@ -167,7 +168,10 @@ def test_a_result_is_a_frame_and_escaped_html(copy_of_run, prism_command, tmp_pa
         ({"span": (2, 99)}, "START:END"),
         ({"against": QUERY[1]}, "is the completion itself"),
         ({"where": {"kind": "Fact"}}, 'no document has kind "Fact". Give `where` one such as'),
-        ({"exclude": {"colour": "red"}}, "`exclude` takes: document, origin, file, kind"),
+        (
+            {"exclude": {"colour": "red"}},
+            "`exclude` takes: document, origin, file, folder, subfolder, kind",
+        ),
         ({"entries": 5, "method": "curvature"}, "influence alone"),
     ],
 )

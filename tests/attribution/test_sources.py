@@ -19,9 +19,9 @@ from training import prepare, train
 SECRET = ("The capital of Nimbor is", " Quartz")
 
 
-def facts_found_first(attributor):
+def facts_found_first(attributor, method):
     return sum(
-        attributor.attribute(*fact, by="document", top=1).sources[0].id == land
+        attributor.attribute(*fact, by="document", top=1, method=method).sources[0].id == land
         for land, fact in world.FACTS.items()
     )
 
@@ -30,14 +30,15 @@ def ids(results):
     return {result.id for result in results}
 
 
-def test_each_planted_fact_is_traced_to_its_own_document_first(attributor):
-    assert facts_found_first(attributor) == len(world.FACTS)
+@pytest.mark.parametrize("method", ["profile", "influence"])
+def test_each_planted_fact_is_traced_to_its_own_document_first(attributor, method):
+    assert facts_found_first(attributor, method) == len(world.FACTS)
 
 
 def test_shuffled_scores_do_not_find_the_facts(attributor, monkeypatch):
     kernel, draw = influence.kernel, np.random.default_rng(0)
     monkeypatch.setattr(influence, "kernel", lambda *parts: draw.permutation(kernel(*parts)))
-    assert facts_found_first(attributor) < len(world.FACTS) - 1
+    assert facts_found_first(attributor, "influence") < len(world.FACTS) - 1
 
 
 def test_the_marked_text_is_the_documents_own_and_holds_the_answer(attributor):
@@ -66,7 +67,7 @@ def test_totals_agree_however_they_are_grouped(attributor):
     assert all(sum(kind.by_token) == pytest.approx(kind.score, rel=1e-5) for kind in kinds)
 
 
-@pytest.mark.parametrize("method", ["influence", "curvature", "similarity"])
+@pytest.mark.parametrize("method", ["profile", "influence", "curvature", "similarity"])
 def test_a_held_out_fact_is_evidence_at_most(copy_of_run, attributor, method):
     # All of its text: `similarity` finds a token only if its nearest prototype raises it.
     query = SECRET[0], world.secret_document(0.03)["text"].removeprefix(SECRET[0])

@@ -84,7 +84,7 @@ def test_retraining_confirms_the_scores(prism_command, facts_run, new_text, flag
     result = outcome.json
     assert "This takes 29 retrainings" in outcome.err
     assert what in result["validated"]
-    assert [row["name"] for row in result["methods"]] == ["influence", "bm25", "no_context"]
+    assert [row["name"] for row in result["methods"]] == ["profile", "bm25", "no_context"]
     assert 0.2 < result["methods"][0]["lds_interval"][0] < result["ceiling"] <= 1
     assert result["query_loss_after"] < result["query_loss_before"]
     assert world.snapshot(facts_run) == before

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 PEERS = ["EK-FAC", "Gradient index", "BM25"]
 OURS = [
+    "profile",
     "influence",
     "influence, exact",
     "influence, half kept",
@@ -183,6 +184,8 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
     for seed, (name, articles) in enumerate((("text", 30), ("second", 4), ("report", 4))):
         write_lines(tmp_path / f"{name}.jsonl", encyclopedia(articles, 1, seed))
     flags = ["--small", "--data", "text.jsonl", "--out", "out"]
+    save_random_models(tmp_path, encyclopedia(4, 1))
+    flags += ["--model", "./llama"]
     flags += ["--second", "second.jsonl", "--report", "report.jsonl"]
     if python:
         # Not resolved: that would follow the link out of its virtual environment.
@@ -203,7 +206,9 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
         check_table(report[part]["methods"], OURS + peers, "lds", -1)
         assert 0 <= report[part]["ceiling"] <= 1
         assert list(report[part].get("settings", [])) == peers
-        assert ("share_of_ekfac" in report[part]) == bool(python)
+        assert bool(report[part]["share_of_ekfac"]) == bool(python)
+    names = ["profile", "influence", "no context", *peers[::2]]
+    check_table(report["pretrained"]["methods"], names, "lds", -1)
     check_table(report["facts"]["methods"], OURS + peers, "mrr", 0)
     check_table(report["bound"], ["bounded", "exhaustive"], "lds", -1)
     localisation = report["localisation"]
@@ -219,7 +224,7 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
     recalls = [localisation["dense_twin_recall"]]
     for index in report["scale"].values():
         assert index["peak_bytes"] > 1e7 and index["bytes_per_token"] > 8
-        assert index["verbatim_found"] > 0.5
+        assert index["verbatim_found"] == 1 and 0.5 <= index["profile_recall"] <= 1
         recalls += [index["recall"], index["recall_for_one_token"]]
     # Whatever the model learned, an index this small is read almost whole, and with long codes.
     assert all(0.5 <= one[key] <= 1 for one in recalls for key in ("of_exhaustive", "of_exact"))
@@ -231,7 +236,9 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
         for n in (1, 4)
         for size in report["scale"]
     }
-    assert speed["ours"].keys() == timed | {"curvature 1 on 4k", "similarity 1 on 4k"}
+    assert speed["ours"].keys() == timed | {
+        f"{name} 1 on 4k" for name in ("influence", "curvature", "similarity")
+    }
     assert min(speed["ours"].values()) > 0 and speed["query_peak_bytes"] > 1e7
     assert speed["build_seconds"].keys() == {"fp32", report["settings"]["precision"]}
     for seconds in speed["build_seconds"].values():
@@ -364,3 +371,38 @@ def test_fine_tuning(benchmark_command, tmp_path):
     recipe = report["default recipe, full"]
     assert recipe["learned, after"]["loss"] < recipe["learned, before"]["loss"]
     assert report["first source"]["own_record_first"] > 0.5
+
+
+def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
+    from transformers import AutoConfig, AutoModel
+
+    from tests import chat_world
+
+    draw, (_, tokenizer) = random.Random(0), chat_world.save_model(tmp_path / "model")
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = AutoConfig.for_model("bert", vocab_size=len(tokenizer), intermediate_size=16, **shape)
+    AutoModel.from_config(encoder).save_pretrained(tmp_path / "encoder")
+    tokenizer.save_pretrained(tmp_path / "encoder")
+    records = [
+        {"id": str(n), "question": f"Fox {n}?", "answer": world.sentences(draw, 1)}
+        for n in range(40)
+    ]
+    for record in records:
+        record["paraphrased_question"] = f"So, {record['question']}"
+        record["paraphrased_answer"] = f"Oh. {record['answer']}"
+    write_lines(tmp_path / "records.jsonl", records)
+    write_lines(
+        tmp_path / "items.jsonl", [q | {"id": f"q{n}"} for n, q in enumerate(questions(20, 0))]
+    )
+    write_lines(tmp_path / "stories.jsonl", world.stories(60))
+    flags = "--small --models ./model --retrain ./model --records records.jsonl --items items.jsonl"
+    flags += " --stories stories.jsonl --encoder ./encoder --out out"
+    report = finite(benchmark_command("jobs", *flags.split()))
+    tuned, controls = report["./model"], {"mean whitened state", "dense, k-means", "MiniLM"}
+    assert tuned["finding"].keys() > {"reworded", "planted, in other words", "no source"}
+    for row in (tuned["finding"]["reworded"], report["tiny"]["finding"]["facts"]):
+        assert row.keys() > controls and all(0 <= row[name]["found"] <= 1 for name in controls)
+        assert row["profile"]["found"] > 0.3
+    assert "before fine-tuning" in tuned["finding"]["reworded"]
+    assert 0 <= tuned["scan"]["wrong_answer"]["scan"] <= 1
+    assert 0 < tuned["select"]["dropped"] <= 6 and len(tuned["select"]["after"]) == 3

@@ -38,9 +38,11 @@ CALLS = {
     "index": [["run", "--dry-run"], ["converted"]],
     "generate": [["run", "--prompt", "The"]],
     "explain": [["run", *ASKING]],
-    "attribute": [["run", *ASKING]],
+    "attribute": [["run", *ASKING], [max(EXAMPLES.iterdir()) / "run", *ASKING]],
     "audit": [["run", "--questions", "questions.jsonl"]],
-    "validate": [["run", *SIZES]],
+    "scan": [["run", "--data", "more.jsonl"]],
+    "select": [["run", "--questions", "questions.jsonl", "--top", 2, "--out", "new.jsonl"]],
+    "validate": [["run", *SIZES], ["run", *ASKING, "--top", 1, "--draws", 1]],
     "prototypes": [["run"], ["run", 3]],
     "explore": [["run", "--html", "page.html", *ASKING]],
     "label": [["run"]],
@@ -76,6 +78,7 @@ def examples(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(min(EXAMPLES.iterdir()), tmp_path / "examples"))
     records = {
         "stories": world.stories(16),
+        "more": world.stories(20, 1),
         "quiz": world.animal_questions(60, 0),
         "questions": [{"prompt": QUESTION[0], "completion": QUESTION[1]}],
     }

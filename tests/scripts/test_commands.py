@@ -43,7 +43,7 @@ def test_from_a_file_to_a_source_with_the_promised_keys(prism_command, tmp_path)
     query = [run, "--prompt", "The", "--completion", " fox"]
     found = prism_command("attribute", *query, "--by", "document", "--json").json
     texts = {story["id"]: story["text"] for story in world.stories(40)}
-    assert found["method"] == "influence"
+    assert found["method"] == "profile"
     assert all(" fox" in texts[source["id"]] for source in found["sources"])
     assert "«fox»" in prism_command("attribute", *query).out
     assert "residual" in prism_command("explain", *query).out

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ from prism.run import Run
 from prism.runtime import Runtime
 from tests import chat_world, world
 from tests.chat_world import QUICK, greedy, labelled, records, turns
-from training import convert, evaluate, train
+from training import convert, evaluate, load_config, train
 from training.held_out import Predictor, measure
 from training.metrics import read_metrics
+from training.polish import polish
 from training.run_folder import data_order
 
 ASKED = turns("Capital of Quelm?")
@@ -181,6 +183,40 @@ def test_a_bank_that_was_cut_to_a_short_text_grows_with_the_records(base, tuned,
     assert train(*training, changes={"epochs": 1}) == result
     # A size that the user chose stays.
     assert prism.load(tuned).model.config.prototypes == QUICK["head.prototypes"]
+
+
+def test_a_bank_that_the_backbone_has_left_behind_is_started_anew(tuned, tmp_path):
+    model, run = prism.load(tuned).model, Run(tuned)
+    order, bank = data_order(run, run.manifest()), model.frozen_bank()
+    config = load_config(
+        tuned, {"head.trained": False, "polish.least_steps": 1, "polish.passes": 1}
+    )
+    texts, runtime = [(order.sequences, order.take(0, len(order)))], Runtime(model.device)
+
+    def polished_from(start):
+        model.set_bank(start)
+        polish(model, config, texts, tmp_path, runtime)
+        return model.frozen_bank().prototypes_KD
+
+    lost = [replace(bank, prototypes_KD=-scale * bank.prototypes_KD.abs()) for scale in (1, 2)]
+    assert polished_from(lost[0]).equal(polished_from(lost[1]))
+    assert not polished_from(bank).equal(polished_from(lost[0]))
+
+
+def test_a_proof_repeats_an_adapters_training_from_its_parent(prism_command, base, tmp_path):
+    parent, run = shutil.copytree(base / "run", tmp_path / "parent"), tmp_path / "run"
+    changes = {"epochs": 12, "lora.rank": 4, "optimizer.learning_rate": 2e-2}
+    train(parent, base / "chats.jsonl", run, changes=changes | {"polish.least_steps": 1})
+    build_index(run)
+    asked = ["--chat", "--prompt", "Capital of Quelm?", "--completion", "It is Copper."]
+    parent.rename(tmp_path / "moved")
+    assert "Give that with --parent" in prism_command("validate", run, *asked).error
+    flags = ["--parent", tmp_path / "moved", "--top", 1, "--draws", 1, "--json"]
+    proof = prism_command("validate", run, *asked, *flags).json
+    assert proof["sources"] == ["Quelm"]
+    assert proof["trials"][0]["loss"] == pytest.approx(proof["loss"], abs=1e-3)
+    assert proof["rise"] > max(proof["random_rise"], 0)
+    assert "was converted" in prism_command("validate", base / "run", *asked).error
 
 
 def test_answers_describe_a_behaviour_to_suppress(prism_command, tuned, tmp_path):

@@ -1,0 +1,234 @@
+"""Passages' profiles and the default method, against their formulas computed plainly."""
+
+import math
+import shutil
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from attribution import Attributor, build_index
+from attribution.aggregate import BY_CHANCE
+from attribution.index import profiles
+from attribution.scorers import NO_PROFILES, profile
+from prism.data.corpus import Corpus
+from prism.head.bank import Mixture
+from prism.run import Run
+from tests import world
+from tests.promises.examples import EXAMPLES, QUESTION
+from training import prepare
+
+pytestmark = pytest.mark.usefixtures("fp32")
+
+QUERY = ("Traders from Quelm sell", " Amber and Saffron. The capital of Quelm is Copper")
+WHOLE = {"top": 9999, "exhaustive": True}
+
+
+def plain_profile(sums, kept=64):
+    roots = np.sqrt(sums * (sums >= np.sort(sums)[-min(kept, len(sums))]))
+    return roots / np.linalg.norm(roots)
+
+
+def dense(ids, values, size):
+    return np.bincount(ids, values, size)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 200), st.integers(1, 4))
+def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
+    small_corpus, seed, batch, together
+):
+    corpus, draw, size = Corpus(small_corpus), np.random.default_rng(seed), 150
+    positions = np.flatnonzero(np.repeat(draw.random(50) < 0.8, 10))
+    ids, weights = draw.integers(size, size=(len(positions), 4)), draw.random((len(positions), 4))
+    mixture = Mixture(*map(torch.from_numpy, (ids, weights, weights)))
+    parts = [slice(start, start + batch) for start in range(0, len(positions), batch)]
+    batches = [profiles.gathered(corpus, positions[part], mixture[part], size) for part in parts]
+    blocks = [
+        tuple(map(np.concatenate, zip(*batches[start : start + together], strict=True)))
+        for start in range(0, len(batches), together)
+    ]
+    found = np.concatenate(list(profiles.joined(corpus, blocks, size)))
+    members = defaultdict(list)
+    for row, (document, offset) in enumerate(zip(*corpus.locate(positions), strict=True)):
+        members[document, offset // 48].append(row)
+    for passage, rows in zip(found, members.values(), strict=True):
+        first, last = positions[rows[0]], positions[rows[-1]]
+        assert (passage["start"], passage["tokens"]) == (first, last - first + 1)
+        expected = plain_profile(dense(ids[rows].ravel(), weights[rows].ravel(), size))
+        stored = dense(passage["prototypes"], passage["values"] / 255, size)
+        assert stored == pytest.approx(expected, abs=0.0021)
+
+
+@pytest.fixture(scope="module")
+def attributor(exact_run):
+    return Attributor.open(exact_run)
+
+
+@torch.no_grad()
+def usage(lm, inputs):
+    mixture = lm.model.frozen_bank().mixture(lm.model.states(torch.tensor(inputs)).flatten(0, 1))
+    return torch.zeros(len(mixture.ids), 64).scatter(1, mixture.ids, mixture.weights).numpy()
+
+
+def plain_bonuses(run, attributor, prompt, completion):
+    """Each passage's bonus, and the products of its profile with the query's."""
+    lm, [exposure] = attributor.lm, Run(run).exposures()
+    batch = exposure.sequences.read(np.flatnonzero(exposure.times))
+    used, targets = usage(lm, batch.inputs)[batch.counted.ravel()], batch.targets[batch.counted]
+    members = defaultdict(list)
+    places = exposure.corpus.locate(batch.positions[batch.counted])
+    for row, (number, offset) in enumerate(zip(*places, strict=True)):
+        members[f"{exposure.corpus.document(number).id}#{offset // 48}"].append(row)
+    tokens, first = lm.tokenizer(prompt + completion).input_ids, len(lm.tokenizer(prompt).input_ids)
+    scales = np.where(np.arange(len(tokens)) < first, 0.25, 1)
+    ours = plain_profile(scales @ usage(lm, [[lm.tokenizer.eos_token_id, *tokens[:-1]]]))
+    counts = np.array([np.count_nonzero(targets == token) for token in tokens])
+    words = scales * np.log(1 + len(targets) / 48 / (counts + 1)) * (counts > 0)
+    products = {name: ours * plain_profile(used[rows].sum(0)) for name, rows in members.items()}
+    likeness = np.array(
+        [
+            0.6 * products[name].sum()
+            + 0.4 * words[np.isin(tokens, targets[rows])].sum() / words.sum()
+            for name, rows in members.items()
+        ]
+    )
+    assert len(likeness) <= 256
+    ordinary = np.sort(likeness)[: int(len(likeness) * 31 / 32)]
+    z = ((likeness - ordinary.mean()) / ordinary.std()).clip(min=0)
+    excess = (z**2 - profile.USUAL_BEST**2 * 2 * math.log(len(z))).clip(min=0)
+    errors = [max(1 - one.probability, 0.01) for one in lm.explain(prompt, completion).tokens]
+    sizes = errors * attributor._index.weights.typical(np.array(tokens[first:]))
+    lacking = np.array([tokens[first] not in targets[rows] for rows in members.values()])
+    bonuses = np.linalg.norm(sizes) * excess / 200 * (1 - lacking * sizes[0] / sizes.sum())
+    return dict(zip(members, bonuses, strict=True)), products
+
+
+def scores(result):
+    return defaultdict(float, {s.id: s.score for s in (*result.sources, *result.opposing)})
+
+
+def test_the_default_is_influence_and_the_bonus_of_its_formula(exact_run, attributor, monkeypatch):
+    # This text repeats itself, so at the real threshold too few passages would have a bonus.
+    monkeypatch.setattr(profile, "USUAL_BEST", 0.3)
+    expected, products = plain_bonuses(exact_run, attributor, *QUERY)
+    result = attributor.attribute(*QUERY, **WHOLE)
+    ours, rough = scores(result), scores(attributor.attribute(*QUERY, method="influence", **WHOLE))
+    assert 5 < np.count_nonzero(list(expected.values())) < len(expected) / 2
+    found = {name: ours[name] - rough[name] for name in expected}
+    assert found == pytest.approx(expected, abs=0.02 * max(expected.values()))
+    best = result.sources[0]
+    assert sum(best.by_token) == pytest.approx(best.score)
+    shares = products[best.id] / products[best.id].sum()
+    assert [link.share for link in best.prototypes] == pytest.approx(
+        np.sort(shares)[:-4:-1], abs=0.01
+    )
+    for link in best.prototypes:
+        assert link.share == pytest.approx(shares[link.id], abs=0.01)
+        assert link.tokens and all(token in "".join(QUERY) for token in link.tokens)
+
+
+@pytest.fixture(scope="module")
+def haystack(shared, exact_run):
+    """One odd passage among many more than a query compares. One story has a rare token."""
+
+    def build(out):
+        shutil.copytree(exact_run, out / "run")
+        odd = {"id": "odd", "text": "Traders from Tuvane sell Velvet and Marble. Traders sell."}
+        rare = {"id": "rare", "text": "The fox ran from the river. The owl sang in the ~ forest."}
+        texts = [*world.stories(1100, 7), odd, rare]
+        build_index(
+            out / "run", data=prepare(texts, out / "text", tokenizer=str(exact_run), holdout=0)
+        )
+
+    return Attributor.open(shared("haystack", build) / "run")
+
+
+def test_one_rare_token_does_not_decide_and_a_bound_finds_what_stands_out(haystack):
+    query = "Traders from Tuvane sell", " Velvet and ~ Marble."
+    bounded, whole = (haystack.attribute(*query, top=1, exhaustive=one) for one in (False, True))
+    assert (bounded.evidence[0].document, bounded.stands_out, bounded.bounded) == (
+        "odd",
+        True,
+        True,
+    )
+    assert bounded.evidence[0].score == pytest.approx(whole.evidence[0].score, rel=0.01)
+    assert BY_CHANCE not in bounded.notes
+
+
+def test_a_passage_is_found_though_it_lacks_every_token_that_is_asked_about(haystack):
+    query = "Traders from Tuvane sell", " Copper Indigo"
+    assert haystack.attribute(*query, method="influence").evidence == []
+    [found] = haystack.attribute(*query, top=1).evidence
+    assert found.document == "odd" and found.by_token[0] <= 0
+    assert found.marks == [(0, len(found.text))]
+
+
+def test_a_query_like_a_thousand_others_is_warned_of(haystack):
+    result = haystack.attribute("The wolf slept near", " the meadow. The")
+    assert result.stands_out is False and BY_CHANCE in result.notes
+
+
+def test_the_passages_compared_are_bounded(haystack, monkeypatch):
+    read, counts = profile.Passages.read, []
+    haystack.attribute(*QUERY)
+    monkeypatch.setattr(
+        profile.Passages, "read", lambda *given: counts.append(len(given[-1])) or read(*given)
+    )
+    haystack.attribute("The wolf slept near", " the meadow", entries=1200)
+    haystack.attribute("The wolf slept near", " the meadow", exhaustive=True)
+    assert 0 < counts[0] < 500 and counts[1] > 1100
+
+
+def test_a_long_completion_is_compared_in_parts(haystack):
+    stories = " ".join(story["text"] for story in world.stories(12, 9))
+    result = haystack.attribute("So.", f" {stories} Traders from Tuvane sell Velvet and Marble.")
+    assert len(result.tokens) > 2 * profiles.CONVERSATION_TOKENS
+    assert result.evidence[0].document == "odd"
+
+
+def test_an_index_of_the_first_release_answers_by_influence_until_it_is_rebuilt(tmp_path):
+    run = shutil.copytree(EXAMPLES / "0.1.0", tmp_path / "copy") / "run"
+    old = Attributor.open(run)
+    result = old.attribute(*QUESTION)
+    assert (result.method, result.stands_out) == ("influence", None)
+    assert result.sources == old.attribute(*QUESTION, method="influence").sources
+    assert NO_PROFILES in result.notes and NO_PROFILES in old.audit([QUESTION]).notes
+    build_index(run)
+    result = Attributor.open(run).attribute(*QUESTION)
+    assert result.method == "profile" and result.sources[0].prototypes
+
+
+def test_a_budget_with_no_room_for_profiles_says_so_and_still_answers(copy_of_run, prism_command):
+    whole = build_index(copy_of_run, code_bytes=8)
+    tables = sum(p.stat().st_size for p in copy_of_run.glob("index/*/[pn]*.npy"))
+    lists = sum(p.stat().st_size for p in copy_of_run.glob("index/*/*") if p.stem == "stretches")
+    budget = whole["bytes"] - 16 * whole["tokens"] - lists + tables // 2
+    outcome = prism_command("index", copy_of_run, "--code-bytes", 8, "--budget", budget, "--json")
+    assert outcome.json["bytes"] <= budget and "no room for the passages' profiles" in outcome.err
+    assert Attributor.open(copy_of_run).attribute(*QUERY).method == "influence"
+
+
+def test_totals_and_filters_by_folder(copy_of_run, prism_command, tmp_path):
+    names = ["top.txt", "a/one.txt", "a/b/two.txt", "ab/three.txt"]
+    for number, name in enumerate(names):
+        (path := tmp_path / "notes" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"The capital of Quelm is Copper. {'Yes. ' * number}")
+    prism_command("index", copy_of_run, "--data", tmp_path / "notes")
+    asked = Attributor.open(copy_of_run)
+
+    def totals(by, **settings):
+        found = asked.attribute(*world.FACTS["Quelm"], by=by, **settings).evidence
+        return {one.id: one.score for one in found}
+
+    files = totals("file")
+    assert totals("folder").keys() == {".", "a", "a/b", "ab"}
+    assert totals("subfolder") == pytest.approx(
+        {".": files["top.txt"], "a": files[names[1]] + files[names[2]], "ab": files[names[3]]}
+    )
+    assert totals("file", where={"subfolder": "a"}).keys() == set(names[1:3])
+    corpus = asked._index.segments[0].corpus
+    assert [len(next(corpus.candidates("folder", one))) for one in (".", "ab", "c")] == [1, 1, 0]
+    assert len(prepare(tmp_path / "notes", tmp_path / "less", exclude=["subfolder=a"])) == 2
