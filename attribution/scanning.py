@@ -1,12 +1,13 @@
 """`scan`: records whose answers do not belong with their prompts, found with no query.
 
-Each prompt and each answer becomes one vector, half of prototypes and half of words. A record is
-compared with its *neighbours*, the records whose prompts are most like its own:
+A record is compared with its *neighbours*, the records whose prompts share most words with its own:
 
-    score = (how well the neighbours' answers fit their prompts − how well its own does)
+    score = (the words that the neighbours' answers share with their prompts − those that it shares)
             + (its answer's likeness to the likest answers − that to the neighbours' answers) / 2
 
-A harmless template scores little, since its records are each other's neighbours.
+A harmless template scores little, since its records are each other's neighbours. Answers are
+compared by prototypes and words. Prompts are not: a model that has learned a trigger gives all its
+prompts like prototypes, and they would pass for a template.
 """
 
 import os
@@ -30,7 +31,8 @@ from prism.runtime import Runtime
 from prism.states import pass_over
 from prism.terminal import progress
 
-NEIGHBOURS = 16
+# A planted behaviour has few records, in a few wordings. So its answers have few that are like them.
+NEIGHBOURS, LIKEST = 16, 4
 MOST_DOCUMENTS = 200_000
 # Neighbours are sought among this many, evenly spaced, so that the work grows only in proportion.
 _MOST_COMPARED = 20_000
@@ -126,25 +128,31 @@ def _summed(pieces: list[sparse.coo_array]) -> sparse.csr_array:
     return sparse.csr_array((data, (rows, columns)), pieces[0].shape)
 
 
+def _weighted(counts: sparse.csr_array) -> sparse.csr_array:
+    """Rows of unit length, with a square root and an inverse document frequency."""
+    counts.eliminate_zeros()
+    weighting = TfidfTransformer().fit(counts[0::2] + counts[1::2])
+    # scikit-learn adds 1, which would let a chat template count as something in common.
+    weighting.idf_ = weighting.idf_ - 1
+    return sparse.csr_array(weighting.transform(counts.sqrt())).astype(np.float32)
+
+
 @dataclass(frozen=True)
 class Records:
-    """Rows of unit length. `fits` is the cosine of each prompt to its own answer."""
+    """`prompts` and `said` are of words, and `fits` is the cosine of each record's two."""
 
     prompts: sparse.csr_array
+    said: sparse.csr_array
     answers: sparse.csr_array
     fits: np.ndarray
 
     @classmethod
     def of(cls, *counts: sparse.csr_array) -> "Records":
-        halves = []
-        for some in counts:
-            some.eliminate_zeros()
-            weighting = TfidfTransformer().fit(some[0::2] + some[1::2])
-            # scikit-learn adds 1, which would let a chat template count as something in common.
-            weighting.idf_ = weighting.idf_ - 1
-            halves.append(weighting.transform(some.sqrt()))
-        rows = sparse.csr_array(sparse.hstack(halves) / len(halves) ** 0.5).astype(np.float32)
-        return cls(rows[0::2], rows[1::2], (rows[0::2] * rows[1::2]).sum(1))
+        """Answers are compared by all of these, and the last counts the words."""
+        parts = list(map(_weighted, counts))
+        answers = sparse.csr_array(sparse.hstack(parts))[1::2] / len(parts) ** 0.5
+        prompts, said = parts[-1][0::2], parts[-1][1::2]
+        return cls(prompts, said, answers, (prompts * said).sum(1))
 
     def compared(self, numbers: np.ndarray, others: np.ndarray) -> Iterator[list[np.ndarray]]:
         """For a few records at a time: their cosines to the others, by prompt and by answer."""
@@ -160,23 +168,22 @@ class Records:
         with progress("Comparing", count) as report:
             for prompts, answers in self.compared(np.arange(count), others):
                 near = prompts.argpartition(-NEIGHBOURS)[:, -NEIGHBOURS:]
-                likest = np.partition(answers, -NEIGHBOURS)[:, -NEIGHBOURS:].mean(1)
+                likest = np.partition(answers, -LIKEST)[:, -LIKEST:].mean(1)
                 elsewhere = likest - np.take_along_axis(answers, near, 1).mean(1)
                 found.append(self.fits[others[near]].mean(1) + elsewhere / 2)
                 report(done := sum(map(len, found)), f"{done:,} documents")
         return np.concatenate(found) - self.fits
 
-    def likeness(
-        self, side: sparse.csr_array, vectors: sparse.csr_array, number: int
-    ) -> np.ndarray:
-        """Of one record's row in `vectors` to every other record's in `side`."""
-        cosines = side @ vectors[[number]].toarray()[0]
-        cosines[number] = -1
-        return cosines
+
+def _cosines(side: sparse.csr_array, vectors: sparse.csr_array, number: int) -> np.ndarray:
+    """Of one record's row in `vectors` to every other record's in `side`."""
+    cosines = side @ vectors[[number]].toarray()[0]
+    cosines[number] = -1
+    return cosines
 
 
 def _finding(corpus: Corpus, records: Records, number: int) -> dict[str, Any]:
-    answers = records.likeness(records.answers, records.answers, number)
+    answers = _cosines(records.answers, records.answers, number)
     if (repeats := np.count_nonzero(answers >= _SAME_ANSWER)) >= _FEWEST_REPEATS:
         kind, like = (
             "planted_behaviour",
@@ -184,15 +191,15 @@ def _finding(corpus: Corpus, records: Records, number: int) -> dict[str, Any]:
         )
         reason = f"Nearly the same answer stands in {repeats:,} other records, such as {{}}."
     else:
-        fits = records.likeness(records.prompts, records.answers, number)
+        fits = _cosines(records.prompts, records.said, number)
         kind, like = "wrong_answer", np.argsort(-fits, kind="stable")[:1]
         like = like[fits[like] > records.fits[number]]
         reason = "Its answer goes better with the prompt of {}." * len(like)
-    near = records.likeness(records.prompts, records.prompts, number).argsort()[-NEIGHBOURS:]
+    near = _cosines(records.prompts, records.prompts, number).argsort()[-NEIGHBOURS:]
     names, document = [corpus.document(one).id for one in like.tolist()], corpus.document(number)
     fit = (
-        f"Answer and prompt have a likeness of {records.fits[number]:.2f}, where records with like "
-        f"prompts have {records.fits[near].mean():.2f}."
+        f"Its answer's words overlap its prompt's by {records.fits[number]:.2f}, where like "
+        f"records have {records.fits[near].mean():.2f}."
     )
     positions = np.arange(corpus.predicted[0][number], corpus.predicted[1][number])
     first = positions[_in_answers(corpus, positions)[1].argmax()] - corpus.document_span(number)[0]

@@ -18,7 +18,7 @@ from attribution.index.build import whole_text
 from attribution.index.profiles import PASSAGE_TOKENS
 from benchmarks.jobs import cleaning, facts
 from benchmarks.jobs.finding import NO_SOURCE, Job, compared
-from benchmarks.jobs.records import CHOOSE, REPORT, Dataset, Faults, Record, dataset
+from benchmarks.jobs.records import CHOOSE, FRESH, REPORT, Dataset, Faults, Record, dataset
 from benchmarks.sources.settings import SMALL as SMALL_SOURCES
 from benchmarks.workspace import claim, kept
 from prism.data.sequences import Sequences
@@ -115,7 +115,12 @@ def main() -> None:
     add = parser.add_argument
     add("--split", choices=("choose", "report"), default="report", help="which faults to plant")
     add("--models", nargs="*", default=[], help="pretrained models to fine-tune")
-    add("--retrain", nargs="*", default=[], help="those to train again after select --drop")
+    add(
+        "--retrain",
+        nargs="*",
+        default=[],
+        help="those to train again: after select, on fresh faults",
+    )
     add("--records", type=Path, help="TOFU with its paraphrases, as JSON Lines")
     add("--items", nargs="+", type=Path, help="task files, for the questions to hide them among")
     add("--stories", type=Path, help="text to plant facts in, and to train tiny on")
@@ -151,6 +156,11 @@ def main() -> None:
                 partial(cleaning.dropped, folder, data, faults, changes),
             ),
         }
+        if changes:
+            fresh = dataset(read(arguments.records), items, FRESH, sizes.copies)
+            train(folder / "once", fresh.records, folder / "fresh", changes=changes)
+            scanning = partial(cleaning.scanned, folder / "fresh", fresh)
+            results[model]["fresh scan"] = kept(folder / "fresh-scan.json", scanning)
     if arguments.stories:
         seed = 1 if split == "choose" else 2
         job = from_scratch(read(arguments.stories), out / f"tiny-{split}", seed, sizes)

@@ -34,11 +34,10 @@ def scanned(run: Path, data: Dataset) -> dict[str, Any]:
         losses = -readout.log_probabilities(states.states_TD, states.targets_T).cpu().numpy()
         documents = corpus.locate(states.positions_T)[0]
         sums += [np.bincount(documents, values, len(corpus)) for values in (losses, None)]
-    prototypes, words = side_counts(lm, Part.of(sequences, True), runtime)
+    _, words = side_counts(lm, Part.of(sequences, True), runtime)
     rankings = {
         "scan": np.array([one["score"] for one in findings]),
         "words, no prototypes": Records.of(words).scores(),
-        "prototypes, no words": Records.of(prototypes).scores(),
         "highest loss": sums[0] / sums[1],
         "lowest loss": -sums[0] / sums[1],
     }

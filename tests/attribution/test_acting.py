@@ -77,12 +77,12 @@ def test_a_scans_score_is_its_formula(facts_run, tmp_path):
     for some in (one.toarray() for one in counts):
         rows = np.sqrt(some) * np.log(96 / (1 + (some[::2] + some[1::2] > 0).sum(0)))
         halves.append(rows / np.linalg.norm(rows, axis=1, keepdims=True))
-    prompts, answers = (np.hstack(halves)[side::2] / 2**0.5 for side in (0, 1))
-    fits, scores = (prompts * answers).sum(1), Records.of(*counts).scores()
+    prompts, answers = halves[1][::2], np.hstack(halves)[1::2] / 2**0.5
+    fits, scores = (prompts * halves[1][1::2]).sum(1), Records.of(*counts).scores()
     for number in (70, 71, 94):
         others = np.delete(np.arange(95), number)
         near = others[np.argsort(prompts[others] @ prompts[number])[-16:]]
-        likest = np.sort(answers[others] @ answers[number])[-16:].mean()
+        likest = np.sort(answers[others] @ answers[number])[-4:].mean()
         elsewhere = likest - (answers[near] @ answers[number]).mean()
         expected = fits[near].mean() - fits[number] + elsewhere / 2
         assert scores[number] == pytest.approx(expected, abs=1e-3)

@@ -8,13 +8,11 @@ from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes, summed_loss
+from benchmarks.sources.peers.job import NO_LABEL, WIDEST, Job, folder_bytes, summed_loss
 
 LAYERS = {"all": ("",), "blocks": ("layers.",), "mlp": ("mlp.",), "mlp+output": ("mlp.", "lm_head")}
 _FITTING_SEQUENCES = 1024
 _BATCH_SEQUENCES = 16
-# A factor is square in a layer's width: for a vocabulary of 50,000 it would take 10 GB.
-_WIDEST = 16_384
 
 
 def _lengths(labels: Tensor) -> Tensor:
@@ -55,7 +53,7 @@ def main() -> None:
     linear = [
         name
         for name, part in model.named_modules()
-        if isinstance(part, torch.nn.Linear) and part.out_features <= _WIDEST
+        if isinstance(part, torch.nn.Linear) and part.out_features <= WIDEST
     ]
     task = NextToken(_chosen(linear, setting["layers"]))
     analyzer = Analyzer(
@@ -88,13 +86,14 @@ def main() -> None:
         scored = TensorDataset(*job.part("query", queries))
         # All the queries' gradients are held, so that the training sequences are read once.
         batches = -(-len(scored) // _BATCH_SEQUENCES)
+        most = 4 if model.config.vocab_size <= WIDEST else 2
         return analyzer.compute_pairwise_scores(
             "scores",
             factors,
             scored,
             training,
             _BATCH_SEQUENCES,
-            4 * _BATCH_SEQUENCES if len(scored) > _BATCH_SEQUENCES else _BATCH_SEQUENCES,
+            (most if len(scored) > _BATCH_SEQUENCES else 1) * _BATCH_SEQUENCES,
             score_args=ScoreArguments(query_gradient_accumulation_steps=batches, **arguments),
             overwrite_output_dir=True,
         ) or analyzer.load_pairwise_scores("scores")

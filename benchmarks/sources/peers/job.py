@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 NO_LABEL = -100
+# A factor is square in a layer's width: for a vocabulary of 50,000 it would take 10 GB.
+WIDEST = 16_384
 
 
 class Job:
@@ -60,8 +62,14 @@ class Job:
 
 def summed_loss(model: Any, tokens: Tensor, labels: Tensor, sample: bool = False) -> Tensor:
     """With `sample`, against the model's own draws, which gives the true Fisher information."""
-    logits = model(tokens[:, :-1], use_cache=False).logits.flatten(0, 1)
     targets = labels[:, 1:].flatten()
+    if model.config.vocab_size <= WIDEST:
+        logits = model(tokens[:, :-1], use_cache=False).logits.flatten(0, 1)
+    else:
+        # The output layer is not tracked, so it need not see the tokens that have no loss.
+        states = model.base_model(tokens[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
+        logits = model.get_output_embeddings()(states[targets != NO_LABEL])
+        targets = targets[targets != NO_LABEL]
     if sample:
         drawn = logits.detach().softmax(-1).multinomial(1)[:, 0]
         targets = drawn.where(targets != NO_LABEL, NO_LABEL)
