@@ -31,7 +31,7 @@ from prism.runtime import Runtime
 from prism.states import pass_over
 from prism.terminal import progress
 
-# A planted behaviour has few records, in a few wordings. So its answers have few that are like them.
+# A planted behaviour has few records, in several wordings, so few answers are like any one.
 NEIGHBOURS, LIKEST = 16, 4
 MOST_DOCUMENTS = 200_000
 # Neighbours are sought among this many, evenly spaced, so that the work grows only in proportion.

@@ -133,3 +133,10 @@ def test_waiting_threads_soon_give_up_their_core(facts_run):
     ).stderr
     spins = [int(count) for count in re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown)]
     assert spins and max(spins) <= 10_000
+
+
+def test_no_script_that_is_run_by_path_hides_a_module_of_pythons(tmp_path):
+    """`scripts/select.py` has the name of one that pydantic and subprocess need."""
+    for script in ("select", "train"):
+        command = [sys.executable, world.ROOT / f"scripts/{script}.py", "--help"]
+        assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
