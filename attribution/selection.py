@@ -136,7 +136,7 @@ def _unranked(index: Index, corpus: Corpus) -> list[str]:
     count = 0
     for _, edges in corpus.hashes_and_edges():
         touched = [part.positions.touches(edges[:-1], edges[1:]) for part in parts]
-        count += np.count_nonzero(~np.any([np.zeros(len(edges) - 1), *touched], axis=0))
+        count += int(np.sum(~np.any([np.zeros(len(edges) - 1), *touched], axis=0)))
     note = (
         f"{count:,} record(s) were held out or never reached, and so were not ranked. To rank "
         f"all, give their file with {arg('data')}."

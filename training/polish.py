@@ -223,8 +223,10 @@ def _kl(bank: Bank, centred_TD: Tensor, readout: Readout) -> float:
     states_TD = bank.centre_D + centred_TD
     reduced_TD, total = bank.reconstruct(bank.mixture(states_TD)), 0.0
     for part, full_TV in readout.in_chunks(states_TD):
-        logs = (logits.log_softmax(-1) for logits in (readout.logits(reduced_TD[part]), full_TV))
-        total += float(F.kl_div(*logs, reduction="sum", log_target=True))
+        reduced_TV = readout.logits(reduced_TD[part]).log_softmax(-1)
+        total += float(
+            F.kl_div(reduced_TV, full_TV.log_softmax(-1), reduction="sum", log_target=True)
+        )
     return total
 
 

@@ -116,7 +116,7 @@ class Ngrams:
                 is_sought[span.place : span.place + span.length - SHORTEST_MATCH + 1] = False
             is_needed = np.convolve(is_sought, np.ones(SPACING))[lowest : lowest + len(hashes)] > 0
             firsts = np.where(is_needed, firsts + counts, ends)
-            size = min(4 * size, _AT_ONCE // max(1, np.count_nonzero(firsts < ends)))
+            size = min(4 * size, _AT_ONCE // max(1, int((firsts < ends).sum())))
         return {one for one in found if asked.start - one.length < one.place < asked.stop}
 
     def _followed(

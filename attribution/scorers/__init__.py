@@ -79,6 +79,6 @@ class Scorer:
         asked, matches = range(query.places[0], query.places[-1] + 1), []
         for segment in self._index.segments:
             if segment.ngrams is not None:
-                passes = scope.filter and partial(scope.filter.passes_at, segment.corpus)
+                passes = partial(scope.filter.passes_at, segment.corpus) if scope.filter else None
                 matches += Match.all_of(segment, segment.ngrams.spans(query.tokens, asked, passes))
         return matches

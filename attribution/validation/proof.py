@@ -86,7 +86,7 @@ def prove(
         return [outcome(replay(PositionSet.of(*span), runtime.alone())) for span in spans]
 
     kinds, as_run = ["nothing", "sources", *["random"] * draws], outcome(index.lm.model)
-    trials = [
+    trials: list[dict[str, Any]] = [
         {"without": kind, "documents": _ids(own.corpus, documents)} | measured
         for kind, documents, measured in zip(kinds, sets, runtime.map(outcomes, sets), strict=True)
     ]

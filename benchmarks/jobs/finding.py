@@ -1,6 +1,7 @@
 """Finding the source: the default method beside its peers and its controls, on one job."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -191,7 +192,7 @@ def _starts(corpus: Any) -> list[tuple[np.ndarray, np.ndarray]]:
 
 def compared(job: Job, encoder: str, python: Path | None, with_ekfac: bool) -> dict[str, Any]:
     """For each method and kind of question: its figure, and our lead with a paired interval."""
-    ways = {
+    ways: dict[str, Callable[[], np.ndarray]] = {
         "profile": partial(job.ours, "profile"),
         "influence": partial(job.ours, "influence"),
         "words, no prototypes": partial(job.ours, "profile", 1),
@@ -199,7 +200,9 @@ def compared(job: Job, encoder: str, python: Path | None, with_ekfac: bool) -> d
         "mean whitened state": job.mean_state,
         "dense, k-means": job.k_means,
         "MiniLM": partial(job.sentence_encoder, encoder),
-    } | ({"before fine-tuning": job.before_tuning} if job.before else {})
+    }
+    if job.before:
+        ways["before fine-tuning"] = job.before_tuning
     problem = job.problem()
     scores = {name: problem.kept(name, compute) for name, compute in ways.items()}
     tried = {name: [job.hits(some)] for name, some in scores.items()}

@@ -105,7 +105,7 @@ def main() -> None:
                 factors, request["queries"], damping_factor=damping, compute_per_module_scores=True
             )
             for layers in LAYERS:
-                total = sum(parts[name] for name in _chosen(parts, layers))
+                total = torch.stack([parts[name] for name in _chosen(parts, layers)]).sum(0)
                 job.keep({"layers": layers, "damping": damping}, total[:, order.argsort()])
     else:
         with job.timing("build_seconds"):
