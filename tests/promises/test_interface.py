@@ -92,7 +92,7 @@ def class_facts(name, kind):
     fields = [field.name for field in dataclasses.fields(kind)] if has_fields else []
     if kind in MADE_BY_USERS:
         yield from call_facts(name, kind)
-    for member in {*fields, *members(kind)}:
+    for member in {*(name for name in fields if not name.startswith("_")), *members(kind)}:
         if callable(value := getattr(kind, member, None)):
             yield from call_facts(f"{name}.{member}", value)
         else:
