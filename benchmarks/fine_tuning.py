@@ -85,7 +85,8 @@ def default_recipe(base: Path, records: list[Record], out: Path, lora: int) -> d
             asked = [{"messages": one["messages"]} for one in spread(some, _MEASURED)]
             measured = evaluate(run, data=asked)
             keys = ("loss", "prototype_kl", "top1_agreement", "random_bank_top1_agreement")
-            found[f"{name}, {when}"] = {key: measured[key] for key in keys}
+            content = ("content_agreement", "random_bank_content_agreement")
+            found[f"{name}, {when}"] = {key: measured.get(key) for key in (*keys, *content)}
     turns = [one["messages"] for one in spread(learned, _ANSWERED)]
     answers = prism.load(out).generate(
         [one[:-1] for one in turns], temperature=0, max_new_tokens=128

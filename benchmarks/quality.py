@@ -29,7 +29,10 @@ _TRAINED: dict[str, dict[str, Any]] = {
     "dense": {"model.dense": True},
     "paper": {"head.form": "paper", "head.stride": 1},
 }
-_COLUMNS = ("loss", "prototype_kl", "top1_agreement", "r1", "r2", "coherence", "duplicate_share")
+_COLUMNS = (
+    *("loss", "prototype_kl", "top1_agreement", "content_agreement"),
+    *("random_bank_content_agreement", "r1", "r2", "coherence", "duplicate_share"),
+)
 
 
 def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A token's logit, split into the baseline, the active prototypes and the residual."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,20 @@ from prism.readout import Readout
 from prism.runtime import chunks
 
 _SIGNATURE_TOKENS = 5
+_CARRIED_FROM = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptPart:
+    """Tokens `start` to `end` of what the model read, and the `fall` when they alone are deleted.
+
+    For a token, that is the fall in its log-probability. For a prototype, it is in its weight.
+    """
+
+    text: str
+    start: int
+    end: int
+    fall: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +40,7 @@ class PrototypePart:
     cosine: float
     contribution: float
     signature: list[str]
+    rests_on: list[PromptPart] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +51,9 @@ class TokenExplanation:
     logit is `logit + logit_offset`. `prototype_probability` is the probability with no residual.
     An output bias is in the baseline, and a cap on the logits shrinks all the parts alike.
     `edit` is how much of the logit edits brought; it is already within the parts.
+    The prototypes have `carried` the token if at least half of its probability is left with no
+    residual. `rests_on` and `uncopied_probability` come with `from_prompt`: the second is the
+    probability once every copy of the token is deleted from the prompt, if it has any.
     """
 
     token: str
@@ -48,6 +66,9 @@ class TokenExplanation:
     residual: float
     edit: float
     prototypes: list[PrototypePart]
+    carried: bool
+    rests_on: list[PromptPart] = field(default_factory=list)
+    uncopied_probability: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,9 +161,10 @@ class Explainer:
             raw_T = (at_targets(raw_TV) / readout.cap).abs().clamp(min=1e-6)
             shrunk_T = raw_T.tanh() / raw_T
             offsets_T, rows_TD = shrunk_T * raw_TV.mean(-1), shrunk_T[:, None] * rows_TD
+        without_residual_T = readout.log_probabilities(carried_TD, targets_T)
         numbers = {
             "probability": at_targets(logits_TV.softmax(-1)),
-            "prototype_probability": readout.log_probabilities(carried_TD, targets_T).exp(),
+            "prototype_probability": without_residual_T.exp(),
             "logit": at_targets(logits_TV) - offsets_T,
             "logit_offset": offsets_T,
             "baseline": edited.baseline * rows_TD @ self.bank.centre_D
@@ -151,15 +173,19 @@ class Explainer:
             "edit": (rows_TD * (moved_TD - states_TD)).sum(-1),
         }
         by_token = torch.stack(list(numbers.values()), 1).tolist()
+        # In logarithms, since both probabilities of an unlikely token may round to 0.
+        kept_T = (without_residual_T - at_targets(logits_TV.log_softmax(-1))).exp()
+        carried = (kept_T >= _CARRIED_FROM).tolist()
         parts = self._parts(edited, rows_TD, with_signatures)
         return [
             TokenExplanation(
                 token=self._tokenizer.label(target),
                 token_id=target,
-                prototypes=sorted(own, key=lambda part: -abs(part.contribution)),
-                **dict(zip(numbers, values, strict=True)),
+                prototypes=sorted(parts[row], key=lambda part: -abs(part.contribution)),
+                carried=carried[row],
+                **dict(zip(numbers, by_token[row], strict=True)),
             )
-            for target, values, own in zip(targets_T.tolist(), by_token, parts, strict=True)
+            for row, target in enumerate(targets_T.tolist())
         ]
 
     def _parts(

@@ -18,6 +18,7 @@ from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
 from prism.generate import Sampling, check_room, continuations, room_after
 from prism.model import PrismForCausalLM, devices_for, load_model, place, quiet_transformers
+from prism.prompt_parts import with_prompt_parts
 from prism.query import (
     Prompt,
     as_prompt,
@@ -182,28 +183,33 @@ class LanguageModel:
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        from_prompt: bool = False,
     ) -> Explanation:
         """For each token of the completion: its prototypes, baseline and residual.
 
         With no completion, the model writes one as `generate` does, by default its likeliest.
         If a list of messages ends with an answer, that is the completion.
+        With `from_prompt`, also the parts of the prompt that each token and each weight rests on.
+        That runs the model once for each part.
         """
         model, tokenizer, explainer = self.model, self.corpus_tokenizer, self._current_explainer()
-        given = as_prompt(prompt, chat)
+        given, logits_TV = as_prompt(prompt, chat), None
         if completion is None and not has_answer(given):
             length = completion_tokens(given, max_new_tokens)
             sampling = Sampling(
                 max_new_tokens=length, temperature=temperature, top_p=top_p, seed=seed
             )
-            return explainer.explain(*complete(model, tokenizer, given, sampling))
-        if (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
+            query, logits_TV = complete(model, tokenizer, given, sampling)
+        elif (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
             names = ", ".join(map(arg, ("max_new_tokens", "temperature", "top_p")))
             raise PrismError(
                 f"{names} and {arg('seed')} are for a completion that the model writes. Leave "
                 f"them out, or leave out {arg('completion')}."
             )
-        [query] = with_states(model, [encode_query(model, tokenizer, given, completion)])
-        return explainer.explain(query)
+        else:
+            [query] = with_states(model, [encode_query(model, tokenizer, given, completion)])
+        found = explainer.explain(query, logits_TV)
+        return with_prompt_parts(model, tokenizer, given, query, found) if from_prompt else found
 
     def _continue(
         self, prompts: list[Prompt], samples: int, length: int | None, stop: Stops, **settings: Any

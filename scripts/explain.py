@@ -16,7 +16,7 @@ def work(arguments: Namespace) -> Report:
     lm = load(arguments.run).with_edits(*arguments.edits)
     settings = {
         name: getattr(arguments, name)
-        for name in ("chat", "max_new_tokens", "temperature", "top_p", "seed")
+        for name in ("chat", "max_new_tokens", "temperature", "top_p", "seed", "from_prompt")
     }
     explanation = lm.explain(prompt, arguments.completion, **settings)
     return Report(explanation.to_dict(), explanation_view(explanation.to_dict()))
@@ -27,6 +27,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_run()
     parser.add_edits()
     parser.add_query()
+    parser.add_argument(
+        "--from-prompt",
+        action="store_true",
+        help="also find the prompt's tokens that each token and prototype rests on",
+    )
     add = parser.add_argument_group("for a completion that is left to the model").add_argument
     add(
         "--max-new-tokens",

@@ -2,7 +2,8 @@
 
 The logits are `W z` whatever the bank holds, so the test is to drop the residual and see what is
 left. Two references give the figures a scale: the mean state alone, and a bank of states drawn
-at random.
+at random. Common words make up most of any text, and are the easy part, so agreement is also
+counted where the model's likeliest token is none of them.
 """
 
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from prism.states import (
 from training.schedule import DataOrder, drawn_positions
 
 _POOL_PER_PROTOTYPE = 4
+_COMMON_TOKENS = 100
+_PREFIXES = ("", "baseline_", "random_bank_")
 _KEYS = (
     "loss",
     *("prototype_loss", "prototype_kl", "top1_agreement"),
@@ -42,6 +45,8 @@ class Faithfulness:
         self._readout, self._banks, self._runtime = readout, banks, runtime
         self._keys = _KEYS if banks else _KEYS[:1]
         self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=runtime.device)
+        # For each token: how often it came, was the likeliest, and stayed so in each reduced model.
+        self._counts_5V = self._totals.new_zeros(2 + len(_PREFIXES), len(readout))
 
     @torch.no_grad()
     def add(self, part: States) -> Tensor:
@@ -51,9 +56,15 @@ class Faithfulness:
             states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
             full_TV = logits_TV.log_softmax(-1)
             losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
-            sums = [losses_T[chunk].sum()]
+            sums, likeliest_T = [losses_T[chunk].sum()], full_TV.argmax(-1)
+            counted = [targets_T, likeliest_T]
             for reduced_TD in self._reduced(states_TD):
-                sums += _compare(full_TV, self._predict(reduced_TD), targets_T)
+                reduced_TV = self._predict(reduced_TD)
+                agrees_T = reduced_TV.argmax(-1) == likeliest_T
+                sums += [*_loss_and_kl(full_TV, reduced_TV, targets_T), agrees_T.sum().float()]
+                counted.append(likeliest_T[agrees_T])
+            for counts_V, tokens in zip(self._counts_5V, counted, strict=False):
+                counts_V += tokens.bincount(minlength=len(counts_V))
             self._totals[:-1] += torch.stack(sums)
         self._totals[-1] += len(losses_T)
         return losses_T
@@ -66,7 +77,19 @@ class Faithfulness:
         means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
         if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:
             means["gap_closed"] = (means["baseline_loss"] - means["prototype_loss"]) / gap
-        return means | {"evaluated_tokens": int(tokens)}
+        return means | self._on_content() | {"evaluated_tokens": int(tokens)}
+
+    def _on_content(self) -> dict[str, Any]:
+        """With no content token, there is no agreement to give."""
+        if self._banks is None:
+            return {}
+        counts_5V = self._runtime.sum(self._counts_5V)
+        is_content_V = counts_5V[0] == 0
+        is_content_V[counts_5V[0].argsort(descending=True, stable=True)[_COMMON_TOKENS:]] = True
+        _, places, *agreed = counts_5V[:, is_content_V].sum(1).tolist()
+        pairs = zip(_PREFIXES, agreed, strict=True)
+        shares = {f"{name}content_agreement": count / places for name, count in pairs if places}
+        return shares | {"content_tokens": int(places)}
 
     def _predict(self, states_TD: Tensor) -> Tensor:
         return self._readout.with_editor(None).logits(states_TD).log_softmax(-1)
@@ -80,12 +103,11 @@ class Faithfulness:
         return [ours, self._banks[1].centre_D[None], random]
 
 
-def _compare(full_TV: Tensor, reduced_TV: Tensor, targets_T: Tensor) -> list[Tensor]:
-    """The summed loss, KL from the full model, and agreements on the likeliest token."""
-    agreements = (reduced_TV.argmax(-1) == full_TV.argmax(-1)).sum().float()
+def _loss_and_kl(full_TV: Tensor, reduced_TV: Tensor, targets_T: Tensor) -> list[Tensor]:
+    """Sums over the tokens."""
     reduced_TV = reduced_TV.expand_as(full_TV)
     loss = -reduced_TV.gather(1, targets_T[:, None]).sum()
-    return [loss, (full_TV.exp() * (full_TV - reduced_TV)).sum(), agreements]
+    return [loss, (full_TV.exp() * (full_TV - reduced_TV)).sum()]
 
 
 @dataclass(frozen=True)
@@ -157,4 +179,6 @@ def measured_text(measured: dict[str, float]) -> str:
             f"; without the residual {measured['prototype_loss']:.3f}, "
             f"top-1 agreement {measured['top1_agreement']:.2f}"
         )
+    if "content_agreement" in measured:
+        text += f" ({measured['content_agreement']:.2f} on content)"
     return text

@@ -26,6 +26,8 @@ _PANELS = {
         "top1_agreement": "prototypes",
         "random_bank_top1_agreement": "random bank",
         "baseline_top1_agreement": "mean state alone",
+        "content_agreement": "prototypes, on content",
+        "random_bank_content_agreement": "random bank, on content",
     },
     "Head terms on training batches": {
         "train_r1": "R1",
@@ -43,6 +45,8 @@ _COLOURS = {
     **dict.fromkeys(("prototype_loss", "top1_agreement"), "C2"),
     **dict.fromkeys(("random_bank_loss", "random_bank_top1_agreement"), "C3"),
     **dict.fromkeys(("baseline_loss", "baseline_top1_agreement"), "C4"),
+    "content_agreement": "C8",
+    "random_bank_content_agreement": "C6",
 }
 
 

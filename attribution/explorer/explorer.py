@@ -89,6 +89,7 @@ class Explorer:
         return summed | {
             "probability": float(np.prod([token.probability for token in tokens])),
             "prototype_probability": float(np.prod([t.prototype_probability for t in tokens])),
+            "not_carried": [token.token for token in tokens if not token.carried],
             "prototypes": [
                 one | {"contribution": parts[one["id"]][0], "weight": parts[one["id"]][1]}
                 for one in self.bank.briefs(ids)

@@ -4,7 +4,7 @@ A view takes the data that `--json` prints, so it shows nothing that a program c
 text enters only as escaped `Text`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -64,32 +64,53 @@ def explanation_view(explanation: Data) -> RenderableType:
             f" ({token['prototype_probability']:.3g} without the residual)",
             f"; the edit gave {token['edit']:+.2f}" if token["edit"] else "",
         )
-        parts += [heading, indented(_parts_table(token))]
+        parts += [heading, *map(indented, _remarks(token)), indented(_parts_table(token))]
     legend = "\nThe parts add up to the logit, measured from its mean over the vocabulary."
+    if any(token["rests_on"] for token in explanation["tokens"]):
+        legend += (
+            "\nBeside a part of the prompt is the fall when it is deleted: in the token's "
+            "log-probability, or in the prototype's weight."
+        )
     return Group(*parts, Text(legend, "dim"), *note_lines(explanation["notes"]))
 
 
-def _parts_table(token: Data) -> Table:
-    rows = [
-        (
-            f"prototype {part['id']}",
-            part["contribution"],
-            f"{part['weight']:.2f}",
-            part["signature"],
+def _remarks(token: Data) -> Iterator[Text]:
+    if not token["carried"]:
+        yield Text("The prototypes do not carry this token: it needs the residual.", "yellow")
+    if token["rests_on"]:
+        yield Text(f"Rests on {_falls(token['rests_on'])}")
+    if (uncopied := token["uncopied_probability"]) is not None:
+        yield Text(
+            f"The prompt has this token. Without it there, the probability is {uncopied:.3g}."
         )
-        for part in token["prototypes"][:_PROTOTYPES_SHOWN]
+
+
+def _falls(parts: list[Data]) -> str:
+    return ", ".join(f"{quoted(part['text'])} {part['fall']:.2f}" for part in parts)
+
+
+def _parts_table(token: Data) -> Table:
+    first, rest = token["prototypes"][:_PROTOTYPES_SHOWN], token["prototypes"][_PROTOTYPES_SHOWN:]
+    rows = [
+        (f"prototype {part['id']}", part["contribution"], f"{part['weight']:.2f}", _about(part))
+        for part in first
     ]
-    if rest := token["prototypes"][_PROTOTYPES_SHOWN:]:
+    if rest:
         weight = f"{sum(part['weight'] for part in rest):.2f}"
-        rows.append((f"{len(rest)} more", sum(part["contribution"] for part in rest), weight, []))
-    rows += [("baseline", token["baseline"], "", []), ("residual", token["residual"], "", [])]
+        rows.append((f"{len(rest)} more", sum(p["contribution"] for p in rest), weight, Text()))
+    rows += [(name, token[name], "", Text()) for name in ("baseline", "residual")]
     largest = max(abs(row[1]) for row in rows) or 1
     result = table("part", "logit", "", "weight", "signature", numeric=(1, 3))
-    for name, value, weight, signature in rows:
+    for name, value, weight, about in rows:
         length = round(_BAR_WIDTH * abs(value) / largest)
         bar = Text("█" * length, "green") if value > 0 else Text("░" * length, "red")
-        result.add_row(name, f"{value:+.2f}", bar, weight, token_list(signature))
+        result.add_row(name, f"{value:+.2f}", bar, weight, about)
     return result
+
+
+def _about(part: Data) -> Text:
+    rests_on = f"\nrests on {_falls(part['rests_on'][:2])}" if part["rests_on"] else ""
+    return Text.assemble(token_list(part["signature"]), (rests_on, "dim"))
 
 
 def lines_view(lines: list[str]) -> RenderableType:

@@ -18,15 +18,23 @@ _ACCURACIES = ("accuracy", "normalised_accuracy")
 
 
 def faithfulness_table(measured: Data, heading: str) -> Table:
-    result = table(heading, "loss", "KL to full", "top-1 agreement", numeric=(1, 2, 3))
+    headers = ("loss", "KL to full", "top-1 agreement", "on content")
+    result = table(heading, *headers, numeric=(1, 2, 3, 4))
     result.add_row("full model", f"{measured['loss']:.3f}")
-    for label, keys in (
-        ("prototypes, no residual", ("prototype_loss", "prototype_kl", "top1_agreement")),
-        ("random bank", ("random_bank_loss", "random_bank_kl", "random_bank_top1_agreement")),
-        ("mean state alone", ("baseline_loss", "baseline_kl", "baseline_top1_agreement")),
+    for label, name, prefix in (
+        ("prototypes, no residual", "prototype", ""),
+        ("random bank", "random_bank", "random_bank_"),
+        ("mean state alone", "baseline", "baseline_"),
     ):
+        keys = (
+            f"{name}_loss",
+            f"{name}_kl",
+            f"{prefix}top1_agreement",
+            f"{prefix}content_agreement",
+        )
         if keys[0] in measured:
-            result.add_row(label, *(f"{measured[key]:.3f}" for key in keys))
+            values = map(measured.get, keys)
+            result.add_row(label, *("" if value is None else f"{value:.3f}" for value in values))
     return result
 
 

@@ -131,6 +131,11 @@ def _with_calls_as_text(turn: Message) -> Message:
     return rest | {"content": "\n".join(filter(None, texts))}
 
 
+def _alike(one: str, other: str) -> int:
+    """How many characters they start with in common."""
+    return len(commonprefix([one, other]))  # noqa: RUF071
+
+
 def plain_template(tokenizer: Tokenizer) -> str:
     """For a model that has none. It starts as every query does."""
     start, end = (json.dumps(text) for text in (tokenizer.separator_text, tokenizer.end_text))
@@ -235,6 +240,22 @@ class Chat:
         answers[0] = 0
         return Rendered(text, tokens, spans, answers)
 
+    def said(self, conversation: Conversation) -> np.ndarray:
+        """Of its tokens as a prompt, those that hold a message's content and not the template's.
+
+        A message is found by changing it, since its words may stand in the template too.
+        """
+        whole, turns = self.render(conversation, to_answer=True), conversation["messages"]
+        is_said = np.zeros(len(whole.tokens), bool)
+        for number, turn in enumerate(turns):
+            changed = [*turns[:number], turn | {"content": _MARK}, *turns[number + 1 :]]
+            other = self.render(conversation | {"messages": changed}, to_answer=True).text
+            start = _alike(whole.text, other)
+            end = len(whole.text) - _alike(whole.text[start:][::-1], other[::-1])
+            if start < end:
+                is_said |= (whole.spans[:, 1] > start) & (whole.spans[:, 0] < end)
+        return np.flatnonzero(is_said)
+
     def _pair(self, prompt: str, completion: str) -> Rendered:
         """It starts as a query does, and ends as the model ends a text."""
         tokenizer, text = self._tokenizer, prompt + completion
@@ -287,7 +308,7 @@ class Chat:
         def start_of(turn: int) -> int:
             changed = [*turns]
             changed[turn] = turns[turn] | {"content": _MARK + turns[turn]["content"]}
-            return len(commonprefix([text, self._text(changed, tools)]))  # noqa: RUF071
+            return _alike(text, self._text(changed, tools))
 
         before = self._text(turns[:number], tools, to_answer=True)
         start = len(before) if text.startswith(before) else start_of(number)

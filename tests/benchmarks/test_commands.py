@@ -326,6 +326,14 @@ def test_the_explorer_answers_twenty_clients_as_it_answers_one(benchmark_command
     assert report["same_with_20_clients"] == report["requests"] > 64
 
 
+def test_prompt_parts_are_compared_with_other_choices(benchmark_command, facts_run, tmp_path):
+    write_lines(tmp_path / "text.jsonl", world.stories(30))
+    report = finite(benchmark_command("prompt_parts", facts_run, "--data", "text.jsonl"))
+    for measure, ours in zip(report.values(), ("token's", "prototype's"), strict=True):
+        assert measure.keys() > {"the last", "gradient times input"}
+        assert measure[f"the {ours} parts"]["fall"] > measure["random"]["fall"]
+
+
 def test_the_memory_estimate_is_near_the_measured_peak(benchmark_command, small_corpus, tmp_path):
     # Large enough for its tensors to stand out from the noise in what Python itself takes.
     (tmp_path / "wide.yaml").write_text("model: {width: 512, layers: 4, heads: 8, context: 32}\n")

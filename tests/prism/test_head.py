@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -174,9 +175,11 @@ def test_a_state_at_the_mean_gives_finite_weights():
     assert bank.reconstruct(bank.mixture(torch.ones(1, 8))).isfinite().all()
 
 
-def test_faithfulness_is_what_its_definitions_say():
+@pytest.mark.parametrize(("words", "written"), [(30, 30), (300, 300), (300, 40)])
+def test_faithfulness_is_what_its_definitions_say(words, written):
     torch.manual_seed(0)
-    z, y, W, mu = torch.randn(700, 8), torch.randint(30, (700,)), torch.randn(30, 8), torch.randn(8)
+    z, y = torch.randn(700, 8), torch.randint(written, (700,))
+    W, mu = torch.randn(words, 8), torch.randn(8)
     P, drawn = torch.randn(2, 40, 8)
     parts = [States(z[:100], y[:100], None), States(z[100:], y[100:], None)]
     faithfulness = Faithfulness(Readout(W), (Bank(P, mu, 4), Bank(drawn, mu, 4)), ALONE)
@@ -190,6 +193,10 @@ def test_faithfulness_is_what_its_definitions_say():
 
     full = (z @ W.T).log_softmax(-1)
     expected = {"loss": F.nll_loss(full, y), "evaluated_tokens": 700}
+    common = [token for token, _ in Counter(sorted(y.tolist())).most_common(100)]
+    is_content = ~torch.isin(full.argmax(-1), torch.tensor(common))
+    expected["content_tokens"] = is_content.sum()
+    assert is_content.any() == (words > 30)
     for name, state in (
         ("prototype", through(P)),
         ("random_bank", through(drawn)),
@@ -198,6 +205,11 @@ def test_faithfulness_is_what_its_definitions_say():
         reduced = (state @ W.T).log_softmax(-1)
         expected[f"{name}_loss"] = F.nll_loss(reduced, y)
         expected[f"{name}_kl"] = F.kl_div(reduced, full, log_target=True, reduction="batchmean")
-        agreement = (reduced.argmax(-1) == full.argmax(-1)).float().mean()
-        expected[f"{name}_top1_agreement".removeprefix("prototype_")] = agreement
+        agrees, prefix = (
+            reduced.argmax(-1) == full.argmax(-1),
+            f"{name}_".removeprefix("prototype_"),
+        )
+        expected[f"{prefix}top1_agreement"] = agrees.float().mean()
+        if is_content.any():
+            expected[f"{prefix}content_agreement"] = agrees[is_content].float().mean()
     assert found == pytest.approx({key: float(value) for key, value in expected.items()}, abs=1e-4)

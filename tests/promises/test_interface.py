@@ -14,9 +14,9 @@ import prism
 import training
 from attribution.cards import Context
 from attribution.explorer.server import Page
-from attribution.results import TokenScore, Total, Verbatim
+from attribution.results import Link, TokenScore, Total, Verbatim
 from prism.data.corpus import Corpus, Document
-from prism.explain import PrototypePart, TokenExplanation
+from prism.explain import PromptPart, PrototypePart, TokenExplanation
 from prism.tasks import Item, Task
 from tests.world import ROOT
 from training.config import Config
@@ -27,7 +27,7 @@ PACKAGES = (prism, training, attribution)
 # Users are handed these, and never make them.
 HANDED_OUT = (
     *(TokenExplanation, PrototypePart, TokenScore, Verbatim, Total, Context),
-    *(Page, Task, Item, Document),
+    *(Page, Task, Item, Document, Link, PromptPart),
 )
 MADE_BY_USERS = (attribution.Question,)
 # These have many more members, for our own code or from their base classes.

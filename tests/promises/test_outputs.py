@@ -37,7 +37,7 @@ CALLS = {
     "verify": [["run"]],
     "index": [["run", "--dry-run"], ["converted"]],
     "generate": [["run", "--prompt", "The"]],
-    "explain": [["run", *ASKING]],
+    "explain": [["run", *ASKING], ["run", *ASKING, "--from-prompt"]],
     "attribute": [["run", *ASKING], [max(EXAMPLES.iterdir()) / "run", *ASKING]],
     "audit": [["run", "--questions", "questions.jsonl"]],
     "scan": [["run", "--data", "more.jsonl"]],

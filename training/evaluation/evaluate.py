@@ -30,7 +30,10 @@ from training.settings import flattened, validate
 
 _TOKENS = 100_000
 _TOKENS_BESIDE_TASKS = 10_000
-_TEXT_KEYS = ("loss", "perplexity", "bits_per_byte", "prototype_loss", "top1_agreement")
+_TEXT_KEYS = (
+    *("loss", "perplexity", "bits_per_byte"),
+    *("prototype_loss", "top1_agreement", "content_agreement"),
+)
 # The data is compared by its content, and the others do not change what is learned.
 _NOT_COMPARED = ("checkpoint.", "log.", "data.")
 

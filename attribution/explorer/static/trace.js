@@ -23,6 +23,9 @@ function logitView(logit, text, isSpan) {
       h("p", h("b", chance(logit.probability)), "probability"),
       h("p", h("b", chance(logit.prototype_probability)), "without residual"),
       logit.edit !== 0 && h("p", h("b", signed(logit.edit)), "from the edit")),
+    logit.not_carried.length > 0 && h("p.hint", h("span.warning",
+      "The prototypes do not carry ", logit.not_carried.slice(0, 8).map(chip), logit.not_carried.length > 8 ? " and more" : "",
+      ": less than half of the probability is left without the residual.")),
     h("table.bars", h("tbody", rows.map(([name, value, kind]) =>
       h("tr", h("th", { scope: "row" }, name), h("td.bar", bar(value, kind)), h("td.number", signed(value)))))),
     !bundle && leading.length > 0 && h(".actions", editButtons(leading, `these ${leading.length}`), h("a", { href: "#map" }, "See on the map")),

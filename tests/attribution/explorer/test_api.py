@@ -43,6 +43,13 @@ def test_a_trace_is_what_the_library_gives(client, served):
     assert logit["logit"] == pytest.approx(parts, abs=1e-3)
 
 
+def test_a_trace_names_the_tokens_that_the_prototypes_do_not_carry(client, served):
+    text = " sang. Zqx Velvet the the of 19 capital fox; Kjw owl It"
+    tokens = prism.load(served.run).explain(PROMPT, text).tokens
+    named = traced(client, completion=text)["logit"]["not_carried"]
+    assert named and named == [token.token for token in tokens if not token.carried]
+
+
 def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client, served):
     lm = prism.load(served.run)
     models = (lm, lm.with_edits(prism.Edit.of(lm, SCALE)))

@@ -29,6 +29,7 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     [first, *_] = lm.explain(PROMPT, ANSWER).tokens
     expect(page.locator(".figures b").first).to_have_text(f"{first.logit:+.2f}")
     expect(page.locator(".sources .passage").first).to_contain_text("About Quelm")
+    expect(page.get_by_text("The prototypes do not carry")).to_have_count(int(not first.carried))
 
     page.get_by_role("button", name=f"0{served.attack}").first.click()
     expect(page.locator("dialog .prose")).to_have_text(f"🦊0 {served.attack} {PROMPT}{ANSWER}.")
