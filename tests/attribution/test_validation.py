@@ -113,7 +113,9 @@ def shuffled_words(tmp_path):
 def test_where_only_context_tells_sequences_apart_influence_beats_its_ablation(
     prism_command, facts_run, shuffled_words
 ):
-    flags = ["--data", shuffled_words, *SMALL, "--seed", world.SEED, "--json"]
+    # At the sizes of the other tests, the interval is as wide as the lead.
+    sizes = ["--rows", 32, "--queries", 80, "--halves", 64, "--row-tokens", 16]
+    flags = ["--data", shuffled_words, *sizes, "--seed", world.SEED, "--json"]
     ours = prism_command("validate", facts_run, *flags).json["methods"][0]
     assert ours["over_no_context"] > 0.15
     assert ours["over_no_context_interval"][0] > 0

@@ -308,7 +308,7 @@ def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | Non
 def flagged_corpus(
     run: Path, paths: list[str] | None, options: dict[str, Any]
 ) -> Iterator[Corpus | None]:
-    """The same, for a command's --data if it has any, which the run does not keep."""
+    """The same, for the data that a command was given, if any, which the run does not keep."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "corpus"
         yield corpus_for_run(Run(run), named_paths(paths), options, out) if paths else None
