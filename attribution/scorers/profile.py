@@ -118,12 +118,14 @@ class Profile:
                     some = numbers[first : first + _PASSAGES_AT_ONCE]
                     passages = Passages.read(segment, segment.profiles, some)
                     z_N = ((window.likeness(passages) - mean) / spread).clip(min=0)
-                    best = max(best, z_N.max()) if segment in index.basis else best
                     rows = np.flatnonzero(z_N > usual)
                     values_NT = (z_N[rows, None] ** 2 - usual**2) * bonuses_T
                     # Nothing that was compared depends on the first token but the token itself.
                     has_first = passages.tokens_NL[rows] == query.targets[window.columns[0]]
                     values_NT[:, 0] *= has_first.any(1)
+                    if segment in index.basis:
+                        # A passage that got no bonus is not listed for its likeness.
+                        best = z_N[rows[values_NT.any(1)]].max(initial=best)
                     parts.append(_whole(segment, passages.middles_N[rows], window, values_NT))
         return replace(
             Scores.joined(parts, rough.matches, is_bounded),

@@ -171,6 +171,14 @@ def test_a_query_like_a_thousand_others_is_warned_of(haystack):
     assert result.stands_out is False and BY_CHANCE in result.notes
 
 
+def test_a_like_passage_that_is_not_listed_does_not_lift_the_warning(haystack):
+    prompt = "Traders from Tuvane sell Velvet and Marble. Traders from Tuvane"
+    assert haystack.attribute(prompt, " sell").stands_out
+    result = haystack.attribute(prompt, " fox")
+    assert "odd" not in [one.document for one in result.evidence]
+    assert result.stands_out is False and BY_CHANCE in result.notes
+
+
 def test_the_passages_compared_are_bounded(haystack, monkeypatch):
     read, counts = profile.Passages.read, []
     haystack.attribute(*QUERY)
