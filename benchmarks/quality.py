@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.workspace import split_off_test
+from benchmarks.workspace import finish_anew, split_off_test
 from prism.lm import load
-from prism.run import Run
 from prism.runtime import Runtime
 from prism.scoring import encode_task
 from prism.uncertainty import ratio_interval
 from training import convert, evaluate, load_config, prepare, read_task, train
-from training.checkpoint import saved_checkpoints
 from training.evaluation.evaluate import score_task
 
 _TRAINED: dict[str, dict[str, Any]] = {
@@ -47,7 +45,8 @@ def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> di
         runs["converted"] = folder / f"converted-{seed}"
         convert(runs[name], corpus, runs["converted"])
     if name == "prism" and seed == 0:
-        runs["unpolished"] = _unpolished(runs[name], folder / f"unpolished-{seed}", corpus)
+        runs["unpolished"] = folder / f"unpolished-{seed}"
+        finish_anew(runs[name], runs["unpolished"], corpus, {"polish.tokens": 0})
     measured = {}
     for kind, run in runs.items():
         result = evaluate(run, data=folder / "test.jsonl", tokens=arguments.test_tokens)
@@ -60,21 +59,6 @@ def train_and_measure(job: tuple[str, int], arguments: argparse.Namespace) -> di
             result["right"] = scores.right["accuracy"].tolist()
         measured[kind] = result
     return measured
-
-
-def _unpolished(source: Path, out: Path, corpus: Path) -> Path:
-    """The same run, finished from its last checkpoint with polishing off."""
-    config = load_config(source / "config.yaml", {"polish.tokens": 0})
-    if not out.exists():
-        manifest = Run(source).manifest() | {"config": config.model_dump(), "trained": []}
-        del manifest["result"]
-        last = saved_checkpoints(source / "checkpoints")[-1]
-        (out / "checkpoints").mkdir(parents=True)
-        (out / "checkpoints" / last.name).symlink_to(last.resolve())
-        (out / "metrics.jsonl").write_bytes((source / "metrics.jsonl").read_bytes())
-        (out / "run.json").write_text(json.dumps(manifest))
-    train(config, corpus, out)
-    return out
 
 
 def report(results: dict[str, list[dict[str, Any]]]) -> None:

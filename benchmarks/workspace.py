@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from prism.data.corpus import Corpus
+from prism.run import Run
 from prism.storage import replacing
-from training import prepare
+from training import load_config, prepare, train
+from training.checkpoint import saved_checkpoints
 from training.preparing.shards import holdout_draw
 
 # The default share is held out for validation, and as much again for testing.
@@ -53,3 +55,17 @@ def kept(path: Path, compute: Callable[[], Any]) -> Any:
         with replacing(path) as partial:
             partial.write_text(text)
     return json.loads(path.read_text())
+
+
+def finish_anew(source: Path, out: Path, corpus: Path, changes: dict[str, Any]) -> None:
+    """The same run, from its last checkpoint, with changes that only polishing sees."""
+    config = load_config(source / "config.yaml", changes)
+    if not out.exists():
+        manifest = Run(source).manifest() | {"config": config.model_dump(), "trained": []}
+        del manifest["result"]
+        last = saved_checkpoints(source / "checkpoints")[-1]
+        (out / "checkpoints").mkdir(parents=True)
+        (out / "checkpoints" / last.name).symlink_to(last.resolve())
+        (out / "metrics.jsonl").write_bytes((source / "metrics.jsonl").read_bytes())
+        (out / "run.json").write_text(json.dumps(manifest))
+    train(config, corpus, out)

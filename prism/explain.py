@@ -101,6 +101,8 @@ def contributions(bank: Bank, readout: Readout, query: Query) -> tuple[Mixture, 
     """Before any edit: the mixture, and what its prototypes and the residual add to the logit."""
     mixture, rows_TD = query.reading.mixture, readout.rows(query.targets_T)
     contributions_Tk = mixture.weights * dots(rows_TD, bank.prototypes_KD, mixture.ids)
+    if not bank.has_residual:
+        return mixture, contributions_Tk, torch.zeros_like(contributions_Tk[:, 0])
     above_baseline_T = ((query.states_TD - bank.centre_D) * rows_TD).sum(-1)
     return mixture, contributions_Tk, above_baseline_T - contributions_Tk.sum(-1)
 
@@ -109,7 +111,7 @@ class Explainer:
     """A signature takes a pass over the whole output layer, so each is remembered."""
 
     def __init__(self, bank: Bank, readout: Readout, tokenizer: Tokenizer) -> None:
-        self.bank, self.readout, self._tokenizer = bank, readout.with_editor(None), tokenizer
+        self.bank, self.readout, self._tokenizer = bank, readout.direct(), tokenizer
         self._signatures: dict[int, list[str]] = {}
 
     def signatures(self, prototypes: list[int]) -> list[list[str]]:
@@ -170,7 +172,7 @@ class Explainer:
             "baseline": edited.baseline * rows_TD @ self.bank.centre_D
             + shrunk_T * readout.biases(targets_T),
             "residual": (rows_TD * (moved_TD - carried_TD)).sum(-1),
-            "edit": (rows_TD * (moved_TD - states_TD)).sum(-1),
+            "edit": (rows_TD * (moved_TD - editor.unedited(states_TD, edited))).sum(-1),
         }
         by_token = torch.stack(list(numbers.values()), 1).tolist()
         # In logarithms, since both probabilities of an unlikely token may round to 0.

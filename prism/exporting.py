@@ -12,9 +12,11 @@ from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.model import (
+    PrismConfig,
     PrismForCausalLM,
     plain_backbone,
     quiet_transformers,
+    read_config,
     save_generation_settings,
     save_model,
     stored_dtype,
@@ -58,6 +60,8 @@ def export(
     if adapter:
         return _export_adapter(Run(run), folder)
     lm = load(run, device="cpu").with_edits(*given)
+    if backbone:
+        _check_residual(lm.model.config, "backbone")
     if backbone and lm.edits and not drop_edits:
         raise PrismError(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
@@ -83,6 +87,14 @@ def export(
     }
 
 
+def _check_residual(config: PrismConfig, flag: str) -> None:
+    if not config.residual:
+        raise PrismError(
+            "this model has no residual: it predicts from its prototypes, so without them its "
+            f"{flag} would make other predictions. Leave out {arg(flag, True)}."
+        )
+
+
 def _save_backbone(model: PrismForCausalLM, folder: Path) -> None:
     plain = plain_backbone(model).to(stored_dtype(model))
     with quiet_transformers():
@@ -96,6 +108,7 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
         raise PrismError(
             f"{run.path} was not trained with an adapter. Leave out {arg('adapter', True)}."
         )
+    _check_residual(read_config(run.model_path), "adapter")
     with replacing(folder.absolute()) as partial:
         shutil.copytree(run.adapter_path, partial)
         Tokenizer.open(run.model_path).save(partial)
@@ -124,6 +137,8 @@ def _model_card(source: Path, lm: LanguageModel, edits: list[Edit], backbone: bo
         "Prototypes": "left out" if backbone else f"{config.prototypes:,}, {config.active} active",
         "Fingerprint in PRISM": lm.model.fingerprint(),
     }
+    if not config.residual:
+        facts["Residual"] = "none: the logits are the baseline plus the active prototypes"
     if (source / MANIFEST).is_file():
         manifest = Run(source).finished_manifest()
         if name := manifest["converted_from"]:

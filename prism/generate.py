@@ -86,7 +86,7 @@ def check_room(model: PrismForCausalLM, context: list[int]) -> None:
 @torch.no_grad()
 def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling) -> Iterator[Step]:
     """Up to `max_new_tokens`, or until the longest context has filled the model's."""
-    device, seed, editor = model.device, sampling.seed, model.editor()
+    device, seed, finished = model.device, sampling.seed, model.finishing()
     generator = None if seed is None else torch.Generator(device).manual_seed(seed)
     padded_BL = pad_sequence(list(map(torch.tensor, contexts)), True, -1, "left")
     mask_BL = (padded_BL >= 0).to(device) if padded_BL.min() < 0 else None
@@ -106,7 +106,7 @@ def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling
         # By keyword, under the name that this transformers gives it.
         caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
         states_BD = output.last_hidden_state[:, -1]
-        logits_BV = model.lm_head(states_BD, editor=editor).float()
+        logits_BV = model.lm_head(finished(states_BD)).float()
         scores_BV = logits_BV if penalty.penalty == 1 else penalty(seen_BL, logits_BV)
         if sampling.temperature:
             scores_BV = scores_BV / sampling.temperature

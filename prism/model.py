@@ -8,9 +8,9 @@ JSON, from which no code is ever run.
 import copy
 import errno
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -67,6 +67,7 @@ class PrismConfig(PreTrainedConfig):
     `edits` are those of an exported model, which always apply. `fingerprints` maps the fingerprint
     of a model from format 1 to the one that it had there, by which its run and edits know it.
     `output` has the `bias`, `scale` and `cap` of an output layer that is more than a matrix.
+    Without `residual`, the output layer gets the baseline plus the mixture, and not the state.
     """
 
     model_type = "prism"
@@ -84,6 +85,7 @@ class PrismConfig(PreTrainedConfig):
         fingerprints: dict[str, str] | None = None,
         output: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSIONS["model"],
+        residual: bool = True,
         **kwargs: Any,
     ) -> None:
         check_version("model", format_version, "this model's config.json")
@@ -91,6 +93,8 @@ class PrismConfig(PreTrainedConfig):
             raise ValueError(f"form must be one of {FORMS}, not {form!r}")
         if prototypes and not 0 < active < prototypes:
             raise ValueError(f"active must be from 1 to {prototypes - 1}, not {active}")
+        if not isinstance(residual, bool) or not (residual or polished):
+            raise ValueError(f"residual must be true, or false with a polished bank: {residual!r}")
         self._as_read = None
         if not isinstance(text_config, PreTrainedConfig):
             given = text_config or {"model_type": "llama"}
@@ -101,6 +105,7 @@ class PrismConfig(PreTrainedConfig):
         self.active = active
         self.form = form
         self.polished = polished
+        self.residual = residual
         self.edits = edits or []
         self.fingerprints = fingerprints or {}
         self.output = output or {}
@@ -157,7 +162,7 @@ def unpadded_positions(mask_BL: Tensor) -> Tensor:
 
 
 class PrismForCausalLM(PreTrainedModel, GenerationMixin):
-    """The logits are `W z` whatever the prototypes do, so only an edit makes it run the head."""
+    """With a residual the logits are `W z`, so only an edit makes it run the head."""
 
     config_class = PrismConfig
     base_model_prefix = "backbone"
@@ -201,7 +206,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         """Give the model a polished bank, in place of any that it has."""
         config = self.config
         config.prototypes, config.active = len(bank.prototypes_KD), bank.active
-        config.form, config.polished = "margin", True
+        config.form, config.polished, config.residual = "margin", True, bank.has_residual
         self.head = PrototypeHead(
             config.hidden_size, config.prototypes, bank.active, "margin", True
         )
@@ -229,7 +234,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             raise PrismError(
                 "this is a dense model and has no prototypes. Run prism convert on it."
             )
-        bank, made = self.head.bank(), self._bank
+        bank, made = replace(self.head.bank(), has_residual=self.config.residual), self._bank
         if made is None or not made.equals(bank):
             made = self._bank = bank.frozen()
         return made
@@ -246,7 +251,14 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
 
     def readout(self, edited: bool = True) -> Readout:
         """In fp32 and with no gradient, with the edits that are in force."""
-        return self.lm_head.readout().with_editor(self.editor() if edited else None)
+        bank = None if self.config.residual else self.frozen_bank()
+        return replace(self.lm_head.readout(), editor=self.editor() if edited else None, bank=bank)
+
+    def finishing(self) -> Callable[[Tensor], Tensor]:
+        """From the backbone's states to what `lm_head` gets."""
+        if editor := self.editor():
+            return editor
+        return (lambda states: states) if self.config.residual else self.frozen_bank().final
 
     def forward(
         self,
@@ -278,7 +290,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(outputs.last_hidden_state[:, kept], editor=self.editor())
+        logits = self.lm_head(self.finishing()(outputs.last_hidden_state[:, kept]))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)
@@ -288,7 +300,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     def fingerprint(self) -> str:
         """Names this model: its backbone's config, and all its weights as bf16 has them."""
         config, weights = self.config, self.state_dict()
-        head = f"{config.form} {config.active}"
+        head = f"{config.form} {config.active}" + " no residual" * (not config.residual)
         head += json.dumps(config.output, sort_keys=True) if config.output else ""
         if config.format_version == 1:
             return first_fingerprint(head, weights)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.edits.editor import Editor
+from prism.head.bank import Bank
 from prism.head.kernels import largest
 from prism.runtime import chunks, compute_dtype
 
@@ -28,6 +29,7 @@ class Readout:
     """`logits = capped(W · edited(z) + bias)`. Methods take states as the backbone gives them.
 
     A model that scales its logits has the scale in `W` and the bias here. `offsets_V` come last.
+    Only a model with no residual has a `bank` here, through which its states pass.
     """
 
     output_VD: Tensor
@@ -35,6 +37,7 @@ class Readout:
     bias_V: Tensor | None = None
     cap: float | None = None
     offsets_V: Tensor | None = None
+    bank: Bank | None = None
 
     def __len__(self) -> int:
         return len(self.output_VD)
@@ -42,14 +45,18 @@ class Readout:
     def with_editor(self, editor: Editor | None) -> "Readout":
         return replace(self, editor=editor)
 
+    def direct(self) -> "Readout":
+        """The output layer alone, for states that are already as it should get them."""
+        return replace(self, editor=None, bank=None)
+
     def logits(self, states: Tensor) -> Tensor:
         logits = self.uncapped(states)
         logits = logits if self.cap is None else self.cap * (logits / self.cap).tanh()
         return logits if self.offsets_V is None else logits + self.offsets_V
 
     def uncapped(self, states: Tensor) -> Tensor:
-        edited = self.editor(states) if self.editor else states
-        logits = F.linear(edited, self.output_VD)
+        through = self.editor or (self.bank and self.bank.final)
+        logits = F.linear(through(states) if through else states, self.output_VD)
         # Added afterwards, so that a bias in fp32 keeps its digits beside a matrix in bf16.
         return logits if self.bias_V is None else logits + self.bias_V
 
@@ -130,8 +137,8 @@ class Readout:
         return rows_VD.T @ rows_VD - means_TD.T @ means_TD / len(means_TD)
 
     def in_basis(self, origin_D: Tensor, inverse_DD: Tensor) -> "Readout":
-        """The same probabilities, from `x` where `z = origin + x @ inverse`. It has no edits."""
-        bias_V = self.with_editor(None).uncapped(origin_D)
+        """The same probabilities, from `x` where `z = origin + x @ inverse`. It is `direct`."""
+        bias_V = self.direct().uncapped(origin_D)
         if self.cap is not None:
             return Readout(self.output_VD @ inverse_DD.T, bias_V=bias_V, cap=self.cap)
         return Readout(self.rows() @ inverse_DD.T, bias_V=bias_V - bias_V.mean())
@@ -139,10 +146,10 @@ class Readout:
     def only(self, kept_V: Tensor, offsets_S: Tensor) -> "Readout":
         """For part of the vocabulary, with an offset added to each logit."""
         bias_S = None if self.bias_V is None else self.bias_V[kept_V]
+        kept = replace(self, output_VD=self.output_VD[kept_V], bias_V=bias_S)
         if self.cap is not None:
-            return Readout(self.output_VD[kept_V], self.editor, bias_S, self.cap, offsets_S)
-        bias_S = offsets_S if bias_S is None else bias_S + offsets_S
-        return Readout(self.output_VD[kept_V], self.editor, bias_S)
+            return replace(kept, offsets_V=offsets_S)
+        return replace(kept, bias_V=offsets_S if bias_S is None else bias_S + offsets_S)
 
 
 class OutputLayer(nn.Linear):
@@ -157,10 +164,7 @@ class OutputLayer(nn.Linear):
         super().__init__(width, size, bias)
         self.scale, self.cap = scale, cap
 
-    def forward(
-        self, states: Tensor, targets_T: Tensor | None = None, editor: Editor | None = None
-    ) -> Tensor:
-        states = editor(states) if editor else states
+    def forward(self, states: Tensor, targets_T: Tensor | None = None) -> Tensor:
         bias_V: Tensor | None = self.bias
         if self.scale != 1:
             states, bias_V = self.scale * states, None if bias_V is None else self.scale * bias_V

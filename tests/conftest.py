@@ -83,6 +83,20 @@ def facts_run(shared):
     return shared("facts", world.build_facts_run)
 
 
+@pytest.fixture(scope="session")
+def no_residual_run(shared, facts_run):
+    """The facts run, turned into one with no residual by a little more training."""
+    from attribution import build_index
+    from training import train
+
+    def build(out):
+        changes = {"tokens": 8000, "head.residual": False, "optimizer.learning_rate": 5e-4}
+        train(facts_run, facts_run / "corpus", out, changes=changes | {"polish.least_steps": 100})
+        build_index(out)
+
+    return shared("no residual", build)
+
+
 @pytest.fixture
 def copy_of_run(facts_run, tmp_path):
     return Path(shutil.copytree(facts_run, tmp_path / "moved run é"))

@@ -17,6 +17,7 @@ def journey(run, out):
 
     stories, found = world.stories(40), {}
     changes = {"polish.tokens": 200, "head.dead_after_tokens": 1, "head.reseed_every_steps": 4}
+    changes["head.residual"] = has_residual = prism.load(run).model.config.residual
     config = world.small_config(changes | {"hardware.micro_batch_rows": 4})
     found["train"] = training.train(config, stories, out / "trained")["loss"]
     training.train(config, stories, out / "dense", changes={"model.dense": True})
@@ -76,7 +77,8 @@ def journey(run, out):
     attribution.build_index(out / "trained")
     replay = training.replayer(out / "trained")
     found["prove"] = attribution.prove(out / "trained", replay, "The fox", " ran", draws=1)["loss"]
-    prism.export(run, out / "backbone", backbone=True)
+    if has_residual:
+        prism.export(run, out / "backbone", backbone=True)
     prism.export(run, out / "exported", [edit])
     found["export"] = prism.load(out / "exported").explain(*question).tokens[0].logit
     return lm.model.device.type, found

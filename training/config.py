@@ -38,6 +38,7 @@ class HeadSettings(Settings):
     form: Literal["margin", "paper"] = "margin"
     prototypes: Count = Field(default=4096, le=_LARGEST)
     active: Count = 16
+    residual: bool = True
     trained: bool = True
     stride: Count = 4
     r1_weight: Real = 0.1
@@ -84,6 +85,7 @@ class PolishSettings(Settings):
     batch_tokens: Count = 1024
     learning_rate: Real = Field(default=0.03, gt=0)
     anchor_weight: Real = 0.6
+    next_token_share: Real = Field(default=0.5, le=1)
 
 
 class HardwareSettings(Settings):
@@ -132,6 +134,14 @@ class Config(Settings):
     hardware: HardwareSettings = HardwareSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
+
+    @model_validator(mode="after")
+    def _only_a_polished_bank_predicts(self) -> Self:
+        if not (self.head.residual or self.polishes or self.model.dense):
+            raise ValueError(
+                'head.residual=false needs head.form "margin", and polish.tokens above 0'
+            )
+        return self
 
     @property
     def steps(self) -> int:

@@ -4,6 +4,9 @@ The logits are `W z` whatever the bank holds, so the test is to drop the residua
 left. Two references give the figures a scale: the mean state alone, and a bank of states drawn
 at random. Common words make up most of any text, and are the easy part, so agreement is also
 counted where the model's likeliest token is none of them.
+
+A model with no residual agrees with its prototypes by construction. So there, the KL and the
+agreements are with `W z`, the backbone's own prediction, whose loss is `whole_state_loss`.
 """
 
 from dataclasses import dataclass
@@ -44,22 +47,26 @@ class Faithfulness:
     def __init__(self, readout: Readout, banks: tuple[Bank, Bank] | None, runtime: Runtime) -> None:
         self._readout, self._banks, self._runtime = readout, banks, runtime
         self._keys = _KEYS if banks else _KEYS[:1]
+        self._has_residual = readout.bank is None
+        self._whole = readout if self._has_residual else readout.direct()
         self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=runtime.device)
         # For each token: how often it came, was the likeliest, and stayed so in each reduced model.
         self._counts_5V = self._totals.new_zeros(2 + len(_PREFIXES), len(readout))
 
     @torch.no_grad()
     def add(self, part: States) -> Tensor:
-        """Count these tokens, and return the full model's loss on each."""
+        """Count these tokens, and return the model's loss on each."""
         losses_T = part.states_TD.new_empty(len(part.targets_T))
-        for chunk, logits_TV in self._readout.in_chunks(part.states_TD):
+        for chunk, logits_TV in self._whole.in_chunks(part.states_TD):
             states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
             full_TV = logits_TV.log_softmax(-1)
             losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
             sums, likeliest_T = [losses_T[chunk].sum()], full_TV.argmax(-1)
             counted = [targets_T, likeliest_T]
-            for reduced_TD in self._reduced(states_TD):
-                reduced_TV = self._predict(reduced_TD)
+            for number, reduced_TD in enumerate(self._reduced(states_TD)):
+                reduced_TV = self._readout.direct().logits(reduced_TD).log_softmax(-1)
+                if number == 0 and not self._has_residual:
+                    losses_T[chunk] = -reduced_TV.gather(1, targets_T[:, None])[:, 0]
                 agrees_T = reduced_TV.argmax(-1) == likeliest_T
                 sums += [*_loss_and_kl(full_TV, reduced_TV, targets_T), agrees_T.sum().float()]
                 counted.append(likeliest_T[agrees_T])
@@ -77,6 +84,8 @@ class Faithfulness:
         means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
         if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:
             means["gap_closed"] = (means["baseline_loss"] - means["prototype_loss"]) / gap
+        if not self._has_residual:
+            means |= {"loss": means["prototype_loss"], "whole_state_loss": means["loss"]}
         return means | self._on_content() | {"evaluated_tokens": int(tokens)}
 
     def _on_content(self) -> dict[str, Any]:
@@ -90,9 +99,6 @@ class Faithfulness:
         pairs = zip(_PREFIXES, agreed, strict=True)
         shares = {f"{name}content_agreement": count / places for name, count in pairs if places}
         return shares | {"content_tokens": int(places)}
-
-    def _predict(self, states_TD: Tensor) -> Tensor:
-        return self._readout.with_editor(None).logits(states_TD).log_softmax(-1)
 
     def _reduced(self, states_TD: Tensor) -> list[Tensor]:
         if self._banks is None:
@@ -174,7 +180,12 @@ def measured_text(measured: dict[str, float]) -> str:
         text = f"held-out loss {measured['loss']:.3f}"
     else:
         text = f"loss on training text {measured['training_text_loss']:.3f}"
-    if "prototype_loss" in measured:
+    if "whole_state_loss" in measured:
+        text += (
+            f" with no residual; from the whole state {measured['whole_state_loss']:.3f}, "
+            f"top-1 agreement {measured['top1_agreement']:.2f}"
+        )
+    elif "prototype_loss" in measured:
         text += (
             f"; without the residual {measured['prototype_loss']:.3f}, "
             f"top-1 agreement {measured['top1_agreement']:.2f}"

@@ -6,11 +6,13 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from prism.data.sequences import PositionSet, Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import JobFailed, PrismError, arg
 from prism.model import PrismConfig, PrismForCausalLM, model_from_weights
@@ -98,7 +100,9 @@ def train_on(
         else:
             model = _fine_tuned(parent, config, weights, run, runtime)
         del weights
-        measured = _polish(runtime.at(config.hardware.precision), config, order, run, parent, model)
+        measured, working = None, runtime.at(config.hardware.precision)
+        if polish_trained(model, config, order, parent, run.path, working):
+            measured = measure(Predictor.of(model, working), order, config.log.evaluation_tokens)
         return runtime.leader(
             lambda: _finish(run, config, order, parent, model, opened[0], speed, measured)
         )
@@ -153,6 +157,8 @@ def starting_model(
 def _to_fine_tune(parent: Run, config: Config, runtime: Runtime) -> tuple[PrismForCausalLM, Any]:
     """The parent's model, and peft's view of it if it has gained an adapter."""
     model = parent_model(parent)
+    # The backbone learns from its whole state, and polishing then decides about the residual.
+    model.config.residual = True
     if not (config.lora.rank and uses_bf16(config.hardware.precision, runtime.device)):
         model.float()
     return model, add_adapter(model, config.lora) if config.lora.rank else None
@@ -172,25 +178,34 @@ def _fine_tuned(
     return model.eval()
 
 
-def _polish(
-    runtime: Runtime,
+def polish_trained(
+    model: PrismForCausalLM,
     config: Config,
     order: DataOrder,
-    run: Run,
     parent: Run | None,
-    model: PrismForCausalLM,
-) -> dict[str, float] | None:
-    """The measurements afterwards, or None if this run is not polished."""
+    scratch: Path,
+    runtime: Runtime,
+    left_out: PositionSet | None = None,
+) -> bool:
+    """The last stage of a run, if it has one. `left_out` is as for `Trainer`."""
     if not (count := min(polished_sequences(config, order), len(order))):
-        return None
+        return False
+
+    def learned(sequences: Sequences, positions: np.ndarray) -> np.ndarray:
+        """The bank learns only what the backbone did, or an index would miss a source."""
+        is_learned = np.full(len(positions), sequences is order.sequences)
+        if config.loss == "answers":
+            is_learned &= sequences.corpus.in_answers(positions)
+        return is_learned if left_out is None else is_learned & ~left_out.contains(positions)
+
     texts = [(order.sequences, order.take(0, count))]
     if parent is not None and not config.head.trained:
         texts += _earlier_text(parent, order, order.sequences.token_count(texts[0][1]))
         is_resized = config.head.prototypes != model.config.prototypes
         if is_resized or outgrows_bank(parent, config, order.sequences.corpus.train_tokens):
             model.head = None
-    polish(model.to(runtime.device), config, texts, run.path, runtime)
-    return measure(Predictor.of(model, runtime), order, config.log.evaluation_tokens)
+    polish(model.to(runtime.device), config, texts, scratch, runtime, learned)
+    return True
 
 
 def _earlier_text(parent: Run, order: DataOrder, tokens: int) -> Texts:

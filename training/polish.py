@@ -2,6 +2,7 @@
 
 The loss is the KL from the full prediction to the one without the residual, less an anchor that
 keeps prototypes among the states. The backbone does not change, so polishing costs no loss.
+A bank that is to predict with no residual also learns from the true next tokens of training text.
 
 Each rank stores the states of its share of the text, and takes its share of every step's batch.
 
@@ -10,7 +11,7 @@ Shape suffixes: T tokens, K prototypes, D width, V vocabulary, S the sampled par
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,8 @@ from training.schedule import DataOrder, permute, scramble
 
 # Some sequences of each of a few corpora, by their numbers.
 Texts = list[tuple[Sequences, np.ndarray]]
+# Which of these positions the run was trained to predict.
+Learned = Callable[[Sequences, np.ndarray], np.ndarray]
 
 SAMPLED_TOKENS = 4096
 _FREQUENCY_STATES = 2048
@@ -55,7 +58,8 @@ class StateCache:
     """A frozen model's states, on disk so that memory does not grow with them.
 
     Tokens are numbered through the sequences in order, whichever rank holds them. States are
-    stored in half precision, less `offset_D`, since their mean can dwarf them.
+    stored in half precision, less `offset_D`, since their mean can dwarf them. A next token
+    `y` that the bank must not learn is stored as `~y`.
     """
 
     def __init__(
@@ -113,6 +117,7 @@ def cached_states(
     texts: Texts,
     folder: Path,
     runtime: Runtime,
+    learned: Learned | None = None,
 ) -> Iterator[StateCache]:
     """The file has no name, so that not even a kill leaves it behind."""
     lengths = [-np.subtract(*sequences.bounds(numbers)) for sequences, numbers in texts]
@@ -125,20 +130,34 @@ def cached_states(
                 f"{folder} has {size_text(free)} free. Make room, then run the same command."
             )
 
+    def parts() -> Iterator[States]:
+        for sequences, numbers in texts:
+            for part in pass_over(model.states, sequences, numbers, runtime):
+                is_learned = learned(sequences, part.positions_T) if learned else False
+                is_learned_T, targets_T = (
+                    torch.tensor(is_learned, device=runtime.device),
+                    part.targets_T,
+                )
+                yield replace(part, targets_T=targets_T.where(is_learned_T, ~targets_T))
+
     with tempfile.TemporaryFile(dir=folder) as file:
         cache = StateCache(file, lengths, first.states_TD.mean(0), runtime)
         runtime.leader(check_room)
-        cache.fill(part for text in texts for part in pass_over(model.states, *text, runtime))
+        cache.fill(parts())
         yield cache
 
 
 class Divergence:
     """The gradient of the KL from full predictions to reduced ones, on a sample of the vocabulary.
 
-    A small vocabulary is used whole.
+    A small vocabulary is used whole. Where the next token may be learned, it has
+    `next_token_share` of the distribution to match.
     """
 
-    def __init__(self, readout: Readout, sample_TD: Tensor, seed: int) -> None:
+    def __init__(
+        self, readout: Readout, sample_TD: Tensor, seed: int, next_token_share: float = 0.0
+    ) -> None:
+        self._next_token_share = next_token_share
         self._readout, self._draw = readout, torch.Generator().manual_seed(seed)
         self._chance_V = None
         if len(readout) > SAMPLED_TOKENS:
@@ -149,28 +168,40 @@ class Divergence:
             self._chance_V = (SAMPLED_TOKENS * root_V / root_V.sum()).clamp(1e-6, 1)
 
     @torch.no_grad()
-    def gradients(self, states_TD: Tensor, reduced_TD: Tensor, targets: Tensor) -> Tensor:
-        """Of each token's KL, at `reduced_TD`. `targets` are the whole batch's next tokens."""
-        readout, gradients_TD = self._sample(targets), torch.empty_like(states_TD)
+    def gradients(
+        self, states_TD: Tensor, reduced_TD: Tensor, targets: Tensor, mine: slice = slice(None)
+    ) -> Tensor:
+        """Of each token's KL, at `reduced_TD`. The states are `mine` of the batch of `targets`."""
+        readout, columns = self._sample(torch.maximum(targets, ~targets))
+        columns_T1, shares_T1 = (
+            columns[mine, None],
+            self._next_token_share * (targets[mine, None] >= 0),
+        )
+        gradients_TD = torch.empty_like(states_TD)
         for part, full_TS in readout.in_chunks(states_TD):
-            reduced_TS = readout.logits(reduced_TD[part])
-            errors_TS = reduced_TS.softmax(-1).sub_(full_TS.softmax(-1))
-            gradients_TD[part] = readout.backward(errors_TS, reduced_TS)
+            reduced_TS, wanted_TS = readout.logits(reduced_TD[part]), full_TS.softmax(-1)
+            if self._next_token_share:
+                shares = shares_T1[part].to(wanted_TS.dtype)
+                wanted_TS.mul_(1 - shares).scatter_add_(1, columns_T1[part], shares)
+            gradients_TD[part] = readout.backward(
+                reduced_TS.softmax(-1).sub_(wanted_TS), reduced_TS
+            )
         return gradients_TD
 
-    def _sample(self, targets: Tensor) -> Readout:
-        """Each token stands for those left out. The true next tokens are always in."""
+    def _sample(self, tokens: Tensor) -> tuple[Readout, Tensor]:
+        """Each token stands for those left out. These are always in, at the columns given back."""
         if self._chance_V is None:
-            return self._readout
-        chance_V = self._chance_V.index_fill(0, targets, 1)
+            return self._readout, tokens
+        chance_V = self._chance_V.index_fill(0, tokens, 1)
         kept_V = torch.rand(len(chance_V), generator=self._draw).to(chance_V.device) < chance_V
-        return self._readout.only(kept_V, -chance_V[kept_V].log())
+        return self._readout.only(kept_V, -chance_V[kept_V].log()), kept_V.cumsum(0)[tokens] - 1
 
 
 def polished_sequences(config: Config, order: DataOrder | None = None) -> int:
     """How many a training run polishes on.
 
-    A bank that was trained with the backbone gets no more than a fifth of what that read.
+    A bank that was trained with the backbone gets no more than a fifth of what that read. One
+    that learns next tokens would memorise them, so it gets new text for each of its passes.
     """
     if not config.polishes:
         return 0
@@ -178,16 +209,24 @@ def polished_sequences(config: Config, order: DataOrder | None = None) -> int:
         length, trained = config.model.context, config.steps * config.optimizer.batch_rows
     else:
         length, trained = order.sequences.usual_length, order.total(config)
-    return min(-(-config.polish.tokens // length), trained // (5 if config.head.trained else 1))
+    wanted = -(-config.polish.tokens // length)
+    if not config.head.residual:
+        return min(config.polish.passes * wanted, trained)
+    return min(wanted, trained // (5 if config.head.trained else 1))
 
 
 def polish(
-    model: PrismForCausalLM, config: Config, texts: Texts, scratch: Path, runtime: Runtime
+    model: PrismForCausalLM,
+    config: Config,
+    texts: Texts,
+    scratch: Path,
+    runtime: Runtime,
+    learned: Learned | None = None,
 ) -> int:
     """Fit the model's bank, or a new one. Returns the tokens read."""
-    with cached_states(model, texts, scratch, runtime) as cache:
+    with cached_states(model, texts, scratch, runtime, learned) as cache:
         start = model.head.bank() if model.head else None
-        model.set_bank(fit_bank(cache, model.readout(), start, config, runtime))
+        model.set_bank(fit_bank(cache, model.lm_head.readout(), start, config, runtime))
     return cache.tokens
 
 
@@ -207,13 +246,20 @@ def fit_bank(
     basis_DD = _basis(sample_TD, start)
     inverse_DD = torch.linalg.inv(basis_DD.double()).float()
     divergence = Divergence(
-        readout.in_basis(cache.mean_D, inverse_DD), sample_TD @ basis_DD, config.seed
+        readout.in_basis(cache.mean_D, inverse_DD),
+        sample_TD @ basis_DD,
+        config.seed,
+        0 if config.head.residual else config.polish.next_token_share,
     )
     prototypes_KD, metric_DD = _descend(
         first_KD @ basis_DD, cache, basis_DD, divergence, config, runtime
     )
     return Bank(
-        prototypes_KD @ inverse_DD, cache.mean_D, config.head.active, metric_DD=basis_DD @ metric_DD
+        prototypes_KD @ inverse_DD,
+        cache.mean_D,
+        config.head.active,
+        metric_DD=basis_DD @ metric_DD,
+        has_residual=config.head.residual,
     )
 
 
@@ -247,7 +293,8 @@ def _descend(
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     size = min(max(settings.batch_tokens, runtime.count), cache.tokens)
-    steps = max(settings.least_steps, settings.passes * cache.tokens // size)
+    tokens = cache.tokens if config.head.residual else min(cache.tokens, settings.tokens)
+    steps = max(settings.least_steps, settings.passes * tokens // size, 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
     )
@@ -303,7 +350,8 @@ def _loss(
     The anchor is R2 and R1, in plain cosines. Without R1, prototypes that are never the nearest
     drift away.
     """
-    states_TD = batch_TD[runtime.rank :: runtime.count]
+    mine = slice(runtime.rank, None, runtime.count)
+    states_TD = batch_TD[mine]
     with runtime.autocast():
         placed_TD = bank.place(states_TD)
         counted_T = torch.ones_like(states_TD[:, 0], dtype=torch.bool)
@@ -311,10 +359,10 @@ def _loss(
         mixture = bank.weigh(placed_TD, choice.ids_Tn)
     reduced_TD = bank.reconstruct(mixture)
     with runtime.autocast():
-        gradients_TD = divergence.gradients(states_TD, reduced_TD, targets_T)
+        gradients_TD = divergence.gradients(states_TD, reduced_TD, targets_T, mine)
     units_TD, units_KD = F.normalize(batch_TD, dim=-1), F.normalize(bank.prototypes_KD, dim=-1)
     nearest_TD = F.embedding(mixture.ids[:, 0], units_KD)
-    r2 = (units_TD[runtime.rank :: runtime.count] * nearest_TD).sum() / len(batch_TD)
+    r2 = (units_TD[mine] * nearest_TD).sum() / len(batch_TD)
     holds_K = choice.best_cosine_K == runtime.max(choice.best_cosine_K)
     in_batch_K = choice.best_token_K * runtime.count + runtime.rank
     best_K = -runtime.max(torch.where(holds_K, -in_batch_K, -len(batch_TD)))

@@ -1,7 +1,9 @@
 """Running a run's own training again, without some of its text."""
 
 import os
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 from prism.data.sequences import PositionSet
 from prism.errors import PrismError, arg
@@ -10,7 +12,7 @@ from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import progress
 from training.config import Config
-from training.job import starting_model
+from training.job import polish_trained, starting_model
 from training.planning import check_training_fits
 from training.run_folder import data_order
 from training.schedule import DataOrder
@@ -46,7 +48,7 @@ def replayer(
 
 @dataclass(frozen=True)
 class Replayer:
-    """On one device. Nothing is written, and the bank is not polished."""
+    """On one device. Nothing is kept, and the bank is polished only if predictions need it."""
 
     config: Config
     order: DataOrder
@@ -60,4 +62,11 @@ class Replayer:
             while trainer.step < trainer.steps:
                 loss = trainer.take_step()["train_loss"]
                 report(trainer.step, f"loss {loss:.3f}")
-        return model.eval()
+        model.eval()
+        if not self.config.head.residual:
+            scratch, working = (
+                Path(tempfile.gettempdir()),
+                runtime.at(self.config.hardware.precision),
+            )
+            polish_trained(model, self.config, self.order, self.parent, scratch, working, left_out)
+        return model

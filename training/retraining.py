@@ -17,7 +17,7 @@ from prism.readout import NO_TARGET
 from prism.run import Run
 from prism.runtime import Runtime
 from training.config import Config, HeadSettings, OptimizerSettings, PolishSettings
-from training.polish import cached_states, fit_bank
+from training.polish import polish
 from training.schedule import learning_rate_scale, permute, scramble
 from training.settings import validate
 
@@ -75,20 +75,19 @@ class Retrainer:
         """A fine-tuned model keeps its bank. A new one has a bank fitted on the same sequences."""
         numbers = np.arange(len(sequences))
         model = self(sequences, numbers, 0, runtime)
-        if self.from_scratch:
-            active, most = (
-                model.config.active,
-                sequences.token_count(numbers) // _TOKENS_PER_PROTOTYPE,
-            )
-            head = HeadSettings(
-                active=active, prototypes=max(2 * active, min(model.config.prototypes, most))
-            )
-            config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
-            with cached_states(
-                model, [(sequences, numbers)], Path(tempfile.gettempdir()), runtime
-            ) as cache:
-                model.set_bank(fit_bank(cache, model.readout(), None, config, runtime))
+        if self.from_scratch and model.config.residual:
+            self._fit_bank(model, sequences, numbers, runtime)
         return model
+
+    def _fit_bank(
+        self, model: PrismForCausalLM, sequences: Sequences, numbers: np.ndarray, runtime: Runtime
+    ) -> None:
+        shape, most = self.start.config, sequences.token_count(numbers) // _TOKENS_PER_PROTOTYPE
+        size = max(2 * shape.active, min(shape.prototypes, most))
+        head = HeadSettings(active=shape.active, prototypes=size, residual=shape.residual)
+        config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
+        model.head = None
+        polish(model, config, [(sequences, numbers)], Path(tempfile.gettempdir()), runtime)
 
     @torch.enable_grad()
     def __call__(
@@ -121,4 +120,6 @@ class Retrainer:
             optimizer.param_groups[0]["lr"] = scale * settings.learning_rate
             optimizer.step()
             optimizer.zero_grad()
+        if self.from_scratch and not model.config.residual:
+            self._fit_bank(model, sequences, numbers, runtime)
         return model

@@ -64,7 +64,8 @@ class Costs:
         )
         gain_costs_K = (uses_K + _LEAST_USE * uses_K.mean()) * atoms_KD.square().sum(-1)
         carried_TD = bank.reconstruct(mixture)
-        parts = (bank.centre_D[None], carried_TD - bank.centre_D, states_TD - carried_TD)
+        residual_TD = (states_TD - carried_TD) * bank.has_residual
+        parts = (bank.centre_D[None], carried_TD - bank.centre_D, residual_TD)
         overall_costs = torch.stack([(part @ into_DD).square().sum(-1).mean() for part in parts])
         found = (
             _GAIN_UNIT * _unit(gain_costs_K),

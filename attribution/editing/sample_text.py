@@ -132,7 +132,7 @@ class SampleText:
     def rises(self, readout: Readout, moved_TD: Tensor) -> np.ndarray:
         """In each token's loss, were its state moved there."""
         changed = (moved_TD != self.states_TD).any(-1)
-        losses_T = -readout.log_probabilities(moved_TD[changed], self.targets_T[changed])
+        losses_T = -readout.direct().log_probabilities(moved_TD[changed], self.targets_T[changed])
         return (
             torch.zeros_like(self.losses_T)
             .masked_scatter(changed, losses_T - self.losses_T[changed])

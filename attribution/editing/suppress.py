@@ -276,10 +276,11 @@ def fit_repel(
 
     if strength is not None:
         return at(strength)
-    unit_TD = Editor(bank, [at(1.0)])(text.states_TD) - text.states_TD
+    unedited_TD = bank.final(text.states_TD)
+    unit_TD = Editor(bank, [at(1.0)])(text.states_TD) - unedited_TD
 
     def is_allowed(strength: float) -> bool:
-        return text.damage(readout, text.states_TD + strength * unit_TD) <= most_damage
+        return text.damage(readout, unedited_TD + strength * unit_TD) <= most_damage
 
     if is_allowed(_MOST_STRENGTH):
         return at(_MOST_STRENGTH)

@@ -148,6 +148,7 @@ class Responses:
             slopes_Tk = mixture.weights * dots(pulls_TD, bank.prototypes_KD, mixture.ids)
             baseline_T, mixed_T = pulls_TD @ bank.centre_D, slopes_Tk.sum(-1)
             residual_T = (pulls_TD * states_TD).sum(-1) - baseline_T - mixed_T
+            residual_T *= bank.has_residual
             found.append(
                 (mixture.ids, slopes_Tk, torch.stack([baseline_T, mixed_T, residual_T], 1))
             )

@@ -66,18 +66,18 @@ class Tracer:
         Gradients are averaged along the way from each state to its edited one, so the parts add
         up to the change.
         """
-        editor, readout, states_TD = self._editor, self._lm.model.readout(), task.states_TD
+        editor, readout, states_TD = self._editor, self._lm.model.readout().direct(), task.states_TD
         edited = editor.weights(states_TD)
-        moved_TD = editor.moved(states_TD, edited)
+        start_TD, moved_TD = editor.unedited(states_TD, edited), editor.moved(states_TD, edited)
         before_C, after_C = (
             task.table(readout.log_probabilities(z, task.targets_T), scoring)[0]
-            for z in (states_TD, moved_TD)
+            for z in (start_TD, moved_TD)
         )
         rival = int(before_C.index_fill(0, task.labels_I, -torch.inf).argmax())
         signs_T = (task.cells_T == item.label).float() - (task.cells_T == rival).float()
         if scoring == "normalised":
             signs_T /= task.lengths_IC[0, task.cells_T]
-        path = (states_TD.lerp(moved_TD, (step + 0.5) / _PATH_STEPS) for step in range(_PATH_STEPS))
+        path = (start_TD.lerp(moved_TD, (step + 0.5) / _PATH_STEPS) for step in range(_PATH_STEPS))
         pulls_TD = -signs_T[:, None] * torch.stack(
             [readout.losses_and_gradients(z, task.targets_T)[1] for z in path]
         ).mean(0)

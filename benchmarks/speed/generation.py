@@ -1,8 +1,10 @@
 """Writing text, with and without explanations, against transformers on the plain backbone."""
 
+import copy
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -37,8 +39,9 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
     with tempfile.TemporaryDirectory() as folder:
         _numbered_words(preset.vocabulary).save(Path(folder))
         lm, fresh = (LanguageModel(model, Path(folder)) for _ in range(2))
+        carried = LanguageModel(_without_residual(model), Path(folder))
     # No token ends a text, so that every contender writes as many.
-    lm.corpus_tokenizer.ends = fresh.corpus_tokenizer.ends = []
+    lm.corpus_tokenizer.ends = fresh.corpus_tokenizer.ends = carried.corpus_tokenizer.ends = []
     prompt = " ".join(f"w{number}" for number in range(1, _PROMPT_TOKENS))
 
     def stock(generator: Any, seed: int) -> str:
@@ -74,6 +77,7 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
         **writers,
         "explained": partial(lm.explain, prompt, **settings),
         "first_explained": first_explanation,
+        "no_residual": partial(carried.generate, prompt, **settings),
     }
     times = interleaved_rounds({name: _reseeded(work) for name, work in contenders.items()}, rounds)
     return {
@@ -85,6 +89,16 @@ def generation(preset: Any, device: torch.device, rounds: int) -> dict[str, Any]
         "speed_against_transformers": speed_against(times, "unedited", "transformers"),
         "seconds_for_all_signatures": signatures_seconds,
     }
+
+
+def _without_residual(model: PrismForCausalLM) -> PrismForCausalLM:
+    """On the same weights."""
+    with torch.device("meta"):
+        other = PrismForCausalLM(copy.deepcopy(model.config))
+    other.backbone, other.lm_head, other.head = model.backbone, model.lm_head, None
+    metric_DD = torch.eye(model.config.hidden_size)
+    other.set_bank(replace(model.frozen_bank(), metric_DD=metric_DD, has_residual=False))
+    return other
 
 
 def _reseeded(work: Callable[..., object]) -> Callable[[], object]:

@@ -20,9 +20,12 @@ _ACCURACIES = ("accuracy", "normalised_accuracy")
 def faithfulness_table(measured: Data, heading: str) -> Table:
     headers = ("loss", "KL to full", "top-1 agreement", "on content")
     result = table(heading, *headers, numeric=(1, 2, 3, 4))
-    result.add_row("full model", f"{measured['loss']:.3f}")
+    whole, carried = "full model", "prototypes, no residual"
+    if "whole_state_loss" in measured:
+        whole, carried = "backbone's whole state", "this model: its prototypes"
+    result.add_row(whole, f"{measured.get('whole_state_loss', measured['loss']):.3f}")
     for label, name, prefix in (
-        ("prototypes, no residual", "prototype", ""),
+        (carried, "prototype", ""),
         ("random bank", "random_bank", "random_bank_"),
         ("mean state alone", "baseline", "baseline_"),
     ):

@@ -2,7 +2,8 @@
 
     z' = z + Σ (a'_i − a_i) p_i
 
-So the logits are still `W z'`, and where no weight changes they are exactly the model's own.
+So the logits are still `W z'`, and where no weight changes they are exactly the model's own. In a
+model with no residual, `z` is the baseline plus the mixture.
 """
 
 from collections.abc import Iterable
@@ -81,15 +82,24 @@ class Editor:
         return Edited(lengths_T, nearness_TK, before_TK, after_TK, baseline, residual)
 
     def moved(self, states_TD: Tensor, edited: Edited) -> Tensor:
+        if not self.bank.has_residual:
+            return self.without_residual(edited)
         moved_TD = states_TD + self._mixed(edited.after_TK - edited.before_TK)
         if (edited.baseline, edited.residual) == (1, 1):
             return moved_TD
         centre_D, residual_TD = self.bank.centre_D, self.residual(states_TD, edited)
         return moved_TD + (edited.baseline - 1) * centre_D + (edited.residual - 1) * residual_TD
 
+    def unedited(self, states_TD: Tensor, edited: Edited) -> Tensor:
+        """What the output layer would get with no edit."""
+        if self.bank.has_residual:
+            return states_TD
+        return self.bank.centre_D + self._mixed(edited.before_TK)
+
     def residual(self, states_TD: Tensor, edited: Edited) -> Tensor:
         """As it was before the edit."""
-        return states_TD - self.bank.centre_D - self._mixed(edited.before_TK)
+        carried_TD = self.bank.centre_D + self._mixed(edited.before_TK)
+        return self.unedited(states_TD, edited) - carried_TD
 
     def without_residual(self, edited: Edited) -> Tensor:
         return edited.baseline * self.bank.centre_D + self._mixed(edited.after_TK)

@@ -68,7 +68,7 @@ class Bank:
 
     A temperature selects the paper's weights; without one they are margin weights. A polished
     bank has a metric: cosines are taken after multiplying by it, and the weights are scaled to
-    fit the state's length there.
+    fit the state's length there. A model whose bank `has_residual` predicts from `z` itself.
     """
 
     prototypes_KD: Tensor
@@ -76,6 +76,7 @@ class Bank:
     active: int
     temperature: Tensor | None = None
     metric_DD: Tensor | None = None
+    has_residual: bool = True
 
     @cached_property
     def placed_KD(self) -> Tensor:
@@ -158,6 +159,14 @@ class Bank:
         """The state without its residual."""
         return self.centre_D + weighted_sum(mixture.weights, self.prototypes_KD, mixture.ids)
 
+    def final(self, states: Tensor) -> Tensor:
+        """What the output layer gets of these states, which may have any leading shape."""
+        if self.has_residual or not states.numel():
+            return states
+        states_TD = states.reshape(-1, states.shape[-1]).to(self.prototypes_KD.dtype)
+        with torch.autocast(states.device.type, enabled=False):
+            return self.reconstruct(self.mixture(states_TD)).to(states.dtype).view(states.shape)
+
     def _tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -168,10 +177,15 @@ class Bank:
 
     def equals(self, other: "Bank") -> bool:
         ours, theirs = self._tensors(), other._tensors()
-        return (self.active, ours.keys()) == (other.active, theirs.keys()) and all(
-            (t.device, t.dtype) == (theirs[name].device, theirs[name].dtype)
-            and t.equal(theirs[name])
-            for name, t in ours.items()
+        is_alike = (self.active, self.has_residual) == (other.active, other.has_residual)
+        return (
+            is_alike
+            and ours.keys() == theirs.keys()
+            and all(
+                (t.device, t.dtype) == (theirs[name].device, theirs[name].dtype)
+                and t.equal(theirs[name])
+                for name, t in ours.items()
+            )
         )
 
     def cosines(self, states_TD: Tensor) -> Tensor:

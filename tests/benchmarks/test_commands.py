@@ -159,6 +159,17 @@ def test_quality_compares_five_models(benchmark_command, tmp_path):
     assert -1 <= low <= high <= 1
 
 
+def test_no_residual_stands_beside_its_twin_and_its_controls(benchmark_command, tmp_path):
+    write_lines(tmp_path / "text.jsonl", encyclopedia(40, 1))
+    flags = "--tokens 16k --test-tokens 1k --seeds 1 --jobs 1 --widths 32"
+    printed = benchmark_command("no_residual", *f"--data text.jsonl --out out {flags}".split())
+    [found] = finite(printed[printed.index("{\n") :]).values()
+    [ours], [plain], [twin], [refitted] = found.values()
+    assert ours["whole_state_loss"] == pytest.approx(plain["whole_state_loss"])
+    assert ours["loss"] < plain["loss"] and refitted["loss"] < twin["loss"]
+    assert ours["loss_against_twin"] == pytest.approx(ours["loss"] / twin["loss"] - 1)
+
+
 def test_speed_times_training_generation_and_starting(benchmark_command, facts_run):
     flags = "--parts training generation starting --presets tiny --rounds 2 --rows 1"
     printed = benchmark_command("speed", *flags.split(), "--run", facts_run)
@@ -169,7 +180,14 @@ def test_speed_times_training_generation_and_starting(benchmark_command, facts_r
         # The weights of `tiny`'s backbone, their gradients and two moments.
         assert 16e6 < training["peak_bytes"][name] < 1e9
     assert is_spread(training["speed_against_stock"])
-    for name in ("plain", "transformers", "unedited", "explained", "first_explained"):
+    for name in (
+        "plain",
+        "transformers",
+        "unedited",
+        "explained",
+        "first_explained",
+        "no_residual",
+    ):
         assert is_spread(generation["tokens_per_second"][name])
         assert is_spread(generation["speed_against_plain"][name])
     assert is_spread(generation["speed_against_transformers"])

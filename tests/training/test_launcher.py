@@ -89,7 +89,7 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
     train(config, small_corpus, tmp_path / "polished-on-one")
     with monkeypatch.context() as patch:
         # Adam magnifies rounding, so training and polishing are each compared from the same start.
-        patch.setattr(job, "_polish", lambda *arguments: None)
+        patch.setattr(job, "polish_trained", lambda *arguments: False)
         for name in ("trained", "on-one", "unbroken"):
             train(config, small_corpus, tmp_path / name)
     assert world.largest_difference(tmp_path / "trained", tmp_path / "unbroken") < 1e-5
@@ -106,6 +106,19 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
         f"print(len(prism.load({str(run)!r}).explain('The fox', ' ran').tokens))"
     )
     assert int(subprocess.check_output([sys.executable, "-c", without_deepspeed])) > 0
+
+
+def test_a_model_with_no_residual_pretrains_under_zero_as_in_one_process(
+    launch, small_corpus, tmp_path
+):
+    changes, run, alone = SAVING | {"head.residual": False}, tmp_path / "run", tmp_path / "alone"
+    flags = ["tiny", "--data", small_corpus, "--out", run, "--zero=3", *world.small_flags(changes)]
+    status, output = finish(launch("scripts/train.py", *flags))
+    assert status == 0, output
+    expected = train(world.small_config(changes), small_corpus, alone)
+    found = Run(run).manifest()["result"]
+    assert found["loss"] == found["prototype_loss"] == pytest.approx(expected["loss"], abs=1e-4)
+    assert world.largest_difference(run, alone) < 2e-3
 
 
 def test_accelerate_launch_is_refused(small_corpus, tmp_path):

@@ -23,25 +23,31 @@ LONGER = {"tokens": 20_000, "optimizer.epsilon": 1e-8, "log.every_steps": 100}
 POLISHED = LONGER | {"polish.tokens": 4000, "polish.passes": 20, "polish.batch_tokens": 256}
 
 
-def kl_gradients(repeats):
+def kl_gradients(repeats, share):
     torch.manual_seed(0)
     output, bias, states = torch.randn(600, 8) / 2, torch.randn(600), torch.randn(300, 8)
     reduced = (states + torch.randn(300, 8) / 3).requires_grad_()
     full, ours = ((x @ output.T + bias).log_softmax(-1) for x in (states, reduced))
     targets = full.exp().multinomial(1)[:, 0]
-    sampled = Divergence(Readout(output, bias_V=bias), states, seed=0)
-    total = sum(sampled.gradients(states, reduced, targets) for _ in range(repeats))
-    kl = F.kl_div(ours, full, log_target=True, reduction="batchmean")
+    sampled = Divergence(Readout(output, bias_V=bias), states, 0, share)
+    is_learned = torch.arange(300) % 3 > 0
+    stored = targets.where(is_learned, ~targets)
+    total = sum(sampled.gradients(states, reduced, stored) for _ in range(repeats))
+    shares = share * is_learned
+    kls = F.kl_div(ours, full, log_target=True, reduction="none").sum(-1)
+    kl = ((1 - shares) * kls + shares * F.nll_loss(ours, targets, reduction="none")).mean()
     return total / repeats / len(states), torch.autograd.grad(kl, reduced)[0]
 
 
-def test_the_divergence_gives_the_gradient_of_the_kl():
-    torch.testing.assert_close(*kl_gradients(1), atol=1e-7, rtol=1e-4)
+@pytest.mark.parametrize("share", [0, 0.4])
+def test_the_divergence_gives_the_gradient_of_the_kl_and_the_cross_entropy(share):
+    torch.testing.assert_close(*kl_gradients(1, share), atol=1e-7, rtol=1e-4)
 
 
-def test_a_sampled_vocabulary_has_that_gradient_on_average(monkeypatch):
+@pytest.mark.parametrize("share", [0, 0.4])
+def test_a_sampled_vocabulary_has_that_gradient_on_average(monkeypatch, share):
     monkeypatch.setattr(polish, "SAMPLED_TOKENS", 200)
-    found, expected = kl_gradients(50)
+    found, expected = kl_gradients(50, share)
     assert 0 < (found - expected).norm() / expected.norm() < 0.2
 
 
