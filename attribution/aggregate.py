@@ -218,8 +218,9 @@ class Aggregator:
     def _links(self, usage: Usage | None, segment: Segment, position: int) -> list[Link]:
         if usage is None or (profiles := segment.profiles) is None:
             return []
-        [ids_P], [values_P], _ = profiles.read(profiles.holding(np.array([position])))
-        products_P, links = usage.profile_K[ids_P] * values_P, []
+        [passage] = profiles.read(profiles.holding(np.array([position])))
+        ids_P = passage["prototypes"]
+        products_P, links = usage.profile_K[ids_P] * passage["values"], []
         for slot in np.argsort(-products_P)[: min(_LINKS, np.count_nonzero(products_P))]:
             rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
             tokens = usage.tokens[rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]]

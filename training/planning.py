@@ -34,7 +34,8 @@ from training.zero import BUCKET_ELEMENTS
 _USUAL_GPUS = 8
 # Known without a download, so that the presets can be planned on a node with no network.
 _VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
-_INDEX_BYTES_PER_TOKEN = 40
+# Passages' mean states add a byte a token for each 96 of the width, up to a limit.
+_INDEX_BYTES_PER_TOKEN, _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES = 39, 96, 11
 _BYTE_VOCABULARY = 257
 _BANK_COPIES = 8
 # A job is refused only if the estimate is too large by more than it could be wrong.
@@ -87,6 +88,7 @@ def plan(
     if corpus is not None and (config.epochs or corpus.conversations):
         order = DataOrder.of(corpus, config)
         steps, tokens = order.steps(config), order.total(config) * order.sequences.usual_length
+    state_bytes = min(shape.hidden_size // _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES)
     frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
     return {
         "parameters": parameters,
@@ -112,7 +114,7 @@ def plan(
             * polished_sequences(config, order)
             * (order.sequences.usual_length if order else config.model.context),
             "model": 4 * parameters,
-            "index": _INDEX_BYTES_PER_TOKEN
+            "index": (_INDEX_BYTES_PER_TOKEN + state_bytes)
             * min(tokens, corpus.train_tokens if corpus else tokens),
         },
     }

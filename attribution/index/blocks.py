@@ -13,7 +13,13 @@ import xxhash
 
 from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
-from attribution.index.geometry import Geometry, fit_geometry, floored_errors, sample_tokens
+from attribution.index.geometry import (
+    MOST_PASSAGE_DIMENSIONS,
+    Geometry,
+    fit_geometry,
+    floored_errors,
+    sample_tokens,
+)
 from attribution.index.lists import pack_ids
 from attribution.index.merge import entry_dtype
 from attribution.index.profiles import KEPT, gathered, joined
@@ -133,7 +139,7 @@ class Blocks:
             "version": FORMAT_VERSIONS["index"],
             "model": self.lm.model.fingerprint(),
             "code_bytes": code_bytes,
-            "profile": KEPT,
+            "profile": [KEPT, MOST_PASSAGE_DIMENSIONS],
             "block_tokens": _block_tokens(self.tokens),
             "extends": extended and extended.manifest,
             "parts": list(map(name, self.parts)),
@@ -194,7 +200,10 @@ class Blocks:
                     entries["code"] = codes.view(np.int64)
                     mixture = bank.mixture(states_TD)
                     entries["list"] = mixture.ids[:, 0].cpu().numpy()
-                    profiled = gathered(corpus, states.positions_T, mixture, self.prototypes)
+                    broad_TE = geometry.passage_whitening.directions(states_TD)
+                    profiled = gathered(
+                        corpus, states.positions_T, mixture, broad_TE, self.prototypes
+                    )
                     pieces.append((entries, *profiled))
                     done += len(entries)
                     report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))

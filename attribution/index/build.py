@@ -14,10 +14,10 @@ from attribution.index.blocks import Blocks
 from attribution.index.codebook import dimensions_kept
 from attribution.index.coverage import Part, plan_parts
 from attribution.index.evidence import Text
-from attribution.index.geometry import sample_tokens
+from attribution.index.geometry import MOST_PASSAGE_DIMENSIONS, sample_tokens
 from attribution.index.lists import WORD, slice_dtype
 from attribution.index.ngrams import SPACING
-from attribution.index.profiles import passage_bytes, passage_tokens
+from attribution.index.profiles import PASSAGE_TOKENS, passage_bytes, passage_tokens
 from attribution.index.search import Index, check_tokenizer, index_manifest
 from attribution.index.writer import Writer, parse_size
 from prism.data.corpus import Corpus
@@ -175,7 +175,8 @@ def _announce(
     tokens = blocks.tokens
     size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
     # The blocks and the merged lists stand side by side for a moment.
-    working = size + tokens * (code_bytes + 3 * WORD)
+    state_bytes = min(blocks.lm.model.config.hidden_size, MOST_PASSAGE_DIMENSIONS) // 2
+    working = size + tokens * (code_bytes + 3 * WORD) + tokens // PASSAGE_TOKENS * state_bytes
     free = shutil.disk_usage(run.path).free + folder_bytes(blocks.folder)
     if working > free and not dry_run:
         raise PrismError(
@@ -263,12 +264,15 @@ def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> in
     # Distinct pairs of token and list grow more slowly than the text does.
     slices = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
     per_segment = 4 * (lists + 256) * (dimensions_kept(width, code_bytes) + 8) + 24 * vocabulary
-    geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 8 * width**2
+    kept = min(width, MOST_PASSAGE_DIMENSIONS)
+    geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 4 * width * (
+        2 * width + kept
+    )
     entries = sum(tokens) * (code_bytes + WORD) + slices * slice_dtype(lists).itemsize
     # Each document's last passage is half empty.
     passages = sum(
         count * (1 / passage_tokens(corpus) + len(corpus) / corpus.token_count / 2)
         for count, corpus in zip(tokens, (part.sequences.corpus for part in parts), strict=True)
     )
-    tables = passages * passage_bytes(lists) + sum(tokens) * WORD / SPACING
+    tables = passages * passage_bytes(lists, kept) + sum(tokens) * WORD / SPACING
     return int(entries + tables + len(parts) * per_segment + geometry * bool(parts))

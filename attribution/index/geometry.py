@@ -18,6 +18,8 @@ from prism.storage import damaged
 
 GEOMETRY = "geometry.safetensors"
 _WHITENING_DAMPING = 1e-3
+# A passage's mean state loses what tells it apart if it keeps only as many as a code does.
+MOST_PASSAGE_DIMENSIONS = 1024
 _MIXTURES_PER_PROTOTYPE = 4
 _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32
@@ -35,14 +37,17 @@ class Whitening:
     projection_DE: Tensor
 
     @classmethod
-    def fit(cls, states_TD: Tensor, kept: int) -> "Whitening":
-        """Keeps the strongest directions: short codes lose less in fewer dimensions."""
+    def fit(cls, states_TD: Tensor) -> "Whitening":
         states_TD = states_TD.double()
         mean_D = states_TD.mean(0)
         centred_TD = states_TD - mean_D
         variances, directions = torch.linalg.eigh(centred_TD.T @ centred_TD / len(states_TD))
-        damped = variances[-kept:].clamp(min=0) + _WHITENING_DAMPING * variances.mean() + 1e-12
-        return cls(mean_D.float(), (directions[:, -kept:] * damped.rsqrt()).float().contiguous())
+        damped = variances.clamp(min=0) + _WHITENING_DAMPING * variances.mean() + 1e-12
+        return cls(mean_D.float(), (directions * damped.rsqrt()).float())
+
+    def strongest(self, kept: int) -> "Whitening":
+        """Short codes lose less in fewer dimensions."""
+        return Whitening(self.mean_D, self.projection_DE[:, -kept:].contiguous())
 
     def directions(self, states_TD: Tensor) -> Tensor:
         return F.normalize((states_TD - self.mean_D) @ self.projection_DE, dim=-1)
@@ -54,9 +59,13 @@ def sample_tokens(bank: Bank) -> int:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sampled mixtures stand for the co-usage matrix `G`, which would be far larger."""
+    """`whitening` is for the entries' codes, and `passage_whitening` for mean states.
+
+    The sampled mixtures stand for the co-usage matrix `G`, which would be far larger.
+    """
 
     whitening: Whitening
+    passage_whitening: Whitening
     shrinkage: float
     mixture_ids_Sk: Tensor
     mixture_weights_Sk: Tensor
@@ -68,6 +77,7 @@ class Geometry:
         tensors = {
             "mean": self.whitening.mean_D,
             "projection": self.whitening.projection_DE,
+            "passage_projection": self.passage_whitening.projection_DE.clone(),
             "shrinkage": torch.tensor(self.shrinkage),
             "mixture_ids": self.mixture_ids_Sk.to(torch.int16 if fits_16_bits else torch.int32),
             "mixture_weights": self.mixture_weights_Sk.half(),
@@ -83,6 +93,7 @@ class Geometry:
             stored = {name: t.to(device) for name, t in load_file(folder / GEOMETRY).items()}
             return cls(
                 Whitening(stored["mean"], stored["projection"]),
+                Whitening(stored["mean"], stored.get("passage_projection", stored["projection"])),
                 float(stored["shrinkage"]),
                 stored["mixture_ids"],
                 stored["mixture_weights"],
@@ -100,7 +111,8 @@ def fit_geometry(
     states_TD = torch.cat([states.states_TD for states in sample])
     targets_T = torch.cat([states.targets_T for states in sample])
     width = states_TD.shape[1]
-    whitening = Whitening.fit(states_TD, dimensions_kept(width, code_bytes))
+    whole = Whitening.fit(states_TD)
+    whitening = whole.strongest(dimensions_kept(width, code_bytes))
     prototypes_KE, sample_TE = (
         whitening.directions(vectors).cpu().numpy()
         for vectors in (bank.centre_D + bank.prototypes_KD, states_TD)
@@ -111,9 +123,9 @@ def fit_geometry(
     _, gradients_TD = readout.losses_and_gradients(states_TD[some], targets_T[some])
     covariance_DD = gradients_TD.T @ gradients_TD / len(gradients_TD)
     reach_V = _reach(readout, covariance_DD, targets_T).cpu().numpy()
-    shrinkage = codebook.shrinkage
+    whitenings = whitening, whole.strongest(MOST_PASSAGE_DIMENSIONS)
     return Geometry(
-        whitening, shrinkage, mixture.ids, mixture.weights, covariance_DD, reach_V
+        *whitenings, codebook.shrinkage, mixture.ids, mixture.weights, covariance_DD, reach_V
     ), codebook
 
 

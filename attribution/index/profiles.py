@@ -1,8 +1,10 @@
 """A passage's *profile*: the prototypes that its tokens use, as a sparse vector of unit length.
 
-A segment stores every passage's profile, and files each passage under its strongest prototypes.
+A segment stores every passage's profile and its *mean state*, the direction of the sum of its
+tokens' whitened directions. It files each passage under its strongest prototypes.
 
-Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active prototypes.
+Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active prototypes,
+E whitened dimensions.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attribution.index.lists import mapped, new_array, quotas
 from attribution.index.merge import next_places
@@ -33,6 +36,9 @@ FILES = STARTS, PROFILES, POSTINGS, EDGES = (
 )
 LEVELS = 255
 _PASSAGES_AT_ONCE = 1024
+# A mean state's coordinates have four bits each. This has each byte's two values, as one word.
+_TOP_LEVEL = 7.5
+_PAIRS = (np.stack(np.divmod(np.arange(256), 16), 1) - _TOP_LEVEL).astype("f4").view("u8")[:, 0]
 
 
 def passage_tokens(corpus: Corpus) -> int:
@@ -63,40 +69,58 @@ def profiles_of(
     return np.concatenate(ids), np.concatenate(values)
 
 
-def _profile_fields(size: int) -> list[tuple[str, str, tuple[int, ...]]]:
+def _profile_fields(size: int, width: int) -> list[tuple[str, str, tuple[int, ...]]]:
     kept = (min(KEPT, size),)
     ids = "<u2" if size <= 1 << 16 else "<u4"
-    return [("prototypes", ids, kept), ("values", "u1", kept), ("tokens", "u1", ())]
+    state = [("state", "u1", (-(-width // 2),)), ("state_length", "<f2", ())]
+    return [("prototypes", ids, kept), ("values", "u1", kept), ("tokens", "u1", ()), *state]
 
 
-def passage_bytes(size: int) -> int:
-    return np.dtype(_profile_fields(size)).itemsize + 8 + 4 * min(FILED, size)
+def passage_bytes(size: int, width: int) -> int:
+    return np.dtype(_profile_fields(size, width)).itemsize + 8 + 4 * min(FILED, size)
+
+
+def _coded(sums_NE: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's bytes, and the length of the vector that they stand for."""
+    levels_NE = (_TOP_LEVEL * (F.normalize(sums_NE, p=torch.inf) + 1)).round()
+    pairs = F.pad(levels_NE, (0, levels_NE.shape[1] % 2)).unflatten(1, (-1, 2))
+    return (16 * pairs[..., 0] + pairs[..., 1]).numpy(), (levels_NE - _TOP_LEVEL).norm(
+        dim=1
+    ).numpy()
+
+
+def state_cosines(passages: np.ndarray, direction_E: np.ndarray) -> np.ndarray:
+    """Between a unit vector and the mean states of what `Profiles.read` gave."""
+    states_NE = _PAIRS.take(passages["state"]).view("f4")[:, : len(direction_E)]
+    return np.einsum("ne,e->n", states_NE, direction_E) / passages["state_length"]
 
 
 def _passages(corpus: Corpus, tokens: np.ndarray, size: int) -> np.ndarray:
     """`start` is a passage's first indexed position, and `tokens` reaches to its last."""
-    positions = tokens["position"]
+    positions, width = tokens["position"], tokens["direction"].shape[1]
     _, firsts, owners = np.unique(passage_starts(corpus, positions), True, True)
-    found = np.zeros(len(firsts), [("start", "<i8", ()), *_profile_fields(size)])
+    found = np.zeros(len(firsts), [("start", "<i8", ()), *_profile_fields(size, width)])
     if len(found):
         found["start"] = positions[firsts]
         found["tokens"] = positions[np.append(firsts[1:], 0) - 1] - found["start"] + 1
         found["prototypes"], values = profiles_of(owners, tokens["ids"], tokens["weights"], size)
         found["values"] = np.rint(LEVELS * values)
+        sums_NE = np.add.reduceat(tokens["direction"], firsts)
+        found["state"], found["state_length"] = _coded(torch.from_numpy(sums_NE))
     return found
 
 
 def gathered(
-    corpus: Corpus, positions: np.ndarray, mixture: Mixture, size: int
+    corpus: Corpus, positions: np.ndarray, mixture: Mixture, directions_TE: Tensor, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A batch's whole passages; and the loose tokens of its first and last, which may go on."""
-    active = mixture.ids.shape[1]
-    tokens = np.empty(
-        len(positions), [("position", "<i8"), ("ids", "<i4", active), ("weights", "<f4", active)]
-    )
+    active, width = mixture.ids.shape[1:], directions_TE.shape[1:]
+    fields = [("ids", "<i4", active), ("weights", "<f4", active), ("direction", "<f4", width)]
+    tokens = np.empty(len(positions), [("position", "<i8", ()), *fields])
     tokens["position"], tokens["ids"] = positions, mixture.ids.cpu().numpy()
-    scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT)[:, None]
+    scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT).astype("f4")[:, None]
     tokens["weights"] = scales * mixture.weights.float().cpu().numpy()
+    tokens["direction"] = scales * directions_TE.float().cpu().numpy()
     starts = passage_starts(corpus, positions)
     is_loose = np.isin(starts, [*starts[:1], *starts[-1:]])
     return _passages(corpus, tokens[~is_loose], size), tokens[is_loose]
@@ -118,14 +142,17 @@ def joined(
         yield _passages(corpus, held, size)
 
 
-def write_profiles(passages: Iterable[np.ndarray], count: int, size: int, folder: Path) -> None:
+def write_profiles(
+    passages: Iterable[np.ndarray], count: int, size: int, width: int, folder: Path
+) -> None:
     """Each prototype's postings are sorted by its value in the passage, the largest first."""
     starts = new_array(folder / STARTS, np.dtype("<i8"), count)
-    profiles = new_array(folder / PROFILES, np.dtype(_profile_fields(size)), count)
+    fields = _profile_fields(size, width)
+    profiles = new_array(folder / PROFILES, np.dtype(fields), count)
     done, sizes = 0, np.zeros(size * (LEVELS + 1), np.int64)
     for some in passages:
         part, done = slice(done, done + len(some)), done + len(some)
-        starts[part], profiles[part] = some["start"], some[["prototypes", "values", "tokens"]]
+        starts[part], profiles[part] = some["start"], some[[name for name, *_ in fields]]
         np.add.at(sizes, _filings(some)[1], 1)
     if done != count:
         raise RuntimeError(f"the blocks hold {done} passages, and not {count}")
@@ -154,6 +181,7 @@ class Profiles:
             mapped(folder / name) for name in FILES
         )
         is_whole = len(self.starts) == len(self._profiles) == count
+        is_whole &= "state" in (self._profiles.dtype.names or ())
         if not is_whole or self._edges[-1] != len(self._postings):
             raise damaged(folder / PROFILES, "it does not fit the passages", REBUILD)
 
@@ -163,10 +191,9 @@ class Profiles:
     def holding(self, positions: np.ndarray) -> np.ndarray:
         return self.starts.searchsorted(positions, "right") - 1
 
-    def read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """These passages' prototypes, their values times `LEVELS`, and their lengths."""
-        found = self._profiles.take(numbers)
-        return found["prototypes"], found["values"], found["tokens"]
+    def read(self, numbers: np.ndarray) -> np.ndarray:
+        """Each one's `prototypes`, their `values` times `LEVELS`, its `tokens` and its `state`."""
+        return self._profiles.take(numbers)
 
     def using(self, ids_P: np.ndarray, values_P: np.ndarray, limit: float) -> np.ndarray:
         """The passages that use these prototypes most. They share the limit by their values."""

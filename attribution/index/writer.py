@@ -203,7 +203,8 @@ class Writer:
 
     def _tables(self, part: int, folder: Path) -> dict[str, int]:
         count = sum(map(len, self._blocks.passages(part)))
-        write_profiles(self._blocks.passages(part), count, self._blocks.prototypes, folder)
+        width = self._geometry.passage_whitening.projection_DE.shape[1]
+        write_profiles(self._blocks.passages(part), count, self._blocks.prototypes, width, folder)
         write_ngrams(self._blocks.parts[part], folder)
         return {"passages": count}
 

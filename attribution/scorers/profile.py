@@ -1,12 +1,14 @@
 """`profile`: `influence`, and a bonus for passages that are more like the query than chance allows.
 
-    likeness = 0.6 · cosine of the profiles + 0.4 · share of the query's words that the passage has
+    likeness = 0.55 · cosine of the profiles + 0.15 · (cosine of the mean states)₊²
+               + 0.3 · share of the query's words that the passage has
     bonus    = size · max(z² − (2 z₀)², 0) / 200
 
 `z` is the likeness in standard deviations above ordinary passages. `z₀ = √(2 ln N)` is what the
 best of N Gaussian draws reaches. `size` is about the influence of a copy of the query.
 
-Shape suffixes: N passages, P prototypes in a profile, L tokens in a passage, T the query's tokens.
+Shape suffixes: N passages, P prototypes in a profile, L tokens in a passage, T the query's tokens,
+E whitened dimensions.
 """
 
 import math
@@ -25,6 +27,7 @@ from attribution.index.profiles import (
     Profiles,
     passage_tokens,
     profiles_of,
+    state_cosines,
 )
 from attribution.index.search import Index, Segment
 from attribution.scorers.influence import LEAST_ERROR, influence
@@ -32,8 +35,16 @@ from attribution.scorers.scores import Scope, Scores, Usage
 from prism.query import Query
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
-# A weak model's prototypes do not tell one fact in common words from another. Its words do.
-WORDS_SHARE = 0.4
+
+
+class Shares(NamedTuple):
+    state: float
+    profile: float
+    words: float
+
+
+# Each finds sources that the others miss. A weak model's states do not tell facts apart.
+SHARES = Shares(0.15, 0.55, 0.3)
 # More would find no more sources, and would cost agreement with retraining.
 BONUS = 1 / 200
 # In units of z₀. Likeness has a heavier tail than a Gaussian: a query with no source gets about 2.
@@ -48,19 +59,19 @@ _PASSAGES_AT_ONCE = 8192
 
 
 class Passages(NamedTuple):
-    prototypes_NP: np.ndarray
-    values_NP: np.ndarray
+    stored_N: np.ndarray
     tokens_NL: np.ndarray
     middles_N: np.ndarray
 
     @classmethod
     def read(cls, segment: Segment, profiles: Profiles, numbers: np.ndarray) -> "Passages":
         """`numbers` are sorted. A short passage repeats its last token."""
-        starts, (ids_NP, values_NP, sizes) = profiles.starts[numbers], profiles.read(numbers)
+        starts, stored_N = profiles.starts[numbers], profiles.read(numbers)
+        sizes = stored_N["tokens"]
         steps = np.minimum(np.arange(sizes.max(initial=1), dtype=np.uint8), sizes[:, None] - 1)
         middles = starts + sizes // 2
         middles = np.where(segment.part.positions.contains(middles), middles, starts)
-        return cls(ids_NP, values_NP, segment.corpus.tokens(starts[:, None] + steps), middles)
+        return cls(stored_N, segment.corpus.tokens(starts[:, None] + steps), middles)
 
 
 @dataclass(frozen=True)
@@ -72,17 +83,24 @@ class Window:
 
     columns: np.ndarray
     profile_K: np.ndarray
+    state_E: np.ndarray
     slot_V: np.ndarray
     words: np.ndarray
     context: np.ndarray
 
     def likeness(self, passages: Passages) -> np.ndarray:
-        products_NP = self.profile_K.take(passages.prototypes_NP) * passages.values_NP
+        stored_N = passages.stored_N
+        products_NP = self.profile_K.take(stored_N["prototypes"]) * stored_N["values"]
         count, slots = len(products_NP), len(self.words)
         has = np.zeros(count * slots, np.float32)
         has[self.slot_V.take(passages.tokens_NL) + slots * np.arange(count)[:, None]] = 1
         words_N = np.einsum("ns,s->n", has.reshape(count, slots), self.words)
-        return (1 - WORDS_SHARE) / LEVELS * products_NP.sum(1) + WORDS_SHARE * words_N
+        states_N = np.square(state_cosines(stored_N, self.state_E).clip(min=0))
+        return (
+            SHARES.state * states_N
+            + SHARES.profile / LEVELS * products_NP.sum(1)
+            + SHARES.words * words_N
+        )
 
 
 class Profile:
@@ -140,6 +158,11 @@ class Profile:
         weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
         before, count, size = len(both[0].ids), len(query.places), len(index.sizes_K)
         tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
+        states_TD = query.states_TD
+        states_TD = (
+            states_TD if query.before_TD is None else torch.cat([query.before_TD, states_TD])
+        )
+        directions_TE = index.geometry.passage_whitening.directions(states_TD).cpu().numpy()
         windows = []
         for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):
             first = before + columns[0]
@@ -154,7 +177,10 @@ class Profile:
             slot_V[known] = np.arange(1, len(known) + 1)
             words = np.bincount(slots + 1, scales * self._rarity_V[tokens[rows]])
             words = (words / (words.sum() or 1)).astype(np.float32)
-            windows.append(Window(columns, profile_K, slot_V, words, tokens[rows[0] : first]))
+            state_E = np.einsum("t,te->e", scales.astype(np.float32), directions_TE[rows])
+            state_E /= np.linalg.norm(state_E) or 1
+            context = tokens[rows[0] : first]
+            windows.append(Window(columns, profile_K, state_E, slot_V, words, context))
         whole_K = np.sum([window.profile_K for window in windows], axis=0)
         scales = np.where(np.arange(len(tokens)) < before, PROMPT_WEIGHT, 1)
         return windows, Usage(whole_K, tokens, ids_Tk, scales[:, None] * weights_Tk)

@@ -84,8 +84,9 @@ class Job:
             rows.append(np.append(row, bool(found.stands_out)))
         return np.stack(rows)
 
-    def ours(self, method: str, words_share: float = profile.WORDS_SHARE) -> np.ndarray:
-        with patch.object(profile, "WORDS_SHARE", words_share):
+    def ours(self, method: str, *without: str) -> np.ndarray:
+        """`without` names parts of the likeness to leave out."""
+        with patch.object(profile, "SHARES", profile.SHARES._replace(**dict.fromkeys(without, 0))):
             return self._scores(self._asked[0], method, self._asked[1])
 
     def _as_read(self, lm: LanguageModel) -> Sequences:
@@ -106,7 +107,7 @@ class Job:
         lm = load(self.dense)
         text, runtime = self._as_read(lm), Runtime(lm.model.device)
         states = in_order(pass_over(lm.model.states, text, np.arange(len(text)), runtime))
-        whitening = Whitening.fit(states.states_TD, states.states_TD.shape[1])
+        whitening = Whitening.fit(states.states_TD)
         queries = self._asked[1] if self.dense == self.run else self.queries(lm)
         return lm, queries, states, whitening
 
@@ -195,8 +196,11 @@ def compared(job: Job, encoder: str, python: Path | None, with_ekfac: bool) -> d
     ways: dict[str, Callable[[], np.ndarray]] = {
         "profile": partial(job.ours, "profile"),
         "influence": partial(job.ours, "influence"),
-        "words, no prototypes": partial(job.ours, "profile", 1),
-        "prototypes, no words": partial(job.ours, "profile", 0),
+        "words alone": partial(job.ours, "profile", "state", "profile"),
+        **{
+            f"without the {part}": partial(job.ours, "profile", part)
+            for part in profile.Shares._fields
+        },
         "mean whitened state": job.mean_state,
         "dense, k-means": job.k_means,
         "MiniLM": partial(job.sentence_encoder, encoder),

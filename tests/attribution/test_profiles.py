@@ -32,6 +32,12 @@ def plain_profile(sums, kept=64):
     return roots / np.linalg.norm(roots)
 
 
+def in_four_bits(vector):
+    levels = np.linspace(-1, 1, 16) * np.abs(vector).max()
+    nearest = levels[np.abs(vector[:, None] - levels).argmin(1)]
+    return nearest / np.linalg.norm(nearest)
+
+
 def dense(ids, values, size):
     return np.bincount(ids, values, size)
 
@@ -45,7 +51,11 @@ def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
     ids, weights = draw.integers(size, size=(len(positions), 4)), draw.random((len(positions), 4))
     mixture = Mixture(*map(torch.from_numpy, (ids, weights, weights)))
     parts = [slice(start, start + batch) for start in range(0, len(positions), batch)]
-    batches = [profiles.gathered(corpus, positions[part], mixture[part], size) for part in parts]
+    directions = torch.from_numpy(draw.normal(size=(len(positions), width := 5 + batch % 4)))
+    batches = [
+        profiles.gathered(corpus, positions[part], mixture[part], directions[part], size)
+        for part in parts
+    ]
     blocks = [
         tuple(map(np.concatenate, zip(*batches[start : start + together], strict=True)))
         for start in range(0, len(batches), together)
@@ -60,6 +70,8 @@ def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
         expected = plain_profile(dense(ids[rows].ravel(), weights[rows].ravel(), size))
         stored = dense(passage["prototypes"], passage["values"] / 255, size)
         assert stored == pytest.approx(expected, abs=0.0021)
+        state = [profiles.state_cosines(passage[None], axis)[0] for axis in np.eye(width)]
+        assert state == pytest.approx(in_four_bits(directions[rows].sum(0).numpy()), abs=0.002)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +83,12 @@ def attributor(exact_run):
 def usage(lm, inputs):
     mixture = lm.model.frozen_bank().mixture(lm.model.states(torch.tensor(inputs)).flatten(0, 1))
     return torch.zeros(len(mixture.ids), 64).scatter(1, mixture.ids, mixture.weights).numpy()
+
+
+@torch.no_grad()
+def directions(attributor, inputs):
+    states = attributor.lm.model.states(torch.tensor(inputs)).flatten(0, 1)
+    return attributor._index.geometry.passage_whitening.directions(states).numpy()
 
 
 def plain_bonuses(run, attributor, prompt, completion):
@@ -88,10 +106,13 @@ def plain_bonuses(run, attributor, prompt, completion):
     counts = np.array([np.count_nonzero(targets == token) for token in tokens])
     words = scales * np.log(1 + len(targets) / 48 / (counts + 1)) * (counts > 0)
     products = {name: ours * plain_profile(used[rows].sum(0)) for name, rows in members.items()}
+    state = scales @ directions(attributor, [[lm.tokenizer.eos_token_id, *tokens[:-1]]])
+    theirs = directions(attributor, batch.inputs)[batch.counted.ravel()]
     likeness = np.array(
         [
-            0.6 * products[name].sum()
-            + 0.4 * words[np.isin(tokens, targets[rows])].sum() / words.sum()
+            0.55 * products[name].sum()
+            + 0.15 * max(in_four_bits(theirs[rows].sum(0)) @ state / np.linalg.norm(state), 0) ** 2
+            + 0.3 * words[np.isin(tokens, targets[rows])].sum() / words.sum()
             for name, rows in members.items()
         ]
     )

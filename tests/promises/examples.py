@@ -66,6 +66,8 @@ def make():
         train_on(ranks, paper, "corpus", run, should_stop=lambda trainer: trainer.step == 2)
     training.train(paper, "corpus", "dense", changes={"model.dense": True})
     training.convert("dense", "corpus", "converted", changes={"polish.tokens": 400})
+    without = {"polish.tokens": 400, "head.residual": False}
+    training.convert("dense", "corpus", "no-residual", changes=without)
     chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
     training.train(config, "corpus", "parent", changes={"tokens": 960, "model.context": 40})
     training.train("parent", chats, "chat", changes={"epochs": 2, "lora.rank": 2})
@@ -106,6 +108,7 @@ def readings(folder):
         later["chat"] = [
             [s.id, s.score, s.text, list(map(list, s.with_loss))] for s in asked.sources
         ]
+        later["no residual"] = logits(prism.load(folder / "no-residual"))
     return later | {
         "documents": [[one.id, one.text, one.metadata["kind"]] for one in corpus],
         "logits": logits(lm),

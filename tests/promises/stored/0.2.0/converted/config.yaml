@@ -33,6 +33,7 @@ head:
   form: margin
   prototypes: 16
   active: 4
+  residual: true
   trained: true
   stride: 4
   r1_weight: 0.1
@@ -65,6 +66,7 @@ polish:
   batch_tokens: 1024
   learning_rate: 0.03
   anchor_weight: 0.6
+  next_token_share: 0.5
 hardware:
   zero: 2
   micro_batch_rows: 16
