@@ -153,7 +153,7 @@ def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]
     if not stored["model.dense"]:
         raise PrismError(f"{parent.path} has a bank already. Convert a dense run.")
     settings = {key: value for key, value in stored.items() if not key.startswith("data.")}
-    settings |= {"model.dense": False, "head.form": "margin"}
+    settings |= {"model.dense": False, "head.form": "margin", "head.residual": True}
     settings["polish.tokens"] = settings["polish.tokens"] or CONVERTING["polish.tokens"]
     return parent_model(parent), Tokenizer.open(parent.model_path), settings
 

@@ -6,7 +6,7 @@ Finished parts are kept in --out, so the same command goes on after a stop.
 import argparse
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from prism.terminal import show_messages
 from training import convert, train
 
 _WHOLE = {"data.holdout": 0}
+_NO_RESIDUAL = {"head.residual": False}
 # EK-FAC holds a gradient of the blocks for each question.
 _MOST_PARAMETERS_FOR_EKFAC = 20_000_000
 
@@ -99,6 +100,7 @@ def from_scratch(stories: list[Record], folder: Path, seed: int, sizes: Sizes) -
     [exposure] = Run(folder / "run").exposures()
     corpus = exposure.corpus
     train("tiny", corpus, folder / "dense", changes=sizes.tiny | {"model.dense": True})
+    train("tiny", corpus, other := folder / "no-residual", changes=sizes.tiny | _NO_RESIDUAL)
     units = Sequences(corpus, list(map(corpus.document_span, range(len(corpus)))), PASSAGE_TOKENS)
     truth_QR, ids = np.zeros((len(told), len(units)), bool), [record["id"] for record in records]
     for row, fact in zip(truth_QR, told, strict=True):
@@ -107,7 +109,9 @@ def from_scratch(stories: list[Record], folder: Path, seed: int, sizes: Sizes) -
         inside = np.flatnonzero((spans[:, 1] > start) & (spans[:, 0] < start + len(fact.sentence)))
         row[units.locate(corpus.document_span(number)[0] + inside)[0]] = True
     questions, kinds = [(f.prompt, f.completion) for f in told], np.full(len(told), "facts")
-    return Job(folder, folder / "run", folder / "dense", None, units, questions, kinds, truth_QR)
+    return Job(
+        folder, folder / "run", folder / "dense", None, units, questions, kinds, truth_QR, other
+    )
 
 
 def main() -> None:
@@ -119,7 +123,7 @@ def main() -> None:
         "--retrain",
         nargs="*",
         default=[],
-        help="those to train again: after select, on fresh faults",
+        help="those to train again: after select, on fresh faults, with no residual",
     )
     add("--records", type=Path, help="TOFU with its paraphrases, as JSON Lines")
     add("--items", nargs="+", type=Path, help="task files, for the questions to hide them among")
@@ -148,6 +152,9 @@ def main() -> None:
         job = fine_tuned(model, folder, data, unseen, faults, sizes)
         is_small = Run(job.run).manifest()["result"]["parameters"] <= _MOST_PARAMETERS_FOR_EKFAC
         changes = _WHOLE | {"epochs": sizes.epochs} if model in arguments.retrain else None
+        if changes:
+            job = replace(job, no_residual=(other := folder / "no-residual"))
+            train(folder / "once", folder / "records.jsonl", other, changes=changes | _NO_RESIDUAL)
         results[model] = {
             "finding": compared(job, arguments.encoder, arguments.peers, is_small),
             "scan": kept(folder / "scan.json", partial(cleaning.scanned, job.run, data)),

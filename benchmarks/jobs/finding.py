@@ -44,6 +44,7 @@ class Job:
 
     A question of the kind "planted" is judged by its first ten, and any other by its first.
     `dense` is a model that trained without a bank, and `before` the one before fine-tuning.
+    `no_residual` is `run` trained again with `head.residual=false`.
     """
 
     folder: Path
@@ -54,6 +55,7 @@ class Job:
     questions: list[tuple[str, str]]
     kinds: np.ndarray
     truth_QR: np.ndarray
+    no_residual: Path | None = None
 
     def queries(self, lm: LanguageModel) -> list[Query]:
         chat = bool(self.units.corpus.conversations)
@@ -98,8 +100,8 @@ class Job:
             part, runtime = Part.of(self._as_read(lm), True), Runtime(lm.model.device)
             return self._scores(passing_index(lm, part, Path(folder), runtime), "profile", queries)
 
-    def before_tuning(self) -> np.ndarray:
-        lm = load(self.before or self.run)
+    def by_run(self, run: Path) -> np.ndarray:
+        lm = load(run)
         return self.by_another(lm, self.queries(lm))
 
     @cached_property
@@ -205,8 +207,9 @@ def compared(job: Job, encoder: str, python: Path | None, with_ekfac: bool) -> d
         "dense, k-means": job.k_means,
         "MiniLM": partial(job.sentence_encoder, encoder),
     }
-    if job.before:
-        ways["before fine-tuning"] = job.before_tuning
+    for name, run in (("before fine-tuning", job.before), ("no residual", job.no_residual)):
+        if run:
+            ways[name] = partial(job.by_run, run)
     problem = job.problem()
     scores = {name: problem.kept(name, compute) for name, compute in ways.items()}
     tried = {name: [job.hits(some)] for name, some in scores.items()}

@@ -429,6 +429,6 @@ def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
     for row in (tuned["finding"]["reworded"], report["tiny"]["finding"]["facts"]):
         assert row.keys() > controls and all(0 <= row[name]["found"] <= 1 for name in controls)
         assert row["profile"]["found"] > 0.3
-    assert "before fine-tuning" in tuned["finding"]["reworded"]
+    assert {"before fine-tuning", "no residual"} < tuned["finding"]["reworded"].keys()
     assert 0 <= tuned["scan"]["wrong_answer"]["scan"] <= 1
     assert 0 < tuned["select"]["dropped"] <= 6 and len(tuned["select"]["after"]) == 3

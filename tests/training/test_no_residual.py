@@ -153,13 +153,14 @@ def test_the_bank_learns_only_the_tokens_that_the_run_trained_on(
 ):
     config = world.small_config(WITHOUT | {"model.context": 48, "tokens": 576})
     train(config, small_corpus, tmp_path / "dense", changes={"model.dense": True})
-    convert(tmp_path / "dense", small_corpus, tmp_path / "converted")
-    assert not prism.load(tmp_path / "converted").model.config.residual
+    for name, asked in (("plain", {}), ("converted", WITHOUT)):
+        convert(tmp_path / "dense", small_corpus, tmp_path / name, changes=asked)
+        assert prism.load(tmp_path / name).model.config.residual == (not asked)
     chats = [{"question": f"The {name}?", "answer": "It ran."} for name in world.ANIMALS]
     changes = {"epochs": 1, "lora.rank": 2, "data.holdout": 0}
     train(tmp_path / "converted", chats, tmp_path / "chat", changes=changes)
     answers = evaluate(tmp_path / "chat")["evaluated_tokens"]
-    assert [count for count, _ in learned] == [0, answers] and answers < learned[1][1] / 2
+    assert [count for count, _ in learned] == [0, 0, answers] and answers < learned[2][1] / 2
     refused = prism_command("export", tmp_path / "chat", "--out", tmp_path / "out", "--adapter")
     assert "has no residual" in refused.error
 
