@@ -81,6 +81,9 @@ def measured(job: tuple[str, int, int], arguments: argparse.Namespace) -> dict[s
     torch.set_num_threads(arguments.threads)
     (kind, width, seed), folder = job, arguments.out
     changes = {"tokens": arguments.tokens, "seed": seed, "model.width": width}
+    # At `tiny`'s own rate, a wider model ends with a higher loss than `tiny` does.
+    tiny = load_config("tiny")
+    changes["optimizer.learning_rate"] = tiny.optimizer.learning_rate * tiny.model.width / width
     run, corpus = folder / f"{kind}-{width}-{seed}", folder / "corpus"
     train(load_config("tiny", changes | _KINDS[kind]), corpus, run)
 
