@@ -31,7 +31,7 @@ def work(arguments: Namespace) -> Report:
         arguments.out,
         changes=changes,
         all_ranks=True,
-        **{name: getattr(arguments, name) for name in ("trained_on", "base")},
+        **{name: getattr(arguments, name) for name in ("trained_on", "base", "budget")},
     )
     return Report(result, conversion_view(result, arguments.out))
 
@@ -49,8 +49,14 @@ def main(argv: list[str] | None = None) -> int:
     add("--trained-on", action="store_true", help="your word that it was trained on --data")
     add("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
     add("--tokenizer", metavar="NAME", default=SUPPRESS, help="for a model saved without its own")
-    add("--tokens", metavar="N", help="how many tokens to fit the bank on (default: 300k)")
-    add("--prototypes", metavar="N", help="default: 4096, or fewer for a short text")
+    add(
+        "--budget",
+        choices=("quick", "thorough"),
+        default="quick",
+        help="thorough takes longer, and carries more content words (default: quick)",
+    )
+    add("--tokens", metavar="N", help="how many to fit the bank on (default: 300k; thorough: 600k)")
+    add("--prototypes", metavar="N", help="default: 4096; thorough: 16384; fewer for a short text")
     add("--seed", metavar="N", help="for the choice of text and of the first prototypes")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change any config key")
     add_flags(parser, DataOptions, "reading raw text", without=("tokenizer", "vocabulary"))

@@ -86,6 +86,7 @@ class PolishSettings(Settings):
     learning_rate: Real = Field(default=0.03, gt=0)
     anchor_weight: Real = 0.6
     next_token_share: Real = Field(default=0.5, le=1)
+    token_prototype_share: Real = Field(default=0, le=1)
 
 
 class HardwareSettings(Settings):

@@ -23,6 +23,7 @@ from training.preparing.prepare import prepared_corpus
 from training.preparing.tokenizer_choice import original_tokenizer
 from training.readers.origins import origins_of
 from training.recipes import (
+    BUDGETS,
     CONVERTING,
     FINE_TUNING,
     SEQUENCE_TOKENS,
@@ -52,17 +53,21 @@ def convert(
     trained_on: bool = False,
     tokenizer: Any = None,
     base: str | None = None,
+    budget: str = "quick",
 ) -> dict[str, Any]:
     """Make a run at `out` from a causal model, a PEFT adapter, a Trainer's folder or a dense run.
 
     A model or an adapter is a name on the hub, a folder, or one in memory, which is not changed.
     `tokenizer` and an adapter's `base` are needed only if it does not name its own. `trained_on`
     is your word that it was trained on `data`, which is then listed as sources.
+    The `budget` "thorough" takes longer, for a larger bank that carries more content words.
     `data` is as for `train`. `changes` maps dotted config keys, like "polish.tokens", to values.
     With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
     name, run, changes = source_name(model), Run(out), dict(changes or {})
-    asked = config_from(CONVERTING, changes)
+    if budget not in BUDGETS:
+        raise PrismError(f"{arg('budget')} is {budget!r}. Give {' or '.join(BUDGETS)}.")
+    asked = config_from(CONVERTING | BUDGETS[budget], changes)
     if fixed := [key for key in changes if key.startswith("model.") and key != "model.context"]:
         raise PrismError(f"{fixed[0]} cannot be set: a converted model keeps its shape.")
     if asked.head.form != "margin" or not asked.polish.tokens:
@@ -86,6 +91,7 @@ def convert(
         origin["source_fingerprint"] = converted.fingerprint()
     else:
         converted, own, settings = _open_run(parent)
+    settings |= BUDGETS[budget]
     if trained_on and prepared_corpus(data) is None:
         settings["data.holdout"] = 0
     config = config_from(settings, changes)

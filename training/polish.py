@@ -32,6 +32,7 @@ from prism.states import States, pass_over
 from prism.terminal import progress, size_text
 from training.config import Config
 from training.schedule import DataOrder, permute, scramble
+from training.token_prototypes import token_prototypes
 
 # Some sequences of each of a few corpora, by their numbers.
 Texts = list[tuple[Sequences, np.ndarray]]
@@ -109,6 +110,12 @@ class StateCache:
         )
         states_TD, targets_T = runtime.sum(states_TD.float()), runtime.sum(targets_T.long())
         return states_TD + (self._offset_D - self.mean_D), targets_T
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """All of it in order, with the next tokens as they stand in the text."""
+        for numbers in np.array_split(np.arange(self.tokens), self.tokens // _SAMPLE_TOKENS + 1):
+            states_TD, targets_T = self.read(numbers)
+            yield states_TD, torch.maximum(targets_T, ~targets_T)
 
 
 @contextmanager
@@ -242,18 +249,20 @@ def fit_bank(
         # A backbone that trained without its bank can leave it further off than a new one starts.
         if runtime.leader(lambda: _kl(drawn, judged_TD, readout) < _kl(old, judged_TD, readout)):
             start = None
-    first_KD = drawn_KD if start is None else start.prototypes_KD.detach()
     basis_DD = _basis(sample_TD, start)
     inverse_DD = torch.linalg.inv(basis_DD.double()).float()
+    in_basis = readout.in_basis(cache.mean_D, inverse_DD)
+    first_KD = (drawn_KD if start is None else start.prototypes_KD.detach()) @ basis_DD
+    if start is None and (most := int(config.polish.token_prototype_share * len(first_KD))):
+        some_KD = token_prototypes(cache.batches, basis_DD, in_basis.output_VD, most, runtime)
+        first_KD[: len(some_KD)] = some_KD
     divergence = Divergence(
-        readout.in_basis(cache.mean_D, inverse_DD),
+        in_basis,
         sample_TD @ basis_DD,
         config.seed,
         0 if config.head.residual else config.polish.next_token_share,
     )
-    prototypes_KD, metric_DD = _descend(
-        first_KD @ basis_DD, cache, basis_DD, divergence, config, runtime
-    )
+    prototypes_KD, metric_DD = _descend(first_KD, cache, basis_DD, divergence, config, runtime)
     return Bank(
         prototypes_KD @ inverse_DD,
         cache.mean_D,
@@ -327,10 +336,13 @@ def _merge(
     seed: int,
     runtime: Runtime,
 ) -> None:
-    """Of prototypes that point the same way, the first stays. The rest restart at drawn states."""
-    plain_KD = torch.linalg.solve(basis_DD, prototypes_KD, left=False)
+    """Of prototypes that point the same way, the first stays. The rest restart at drawn states.
+
+    Cosines are taken in the basis. One direction can hold most of a pretrained model's variance,
+    and in plain cosines it makes unrelated prototypes look equal.
+    """
     # Ranks on different hardware could disagree about a pair at the threshold.
-    freed = runtime.max(repeats(plain_KD, _MERGED_COSINE).long()).nonzero()[:, 0]
+    freed = runtime.max(repeats(prototypes_KD, _MERGED_COSINE).long()).nonzero()[:, 0]
     if len(freed):
         prototypes_KD[freed] = cache.read(_shuffled(cache, 0, len(freed), seed))[0] @ basis_DD
         if (momentum_KD := optimizer.state[prototypes_KD].get("exp_avg")) is not None:

@@ -23,6 +23,17 @@ CONVERTING = {
     "polish.batch_tokens": 2048,
     "log.evaluation_tokens": 10_000,
 }
+# What each of `convert`'s budgets changes.
+BUDGETS: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "thorough": {
+        "head.prototypes": 16_384,
+        "head.active": 32,
+        "polish.tokens": 600_000,
+        "polish.passes": 3,
+        "polish.token_prototype_share": 0.85,
+    },
+}
 # Not used in converting: the run's config.yaml is also the recipe for training it further.
 FINE_TUNING = {
     "tokens": 1_000_000,

@@ -142,3 +142,18 @@ def test_a_model_that_expects_a_start_token_gets_it_once(small_corpus, tmp_path)
     assert query.tokens[: query.start].tolist() == lm.tokenizer("The fox").input_ids
     assert lm.tokenizer("The fox").input_ids.count(start) == 1
     assert lm.tokenizer.eos_token_id == 0
+
+
+def test_a_thorough_budget_yields_to_the_users_settings_and_keeps_the_logits(
+    small_corpus, tmp_path, prism_command
+):
+    source = save_source(tmp_path / "source", small_corpus, "gpt2")
+    command = ("convert", tmp_path / "source", "--data", small_corpus, "--out", tmp_path / "run")
+    assert prism_command(*command, "--budget", "thorough", "--tokens", 2000).status == 0
+    config = Run(tmp_path / "run").finished_manifest()["config"]
+    assert (config["head"]["prototypes"], config["head"]["active"]) == (2000 // 16, 32)
+    assert (config["polish"]["tokens"], config["polish"]["token_prototype_share"]) == (2000, 0.85)
+    inputs, model = torch.randint(1, 300, (2, 20)), prism.load(tmp_path / "run").model
+    torch.testing.assert_close(model(inputs).logits, source(inputs).logits, atol=1e-5, rtol=0)
+    with pytest.raises(PrismError, match=r"'slow'\. Give quick or thorough"):
+        convert(tmp_path / "source", small_corpus, tmp_path / "other", budget="slow")

@@ -17,6 +17,7 @@ from tests import world
 from training import job, polish, train
 from training.metrics import read_metrics
 from training.polish import Divergence, StateCache, fit_bank
+from training.token_prototypes import token_prototypes
 
 ALONE = Runtime(torch.device("cpu"))
 LONGER = {"tokens": 20_000, "optimizer.epsilon": 1e-8, "log.every_steps": 100}
@@ -106,6 +107,58 @@ def test_polishing_leaves_no_duplicates_of_the_many_that_it_starts_with(tmp_path
     assert duplicates() == 0
     monkeypatch.setattr(polish, "_MERGES", 0)
     assert duplicates() == 56
+
+
+def test_prototypes_that_share_only_a_dominant_direction_are_not_merged(tmp_path, monkeypatch):
+    torch.manual_seed(world.SEED)
+    states, readout = torch.randn(2000, 16), Readout(torch.randn(50, 16) / 2)
+    states[:, 0] *= 50
+    config = world.small_config({"polish.batch_tokens": 200, "polish.learning_rate": 1e-3})
+
+    def fitted():
+        with (tmp_path / "states").open("w+b") as file:
+            cache = filled(file, states, torch.zeros(2000, dtype=torch.long))
+            return fit_bank(cache, readout, None, config, ALONE).prototypes_KD
+
+    merged = fitted()
+    assert (reference.cosine(merged, merged).tril(-1) > 0.99).any(1).float().mean() > 0.3
+    monkeypatch.setattr(polish, "_MERGES", 0)
+    assert torch.equal(merged, fitted())
+
+
+@pytest.mark.parametrize("types", [1, 5, 200])
+def test_token_prototypes_start_among_the_states_before_the_commonest_tokens(tmp_path, types):
+    torch.manual_seed(world.SEED)
+    rows, homes = torch.randn(2, 200, 64)
+    targets = (1 / torch.arange(1.0, types + 1)).multinomial(3000, replacement=True)
+    states = homes[targets] + torch.randn(3000, 64)
+    with (tmp_path / "states").open("w+b") as file:
+        cache = filled(file, states, targets.where(torch.rand(3000) < 0.5, ~targets))
+        found = token_prototypes(cache.batches, torch.eye(64), rows, 100, ALONE)
+    assert len(found) == min(types, 100)
+    assert found.isfinite().all()
+    if types > 1:
+        tokens = targets.bincount().argsort(descending=True, stable=True)[:100]
+        means = torch.stack([states[targets == one].mean(0) for one in tokens]) - states.mean(0)
+        for wanted in (means, rows[tokens]):
+            assert reference.cosine(found, wanted).argmax(1).tolist() == list(range(len(found)))
+
+
+def test_a_bank_that_starts_at_tokens_predicts_rare_ones_better(tmp_path):
+    torch.manual_seed(world.SEED)
+    rows = torch.randn(60, 32)
+    targets = (1 / torch.arange(1.0, 61) ** 1.3).multinomial(4000, replacement=True)
+    states = rows[targets] + torch.randn(4000, 32) / 2
+
+    def agreement(share):
+        changes = {"polish.token_prototype_share": share, "polish.batch_tokens": 500}
+        with (tmp_path / "states").open("w+b") as file:
+            cache = filled(file, states, targets)
+            bank = fit_bank(cache, Readout(rows), None, world.small_config(changes), ALONE)
+        likeliest = (bank.reconstruct(bank.mixture(states)) @ rows.T).argmax(1)
+        return (likeliest == targets)[targets >= 10].float().mean()
+
+    assert agreement(0.9) > agreement(0) + 0.2
 
 
 def test_the_engine_and_its_optimizer_are_gone_when_polishing_starts(

@@ -179,7 +179,7 @@ class BankHealth:
             "r2": r2,
             "grounding_tokens": len(sample_TD),
             "dead_prototypes": int((uses_K == 0).sum()),
-            "duplicate_prototypes": int(repeats(self._bank.prototypes_KD, DUPLICATE_COSINE).sum()),
+            "duplicate_prototypes": int(repeats(self._bank.placed_KD, DUPLICATE_COSINE).sum()),
             "coherence": coherence(homes_T, targets_T, documents_T),
             "random_bank_coherence": coherence(random_homes_T, targets_T, documents_T),
             "chance_coherence": coherence(0 * homes_T, targets_T, documents_T),
