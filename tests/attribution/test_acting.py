@@ -76,7 +76,8 @@ def test_a_scans_score_is_its_formula(facts_run, tmp_path):
     assert (counts[1][[7]].toarray()[0] == np.bincount(answer, minlength=counts[1].shape[1])).all()
     for some in (one.toarray() for one in counts):
         rows = np.sqrt(some) * np.log(96 / (1 + (some[::2] + some[1::2] > 0).sum(0)))
-        halves.append(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+        # A row is empty if every record uses all of its prototypes.
+        halves.append(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12))
     prompts, answers = halves[1][::2], np.hstack(halves)[1::2] / 2**0.5
     fits, scores = (prompts * halves[1][1::2]).sum(1), Records.of(*counts).scores()
     for number in (70, 71, 94):

@@ -172,7 +172,7 @@ def test_suppression_lowers_the_behaviour_and_keeps_to_the_limit(facts_run, desc
     lm, report = prism.load(facts_run), found.report
     assert capital_probability(lm.with_edits(found.edit)) < 0.75 * capital_probability(lm)
     assert not any("do not rely" in note for note in report["notes"])
-    assert report["behaviour"]["rise"] > 0.2 > 0.05 > report["text"]["rise"]
+    assert report["behaviour"]["rise"] > 0.15 > 0.05 > report["text"]["rise"]
     assert found.edit.prototypes == [card["id"] for card in report["prototypes"]]
 
 

@@ -9,6 +9,7 @@ import sys
 import torch
 from prism_scripts.train import main
 
+from prism.runtime import Runtime
 from training import checkpoint, job
 from training.trainer import Trainer
 
@@ -34,7 +35,7 @@ def dying_write(file, step):
 
 
 def dying_polish(*arguments):
-    runtime = arguments[-1]
+    [runtime] = [one for one in arguments if isinstance(one, Runtime)]
     held = runtime.each(
         lambda: sum(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
     )
