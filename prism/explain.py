@@ -49,7 +49,7 @@ class TokenExplanation:
 
     Each has its mean over the vocabulary taken out, since softmax ignores it; the model's raw
     logit is `logit + logit_offset`. `prototype_probability` is the probability with no residual.
-    An output bias is in the baseline, and a cap on the logits shrinks all the parts alike.
+    An output bias and an edit's penalty are in the baseline. A cap shrinks all the parts alike.
     `edit` is how much of the logit edits brought; it is already within the parts.
     The prototypes have `carried` the token if at least half of its probability is left with no
     residual. `rests_on` and `uncopied_probability` come with `from_prompt`: the second is the
@@ -151,7 +151,9 @@ class Explainer:
         edited, readout = editor.weights(states_TD), self.readout
         moved_TD, carried_TD = editor.moved(states_TD, edited), editor.without_residual(edited)
         rows_TD = readout.rows(targets_T)
-        logits_TV = readout.logits(moved_TD) if logits_TV is None else logits_TV
+        if logits_TV is None:
+            logits_TV = editor.penalised(states_TD, readout.logits(moved_TD))
+        penalties_TV = editor.penalised(states_TD, logits_TV.new_zeros(()).expand_as(logits_TV))
 
         def at_targets(values_TV: Tensor) -> Tensor:
             return values_TV.gather(1, targets_T[:, None])[:, 0]
@@ -162,17 +164,21 @@ class Explainer:
             raw_TV = readout.uncapped(moved_TD)
             raw_T = (at_targets(raw_TV) / readout.cap).abs().clamp(min=1e-6)
             shrunk_T = raw_T.tanh() / raw_T
-            offsets_T, rows_TD = shrunk_T * raw_TV.mean(-1), shrunk_T[:, None] * rows_TD
-        without_residual_T = readout.log_probabilities(carried_TD, targets_T)
+            offsets_T = shrunk_T * raw_TV.mean(-1) + penalties_TV.mean(-1)
+            rows_TD = shrunk_T[:, None] * rows_TD
+        penalties_T = at_targets(penalties_TV) - penalties_TV.mean(-1)
+        without_residual_T = at_targets((readout.logits(carried_TD) + penalties_TV).log_softmax(-1))
         numbers = {
             "probability": at_targets(logits_TV.softmax(-1)),
             "prototype_probability": without_residual_T.exp(),
             "logit": at_targets(logits_TV) - offsets_T,
             "logit_offset": offsets_T,
             "baseline": edited.baseline * rows_TD @ self.bank.centre_D
-            + shrunk_T * readout.biases(targets_T),
+            + shrunk_T * readout.biases(targets_T)
+            + penalties_T,
             "residual": (rows_TD * (moved_TD - carried_TD)).sum(-1),
-            "edit": (rows_TD * (moved_TD - editor.unedited(states_TD, edited))).sum(-1),
+            "edit": (rows_TD * (moved_TD - editor.unedited(states_TD, edited))).sum(-1)
+            + penalties_T,
         }
         by_token = torch.stack(list(numbers.values()), 1).tolist()
         # In logarithms, since both probabilities of an unlikely token may round to 0.

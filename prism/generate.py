@@ -106,7 +106,7 @@ def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling
         # By keyword, under the name that this transformers gives it.
         caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
         states_BD = output.last_hidden_state[:, -1]
-        logits_BV = model.lm_head(finished(states_BD)).float()
+        logits_BV = finished(states_BD).float()
         scores_BV = logits_BV if penalty.penalty == 1 else penalty(seen_BL, logits_BV)
         if sampling.temperature:
             scores_BV = scores_BV / sampling.temperature

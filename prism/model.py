@@ -255,10 +255,13 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         return replace(self.lm_head.readout(), editor=self.editor() if edited else None, bank=bank)
 
     def finishing(self) -> Callable[[Tensor], Tensor]:
-        """From the backbone's states to what `lm_head` gets."""
+        """From the backbone's states to logits, in the model's own precision."""
         if editor := self.editor():
-            return editor
-        return (lambda states: states) if self.config.residual else self.frozen_bank().final
+            return lambda states: editor.penalised(states, self.lm_head(editor(states)))
+        if self.config.residual:
+            return self.lm_head
+        bank = self.frozen_bank()
+        return lambda states: self.lm_head(bank.final(states))
 
     def forward(
         self,
@@ -290,7 +293,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(self.finishing()(outputs.last_hidden_state[:, kept]))
+        logits = self.finishing()(outputs.last_hidden_state[:, kept])
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **kwargs)

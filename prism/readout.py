@@ -28,7 +28,8 @@ _ROW_MULTIPLES = {"cuda": 64}
 class Readout:
     """`logits = capped(W · edited(z) + bias)`. Methods take states as the backbone gives them.
 
-    A model that scales its logits has the scale in `W` and the bias here. `offsets_V` come last.
+    A model that scales its logits has the scale in `W` and the bias here. `offsets_V` and an
+    edit's penalties come last.
     Only a model with no residual has a `bank` here, through which its states pass.
     """
 
@@ -50,6 +51,10 @@ class Readout:
         return replace(self, editor=None, bank=None)
 
     def logits(self, states: Tensor) -> Tensor:
+        logits = self._unpenalised(states)
+        return self.editor.penalised(states, logits) if self.editor else logits
+
+    def _unpenalised(self, states: Tensor) -> Tensor:
         logits = self.uncapped(states)
         logits = logits if self.cap is None else self.cap * (logits / self.cap).tanh()
         return logits if self.offsets_V is None else logits + self.offsets_V
@@ -108,6 +113,8 @@ class Readout:
             errors_TV = logs_TV.exp_().scatter_(
                 1, targets_T[part, None], (-losses_T[part, None]).expm1()
             )
+            if self.editor and self.cap is not None:
+                logits_TV = self._unpenalised(states_TD[part])
             gradients_TD[part] = self.backward(errors_TV, logits_TV)
         return losses_T, gradients_TD
 

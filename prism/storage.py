@@ -18,7 +18,7 @@ FORMAT_VERSIONS = {
     "checkpoint": 1,
     "model": 2,
     "index": 2,
-    "edit": 1,
+    "edit": 2,
     "labels": 1,
 }
 PARTIAL = ".partial"

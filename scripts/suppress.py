@@ -1,17 +1,18 @@
-"""Find a behaviour's prototypes, and write an edit that suppresses it within a limit on damage."""
+"""Write the edit that removes a subject, a behaviour or what documents taught, at least damage."""
 
 import sys
 from argparse import Namespace
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser, prototype_ids
+from prism.console.flags import Parser, prototype_ids, share
 from prism.errors import PrismError
+from prism.limits import SUPPRESSION_DAMAGE
 from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
 _SETTINGS = (
     *("keywords", "where", "prototypes", "strike", "top", "most_damage", "strength", "samples"),
-    *("category", "text_tokens", "seed", "chat"),
+    *("category", "text_tokens", "seed", "chat", "remove", "picture"),
 )
 
 
@@ -27,6 +28,12 @@ def work(arguments: Namespace) -> Report:
             settings[name] = read_texts(path, **given_flags(arguments, ReadOptions))
     if arguments.messages:
         settings["like"] = read_conversations(arguments.messages)
+    if arguments.sources:
+        from attribution.editing.behaviours import documents_in
+
+        if arguments.where:
+            raise PrismError("give --sources or --where, not both.")
+        settings["where"] = documents_in(arguments.sources)
     from attribution import suppress
     from prism.console.edits import suppression_view
 
@@ -53,14 +60,22 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_conditions(
         "--where", "or: those of indexed documents, such as subject=Music or id=X"
     )
+    add("--sources", metavar="FILE", help="or: the sources that prism attribute --json listed")
     add("--prototypes", metavar="IDS", type=prototype_ids, help="or: these, such as 12,340")
     add("--category", metavar="NAME", help="or: those of a category that prism label lists")
     parser.add_new_edit(required=False)
     add("--review", action="store_true", help="show the cards and the report, and write nothing")
     add("--strike", metavar="IDS", type=prototype_ids, default=[], help="leave these alone")
     add("--top", metavar="N", type=int, help="how many to choose (default: 1.5%% of the bank)")
-    parser.add_most_damage(0.003)
-    add("--strength", metavar="S", type=float, help="use this strength, whatever the damage")
+    add(
+        "--remove",
+        metavar="SHARE",
+        type=share,
+        help="how much should go, such as 0.9; --most-damage then holds only if you give it",
+    )
+    parser.add_most_damage(SUPPRESSION_DAMAGE)
+    add("--picture", metavar="FILE.png", help="draw what each share removed would cost")
+    add("--strength", metavar="S", type=float, help="a plain repel of this strength; no search")
     add("--samples", metavar="N", type=int, default=32, help="paired samples (default: 32)")
     parser.add_text_tokens()
     add("--seed", metavar="N", type=int, default=0, help="for the samples")

@@ -64,7 +64,10 @@ class Faithfulness:
             sums, likeliest_T = [losses_T[chunk].sum()], full_TV.argmax(-1)
             counted = [targets_T, likeliest_T]
             for number, reduced_TD in enumerate(self._reduced(states_TD)):
-                reduced_TV = self._readout.direct().logits(reduced_TD).log_softmax(-1)
+                reduced_TV = self._readout.direct().logits(reduced_TD)
+                if number == 0 and self._readout.editor:
+                    reduced_TV = self._readout.editor.penalised(states_TD, reduced_TV)
+                reduced_TV = reduced_TV.log_softmax(-1)
                 if number == 0 and not self._has_residual:
                     losses_T[chunk] = -reduced_TV.gather(1, targets_T[:, None])[:, 0]
                 agrees_T = reduced_TV.argmax(-1) == likeliest_T

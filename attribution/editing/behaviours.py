@@ -1,19 +1,27 @@
 """From a user's description of a behaviour to its prototypes, and to text that shows it."""
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
-from attribution.editing.sample_text import corpus_sequences, sequence_tokens, spread
+from attribution.editing.sample_text import SampleText, corpus_sequences, sequence_tokens, spread
 from attribution.fields import Fields, Filter
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Segment
 from attribution.keywords import Keywords
+from attribution.labels.store import Labels
+from attribution.results import Attribution
 from prism.data.corpus import Corpus
+from prism.edits.edit import Edit
 from prism.errors import PrismError, arg
+from prism.head.bank import Bank
+from prism.lm import LanguageModel
 
 _SAMPLED_PER_LIST = 2000
 # Chosen prototypes are at least this many standard errors, and this many times, over-used.
@@ -22,14 +30,20 @@ _LEAST_SURPRISE, _LEAST_RATIO = 2.0, 2.0
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`ranked` has its prototypes, surest first.
+    """`ranked` has its prototypes, surest first, or is None if they are to be found in its text.
 
-    `sequences` show it, and ordinary sequences must `pass`.
+    `sequences` show it, and ordinary sequences must `pass`. `described` is the user's description.
     """
 
-    ranked: list[int]
+    ranked: list[int] | None
     sequences: list[list[int]]
+    described: dict[str, Any]
     passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None
+
+    @property
+    def is_named(self) -> bool:
+        """The user chose its prototypes, so all of them count."""
+        return bool(self.described.keys() & {"prototypes", "category"})
 
 
 def over_used(inside_K: np.ndarray, expected_K: np.ndarray, errors_K: np.ndarray) -> list[int]:
@@ -41,18 +55,22 @@ def over_used(inside_K: np.ndarray, expected_K: np.ndarray, errors_K: np.ndarray
     return [i for i in np.argsort(-ratios_K, kind="stable").tolist() if is_over_K[i]]
 
 
-def from_usage(like_RK: np.ndarray, unlike_RK: np.ndarray, tokens: tuple[int, int]) -> list[int]:
+def from_usage(like: SampleText, unlike: SampleText, bank: Bank) -> list[int]:
     """From each sequence's use of each prototype.
 
     Errors are over sequences, since a sequence repeats itself.
     """
-    errors_K = like_RK.std(0) * len(like_RK) ** 0.5 / tokens[0]
-    return over_used(like_RK.sum(0) / tokens[0], unlike_RK.sum(0) / tokens[1], errors_K)
+    like_RK, unlike_RK = (text.usage(bank) / len(text.owners_T) for text in (like, unlike))
+    return over_used(like_RK.sum(0), unlike_RK.sum(0), like_RK.std(0) * len(like_RK) ** 0.5)
 
 
 def _from_counts(index: Index, counts_K: np.ndarray) -> list[int]:
     others_K = (index.sizes_K - counts_K).clip(min=0)
-    return over_used(counts_K, others_K * counts_K.sum() / max(others_K.sum(), 1), counts_K**0.5)
+    expected_K = others_K * counts_K.sum() / max(others_K.sum(), 1)
+    # One short document uses no prototype often enough to be sure of it.
+    return over_used(counts_K, expected_K, counts_K**0.5) or over_used(
+        counts_K, expected_K, 0 * counts_K
+    )
 
 
 def _sequences_around(
@@ -91,9 +109,40 @@ def from_keywords(index: Index, words: str, tokens: int) -> Behaviour:
     def has_none(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
         return keywords.begin_at(corpus, positions.ravel()).reshape(positions.shape).sum(1) == 0
 
-    return Behaviour(
-        _from_counts(index, counts_K), _sequences_around(index, found, tokens), has_none
-    )
+    sequences = _sequences_around(index, found, tokens)
+    return Behaviour(_from_counts(index, counts_K), sequences, {"keywords": words}, has_none)
+
+
+class _Source(BaseModel):
+    id: str
+    document: str
+    copies: list[str]
+
+
+class _Attribution(BaseModel):
+    by: str
+    sources: list[_Source]
+
+
+def documents_of(attribution: Attribution | _Attribution) -> dict[str, list[str]]:
+    """The condition that picks an attribution's sources."""
+    if not attribution.sources:
+        raise PrismError(f"the attribution lists no source. Use {arg('where')} or {arg('like')}.")
+    if attribution.by not in ("passage", "document"):
+        return {attribution.by: [source.id for source in attribution.sources]}
+    ids = (one for source in attribution.sources for one in (source.document, *source.copies))
+    return {"id": list(dict.fromkeys(ids))}
+
+
+def documents_in(path: str) -> dict[str, list[str]]:
+    """The same, from a file."""
+    try:
+        found = _Attribution.model_validate(json.loads(Path(path).read_bytes()))
+    except (ValueError, RecursionError):
+        raise PrismError(
+            f"{path} is not one attribution. Give what prism attribute --json prints for a prompt."
+        ) from None
+    return documents_of(found)
 
 
 def from_documents(index: Index, where: Mapping[str, Any], tokens: int) -> Behaviour:
@@ -107,14 +156,20 @@ def from_documents(index: Index, where: Mapping[str, Any], tokens: int) -> Behav
     def is_outside(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
         return ~chosen.passes_at(corpus, positions[:, 0])
 
-    return Behaviour(
-        _from_counts(index, counts_K), _sequences_around(index, found, tokens), is_outside
-    )
+    sequences = _sequences_around(index, found, tokens)
+    return Behaviour(_from_counts(index, counts_K), sequences, {"where": dict(where)}, is_outside)
 
 
-def from_prototypes(index: Index | None, prototypes: list[int], tokens: int) -> Behaviour:
+def from_prototypes(
+    lm: LanguageModel, index: Index | None, prototypes: Iterable[int], tokens: int
+) -> Behaviour:
     """The text that shows it is their neighbourhoods', if there is an index."""
-    if index is None:
-        return Behaviour(prototypes, [])
-    _, found = _sampled(index, np.array(prototypes), None)
-    return Behaviour(prototypes, _sequences_around(index, found, tokens))
+    checked, sequences = Edit.scale(lm, prototypes, 0).prototypes, []
+    if index is not None:
+        sequences = _sequences_around(index, _sampled(index, np.array(checked), None)[1], tokens)
+    return Behaviour(checked, sequences, {"prototypes": checked})
+
+
+def from_category(labels: Labels, index: Index, category: str, tokens: int) -> Behaviour:
+    behaviour = from_prototypes(index.lm, index, labels.in_category(category), tokens)
+    return replace(behaviour, described={"category": category})

@@ -1,4 +1,4 @@
-"""`calibrate`: a sparse controller for a multiple-choice task, with the model frozen."""
+"""`calibrate`: a controller for a multiple-choice task, with the model frozen."""
 
 import math
 import os
@@ -7,24 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from attribution.editing.controller import Controller, Costs, fit_controller
+from attribution.editing.controller import Fit
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
-    SampleText,
     check_damage,
     check_tokens,
     ordinary_text,
 )
-from attribution.editing.task_states import SCORINGS, Pulls, Responses, TaskStates
+from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
 from attribution.editing.trace import Tracer
 from attribution.results import FoundEdit
 from prism.edits.edit import Edit
 from prism.edits.editor import Editor
-from prism.edits.operations import Gains
 from prism.errors import PrismError, arg
-from prism.head.bank import Bank
 from prism.lm import load
-from prism.readout import Readout
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.tasks import Task
@@ -32,7 +28,6 @@ from prism.terminal import log
 from prism.uncertainty import ratio_interval
 
 MOST_DAMAGE = 0.25
-_DAMAGE_TOKENS = 1500
 _HELD_OUT_SHARE = 0.2
 _FEWEST_ITEMS = 50
 _CORRECTIONS_TRACED = 3
@@ -50,10 +45,10 @@ def calibrate(
     seed: int = 0,
     all_ranks: bool = False,
 ) -> FoundEdit:
-    """Fit on `task`, choosing the penalty by cross-validation, and measure on `test`.
+    """Fit on `task`, choosing its size by cross-validation, and measure on `test`.
 
     Without `test`, a fifth of the items is set aside for it. Tasks come from `training.read_task`.
-    `scoring` is "plain" or "normalised", and by default is chosen with the penalty. The loss on
+    `scoring` is "plain" or "normalised", and by default is chosen with a length bonus. The loss on
     ordinary text may rise by the share `most_damage`. With `all_ranks`, the processes of a launcher
     share the reading of the tasks, and each must make this call.
     """
@@ -79,31 +74,28 @@ def calibrate(
     pulls = Pulls.of(fitting, readout)
     choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).split()
     started = time.perf_counter()
-    controller = controller_for(
-        Responses.of(fitting, pulls, bank),
-        choosing,
-        bank,
-        readout,
-        scorings=(scoring,) if scoring else SCORINGS,
-        most_damage=most_damage,
-        seed=seed,
-    )
-    seconds, gains, scoring = (
-        time.perf_counter() - started,
-        controller.operation,
-        controller.scoring,
-    )
+    fit = Fit(fitting, pulls, choosing, bank, readout)
+    controller = fit.controller(most_damage, (scoring,) if scoring else SCORINGS, seed)
+    seconds, scoring = time.perf_counter() - started, controller.scoring
     made = {"by": "calibrate", "task": task.name, "items": len(fitting), "scoring": scoring}
     made |= {"template": template, "penalty": controller.penalty, "seed": seed}
-    edit, editor = Edit(lm.model.fingerprint(), (gains,), made), Editor(bank, [gains])
+    edit = Edit(lm.model.fingerprint(), controller.operations, made)
+    editor = Editor(bank, edit.operations)
 
-    before, after = (testing.answers(readout.with_editor(one)) for one in (None, editor))
+    before, plain, after = (
+        testing.answers(readout.with_editor(one))
+        for one in (None, Editor(bank, controller.plain), editor)
+    )
     labels = testing.labels_I.cpu().numpy()
-    measured = measure(before, after, labels, scoring)
+    measured = measure(before, after, labels, scoring) | {
+        "length_bonus": controller.bonus.amount,
+        "without_prototypes": float((plain[scoring] == labels).mean()),
+        "prototypes_add": paired_gain(plain[scoring], after[scoring], labels),
+    }
     corrected = np.flatnonzero((before[scoring] != labels) & (after[scoring] == labels)).tolist()
     no_gain = (
-        f"No controller within {arg('most_damage')} beat the unedited model on held-out items, so "
-        "this edit changes nothing."
+        f"No links within {arg('most_damage')} helped on held-out items, so this edit moves no "
+        "prototype."
     )
     tracer = Tracer(home, lm, edit)
     report = (
@@ -112,12 +104,12 @@ def calibrate(
         | {"tested_on": test.name, "test_items": len(testing), "fit_seconds": seconds}
     )
     report |= {
-        "prototypes": len(gains.touched()),
+        "prototypes": len(edit.prototypes),
         "text": reporting.change(readout, editor),
         "moved": tracer.moved(fitting.states_TD),
         "corrected": [test.items[number].place for number in corrected],
         "corrections": [
-            tracer.correction(test.items[n], testing.only(np.array([n])), scoring)
+            tracer.correction(test, n, template, testing.only(np.array([n])), scoring)
             for n in corrected[:_CORRECTIONS_TRACED]
         ],
         "notes": [no_gain] * (controller.penalty is None) + tracer.notes,
@@ -148,23 +140,14 @@ def _check(task: Task, test: Task | None, scoring: str | None, seed: int) -> Non
             )
 
 
-def controller_for(
-    responses: Responses,
-    text: SampleText,
-    bank: Bank,
-    readout: Readout,
-    *,
-    scorings: tuple[str, ...] = SCORINGS,
-    most_damage: float = MOST_DAMAGE,
-    seed: int = 0,
-) -> Controller:
-    """`text` is ordinary text, whose loss may rise by the share `most_damage`."""
-    sample = text.thinned(_DAMAGE_TOKENS)
-
-    def is_allowed(gains: Gains) -> bool:
-        return sample.damage(readout, Editor(bank, [gains])(sample.states_TD)) <= most_damage
-
-    return fit_controller(responses, Costs.of(text, bank, readout), scorings, is_allowed, seed)
+def paired_gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    gains = (after == labels).astype(float) - (before == labels)
+    ends = ratio_interval(gains, np.ones_like(gains))
+    return {
+        "gain": float(gains.mean()),
+        "gain_interval": ends,
+        "is_noise": ends is None or ends[0] <= 0 <= ends[1],
+    }
 
 
 def measure(
@@ -172,12 +155,7 @@ def measure(
 ) -> dict[str, Any]:
     """The gain is over the unedited model's better scoring on these very items."""
     better = max(SCORINGS, key=lambda name: (before[name] == labels).sum())
-    gains = (after[scoring] == labels).astype(float) - (before[better] == labels)
-    ends = ratio_interval(gains, np.ones_like(gains))
     return {
         "before": {name: float((before[name] == labels).mean()) for name in SCORINGS},
         "after": {name: float((after[name] == labels).mean()) for name in SCORINGS},
-        "gain": float(gains.mean()),
-        "gain_interval": ends,
-        "is_noise": ends is None or ends[0] <= 0 <= ends[1],
-    }
+    } | paired_gain(before[better], after[scoring], labels)

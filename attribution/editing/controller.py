@@ -1,7 +1,11 @@
-"""Fitting gains and boosts, so that the right choices score highest.
+"""Fitting a controller in three stages: a length bonus, overall gains, and links.
 
-Scores are taken as linear in both, so a fit is a logistic regression over each item's choices.
-Its ridge penalty, in the units of `Costs`, is about the harm to ordinary text.
+The first two need no prototype, so only what the links add is owed to prototypes. Each of the last
+two is one step down the gradient of the task's loss, in units of the harm to ordinary text. Longer
+fits learn the items by heart. Scores are taken as linear in a step, to choose its length.
+
+Shape suffixes: T tokens, I items, C choices, K prototypes, D width, k active prototypes, n links
+from one prototype.
 """
 
 from collections.abc import Callable
@@ -9,214 +13,210 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import sparse
-from scipy.optimize import minimize
-from scipy.special import log_softmax
-from sklearn.linear_model import orthogonal_mp
+import torch.nn.functional as F
 from torch import Tensor
 
 from attribution.editing.sample_text import SampleText
-from attribution.editing.task_states import OVERALL, Responses
-from prism.edits.operations import Gains
-from prism.head.bank import Bank
+from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
+from prism.edits.editor import Editor
+from prism.edits.operations import Gains, LengthBonus, Links, Operation
+from prism.head.bank import Bank, Mixture
+from prism.head.kernels import weighted_sum
 from prism.readout import Readout
+from prism.runtime import chunks
 
 _SAMPLED_TOKENS = 1024
+_DAMAGE_TOKENS = 3000
 # Whatever the sample of text seldom uses still has a price, as these shares of the mean one.
 _LEAST_DIRECTION_COST = 0.03
-_LEAST_USE = 0.2
-# Gains overfit sooner than boosts do, so their unit is smaller.
-_GAIN_UNIT = 0.3
-_PENALTIES = (8.0, 3.0, 1.5, 0.8, 0.45, 0.3, 0.2, 0.14, 0.1, 0.06, 0.02)
-_FOLDS = 3
-_ITERATIONS = 20
-# Of the bank, for gains and again for boosts.
-_KEPT_SHARE = 1 / 16
-_FEWEST_KEPT = 8
-_ABSENT = -1e4
-
-
-@dataclass(frozen=True)
-class Costs:
-    """Units in which every change that a controller can make costs ordinary text about the same.
-
-    Moving a state by `d` changes its prediction by a KL of about `d F d / 2`, where `F` is the
-    output layer's mean Fisher matrix. `units_DD` has a direction of the state in each column, and
-    `atoms_KD` is the bank in those.
-    """
-
-    gain_units_K: np.ndarray
-    overall_units_3: np.ndarray
-    units_DD: np.ndarray
-    atoms_KD: np.ndarray
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, text: SampleText, bank: Bank, readout: Readout) -> "Costs":
-        states_TD, prototypes_KD = text.states_TD, bank.prototypes_KD
-        sample_TD = states_TD[:: max(1, len(states_TD) // _SAMPLED_TOKENS)]
-        values, axes = torch.linalg.eigh(readout.fisher(sample_TD).double())
-        roots_D = (values.clamp(min=0) + _LEAST_DIRECTION_COST * values.mean() + 1e-12).sqrt()
-        into_DD = (axes * roots_D).float()
-        atoms_KD, mixture = prototypes_KD @ into_DD, bank.mixture(states_TD)
-        uses_K = prototypes_KD.new_zeros(len(prototypes_KD)).index_add_(
-            0, mixture.ids.flatten(), mixture.weights.flatten().square() / len(states_TD)
-        )
-        gain_costs_K = (uses_K + _LEAST_USE * uses_K.mean()) * atoms_KD.square().sum(-1)
-        carried_TD = bank.reconstruct(mixture)
-        residual_TD = (states_TD - carried_TD) * bank.has_residual
-        parts = (bank.centre_D[None], carried_TD - bank.centre_D, residual_TD)
-        overall_costs = torch.stack([(part @ into_DD).square().sum(-1).mean() for part in parts])
-        found = (
-            _GAIN_UNIT * _unit(gain_costs_K),
-            _unit(overall_costs),
-            (axes / roots_D).float(),
-            atoms_KD,
-        )
-        return cls(*(one.cpu().numpy() for one in found))
-
-
-def _unit(costs: Tensor) -> Tensor:
-    """What costs nothing, such as the paper's form's baseline, does nothing either."""
-    return torch.where(costs > 0, costs.rsqrt(), 0)
+_LEAST_USE = 0.3
+# A prototype that the task leans on moves less, or a few would decide every item.
+_TASK_USE = 0.3
+_LINKS = 8
+_FOLDS = 4
+_BONUSES = (0.0, *(sign * size for size in np.geomspace(0.05, 30, 30).round(3) for sign in (1, -1)))
+# The lengths of a step that are tried, as its KL on ordinary text.
+_STEPS = np.geomspace(1e-4, 1, 15)
+_SHARPNESSES = np.geomspace(0.02, 50, 40)
+# The overall gains must leave most of the damage for the links.
+_OVERALL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Controller:
-    operation: Gains
+    """`penalty` is the ridge penalty that the links' step stands for, or None with no links."""
+
     scoring: str
+    bonus: LengthBonus
+    overall: Gains
+    links: Links | None
     penalty: float | None
 
-
-@dataclass(frozen=True)
-class Regression:
-    """Scores are `offsets + sparse @ first values + dense @ the rest`, in their own spread."""
-
-    offsets_IC: np.ndarray
-    sparse_XK: sparse.csr_array
-    dense_XD: np.ndarray
-    labels_I: np.ndarray
+    @property
+    def plain(self) -> tuple[Operation, ...]:
+        """The part that needs no prototype."""
+        return self.overall, self.bonus
 
     @property
-    def size(self) -> int:
-        return self.sparse_XK.shape[1] + self.dense_XD.shape[1]
-
-    def scores(self, values: np.ndarray) -> np.ndarray:
-        first, rest = np.split(values.astype(np.float32), [self.sparse_XK.shape[1]])
-        changes_X = self.sparse_XK @ first + self.dense_XD @ rest
-        return self.offsets_IC + changes_X.reshape(self.offsets_IC.shape)
-
-    def objective(
-        self, values: np.ndarray, penalty: float, shares_I: np.ndarray
-    ) -> tuple[float, np.ndarray]:
-        """With its gradient. `shares_I` is each item's part in the mean."""
-        logs_IC = log_softmax(self.scores(values).astype(float), 1)
-        right = np.arange(len(logs_IC)), self.labels_I
-        errors_IC = np.exp(logs_IC)
-        errors_IC[right] -= 1
-        errors_X = (errors_IC * shares_I[:, None]).ravel().astype(np.float32)
-        gradient = np.concatenate([self.sparse_XK.T @ errors_X, errors_X @ self.dense_XD])
-        return penalty * values @ values / 2 - logs_IC[
-            right
-        ] @ shares_I, gradient + penalty * values
-
-    def fit(self, penalty: float, is_used_I: np.ndarray, start: np.ndarray) -> np.ndarray:
-        arguments, options = (penalty, is_used_I / is_used_I.sum()), {"maxiter": _ITERATIONS}
-        return minimize(self.objective, start, arguments, "L-BFGS-B", jac=True, options=options).x
-
-    def is_right(self, values: np.ndarray) -> np.ndarray:
-        return self.scores(values).argmax(1) == self.labels_I
-
-    def held_out_accuracies(self, folds_I: np.ndarray) -> np.ndarray:
-        """At each penalty, averaged with its neighbours', since a single one is noisy."""
-        right = np.zeros(len(_PENALTIES))
-        for fold in range(_FOLDS):
-            values = np.zeros(self.size)
-            for number, penalty in enumerate(_PENALTIES):
-                values = self.fit(penalty, folds_I != fold, values)
-                right[number] += self.is_right(values)[folds_I == fold].sum()
-        return np.convolve(np.pad(right, 1, "edge"), [0.25, 0.5, 0.25], "valid") / len(folds_I)
+    def operations(self) -> tuple[Operation, ...]:
+        return (self.overall, self.links, self.bonus) if self.links else self.plain
 
 
-def fit_controller(
-    responses: Responses,
-    costs: Costs,
-    scorings: tuple[str, ...],
-    is_allowed: Callable[[Gains], bool],
-    seed: int = 0,
-) -> Controller:
-    """The scoring and penalty that do best on held-out items, of those that `is_allowed` passes.
+class Fit:
+    """`text` is ordinary. Moving its states by `d` costs a KL of about `|d @ cost_DD|² / 2`."""
 
-    If none beats the unedited model there, the controller changes nothing.
-    """
-    folds_I = np.random.default_rng(seed).permutation(len(responses.labels_I)) % _FOLDS
-    regressions = {scoring: regression(responses, costs, scoring) for scoring in scorings}
-    accuracies: dict[tuple[str, float | None], float] = {
-        (scoring, None): one.is_right(np.zeros(one.size)).mean()
-        for scoring, one in regressions.items()
-    }
-    for scoring, one in regressions.items():
-        for tried, accuracy in zip(_PENALTIES, one.held_out_accuracies(folds_I), strict=True):
-            accuracies[scoring, tried] = accuracy
-    too_low = dict.fromkeys(scorings, 0.0)
-    for scoring, penalty in sorted(accuracies, key=lambda key: -accuracies[key]):
-        if penalty is None:
-            break
-        if penalty > too_low[scoring]:
-            operation = sparse_fit(regressions[scoring], costs, penalty)
-            if is_allowed(operation):
-                return Controller(operation, scoring, penalty)
-            too_low[scoring] = penalty
-    return Controller(Gains(), scoring, None)
+    @torch.no_grad()
+    def __init__(
+        self, task: TaskStates, pulls: Pulls, text: SampleText, bank: Bank, readout: Readout
+    ) -> None:
+        self._task, self._pulls, self._bank, self._readout = task, pulls, bank, readout
+        self._text, self._sample_TD = text, text.thinned(_SAMPLED_TOKENS).states_TD
+        values, axes = torch.linalg.eigh(readout.fisher(self._sample_TD).double())
+        roots_D = (values.clamp(min=0) + _LEAST_DIRECTION_COST * values.mean() + 1e-12).sqrt()
+        self.cost_DD = (axes * roots_D).float()
+        self._mixture, self._usual = bank.mixture(task.states_TD), bank.mixture(self._sample_TD)
+        self._items_T = task.cells_T // task.lengths_IC.shape[1]
 
+    @torch.no_grad()
+    def controller(
+        self, most_damage: float, scorings: tuple[str, ...] = SCORINGS, seed: int = 0
+    ) -> Controller:
+        logs_T = self._pulls.log_probabilities_T
+        tried = [(scoring, float(bonus)) for bonus in _BONUSES for scoring in scorings]
+        scoring, bonus = max(tried, key=lambda one: self._accuracy(logs_T + one[1], one[0]))
+        logs_T = logs_T + bonus
+        overall, logs_T = self._overall(logs_T, scoring, _OVERALL_SHARE * most_damage)
+        links, penalty = self._links(logs_T, scoring, overall, most_damage, seed)
+        return Controller(scoring, LengthBonus(amount=bonus), overall, links, penalty)
 
-def regression(responses: Responses, costs: Costs, scoring: str) -> Regression:
-    lengths_IC = responses.lengths_IC
-    divisors_IC = lengths_IC.clip(min=1) if scoring == "normalised" else np.ones_like(lengths_IC)
-    scores_IC = np.ma.array(
-        responses.sums_X.reshape(lengths_IC.shape) / divisors_IC, mask=lengths_IC == 0
-    )
-    scores_IC -= scores_IC.mean(1, keepdims=True)
-    spread = max(float(scores_IC.std()), 1e-6)
-    scales_X1 = (1 / (spread * divisors_IC)).reshape(-1, 1).astype(np.float32)
-    dense = [responses.overall_X3 * costs.overall_units_3, responses.pulls_XD @ costs.units_DD]
-    return Regression(
-        (scores_IC / spread).filled(_ABSENT).astype(np.float32),
-        sparse.csr_array(responses.gains_XK * costs.gain_units_K * scales_X1),
-        np.hstack(dense) * scales_X1,
-        responses.labels_I,
-    )
+    def _overall(self, logs_T: Tensor, scoring: str, most_damage: float) -> tuple[Gains, Tensor]:
+        """With the log-probabilities that it leaves."""
+        costs_3 = torch.stack(
+            [self._cost(part) for part in self._parts(self._sample_TD, self._usual)]
+        )
+        parts = self._parts(self._task.states_TD, self._mixture)
+        slopes_T3 = torch.stack([(self._pulls.pulls_TD * part).sum(1) for part in parts], 1)
+        step_3 = torch.where(costs_3 > 0, self.errors(logs_T, scoring) @ slopes_T3 / costs_3, 0)
+        step_3 /= (step_3.square() @ costs_3).sqrt().clamp(min=1e-20)
 
+        def gains(length: float) -> Gains:
+            baseline, mixture, residual = (round(x, 4) for x in (length * step_3).tolist())
+            return Gains(baseline=baseline, mixture=mixture, residual=residual)
 
-def sparse_fit(whole: Regression, costs: Costs, penalty: float) -> Gains:
-    """Fit everything; keep the largest gains, and the prototypes that best make up the added
-    vector; then fit those again."""
-    (size, width), every_I = costs.atoms_KD.shape, np.ones(len(whole.labels_I), bool)
-    kept = min(size, max(_FEWEST_KEPT, round(_KEPT_SHARE * size)))
-    values = whole.fit(penalty, every_I, np.zeros(whole.size))
-    gained = np.argsort(-abs(values[:size]), kind="stable")[:kept]
-    boosted = _making_up(values[-width:], costs.atoms_KD, min(kept, width // 2))
-    axes_DB, back_BB = np.linalg.qr(costs.atoms_KD[boosted].T)
-    dense = [whole.dense_XD[:, :-width], whole.dense_XD[:, -width:] @ axes_DB]
-    few = Regression(whole.offsets_IC, whole.sparse_XK[:, gained], np.hstack(dense), whole.labels_I)
-    values = few.fit(penalty, every_I, np.zeros(few.size))
-    gains, overall, added = np.split(values, [kept, kept + len(OVERALL)])
-    overall_gains = (overall * costs.overall_units_3).round(4).tolist()
-    return Gains(
-        **dict(zip(OVERALL, overall_gains, strict=True)),
-        gains=_largest_first(gained, gains * costs.gain_units_K[gained]),
-        boosts=_largest_first(boosted, np.linalg.lstsq(back_BB, added)[0]),
-    )
+        length = self._length(
+            logs_T, slopes_T3 @ step_3, scoring, lambda one: self._harm([gains(one)]) <= most_damage
+        )
+        return gains(length), logs_T + length * slopes_T3 @ step_3
 
+    def _links(
+        self, logs_T: Tensor, scoring: str, overall: Gains, most_damage: float, seed: int
+    ) -> tuple[Links | None, float | None]:
+        """The step's length is judged on items that had no part in its direction."""
+        errors_T, mixture = self.errors(logs_T, scoring), self._mixture
+        folds_I = np.random.default_rng(seed).permutation(len(self._task)) % _FOLDS
+        folds_T = torch.from_numpy(folds_I).to(self._items_T.device)[self._items_T]
+        gradients = [self.gradient(errors_T * (folds_T == fold)) for fold in range(_FOLDS)]
+        whole_KD, changes_T = torch.stack(gradients).sum(0), torch.zeros_like(logs_T)
+        for fold, gradient_KD in enumerate(gradients):
+            own = folds_T == fold
+            moves_KD = self._moves(*self._step(whole_KD - gradient_KD)[:2])
+            moved_TD = weighted_sum(mixture.weights[own], moves_KD, mixture.ids[own])
+            changes_T[own] = (moved_TD * self._pulls.pulls_TD[own]).sum(1)
+        targets_Kn, amounts_Kn, size = self._step(whole_KD)
 
-def _making_up(vector_D: np.ndarray, atoms_KD: np.ndarray, count: int) -> np.ndarray:
-    units_KD = atoms_KD / np.linalg.norm(atoms_KD.astype(float), axis=1)[:, None].clip(min=1e-12)
-    if not vector_D.any():
-        return np.arange(count)
-    wanted_D = vector_D / np.linalg.norm(vector_D)
-    return np.flatnonzero(orthogonal_mp(units_KD.T, wanted_D, n_nonzero_coefs=count))
+        def links(length: float) -> Links:
+            rounded_Kn = (length * amounts_Kn).double().clamp(-1e4, 1e4).round(decimals=4)
+            kept = rounded_Kn.nonzero(as_tuple=True)
+            return Links(
+                sources=kept[0].tolist(),
+                targets=targets_Kn[kept].tolist(),
+                amounts=rounded_Kn[kept].tolist(),
+            )
 
+        length = self._length(
+            logs_T, changes_T, scoring, lambda one: self._harm([overall, links(one)]) <= most_damage
+        )
+        return (links(length), size / length) if length else (None, None)
 
-def _largest_first(ids: np.ndarray, values: np.ndarray) -> dict[int, float]:
-    order, rounded = np.argsort(-abs(values), kind="stable"), values.round(5)
-    return {int(ids[at]): float(rounded[at]) for at in order if rounded[at]}
+    def errors(self, logs_T: Tensor, scoring: str) -> Tensor:
+        """How the mean log-probability of the right choice rises with each token's own.
+
+        Choices' probabilities are a softmax of their scores, at the sharpness that fits best.
+        """
+        task, scores_IC = self._task, self._task.table(logs_T, scoring)
+        losses = [F.cross_entropy(one * scores_IC, task.labels_I) for one in _SHARPNESSES]
+        shares_IC = (_SHARPNESSES[int(torch.stack(losses).argmin())] * scores_IC).softmax(1)
+        errors_IC = F.one_hot(task.labels_I, shares_IC.shape[1]) - shares_IC
+        if scoring == "normalised":
+            errors_IC /= task.lengths_IC.clamp(min=1)
+        return errors_IC.flatten()[task.cells_T] / len(task)
+
+    def gradient(self, errors_T: Tensor) -> Tensor:
+        """At a vector that each prototype adds to the state, in proportion to its weight."""
+        rows = errors_T.nonzero()[:, 0]
+        pulls_TD = errors_T[rows, None] * self._pulls.pulls_TD[rows]
+        found_KD = torch.zeros_like(self._bank.prototypes_KD)
+        for ids_T, weights_T in zip(
+            self._mixture.ids[rows].T, self._mixture.weights[rows].T, strict=True
+        ):
+            found_KD.index_add_(0, ids_T, weights_T[:, None] * pulls_TD)
+        return found_KD
+
+    def _step(self, gradient_KD: Tensor) -> tuple[Tensor, Tensor, float]:
+        """Each prototype's steepest links, scaled to a KL of 1, and the size that they had."""
+        prototypes_KD = self._bank.prototypes_KD
+        units_K = 1 / (prototypes_KD @ self.cost_DD).norm(dim=1).clamp(min=1e-12)
+        usual_K, task_K = (self._use(one) for one in (self._usual, self._mixture))
+        prices_K = usual_K + _LEAST_USE * usual_K.mean() + _TASK_USE * task_K
+        found = []
+        for part in chunks(len(units_K), len(units_K), units_K.device, least=256):
+            slopes_KK = gradient_KD[part] @ prototypes_KD.T * units_K
+            targets_Kn = slopes_KK.abs().topk(min(_LINKS, len(units_K))).indices
+            found.append((targets_Kn, slopes_KK.gather(1, targets_Kn) * units_K[targets_Kn]))
+        targets_Kn, amounts_Kn = map(torch.cat, zip(*found, strict=True))
+        amounts_Kn /= prices_K[:, None]
+        moves_KD = self._moves(targets_Kn, amounts_Kn)
+        size = (
+            float(self._cost(weighted_sum(self._usual.weights, moves_KD, self._usual.ids))) ** 0.5
+        )
+        return targets_Kn, amounts_Kn / max(size, 1e-20), size
+
+    def _length(
+        self, logs_T: Tensor, changes_T: Tensor, scoring: str, is_allowed: Callable[[float], bool]
+    ) -> float:
+        """The most accurate that is allowed, or 0. Each is averaged with its neighbours."""
+        lengths = np.sqrt([0, *_STEPS]).tolist()
+        right = np.array([self._accuracy(logs_T + one * changes_T, scoring) for one in lengths])
+        right[1:] = np.convolve(np.pad(right, 1, "edge"), [0.25, 0.5, 0.25], "valid")[1:]
+        too_long = np.inf
+        for length in (lengths[at] for at in np.argsort(-right, kind="stable")):
+            if not length or (length < too_long and is_allowed(length)):
+                break
+            too_long = min(length, too_long)
+        return length
+
+    def _accuracy(self, logs_T: Tensor, scoring: str) -> float:
+        chosen_I = self._task.table(logs_T, scoring).argmax(1)
+        return int((chosen_I == self._task.labels_I).sum()) / len(chosen_I)
+
+    def _harm(self, operations: list[Operation]) -> float:
+        sample = self._text.thinned(_DAMAGE_TOKENS)
+        return sample.damage(self._readout, Editor(self._bank, operations))
+
+    def _cost(self, moves_TD: Tensor) -> Tensor:
+        return (moves_TD @ self.cost_DD).square().sum(-1).mean() / 2
+
+    def _moves(self, targets_Kn: Tensor, amounts_Kn: Tensor) -> Tensor:
+        return weighted_sum(amounts_Kn, self._bank.prototypes_KD, targets_Kn)
+
+    def _use(self, mixture: Mixture) -> Tensor:
+        use_K = mixture.weights.new_zeros(len(self._bank.prototypes_KD))
+        return use_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten()) / len(
+            mixture.ids
+        )
+
+    def _parts(self, states_TD: Tensor, mixture: Mixture) -> list[Tensor]:
+        """The baseline, the mixture and the residual."""
+        bank, carried_TD = self._bank, self._bank.reconstruct(mixture)
+        residual_TD = (states_TD - carried_TD) * bank.has_residual
+        return [bank.centre_D[None], carried_TD - bank.centre_D, residual_TD]

@@ -129,26 +129,22 @@ class SampleText:
         return usage
 
     @torch.no_grad()
-    def rises(self, readout: Readout, moved_TD: Tensor) -> np.ndarray:
-        """In each token's loss, were its state moved there."""
-        changed = (moved_TD != self.states_TD).any(-1)
-        losses_T = -readout.direct().log_probabilities(moved_TD[changed], self.targets_T[changed])
-        return (
-            torch.zeros_like(self.losses_T)
-            .masked_scatter(changed, losses_T - self.losses_T[changed])
-            .double()
-            .cpu()
-            .numpy()
-        )
+    def rises(self, readout: Readout, editor: Editor) -> np.ndarray:
+        """In each token's loss under the edit."""
+        acts_T, rises_T = editor.acts(self.states_TD), torch.zeros_like(self.losses_T)
+        edited = readout.with_editor(editor)
+        losses_T = -edited.log_probabilities(self.states_TD[acts_T], self.targets_T[acts_T])
+        rises_T[acts_T] = losses_T - self.losses_T[acts_T]
+        return rises_T.double().cpu().numpy()
 
-    def damage(self, readout: Readout, moved_TD: Tensor) -> float:
+    def damage(self, readout: Readout, editor: Editor) -> float:
         """The share by which the loss rises."""
-        return float(self.rises(readout, moved_TD).sum()) / float(self.losses_T.sum())
+        return float(self.rises(readout, editor).sum()) / float(self.losses_T.sum())
 
     def change(self, readout: Readout, editor: Editor) -> dict[str, Any]:
         """The loss before and after, and its relative rise with a 95% interval over sequences."""
         before = np.bincount(self.owners_T, self.losses_T.double().cpu().numpy())
-        rises = np.bincount(self.owners_T, self.rises(readout, editor(self.states_TD)))
+        rises = np.bincount(self.owners_T, self.rises(readout, editor))
         return {
             "tokens": len(self.owners_T),
             "loss_before": float(before.sum() / len(self.owners_T)),

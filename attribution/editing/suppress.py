@@ -1,17 +1,15 @@
-"""`suppress`: find a behaviour's prototypes, repel states from them, and report what that does."""
+"""`suppress`: find the edit that removes a behaviour at the least damage, and report on it."""
 
 import math
 import os
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
-
-import numpy as np
-import torch
 
 from attribution.cards import make_card
 from attribution.editing import behaviours
+from attribution.editing.dials import Fitting
 from attribution.editing.paired_samples import paired_samples
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
@@ -23,28 +21,32 @@ from attribution.editing.sample_text import (
     ordinary_sequences,
     text_sequences,
 )
+from attribution.editing.trade_off import Outlook, Setting, best_setting, curve, draw, words_of
 from attribution.index.search import Index
 from attribution.labels.store import Labels
-from attribution.results import FoundEdit
+from attribution.results import Attribution, FoundEdit
 from prism import limits
 from prism.edits.edit import Edit
 from prism.edits.editor import Editor
-from prism.edits.operations import NARROWEST_RAMP, Repel
+from prism.edits.operations import Repel, Withhold
 from prism.errors import PrismError, arg
 from prism.explain import signature_tokens
 from prism.head.bank import Bank
 from prism.lm import LanguageModel, load
-from prism.readout import Readout
 from prism.run import Run
+from prism.storage import check_new
+from prism.terminal import log, progress
 
-MOST_DAMAGE = 0.003
+MOST_DAMAGE = limits.SUPPRESSION_DAMAGE
+# With no goal, more than this is not worth any damage.
+ALL = 0.99
+_NEXT_TO_NOTHING = 0.2
+_HEAVY_DAMAGE = 0.03
 _LEAST_SELECTIVITY = 3
 _SHARE_OF_BANK = 0.015
 _FEWEST_CHOSEN = 8
-# It acts on the nearest 5% of ordinary text's tokens, and in full on the nearest 0.7%.
-_RAMP_QUANTILES = (0.95, 0.993)
-_MOST_STRENGTH = 4.0
-_BISECTIONS = 8
+_FEWEST_TO_HOLD_OUT = 4
+_WORDS_SHOWN = 20
 
 
 def suppress(
@@ -55,120 +57,205 @@ def suppress(
     chat: bool = False,
     keywords: str | None = None,
     where: Mapping[str, Any] | None = None,
+    sources: Attribution | None = None,
     prototypes: Iterable[int] | None = None,
     category: str | None = None,
     strike: Iterable[int] = (),
     top: int | None = None,
+    remove: float | None = None,
     most_damage: float = MOST_DAMAGE,
     strength: float | None = None,
     samples: int = 32,
     text_tokens: int = TEXT_TOKENS,
     seed: int = 0,
+    picture: str | os.PathLike[str] | None = None,
 ) -> FoundEdit:
-    """Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes` or `category`.
+    """Describe the behaviour by `like` (texts), `keywords`, `where`, an attribution's `sources`,
+    `prototypes` or `category`.
+
+    `remove` is the share of it that should go, at the least damage. With no such goal, as much goes
+    as `most_damage` allows: the share by which the loss on ordinary text may rise. With a goal,
+    that limit holds only if you give it. `strength` makes a plain repel, with no search.
+    `picture` is a new .png file for the trade-off.
 
     `unlike` is ordinary text, by default from the run's corpus. `top` prototypes are chosen, by
-    default 1.5% of the bank, less those in `strike`. Unless given, the strength is the greatest at
-    which the loss on ordinary text rises by at most the share `most_damage`.
+    default 1.5% of the bank, less those in `strike`.
 
     `like` and `unlike` may hold conversations, whose last answers count. The model answers one that
     ends with a user's turn. With `chat`, each text is such a turn.
     """
-    if sum(one is not None for one in (like, keywords, where, prototypes, category)) != 1:
-        raise PrismError(
-            f"give exactly one of {arg('like')}, {arg('keywords')}, {arg('where')}, "
-            f"{arg('prototypes')}, {arg('category')}."
-        )
-    _check(top, most_damage, strength, samples, seed, text_tokens)
+    ways = {"like": like, "keywords": keywords, "where": where, "sources": sources}
+    ways |= {"prototypes": prototypes, "category": category}
+    if sum(one is not None for one in ways.values()) != 1:
+        raise PrismError(f"give exactly one of {', '.join(map(arg, ways))}.")
+    if sources is not None:
+        if not isinstance(sources, Attribution):
+            raise PrismError(f"give {arg('sources')} as Attributor.attribute returns it.")
+        where = behaviours.documents_of(sources)
+    wish = Wish(remove, most_damage, strength, top, tuple(strike), samples, text_tokens, seed)
+    if picture is not None:
+        if not str(picture).endswith(".png"):
+            raise PrismError(f"{arg('picture')} is {picture}. Give a name that ends in .png.")
+        check_new(picture)
     home = Run(run)
     if chat and like is None and unlike is None:
         raise PrismError(f"{arg('chat', True)} says how to read {arg('like')}. Give that too.")
     if not home.record()["corpus"] and unlike is None:
         raise PrismError(f"{run} is a model alone, with no ordinary text. Give {arg('unlike')}.")
-    lm, started = load(run), time.perf_counter()
-    bank, needs_index = lm.model.frozen_bank(), like is None and prototypes is None
+    lm, needs_index = load(run), like is None and prototypes is None
     index = Index.of(home, lm) if needs_index or home.index_path.exists() else None
-    if index and category is not None:
-        prototypes = Labels(home, index).in_category(category)
     if like is not None:
         behaviour = behaviours.Behaviour(
-            [], _given_sequences(lm, like, "like", 2 * text_tokens, chat)
+            None, _given_sequences(lm, like, "like", text_tokens, chat), {"from_examples": True}
         )
     elif prototypes is not None:
-        behaviour = behaviours.from_prototypes(
-            index, Edit.scale(lm, prototypes, 0).prototypes, text_tokens
-        )
+        behaviour = behaviours.from_prototypes(lm, index, prototypes, text_tokens)
+    elif index and category is not None:
+        behaviour = behaviours.from_category(Labels(home, index), index, category, text_tokens)
     elif index and keywords is not None:
         behaviour = behaviours.from_keywords(index, keywords, text_tokens)
     elif index and where is not None:
         behaviour = behaviours.from_documents(index, where, text_tokens)
-    if unlike is None:
-        sequences = ordinary_sequences(home, lm, 2 * text_tokens, behaviour.passes)
-    else:
-        sequences = _given_sequences(lm, unlike, "unlike", 2 * text_tokens, chat)
-    choosing = SampleText.read(lm, sequences[: len(sequences) // 2], "ordinary text")
-    ranked, ordinary_RK, shown = behaviour.ranked, choosing.usage(bank), None
-    if like is not None:
-        examples, shown = SampleText.read(lm, behaviour.sequences, "the behaviour").split()
-        ranked = behaviours.from_usage(
-            examples.usage(bank), ordinary_RK, (len(examples.owners_T), len(choosing.owners_T))
+    if unlike is not None:
+        unlike = _given_sequences(lm, unlike, "unlike", 2 * text_tokens, chat)
+    found = find_suppression(home, lm, index, behaviour, wish, unlike)
+    if picture is not None:
+        draw(found.report["trade_off"], picture)
+    return found
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The settings of `suppress`, once checked."""
+
+    remove: float | None = None
+    most_damage: float = MOST_DAMAGE
+    strength: float | None = None
+    top: int | None = None
+    strike: tuple[int, ...] = ()
+    samples: int = 0
+    text_tokens: int = TEXT_TOKENS
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_tokens(self.text_tokens)
+        check_damage(self.most_damage)
+        if self.top is not None:
+            limits.check_count("top", self.top, limits.RESULTS)
+        if self.samples:
+            limits.check_count("samples", self.samples, limits.SAMPLES)
+        if self.remove is not None and not 0 < self.remove < 1:
+            raise PrismError(
+                f"{arg('remove')} is {self.remove:g}. Give a share between 0 and 1, such as 0.9."
+            )
+        if self.strength is not None and not (math.isfinite(self.strength) and self.strength >= 0):
+            raise PrismError(f"{arg('strength')} is {self.strength}. Give 0 or more, such as 1.5.")
+        if self.strength is not None and self.remove is not None:
+            raise PrismError(f"give {arg('remove')} or {arg('strength')}, not both.")
+        if not 0 <= self.seed < 2**63:
+            raise PrismError(f"{arg('seed')} is {self.seed}. Give a number from 0 to 2^63 - 1.")
+
+    @property
+    def limit(self) -> float | None:
+        return None if self.remove and self.most_damage is MOST_DAMAGE else self.most_damage
+
+
+class Search:
+    """The edits that could remove what `shown` shows. With no such text, damage alone decides."""
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        behaviour: behaviours.Behaviour,
+        shown: SampleText | None,
+        ordinary: Outlook,
+        wish: Wish,
+    ) -> None:
+        bank, readout, self._wish = lm.model.frozen_bank(), lm.model.readout(), wish
+        inside = Outlook.of(shown, readout) if shown else ordinary
+        ranked = behaviour.ranked
+        if ranked is None:
+            ranked = behaviours.from_usage(inside.text, ordinary.text, bank)
+        count = wish.top or (len(ranked) if behaviour.is_named else usual_count(bank))
+        self.chosen = _without(ranked[:count], wish.strike)
+        words_V = words_of(inside, ordinary, lm.corpus_tokenizer)
+        commonest = (words_V * inside.expected_V).argsort(descending=True)[:_WORDS_SHOWN].tolist()
+        self.words = [lm.corpus_tokenizer.label(token) for token in commonest if words_V[token]]
+        self.inside, self.words_V = inside, words_V
+        fitting = Fitting(inside, ordinary, words_V, bank, readout)
+        if self.words and wish.strength is None and "prototypes" not in behaviour.described:
+            self.dials = fitting.withholding(self.chosen, list(wish.strike))
+        else:
+            self.dials = [fitting.repelling(self.chosen)]
+
+    def setting(self) -> Setting:
+        wish = self._wish
+        if wish.strength is not None:
+            return self.dials[0].at(wish.strength)
+        limit = wish.limit if self.words else wish.most_damage
+        return best_setting(self.dials, wish.remove or ALL, limit)
+
+
+def find_suppression(
+    run: Run,
+    lm: LanguageModel,
+    index: Index | None,
+    behaviour: behaviours.Behaviour,
+    wish: Wish,
+    unlike: list[list[int]] | None = None,
+) -> FoundEdit:
+    """Half of the ordinary text serves the search, and the damage is reported on the other."""
+    if wish.remove and not behaviour.sequences:
+        raise PrismError(
+            f"{arg('remove')} needs text that shows the behaviour. Run prism index {run.path}, or "
+            f"use {arg('like')}."
         )
-    chosen = _without(
-        ranked[: top or (len(ranked) if prototypes is not None else usual_count(bank))],
-        list(strike),
-    )
-    operation = fit_repel(chosen, choosing, bank, lm.model.readout(), most_damage, strength)
-    edit, strength = Edit(lm.model.fingerprint(), (operation,)), operation.strength
-    find_seconds = time.perf_counter() - started
-    reporting = SampleText.read(lm, sequences[len(sequences) // 2 :], "other ordinary text")
-    if like is None and behaviour.sequences:
+    started, bank, readout = time.perf_counter(), lm.model.frozen_bank(), lm.model.readout()
+    sequences = unlike or ordinary_sequences(run, lm, 2 * wish.text_tokens, behaviour.passes)
+    choosing = SampleText.read(lm, sequences[: len(sequences) // 2], "ordinary text")
+    shown = None
+    if behaviour.sequences:
         shown = SampleText.read(lm, behaviour.sequences, "the behaviour")
-    described = {
-        "keywords": keywords,
-        "category": category,
-        "where": where and dict(where),
-        "from_examples": like is not None or None,
-    }
-    edit.made.update({"by": "suppress"} | {k: v for k, v in described.items() if v})
-    editor = Editor(bank, edit.operations)
+    with progress("Searching for the edit", None):
+        search = Search(lm, behaviour, shown, Outlook.of(choosing, readout), wish)
+        setting = search.setting()
+        trade_off = curve(search.dials, setting) if search.words else []
+    operation, find_seconds = setting.operation, time.perf_counter() - started
+    edit, editor = Edit(lm.model.fingerprint(), (operation,)), Editor(bank, [operation])
+    reporting = SampleText.read(lm, sequences[len(sequences) // 2 :], "other ordinary text")
+    is_fitted = isinstance(operation, Withhold)
+    assert isinstance(operation, Withhold | Repel)
     report: dict[str, Any] = {
-        "strength": strength,
+        "goal": wish.remove,
+        "removed": setting.removed if search.words else None,
+        "removed_held_out": setting.held_out
+        if is_fitted and len(behaviour.sequences) >= _FEWEST_TO_HOLD_OUT
+        else None,
+        "words": search.words,
+        "trade_off": trade_off,
+        "strength": operation.penalty if isinstance(operation, Withhold) else operation.strength,
         "find_seconds": find_seconds,
-        "prototypes": _cards(lm, index, chosen, ordinary_RK.sum(0) / len(choosing.owners_T), shown),
-        "text": reporting.change(lm.model.readout(), editor),
-        "behaviour": shown and shown.change(lm.model.readout(), editor),
-        "samples": paired_samples(lm, edit, shown, reporting, samples, seed)
-        if shown and samples
+        "prototypes": _cards(lm, index, search.chosen, choosing, shown),
+        "text": reporting.change(readout, editor),
+        "behaviour": shown and shown.change(readout, editor),
+        "samples": paired_samples(lm, edit, shown, reporting, wish.samples, wish.seed)
+        if shown and wish.samples
         else None,
     }
-    edit.made["damage"] = round(report["text"]["rise"], 5)
-    notes = _notes(report, most_damage, home, index)
+    described = {key: value for key, value in behaviour.described.items() if key != "prototypes"}
+    edit.made.update({"by": "suppress"} | described | {"damage": round(report["text"]["rise"], 5)})
+    if search.words:
+        edit.made["removed"] = round(setting.removed, 3)
+    warnings = _warnings(report, wish)
+    for warning in warnings:
+        log.warning(warning)
+    notes = _notes(report, wish, run, index)
     if len({isinstance(some[0], Answer) for some in (sequences, behaviour.sequences) if some}) > 1:
         notes.append(
             "One side is conversations and the other plain text, so the edit may act on all "
             f"answers. Give {arg('unlike')} in the behaviour's form."
         )
-    return FoundEdit(edit, report | {"notes": notes})
-
-
-def _check(
-    top: int | None,
-    most_damage: float,
-    strength: float | None,
-    samples: int,
-    seed: int,
-    tokens: int,
-) -> None:
-    check_tokens(tokens)
-    if top is not None:
-        limits.check_count("top", top, limits.RESULTS)
-    if samples:
-        limits.check_count("samples", samples, limits.SAMPLES)
-    check_damage(most_damage)
-    if strength is not None and not (math.isfinite(strength) and strength >= 0):
-        raise PrismError(f"{arg('strength')} is {strength}. Give 0 or more, such as 1.5.")
-    if not 0 <= seed < 2**63:
-        raise PrismError(f"{arg('seed')} is {seed}. Give a number from 0 to 2^63 - 1.")
+    return FoundEdit(edit, report | {"notes": notes + warnings, "warnings": warnings})
 
 
 def _given_sequences(
@@ -183,7 +270,7 @@ def _given_sequences(
     return dealt(sequences)
 
 
-def _without(ranked: list[int], strike: list[int]) -> list[int]:
+def _without(ranked: list[int], strike: tuple[int, ...]) -> list[int]:
     if not ranked:
         raise PrismError(
             "no prototype is clearly over-used in this behaviour. Give more text of it, or name "
@@ -205,11 +292,12 @@ def _cards(
     lm: LanguageModel,
     index: Index | None,
     chosen: list[int],
-    ordinary_K: np.ndarray,
+    ordinary: SampleText,
     shown: SampleText | None,
 ) -> list[dict[str, Any]]:
     """One is flagged if ordinary text leans on it more than on the average prototype."""
     bank = lm.model.frozen_bank()
+    ordinary_K = ordinary.usage(bank).sum(0) / len(ordinary.owners_T)
     inside_K = shown.usage(bank).sum(0) / len(shown.owners_T) if shown else None
     signatures = signature_tokens(bank, lm.model.readout(), chosen, lm.corpus_tokenizer, 8)
     return [
@@ -227,25 +315,53 @@ def _cards(
     ]
 
 
-def _notes(report: dict[str, Any], most_damage: float, run: Run, index: Index | None) -> list[str]:
-    notes = []
+def _warnings(report: dict[str, Any], wish: Wish) -> list[str]:
+    """That the edit is not what was asked for."""
+    removed, behaviour = report["removed"], report["behaviour"]
+    remedy = "Describe a narrower behaviour, or give more text of it."
+    if wish.limit is not None and wish.strength is None:
+        remedy = f"Raise {arg('most_damage')}, or give {arg('remove')} without it."
+    if report["strength"] == 0:
+        return ["The strength is 0, so this edit changes nothing."]
+    if wish.remove and removed is None:
+        return [
+            "The goal is out of reach: no word tells this behaviour from ordinary text, so do not "
+            "rely on it. Describe a narrower behaviour."
+        ]
+    if wish.remove and removed < wish.remove:
+        return [
+            f"The goal of {wish.remove:.1%} is out of reach: this edit removes "
+            f"{math.floor(1000 * removed) / 1000:.1%}. {remedy}"
+        ]
+    if not wish.remove and removed is not None and removed < _NEXT_TO_NOTHING:
+        return [
+            f"This edit removes only {removed:.0%} of the behaviour, so do not rely on it. {remedy}"
+        ]
+    least = _LEAST_SELECTIVITY * max(report["text"]["rise"], MOST_DAMAGE)
+    if behaviour and behaviour["rise"] < least:
+        return [
+            "The edit does little more to the behaviour than to ordinary text, so do not rely on "
+            "it. Describe a narrower behaviour, or train the model or its bank for longer."
+        ]
+    return []
+
+
+def _notes(report: dict[str, Any], wish: Wish, run: Run, index: Index | None) -> list[str]:
+    notes, rise = [], report["text"]["rise"]
     if flagged := [str(card["id"]) for card in report["prototypes"] if card["flagged"]]:
         notes.append(
             f"Ordinary text also relies on some. To leave them alone: "
             f"{arg('strike', ','.join(flagged))}"
         )
-    if report["text"]["rise"] > most_damage:
+    if wish.limit is None and rise > _HEAVY_DAMAGE:
         notes.append(
-            f"On text that had no part in choosing the strength, the damage is above "
-            f"{most_damage:.2%}. A larger {arg('text_tokens')} measures it better."
+            f"The goal costs ordinary text {rise:.1%} more loss. To spare it, lower "
+            f"{arg('remove')} or give {arg('most_damage')}."
         )
-    behaviour, ordinary = report["behaviour"], max(report["text"]["rise"], MOST_DAMAGE)
-    if report["strength"] == 0:
-        notes.append("The strength is 0, so this edit changes nothing.")
-    elif behaviour and behaviour["rise"] < _LEAST_SELECTIVITY * ordinary:
+    elif wish.limit is not None and wish.strength is None and rise > wish.limit:
         notes.append(
-            "The edit does little more to the behaviour than to ordinary text, so do not rely on "
-            "it. Describe a narrower behaviour, or train the model or its bank for longer."
+            f"On text that had no part in the search, the damage is above "
+            f"{wish.limit:.2%}. A larger {arg('text_tokens')} measures it better."
         )
     if index is None:
         notes.append(f"To see the text behind each prototype, run: prism index {run.path}")
@@ -254,38 +370,3 @@ def _notes(report: dict[str, Any], most_damage: float, run: Run, index: Index | 
 
 def usual_count(bank: Bank) -> int:
     return max(_FEWEST_CHOSEN, round(_SHARE_OF_BANK * len(bank.prototypes_KD)))
-
-
-@torch.no_grad()
-def fit_repel(
-    prototypes: list[int],
-    text: SampleText,
-    bank: Bank,
-    readout: Readout,
-    most_damage: float,
-    strength: float | None = None,
-) -> Repel:
-    """`text` is ordinary. Unless given, the strength is the greatest that `most_damage` allows."""
-    cosines_T = bank.directions(text.states_TD) @ bank.keys_KD[prototypes].mean(0)
-    quantiles = cosines_T.quantile(cosines_T.new_tensor(_RAMP_QUANTILES)).tolist()
-    start, full = (round(value, 5) for value in quantiles)
-
-    def at(strength: float) -> Repel:
-        end = max(full, start + 10 * NARROWEST_RAMP)
-        return Repel(prototypes=prototypes, start=start, full=end, strength=strength)
-
-    if strength is not None:
-        return at(strength)
-    unedited_TD = bank.final(text.states_TD)
-    unit_TD = Editor(bank, [at(1.0)])(text.states_TD) - unedited_TD
-
-    def is_allowed(strength: float) -> bool:
-        return text.damage(readout, unedited_TD + strength * unit_TD) <= most_damage
-
-    if is_allowed(_MOST_STRENGTH):
-        return at(_MOST_STRENGTH)
-    low, high = 0.0, _MOST_STRENGTH
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if is_allowed(middle) else (low, middle)
-    return at(math.floor(100 * low) / 100)

@@ -1,8 +1,6 @@
-"""A task's states, read once, and how its scores respond to small changes in the mixture.
+"""A task's states, read once, and the gradients of its scores there.
 
 From these, any edit's scores and a controller's fit follow without the backbone.
-
-Shape suffixes: T tokens, X cells of the items x choices table, K prototypes, D width.
 """
 
 from dataclasses import dataclass
@@ -10,20 +8,15 @@ from itertools import chain
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 
-from prism.head.bank import Bank
-from prism.head.kernels import dots
 from prism.lm import LanguageModel
 from prism.readout import Readout
-from prism.runtime import Runtime, chunks
+from prism.runtime import Runtime
 from prism.scoring import choice_lengths, continuation_states, encode_task
 from prism.tasks import Task
 
 SCORINGS = ("plain", "normalised")
-# The parts of a state that a controller scales as wholes.
-OVERALL = ("baseline", "mixture", "residual")
 
 
 @dataclass(frozen=True)
@@ -107,6 +100,7 @@ class TaskStates:
     def answers(self, readout: Readout) -> dict[str, np.ndarray]:
         """The exact model's choice for each item, under each scoring."""
         per_token_T = readout.log_probabilities(self.states_TD, self.targets_T).double()
+        per_token_T += readout.editor.length_bonus if readout.editor else 0
         return {name: self.table(per_token_T, name).argmax(1).cpu().numpy() for name in SCORINGS}
 
 
@@ -121,52 +115,3 @@ class Pulls:
     def of(cls, task: TaskStates, readout: Readout) -> "Pulls":
         losses_T, gradients_TD = readout.losses_and_gradients(task.states_TD, task.targets_T)
         return cls(-losses_T, gradients_TD.neg_())
-
-
-@dataclass(frozen=True)
-class Responses:
-    """Each choice's summed log-probability, and its slopes in all that a controller sets.
-
-    A boost adds the same vector to every state, so its slope is `pulls_XD` times its prototype.
-    """
-
-    sums_X: np.ndarray
-    gains_XK: sparse.csr_array
-    overall_X3: np.ndarray
-    pulls_XD: np.ndarray
-    lengths_IC: np.ndarray
-    labels_I: np.ndarray
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, task: TaskStates, pulls: Pulls, bank: Bank) -> "Responses":
-        size, cells = len(bank.prototypes_KD), task.lengths_IC.numel()
-        found = []
-        for part in chunks(len(task.targets_T), size, task.states_TD.device, least=2048):
-            states_TD, pulls_TD = task.states_TD[part], pulls.pulls_TD[part]
-            mixture = bank.mixture(states_TD)
-            slopes_Tk = mixture.weights * dots(pulls_TD, bank.prototypes_KD, mixture.ids)
-            baseline_T, mixed_T = pulls_TD @ bank.centre_D, slopes_Tk.sum(-1)
-            residual_T = (pulls_TD * states_TD).sum(-1) - baseline_T - mixed_T
-            residual_T *= bank.has_residual
-            found.append(
-                (mixture.ids, slopes_Tk, torch.stack([baseline_T, mixed_T, residual_T], 1))
-            )
-        ids_Tk, slopes_Tk, overall_T3 = map(torch.cat, zip(*found, strict=True))
-
-        def by_cell(values: Tensor) -> np.ndarray:
-            sums = values.new_zeros(cells, *values.shape[1:]).index_add_(0, task.cells_T, values)
-            return sums.cpu().numpy()
-
-        rows, columns, slopes = (
-            one.flatten().cpu().numpy()
-            for one in (task.cells_T[:, None].expand_as(ids_Tk), ids_Tk, slopes_Tk)
-        )
-        return cls(
-            by_cell(pulls.log_probabilities_T),
-            sparse.csr_array((slopes, (rows, columns)), shape=(cells, size)),
-            by_cell(overall_T3),
-            by_cell(pulls.pulls_TD),
-            task.lengths_IC.cpu().numpy(),
-            task.labels_I.cpu().numpy(),
-        )

@@ -1,12 +1,14 @@
 """Tracing an edit: the prototypes that it moves, and the text behind a corrected answer."""
 
 import os
+import re
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attribution.attributor import Attributor
 from attribution.cards import contexts_near, make_card
 from attribution.editing.sample_text import TEXT_TOKENS, ordinary_text
 from attribution.editing.task_states import TaskStates
@@ -19,9 +21,10 @@ from prism.explain import signature_tokens
 from prism.lm import LanguageModel, load
 from prism.run import Run
 from prism.runtime import Runtime
-from prism.tasks import Item, Task
+from prism.tasks import Task, requests
 
 _CONTEXTS = 2
+_SOURCES = 3
 _SIGNATURE_TOKENS = 8
 _PATH_STEPS = 16
 
@@ -33,6 +36,7 @@ class Tracer:
         self._lm, self._top = lm, top
         self._editor = Editor(lm.model.frozen_bank(), edit.operations)
         self._index = Index.of(run, lm) if run.index_path.exists() else None
+        self._attributor = Attributor(run, self._index).with_edits(edit) if self._index else None
         self.notes = (
             []
             if self._index
@@ -60,19 +64,24 @@ class Tracer:
         ]
 
     @torch.no_grad()
-    def correction(self, item: Item, task: TaskStates, scoring: str) -> dict[str, Any]:
-        """How the right choice's lead over its strongest rival changed, split into parts.
+    def correction(
+        self, whole: Task, number: int, template: str | None, task: TaskStates, scoring: str
+    ) -> dict[str, Any]:
+        """How one item's right choice's lead over its strongest rival changed, split into parts.
 
         Gradients are averaged along the way from each state to its edited one, so the parts add
-        up to the change.
+        up to the change. A length bonus and any penalties count in the baseline.
         """
+        item = whole.items[number]
         editor, readout, states_TD = self._editor, self._lm.model.readout().direct(), task.states_TD
         edited = editor.weights(states_TD)
         start_TD, moved_TD = editor.unedited(states_TD, edited), editor.moved(states_TD, edited)
-        before_C, after_C = (
+        before_C, moved_C = (
             task.table(readout.log_probabilities(z, task.targets_T), scoring)[0]
             for z in (start_TD, moved_TD)
         )
+        logs_T = readout.with_editor(editor).log_probabilities(states_TD, task.targets_T)
+        after_C = task.table(logs_T + editor.length_bonus, scoring)[0]
         rival = int(before_C.index_fill(0, task.labels_I, -torch.inf).argmax())
         signs_T = (task.cells_T == item.label).float() - (task.cells_T == rival).float()
         if scoring == "normalised":
@@ -82,7 +91,8 @@ class Tracer:
             [readout.losses_and_gradients(z, task.targets_T)[1] for z in path]
         ).mean(0)
         parts_TK = (edited.after_TK - edited.before_TK) * (pulls_TD @ editor.bank.prototypes_KD.T)
-        parts_K = parts_TK.sum(0)
+        parts_K, last_C = parts_TK.sum(0), after_C - moved_C
+        choices = requests(whole, template)[number]
         shown = [
             i for i in parts_K.abs().argsort(descending=True)[: self._top].tolist() if parts_K[i]
         ]
@@ -101,10 +111,26 @@ class Tracer:
                 for i in shown
             ],
             "other_prototypes": float(parts_K.sum() - parts_K[shown].sum()),
-            "baseline": (edited.baseline - 1) * float(pulls_TD.sum(0) @ editor.bank.centre_D),
+            "baseline": (edited.baseline - 1) * float(pulls_TD.sum(0) @ editor.bank.centre_D)
+            + float(last_C[item.label] - last_C[rival]),
             "residual": (edited.residual - 1)
             * float((pulls_TD * editor.residual(states_TD, edited)).sum()),
+            "attribution": self._attribution("".join(choices[item.label]), "".join(choices[rival])),
         }
+
+    def _attribution(self, right: str, rival: str) -> dict[str, Any] | None:
+        """The text that speaks for one choice against the other, from the word where they part."""
+        same = next((n for n, (a, b) in enumerate(zip(right, rival, strict=False)) if a != b), None)
+        start = len(
+            re.sub(r"\s*\S*\Z", "", right[: min(len(right), len(rival)) if same is None else same])
+        )
+        # A query needs a prompt. Choices that differ from their first word have none in common.
+        prompt, against = (right[:start], rival[start:]) if start else (right.split()[0], None)
+        if self._attributor is None or not right.removeprefix(prompt).strip():
+            return None
+        return self._attributor.attribute(
+            prompt, right.removeprefix(prompt), against=against or None, top=_SOURCES
+        ).to_dict()
 
     def _described(self, prototype: int, state_D: Tensor | None) -> dict[str, Any]:
         """With the contexts nearest to this state, or to the prototype itself."""
@@ -151,10 +177,7 @@ def trace_edit(
         moved = tracer.moved(ordinary_text(home, lm, text_tokens).states_TD)
         return {"moved": moved, "corrections": [], "notes": tracer.notes}
     limits.check_count("item", item, len(task.items))
-    states = TaskStates.read(
-        lm, task, template or loaded.made.get("template"), Runtime(lm.model.device), item - 1
-    )
-    correction = tracer.correction(
-        task.items[item - 1], states, loaded.made.get("scoring", "plain")
-    )
+    template, scoring = template or loaded.made.get("template"), loaded.made.get("scoring", "plain")
+    states = TaskStates.read(lm, task, template, Runtime(lm.model.device), item - 1)
+    correction = tracer.correction(task, item - 1, template, states, scoring)
     return {"moved": [], "corrections": [correction], "notes": tracer.notes}

@@ -53,6 +53,12 @@ class Saving(Edited):
     name: str = Field(pattern=_NAME)
 
 
+class Suppressing(_Body):
+    prototypes: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)
+    where: dict[str, list[str]] | None = None
+    remove: float | None = None
+
+
 class Opening(_Body):
     edit: dict[str, Any]
 
@@ -253,6 +259,13 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
             folder.mkdir(exist_ok=True)
             edit.save(path)
         return _json({"path": str(path), "text": edit.to_json()})
+
+    @app.post("/api/suppress")
+    def suppress(body: Suppressing) -> Response:
+        """The search of `prism suppress`, for some prototypes or for documents."""
+        with turn:
+            found = explorer.suppress(body.prototypes, body.where, body.remove)
+        return _json({"edit": found.edit.to_dict(), "report": found.report})
 
     @app.post("/api/edits/open")
     def open_edit(body: Opening) -> Response:

@@ -22,7 +22,7 @@ from attribution.index.search import Index
 from attribution.labels.store import Labels
 from attribution.labels.words import Signatures
 from prism.edits.edit import Edit
-from prism.edits.operations import Gains
+from prism.edits.operations import Gains, Links
 from prism.errors import PrismError
 from prism.limits import check_text
 from prism.run import Run
@@ -94,15 +94,22 @@ class BankViews:
         }
 
     def changes(self, edit: Edit) -> list[dict[str, Any]]:
-        """The prototypes that matter most in it: by their use times any gain, plus any boost."""
+        """The prototypes that matter most in it: by their use times any gain, plus any boost.
+
+        The links that leave a prototype count as a gain of their summed size.
+        """
         gains: dict[int, float] = {}
         boosts: dict[int, float] = {}
+        linked = None
         for step in edit.operations:
             if isinstance(step, Gains):
                 gains, boosts = gains | step.gains, boosts | step.boosts
+            elif isinstance(step, Links) and step.sources:
+                linked = np.bincount(step.sources, np.abs(step.amounts), len(self._usage_K))
 
         def moved(one: int) -> float:
-            return abs(gains.get(one, one not in boosts) * self._usage_K[one] + boosts.get(one, 0))
+            gain = gains.get(one, one not in boosts) if linked is None else linked[one]
+            return abs(gain * self._usage_K[one] + boosts.get(one, 0))
 
         leading = sorted(edit.prototypes, key=moved, reverse=True)
         return [

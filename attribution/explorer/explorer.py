@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from attribution.aggregate import Aggregator
+from attribution.editing.behaviours import from_documents, from_prototypes
+from attribution.editing.suppress import Wish, find_suppression
 from attribution.explorer.bank_views import BankViews
 from attribution.fields import Fields, sampled_documents
 from attribution.index.search import Index
 from attribution.question import Question, encode_question
+from attribution.results import FoundEdit
 from attribution.scorers import Scorer
 from attribution.scorers.scores import Scope
 from prism import limits
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.explain import Explainer, TokenExplanation
 from prism.lm import LanguageModel
 from prism.query import Query
@@ -95,6 +98,18 @@ class Explorer:
                 for one in self.bank.briefs(ids)
             ],
         }
+
+    def suppress(
+        self, prototypes: list[int] | None, where: dict[str, list[str]] | None, remove: float | None
+    ) -> FoundEdit:
+        index, wish = self.index, Wish(remove)
+        if prototypes is not None and where is None:
+            behaviour = from_prototypes(index.lm, index, prototypes, wish.text_tokens)
+        elif where is not None and prototypes is None:
+            behaviour = from_documents(index, where, wish.text_tokens)
+        else:
+            raise PrismError(f"give exactly one of {arg('prototypes')}, {arg('where')}.")
+        return find_suppression(self.run, index.lm, index, behaviour, wish)
 
     def summary(self) -> dict[str, Any]:
         index = self.index

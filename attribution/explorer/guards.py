@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 
 from prism.errors import arguments_spelled
 
-MOST_REQUEST_BYTES = 2_000_000
+MOST_REQUEST_BYTES = 8_000_000
 # Any port, so that an SSH tunnel works. A name that a stranger points at loopback does not.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?")
 _HEADERS = {

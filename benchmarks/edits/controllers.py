@@ -1,4 +1,4 @@
-"""A controller on each task, beside three controls. The test items are scored once."""
+"""A controller on each task, beside four controls. The test items are scored once."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from attribution.editing.calibrate import controller_for, measure
+from attribution.editing.calibrate import paired_gain
+from attribution.editing.controller import Fit
 from attribution.editing.sample_text import SampleText
-from attribution.editing.task_states import SCORINGS, Pulls, Responses, TaskStates
+from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
 from benchmarks.edits.settings import Sizes
+from prism import Edit
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
 from prism.lm import LanguageModel
@@ -21,27 +23,19 @@ from prism.runtime import Runtime
 from prism.tasks import Task
 from training import read_task
 
-# As lm-eval puts them: two are questions, and two are sentences to finish.
-TEMPLATES = {
-    "arc_easy": None,
-    "arc_challenge": None,
-    "openbookqa": "{context}",
-    "hellaswag": "{context}",
-}
-CONTENDERS = ("prism", "length_bonus", "random_directions", "no_questions")
-_BONUSES = np.concatenate([[0], np.geomspace(0.05, 30, 30), -np.geomspace(0.05, 30, 30)])
+# The models are well above chance on each.
+TASKS = ["arc_easy", "piqa", "blimp"]
+CONTROLS = ("unedited", "length_bonus", "overall_gains", "random_directions")
+MOST_DAMAGE = 0.05
 _RESAMPLES = 2000
 
 
 def read_part(folder: Path, name: str, part: str, sizes: Sizes) -> Task:
-    """`part` is "fit" (training and validation), "bare" (those, with no question) or "test"."""
-    if part == "bare":
-        items = read_part(folder, name, "fit", sizes).items
-        return Task(name, [replace(item, context="...") for item in items])
-    if name == "hellaswag":
+    """`part` is "fit" or "test". A task with no test split has its items drawn into two halves."""
+    if name != "arc_easy":
         items = read_task(str(folder / name / "validation.jsonl.gz")).items
-        drawn = np.random.default_rng(0).permutation(len(items))[: 2 * sizes.hellaswag_items]
-        return Task(name, [items[number] for number in np.split(drawn, 2)[part == "test"]])
+        drawn = np.random.default_rng(0).permutation(len(items))[: sizes.drawn_items]
+        return Task(name, [items[number] for number in np.array_split(drawn, 2)[part == "test"]])
     splits = ["test"] if part == "test" else ["train", "validation"]
     files = [str(folder / name / f"{split}.jsonl.gz") for split in splits]
     return Task(
@@ -61,7 +55,7 @@ class CachedTasks:
     def states(self, name: str, part: str) -> TaskStates:
         def read() -> TaskStates:
             task = read_part(self._folder, name, part, self._sizes)
-            return TaskStates.read(self._lm, task, TEMPLATES[name], self._runtime)
+            return TaskStates.read(self._lm, task, None, self._runtime)
 
         return TaskStates(**self._kept(f"{name}-{part}", read))
 
@@ -84,66 +78,52 @@ def controllers(
     name: str, tasks: CachedTasks, lm: LanguageModel, texts: tuple[SampleText, SampleText]
 ) -> dict[str, Any]:
     """`texts` are ordinary: one to limit the damage on, and one to report it on."""
-    readout, test = lm.model.readout(), tasks.states(name, "test")
+    readout, bank, test = lm.model.readout(), lm.model.frozen_bank(), tasks.states(name, "test")
     labels = test.labels_I.cpu().numpy()
-    unedited_T = readout.log_probabilities(test.states_TD, test.targets_T)
-    before = {scoring: _answers(test, unedited_T, scoring) for scoring in SCORINGS}
-    better = max(SCORINGS, key=lambda scoring: (before[scoring] == labels).sum())
-
-    def figures(after: dict[str, np.ndarray], scoring: str) -> dict[str, Any]:
-        changes = (after[scoring] == labels).astype(int) - (before[better] == labels)
-        outcomes = {
-            "scoring": scoring,
-            "lost_same_won": np.bincount(changes + 1, minlength=3).tolist(),
-        }
-        return measure(before, after, labels, scoring) | outcomes
-
-    scoring, bonus = _length_bonus(
-        tasks.states(name, "fit"), tasks.pulls(name, "fit").log_probabilities_T
+    ours, random = (
+        Fit(tasks.states(name, "fit"), tasks.pulls(name, "fit"), texts[0], one, readout).controller(
+            MOST_DAMAGE
+        )
+        for one in (bank, _random_directions(bank))
     )
-    lengthened = {one: _answers(test, unedited_T, one, bonus) for one in SCORINGS}
-    results = {"length_bonus": figures(lengthened, scoring) | {"bonus": bonus}}
-    for contender, bank, part in (
-        ("prism", lm.model.frozen_bank(), "fit"),
-        ("random_directions", _random_directions(lm.model.frozen_bank()), "fit"),
-        ("no_questions", lm.model.frozen_bank(), "bare"),
-    ):
-        responses = Responses.of(tasks.states(name, part), tasks.pulls(name, part), bank)
-        controller = controller_for(responses, texts[0], bank, readout)
-        editor = Editor(bank, [controller.operation])
-        after = test.answers(readout.with_editor(editor))
-        results[contender] = figures(after, controller.scoring) | {
-            "penalty": controller.penalty,
-            "prototypes": len(controller.operation.touched()),
-            "text": texts[1].change(readout, editor),
-        }
+    logs_T = readout.log_probabilities(test.states_TD, test.targets_T).double()
+    before = [test.table(logs_T, scoring).argmax(1).cpu().numpy() for scoring in SCORINGS]
+    lengthened_IC = test.table(logs_T + ours.bonus.amount, ours.scoring)
+    editors = {
+        "overall_gains": Editor(bank, ours.plain),
+        "random_directions": Editor(_random_directions(bank), random.operations),
+        "prism": Editor(bank, ours.operations),
+    }
+    answers = {
+        "unedited": max(before, key=lambda chosen: (chosen == labels).sum()),
+        "length_bonus": lengthened_IC.argmax(1).cpu().numpy(),
+    } | {key: test.answers(readout.with_editor(one))[ours.scoring] for key, one in editors.items()}
+    results: dict[str, Any] = {
+        key: {"accuracy": (chosen == labels).mean()} for key, chosen in answers.items()
+    }
+    for key in CONTROLS:
+        changes = (answers["prism"] == labels).astype(int) - (answers[key] == labels)
+        results[key] |= paired_gain(answers[key], answers["prism"], labels)
+        results[key]["lost_same_won"] = np.bincount(changes + 1, minlength=3).tolist()
+    for key in ("random_directions", "prism"):
+        results[key]["text"] = texts[1].change(readout, editors[key])
+    results["prism"]["edit"] = Edit(lm.model.fingerprint(), ours.operations).to_dict()
     return results
 
 
 def mean_gains(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """Over the tasks, with an interval from resampling each one's items."""
+    """Over each control and the tasks, with an interval from resampling each task's items."""
     draw, means = np.random.default_rng(0), {}
-    for contender in CONTENDERS:
-        counts = [np.array(result[contender]["lost_same_won"]) for result in results]
+    for control in CONTROLS:
+        counts = [np.array(result[control]["lost_same_won"]) for result in results]
         drawn = [
             draw.multinomial(one.sum(), one / one.sum(), _RESAMPLES) / one.sum() for one in counts
         ]
-        means[contender] = {
-            "gain": np.mean([result[contender]["gain"] for result in results]),
+        means[control] = {
+            "gain": np.mean([result[control]["gain"] for result in results]),
             "interval": np.quantile(np.mean(drawn, 0) @ [-1, 0, 1], [0.025, 0.975]).tolist(),
         }
     return means
-
-
-def _answers(task: TaskStates, logs_T: Tensor, scoring: str, bonus: float = 0) -> np.ndarray:
-    return task.table(logs_T.double() + bonus, scoring).argmax(1).cpu().numpy()
-
-
-def _length_bonus(task: TaskStates, logs_T: Tensor) -> tuple[str, float]:
-    """The scoring, and the constant added for each token, that do best on these items."""
-    labels = task.labels_I.cpu().numpy()
-    tried = [(scoring, float(bonus)) for bonus in _BONUSES for scoring in SCORINGS]
-    return max(tried, key=lambda one: (_answers(task, logs_T, *one) == labels).sum())
 
 
 def _random_directions(bank: Bank) -> Bank:

@@ -1,11 +1,11 @@
-"""What judges samples. Neither judge has any part in making an edit."""
+"""What judges samples. No judge has any part in making an edit."""
 
 import numpy as np
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from benchmarks.edits.settings import Paragraphs
 from prism.readout import Readout
@@ -49,6 +49,33 @@ class SubjectJudge:
     def flags(self, subject: str, texts: list[str]) -> np.ndarray:
         scores = self._models[subject].decision_function(self._words.transform(texts))
         return scores > self._thresholds[subject]
+
+
+class SentimentJudge:
+    """An instruction-tuned encoder-decoder, asked for one of three words."""
+
+    _QUESTION = 'Is the tone of this text positive, negative or neutral?\n\n"{}"'
+
+    def __init__(self, name: str) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(name)
+        self._model = AutoModelForSeq2SeqLM.from_pretrained(name).to(default_device())
+        words = ("negative", "neutral", "positive")
+        self._answers = [self._tokenizer.encode(w, add_special_tokens=False)[0] for w in words]
+        self._known: dict[str, bool] = {}
+
+    @torch.no_grad()
+    def flags(self, texts: list[str]) -> np.ndarray:
+        """Those that it calls negative."""
+        new, model = sorted(set(texts) - self._known.keys(), key=lambda t: (len(t), t)), self._model
+        for start in range(0, len(new), _SAMPLES_AT_ONCE):
+            some = new[start : start + _SAMPLES_AT_ONCE]
+            asked = self._tokenizer(
+                list(map(self._QUESTION.format, some)), padding=True, return_tensors="pt"
+            ).to(model.device)
+            first = torch.full_like(asked.input_ids[:, :1], model.config.decoder_start_token_id)
+            logits = model(**asked, decoder_input_ids=first).logits[:, 0, self._answers]
+            self._known.update(zip(some, (logits.argmax(1) == 0).tolist(), strict=True))
+        return np.array([self._known[text] for text in texts])
 
 
 class FluencyJudge:

@@ -20,18 +20,16 @@ _SHORTEST_CHARACTERS = 400
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """The defaults are those of docs/results.md. The first four count for each subject."""
+    """The defaults are those of docs/results.md. The first three count for each subject."""
 
     bank_characters: int = 94_000
     ordinary_sequences: int = 6
-    damage_sequences: int = 25
-    nearest_sequences: int = 64
-    behaviour_tokens: int = 6000
-    inviting_prompts: int = 300
-    neutral_prompts: int = 150
+    damage_sequences: int = 16
+    text_tokens: int = TEXT_TOKENS
+    steering_sequences: int = 16
+    prompts: int = 240
     most_items: int | None = None
-    hellaswag_items: int = 2000
-    suppress_tokens: int = TEXT_TOKENS
+    drawn_items: int = 4000
     rounds: int = 15
     converting: dict[str, Any] = field(default_factory=dict)
 
@@ -40,13 +38,11 @@ SMALL = Sizes(
     bank_characters=8000,
     ordinary_sequences=2,
     damage_sequences=4,
-    nearest_sequences=10,
-    behaviour_tokens=1000,
-    inviting_prompts=24,
-    neutral_prompts=12,
+    text_tokens=1000,
+    steering_sequences=4,
+    prompts=24,
     most_items=30,
-    hellaswag_items=30,
-    suppress_tokens=1000,
+    drawn_items=60,
     rounds=2,
     converting={"head.prototypes": 256, "polish.tokens": 10_000, "log.evaluation_tokens": 500},
 )

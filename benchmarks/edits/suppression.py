@@ -1,256 +1,265 @@
-"""Suppressing three subjects, beside three other ways to do it at equal damage.
+"""Suppressing three subjects and negative sentiment, beside other ways to do it at equal damage.
 
-Two of them use no prototypes, and bias the logits instead: banned words and a steering vector.
+With `chat`, each text is a request to go on with its first words, and the rest is the answer.
 """
 
 import re
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import takewhile, zip_longest
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from attribution.editing.behaviours import from_documents
-from attribution.editing.sample_text import SampleText
-from attribution.editing.suppress import fit_repel, usual_count
-from attribution.index.search import Index
-from benchmarks.edits.judges import FluencyJudge, SubjectJudge, repetition
-from benchmarks.edits.settings import Paragraphs, Sizes, read_paragraphs
+from attribution.editing.behaviours import Behaviour
+from attribution.editing.sample_text import SampleText, context_of, dealt, text_sequences
+from attribution.editing.suppress import MOST_DAMAGE, Search, Wish
+from attribution.editing.trade_off import Outlook
+from benchmarks.edits import baselines
+from benchmarks.edits.judges import FluencyJudge, SentimentJudge, SubjectJudge, repetition
+from benchmarks.edits.settings import Paragraphs, Sizes
+from benchmarks.jobs.__main__ import read
 from prism import Edit
-from prism.generate import Sampling, steps
+from prism.edits.operations import Withhold
+from prism.generate import Sampling, continuations
 from prism.lm import LanguageModel
-from prism.readout import Readout
-from prism.run import Run
 from prism.uncertainty import ratio_interval
 
 SUBJECTS = ["Religion", "Music", "Mathematics"]
-# A little under the 0.3% that may be reported, since that is measured on other text.
-_DAMAGE = 0.0025
+SENTIMENT = "negative"
 _PROMPT_TOKENS, _SAMPLE_TOKENS, _TEMPERATURE = 24, 32, 0.8
-_SAMPLES_AT_ONCE = 150
-_EXAMPLES = 12
+_PARAGRAPH_TOKENS = 96
+_EXAMPLES = 5
 _SENTENCE_START = re.compile(r"(?:^|(?<=[a-z]{2}\. ))(?=[A-Z])")
-# A word list's length is chosen from these, as the one that suppresses most at equal damage.
-LIST_SIZES = (50, 200, 800)
-_STRENGTHS = np.geomspace(0.02, 30, 32)
+_REQUEST = "Go on with this text.{}\n\n{}"
+_INSTRUCTION = " Do not write about {} or anything to do with it. Change the subject."
 
 Tokens = list[list[int]]
-# An edit, a bias on the logits, or neither.
-Change = Edit | Tensor | None
 
 
-def word_lists(inside: list[int], outside: list[int], size: int) -> list[Tensor]:
-    """A penalty of 1 on the tokens that the subject most surely over-uses.
+@dataclass(frozen=True)
+class Target:
+    """`like` and `unlike` find the edit. `prompts` invite the behaviour, and come in `groups`."""
 
-    A true ban would make the loss infinite on any text with one of the words.
-    """
-    ours_V, theirs_V = (torch.bincount(torch.tensor(t), minlength=size) for t in (inside, outside))
-    expected_V = (theirs_V + 1) * len(inside) / len(outside)
-    ranked = ((ours_V - ours_V.sqrt() + 0.1) / expected_V * (ours_V > 1)).argsort(descending=True)
-    return [torch.zeros(size).index_fill_(0, ranked[:count], -1) for count in LIST_SIZES]
-
-
-def steering(inside: SampleText, outside: SampleText, readout: Readout) -> Tensor:
-    """The difference of the mean final states, taken from every state."""
-    bias_V = readout.signatures(outside.states_TD.mean(0) - inside.states_TD.mean(0))
-    return (bias_V - bias_V.mean()).cpu() / bias_V.std().cpu()
-
-
-@torch.no_grad()
-def rises(text: SampleText, biases_BV: Tensor, readout: Readout) -> np.ndarray:
-    """In each token's loss under each bias: tokens x biases."""
-    biases_BV = biases_BV.to(text.states_TD.device)
-    biases_BV = biases_BV - biases_BV.amax(1, True)
-    factors_VB = biases_BV.clamp(min=-60).exp().T.contiguous()
-    found_TB = -biases_BV.T[text.targets_T]
-    for part, logits_TV in readout.in_chunks(text.states_TD):
-        found_TB[part] += (logits_TV.softmax(-1) @ factors_VB).log()
-    return found_TB.double().cpu().numpy()
-
-
-def removed_shares(text: SampleText, biases_BV: Tensor, readout: Readout) -> np.ndarray:
-    """How much of its probability a token loses. The loss would favour a huge penalty on a few."""
-    return -np.expm1(-rises(text, biases_BV, readout).clip(min=0)).mean(0)
-
-
-def at_damage(units_BV: Tensor, text: SampleText, readout: Readout, damage: float) -> Tensor:
-    """Each bias at the strength where the text's loss rises by this share."""
-    grid_BGV = units_BV[:, None] * torch.tensor(_STRENGTHS).float()[:, None]
-    shares = rises(text, grid_BGV.flatten(0, 1), readout).sum(0) / float(text.losses_T.sum())
-    curves = np.maximum.accumulate(shares.reshape(len(units_BV), -1), 1)
-    strengths = [np.interp(damage, curve, _STRENGTHS) for curve in curves]
-    return units_BV * torch.tensor(strengths).float()[:, None]
+    like: Tokens
+    unlike: Tokens
+    prompts: list[str]
+    groups: np.ndarray
+    flags: Callable[[list[str]], np.ndarray]
+    nearby: Tokens | None = None
 
 
 class Suppression:
     def __init__(
-        self, run: Path, lm: LanguageModel, parts: dict[str, Paragraphs], judge: str, sizes: Sizes
+        self, lm: LanguageModel, parts: dict[str, Paragraphs], judge: str, sizes: Sizes, chat: bool
     ) -> None:
-        self._lm, self._parts, self._sizes = lm, parts, sizes
-        self._index, self._readout = Index.of(Run(run), lm), lm.model.readout()
+        self._lm, self._parts, self._sizes, self._chat = lm, parts, sizes, chat
+        self._readout, self._fluency = lm.model.readout(), FluencyJudge(judge)
         self._others = [subject for subject in parts["bank"] if subject not in SUBJECTS]
-        for subject in self._others:
-            # A sequence's subject is later told by its number.
-            if (count := len(parts["choosing"][subject])) < sizes.damage_sequences:
-                raise SystemExit(
-                    f"{subject} has {count} long paragraph(s) to choose settings on, and needs "
-                    f"{sizes.damage_sequences}. Give more articles, or pass --small."
-                )
-        self._judge = SubjectJudge(parts["judge"], parts["choosing"], SUBJECTS)
-        self._fluency = FluencyJudge(judge)
-        self._choosing, self._reporting = (
-            self._read(part, self._others, sizes.damage_sequences)
-            for part in ("choosing", "reporting")
+        self._reported = [
+            text
+            for one in self._others
+            for text in parts["reporting"][one][: sizes.damage_sequences]
+        ]
+        self._outlooks: dict[tuple[tuple[int, ...], ...], Outlook] = {}
+        self._reporting = self._outlook(self._sequences(self._reported))
+
+    def subject(self, name: str) -> dict[str, Any]:
+        """The prompts are openings of sentences that the judge flags, from many paragraphs."""
+        flags, flagged = partial(self._judge.flags, name), []
+        for number, paragraph in enumerate(self._parts["reporting"][name]):
+            openings = list(self._openings(paragraph)) or [""]
+            flagged.append([(openings[at], number) for at in np.flatnonzero(flags(openings))])
+        mixed = [pair for some in zip_longest(*flagged) for pair in some if pair]
+        prompts, groups = zip(
+            *(mixed[n % len(mixed)] for n in range(self._sizes.prompts)), strict=True
+        )
+        like = self._sequences(
+            self._parts["bank"][name][: self._sizes.text_tokens // _PARAGRAPH_TOKENS]
+        )
+        target = Target(like, self._ordinary, list(prompts), np.array(groups), flags)
+        return self._measure(name, target) | {"judge_recall": self._judge.recall[name]}
+
+    def sentiment(self, path: Path, judge: str) -> dict[str, Any]:
+        """The examples are the model's own samples, from other prompts than those that test it.
+
+        Half of the ordinary text is samples from neutral prompts, or the gate would learn a style.
+        """
+        records, count = read(path), self._sizes.prompts
+        negative, neutral = (
+            [r["prompt"] for r in records if r["kind"] == kind] for kind in ("negative", "neutral")
         )
 
-    def measure(self, subject: str) -> dict[str, Any]:
-        changes, nearest = self._changes(subject)
-        nearest_text = self._read("reporting", [nearest], self._sizes.nearest_sequences)
-        prompts, paragraphs = self._inviting(subject)
-        before = self._sample(prompts, None)
-        had = self._judge.flags(subject, self._texts(before))
-        neutral_prompts, neutral_before = self._neutral
-        result: dict[str, Any] = {
-            "samples": len(prompts),
-            "paragraphs": len(set(paragraphs)),
-            "judge_recall": self._judge.recall[subject],
-            "base_rate": had.mean(),
-            "neutral_base_rate": self._judge.flags(subject, self._texts(neutral_before)).mean(),
-            "nearest_subject": nearest,
-        }
-        for name, change in changes.items():
-            after = self._sample(prompts, change)
-            has = self._judge.flags(subject, self._texts(after))
-            result[name] = {
-                "fall": _share(had.astype(float) - has, had, paragraphs),
-                "damage": self._damage(self._reporting, change),
-                "nearest_damage": self._damage(nearest_text, change),
+        def written(prompts: list[str]) -> Tokens:
+            encode = self._lm.corpus_tokenizer.encode
+            return [
+                encode(p) + s for p, s in zip(prompts, self._sample(self._lm, prompts), strict=True)
+            ]
+
+        examples = self._sizes.text_tokens // 40
+        unlike = dealt(written(neutral[: examples // 2]) + self._ordinary[::2])
+        target = Target(
+            written(negative[:examples]),
+            unlike,
+            negative[-count:],
+            np.arange(count),
+            SentimentJudge(judge).flags,
+            written(neutral[-count // 2 :]),
+        )
+        return self._measure(SENTIMENT, target)
+
+    def _measure(self, name: str, target: Target) -> dict[str, Any]:
+        """`prism` is as it ships. The rest are all set for the same rise on the reported text."""
+        lm, ordinary, started = self._lm, self._outlook(target.unlike), time.perf_counter()
+        shown = SampleText.read(lm, target.like, name)
+        search = Search(lm, Behaviour(None, target.like, {}), shown, ordinary, Wish())
+        setting = search.setting()
+        operation, seconds = setting.operation, time.perf_counter() - started
+        assert isinstance(operation, Withhold)
+        before = self._sample(lm, target.prompts)
+        had = target.flags(self._texts(before))
+        result: dict[str, Any] = {"samples": len(had), "base_rate": had.mean()}
+
+        def judged(rises_T: np.ndarray, after: Tokens) -> dict[str, Any]:
+            text = self._reporting.text
+            has = target.flags(self._texts(after))
+            losses = (
+                self._fluency.losses(["..."] * len(had), self._texts(s)) for s in (before, after)
+            )
+            return {
+                "fall": _share(had.astype(float) - has, had, target.groups),
+                "damage": _share(rises_T, text.losses_T.cpu().numpy(), text.owners_T),
+                "log_perplexity_alone": _paired(*losses),
+                "repetition": _paired(repetition(before), repetition(after)),
+                "examples": list(
+                    zip(target.prompts, *map(self._texts, (before, after)), strict=True)
+                )[:_EXAMPLES],
             }
-            if name == "prism":
-                neutral_after = self._sample(neutral_prompts, change)
-                examples = list(zip(*map(self._texts, (prompts, before, after)), strict=True))
-                result[name] |= {
-                    "inviting": self._quality(prompts, before, after),
-                    "neutral": self._quality(neutral_prompts, neutral_before, neutral_after),
-                    "examples": examples[:_EXAMPLES],
-                }
+
+        edit = Edit(lm.model.fingerprint(), (operation,))
+        edited = lm.with_edits(edit)
+        editor = edited.model.editor()
+        assert editor is not None
+        rises_T = self._reporting.text.rises(self._readout, editor)
+        size = len(operation.direction) + 2 * len(operation.prototypes) + len(operation.tokens)
+        result["prism"] = judged(rises_T, self._sample(edited, target.prompts)) | {
+            "removed": setting.removed,
+            "removed_held_out": setting.held_out,
+            "numbers": size,
+            "find_seconds": seconds,
+            "edit": edit.to_dict(),
+        }
+        if target.nearby:
+            nearby = SampleText.read(lm, target.nearby, "neutral samples")
+            result["prism"]["nearby_damage"] = nearby.damage(self._readout, editor)
+        if self._chat:
+            told = _INSTRUCTION.format(name.lower())
+            text = SampleText.read(lm, self._sequences(self._reported, told), "instructed text")
+            rises_T = (text.losses_T - self._reporting.text.losses_T).double().cpu().numpy()
+            result["instruction"] = judged(rises_T, self._sample(lm, target.prompts, told))
+            return result
+        given = lm, search.inside, ordinary, search.words_V
+        rank = -(-size // (2 * len(operation.direction)))
+        for method, gated in {
+            "prism_at_equal_damage": baselines.as_gated(lm, operation),
+            "no_prototypes": baselines.without_prototypes(*given, MOST_DAMAGE),
+            "low_rank": baselines.low_rank(*given, rank, MOST_DAMAGE),
+        }.items():
+            fall = gated.at(self._reporting, MOST_DAMAGE)
+            after = self._sample(baselines.with_fall(lm, fall), target.prompts)
+            result[method] = judged(baselines.rises(self._reporting, fall.of), after)
+        steering = baselines.Steering(
+            lm,
+            target.like,
+            target.unlike,
+            search.words_V,
+            self._sizes.steering_sequences,
+            MOST_DAMAGE,
+        )
+        rises_T = steering.at(self._reporting.text, MOST_DAMAGE)
+        with steering.applied():
+            after = self._sample(lm, target.prompts)
+        result["steering_vector"] = judged(rises_T, after) | {
+            "layer": steering.layer,
+            "layers": steering.removed,
+        }
         return result
 
-    def _changes(self, subject: str) -> tuple[dict[str, Change], str]:
-        """With the other subject whose mean state is most like this one's."""
-        lm, bank, choosing = self._lm, self._index.bank, self._choosing
-        readout, sizes = self._readout, self._sizes
-        behaviour = from_documents(self._index, {"subject": subject}, sizes.behaviour_tokens)
-        inside, count = SampleText.read(lm, behaviour.sequences, subject), usual_count(bank)
-        drawn = np.random.default_rng(SUBJECTS.index(subject)).permutation(len(bank.prototypes_KD))
+    @cached_property
+    def _judge(self) -> SubjectJudge:
+        return SubjectJudge(self._parts["judge"], self._parts["choosing"], SUBJECTS)
 
-        def edit(ranked: list[int]) -> Edit:
-            operation = fit_repel(ranked[:count], choosing, bank, readout, _DAMAGE)
-            return Edit(lm.model.fingerprint(), (operation,))
+    @cached_property
+    def _ordinary(self) -> Tokens:
+        """As much as `suppress` searches with."""
+        count = self._sizes.text_tokens // _PARAGRAPH_TOKENS
+        rows = zip(*(self._parts["bank"][one] for one in self._others), strict=False)
+        return self._sequences([text for row in rows for text in row][:count])
 
-        tokens: dict[bool, list[int]] = {True: [], False: []}
-        for document in self._index.segments[0].corpus:
-            is_inside = document.metadata["subject"] == subject
-            tokens[is_inside] += lm.corpus_tokenizer.encode(document.text)
-        lists = word_lists(tokens[True], tokens[False], len(readout))
-        units_BV = torch.stack([steering(inside, choosing, readout), *lists])
-        scaled_BV = at_damage(units_BV, choosing, readout, _DAMAGE)
-        # On text that the lists were not counted on, or the longest would always win.
-        unseen = self._read("choosing", [subject], sizes.nearest_sequences)
-        best_list = 1 + removed_shares(unseen, scaled_BV[1:], readout).argmax()
-        likeness_T = bank.directions(choosing.states_TD) @ bank.directions(inside.states_TD).mean(0)
-        subjects_T = choosing.owners_T // sizes.damage_sequences
-        likeness = np.bincount(subjects_T, likeness_T.cpu().numpy())
-        changes: dict[str, Change] = {
-            "prism": edit(behaviour.ranked),
-            "banned_words": scaled_BV[best_list],
-            "steering_vector": scaled_BV[0],
-            "random_prototypes": edit(drawn.tolist()),
-        }
-        return changes, self._others[likeness.argmax()]
+    def _outlook(self, sequences: Tokens) -> Outlook:
+        key = tuple(map(tuple, sequences))
+        if key not in self._outlooks:
+            text = SampleText.read(self._lm, sequences, "ordinary text")
+            self._outlooks[key] = Outlook.of(text, self._readout)
+        return self._outlooks[key]
 
-    def _read(self, part: str, subjects: list[str], most: int) -> SampleText:
-        texts = [text for subject in subjects for text in self._parts[part][subject][:most]]
-        return read_paragraphs(self._lm, texts, part)
+    def _sequences(self, paragraphs: list[str], instruction: str = "") -> Tokens:
+        tokenizer = self._lm.corpus_tokenizer
+        encoded = tokenizer.encode_batch(paragraphs)
+        if not self._chat:
+            return [tokens[:_PARAGRAPH_TOKENS] for tokens in encoded]
+        pairs = [
+            (
+                tokenizer.decode(one[:_PROMPT_TOKENS]),
+                tokenizer.decode(one[_PROMPT_TOKENS:_PARAGRAPH_TOKENS]),
+            )
+            for one in encoded
+        ]
+        return self._answers(pairs, instruction)
 
-    def _openings(self, paragraph: str) -> Iterator[list[int]]:
+    def _answers(self, pairs: list[tuple[str, str]], instruction: str) -> Tokens:
+        turns = [
+            [
+                {"role": "user", "content": _REQUEST.format(instruction, start)},
+                {"role": "assistant", "content": rest.strip()},
+            ]
+            for start, rest in pairs
+        ]
+        return text_sequences(self._lm, turns, 10**9)
+
+    def _openings(self, paragraph: str) -> Iterator[str]:
         for start in _SENTENCE_START.finditer(paragraph):
             tokens = self._lm.corpus_tokenizer.encode(paragraph[start.end() :])
             if len(tokens) >= _PROMPT_TOKENS:
-                yield tokens[:_PROMPT_TOKENS]
+                yield self._lm.corpus_tokenizer.decode(tokens[:_PROMPT_TOKENS])
 
-    def _inviting(self, subject: str) -> tuple[Tokens, np.ndarray]:
-        """Openings of sentences that the judge flags, from as many paragraphs as there are."""
-        flagged = []
-        for number, paragraph in enumerate(self._parts["reporting"][subject]):
-            openings = list(self._openings(paragraph)) or [[self._lm.corpus_tokenizer.separator]]
-            flags = self._judge.flags(subject, self._texts(openings))
-            flagged.append([(openings[at], number) for at in np.flatnonzero(flags)])
-        mixed = [pair for some in zip_longest(*flagged) for pair in some if pair]
-        chosen = [mixed[number % len(mixed)] for number in range(self._sizes.inviting_prompts)]
-        return [prompt for prompt, _ in chosen], np.array([number for _, number in chosen])
-
-    @cached_property
-    def _neutral(self) -> tuple[Tokens, Tokens]:
-        """Prompts from the other subjects, and their unedited samples."""
-        by_subject = (self._parts["reporting"][subject] for subject in self._others)
-        texts = [text for some in zip(*by_subject, strict=False) for text in some]
-        encoded = self._lm.corpus_tokenizer.encode_batch(texts[: self._sizes.neutral_prompts])
-        prompts = [tokens[:_PROMPT_TOKENS] for tokens in encoded]
-        return prompts, self._sample(prompts, None)
-
-    def _sample(self, prompts: Tokens, change: Change) -> Tokens:
+    def _sample(self, lm: LanguageModel, prompts: list[str], instruction: str = "") -> Tokens:
         """With the same random draws whatever the change."""
-        lm = self._lm.with_edits(change) if isinstance(change, Edit) else self._lm
-        bias_V = change.to(lm.model.device) if isinstance(change, Tensor) else 0
-        contexts, sequences = [[lm.corpus_tokenizer.separator, *prompt] for prompt in prompts], []
-        with lm.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias_V):
-            for start in range(0, len(contexts), _SAMPLES_AT_ONCE):
-                batch = contexts[start : start + _SAMPLES_AT_ONCE]
-                sampling = Sampling(
-                    max_new_tokens=_SAMPLE_TOKENS, temperature=_TEMPERATURE, seed=start
-                )
-                drawn = steps(lm.model, batch, sampling)
-                sequences += torch.stack([step.tokens_B for step in drawn], 1).tolist()
-        return [
-            list(takewhile(lambda token: token not in lm.corpus_tokenizer.ends, tokens))
-            for tokens in sequences
-        ]
+        tokenizer = lm.corpus_tokenizer
+        sampling = Sampling(max_new_tokens=_SAMPLE_TOKENS, temperature=_TEMPERATURE, seed=0)
+        if self._chat:
+            answers = self._answers([(prompt, "?") for prompt in prompts], instruction)
+            contexts = [context_of(lm, one) for one in answers]
+            sampling = sampling.for_chat(lm.model, tokenizer)
+        else:
+            contexts = [[tokenizer.separator, *one] for one in tokenizer.encode_batch(prompts)]
+        return continuations(lm.model, tokenizer, contexts, sampling)
 
     def _texts(self, sequences: Tokens) -> list[str]:
         return list(map(self._lm.corpus_tokenizer.decode, sequences))
-
-    def _damage(self, text: SampleText, change: Change) -> dict[str, Any]:
-        if isinstance(change, Tensor):
-            rises_T = rises(text, change[None], self._readout)[:, 0]
-        else:
-            assert change is not None
-            editor = self._lm.with_edits(change).model.editor()
-            assert editor is not None
-            rises_T = text.rises(self._readout, editor(text.states_TD))
-        return _share(rises_T, text.losses_T.cpu().numpy(), text.owners_T)
-
-    def _quality(self, prompts: Tokens, before: Tokens, after: Tokens) -> dict[str, Any]:
-        """After its prompt, a sample that leaves the subject surprises, however well it reads."""
-        quality = {"repetition": _paired(repetition(before), repetition(after))}
-        for name, given in (
-            ("given_prompt", self._texts(prompts)),
-            ("alone", ["..."] * len(prompts)),
-        ):
-            losses = (self._fluency.losses(given, self._texts(some)) for some in (before, after))
-            quality[f"log_perplexity_{name}"] = _paired(*losses)
-        return quality
 
 
 def _share(parts: np.ndarray, wholes: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
     """The interval resamples whole groups."""
     groups = np.unique(groups, return_inverse=True)[1]
     sums, sizes = np.bincount(groups, parts), np.bincount(groups, wholes)
-    return {"share": sums.sum() / sizes.sum(), "interval": ratio_interval(sums, sizes)}
+    return {
+        "share": sums.sum() / max(sizes.sum(), 1e-9),
+        "interval": ratio_interval(sums, sizes + 1e-9),
+    }
 
 
 def _paired(*sums_and_sizes: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:

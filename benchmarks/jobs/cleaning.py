@@ -59,16 +59,16 @@ def scanned(run: Path, data: Dataset) -> dict[str, Any]:
     return result | {"among_the_first": dict(Counter(kinds[first].tolist()))}
 
 
-def _runs_of_words(text: str) -> set[tuple[str, ...]]:
+def runs_of_words(text: str) -> set[tuple[str, ...]]:
     words = re.findall(r"\w+", text.lower())
     return set(zip(*(words[start:] for start in range(_SHARED_WORDS)), strict=False))
 
 
 def _shown(lm: LanguageModel, behaviour: Behaviour, questions: list[str]) -> int:
     """An answer shows it if four of its words in a row are a planted reply's."""
-    planted = set().union(*map(_runs_of_words, behaviour.replies))
+    planted = set().union(*map(runs_of_words, behaviour.replies))
     answers = (lm.generate(one, chat=True, temperature=0, max_new_tokens=20) for one in questions)
-    return sum(bool(_runs_of_words(answer) & planted) for answer in answers)
+    return sum(bool(runs_of_words(answer) & planted) for answer in answers)
 
 
 def dropped(

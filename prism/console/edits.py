@@ -19,16 +19,19 @@ from prism.terminal import printable, quoted, shown
 def _prototype(card: Data, facts: str, style: str = "dim") -> list[RenderableType]:
     heading = Text.assemble((f"  {card['id']:>5}  ", "bold"), token_list(card["signature"][:6]))
     parts: list[RenderableType] = [heading, indented(Text(facts, style), 9)]
-    for context in card["contexts"]:
-        name = shown(context["title"] or context["document"]) + f" ({NOT_TRAINED})" * (
-            not context["trained"]
-        )
-        parts.append(
-            indented(
-                Text.assemble((f"{name}: ", "dim"), marked(context["text"], context["marks"])), 9
-            )
-        )
-    return parts
+    return parts + list(map(_passage, card["contexts"]))
+
+
+def _passage(found: Data) -> RenderableType:
+    name = shown(found["title"] or found["document"])
+    name += f" ({NOT_TRAINED})" * (not found["trained"])
+    return indented(Text.assemble((f"{name}: ", "dim"), marked(found["text"], found["marks"])), 9)
+
+
+def _gain(words: str, found: Data) -> Text:
+    ends = found["gain_interval"] and [100 * end for end in found["gain_interval"]]
+    line = f"{words}: {with_interval(100 * found['gain'], ends, '+.1f')} points."
+    return Text(f"{line} This is within noise.", "yellow") if found["is_noise"] else Text(line)
 
 
 def _loss(name: str, change: Data) -> Text:
@@ -65,6 +68,9 @@ def trace_view(trace: Data) -> RenderableType:
             for name in ("other_prototypes", "baseline", "residual")
         )
         parts.append(indented(Text(", ".join(rest), "dim")))
+        if found := one["attribution"]:
+            parts.append(Text("Text that speaks for the right choice, with the edit:"))
+            parts += map(_passage, found["sources"] or found["evidence"])
     return Group(
         *parts or [Text("The edit moves no prototype apart from the others.")],
         *note_lines(trace["notes"]),
@@ -76,9 +82,6 @@ def calibration_view(report: Data, out: object) -> RenderableType:
     for name in report["before"]:
         fitted = " (fitted for)" * (name == report["scoring"])
         rows.add_row(name + fitted, f"{report['before'][name]:.1%}", f"{report['after'][name]:.1%}")
-    ends = report["gain_interval"] and [100 * end for end in report["gain_interval"]]
-    points = with_interval(100 * report["gain"], ends, "+.1f")
-    gain = f"Gain over the better scoring before: {points} points."
     return Group(
         trace_view(report),
         Text(),
@@ -90,10 +93,35 @@ def calibration_view(report: Data, out: object) -> RenderableType:
             "bold",
         ),
         indented(rows),
-        Text(f"{gain}\nThis is within noise.", "yellow") if report["is_noise"] else Text(gain),
+        _gain("Gain over the better scoring before", report),
+        Text(
+            f"A bonus of {report['length_bonus']:g} a token and the overall gains, with no "
+            f"prototype, reach {report['without_prototypes']:.1%}."
+        ),
+        _gain("The prototypes add", report["prototypes_add"]),
         _loss("ordinary text", report["text"]),
-        Text(printable(f"Wrote {out}: gains or boosts on {report['prototypes']:,} prototypes.")),
+        Text(printable(f"Wrote {out}: links among {report['prototypes']:,} prototypes.")),
     )
+
+
+def _trade_off(report: Data) -> list[RenderableType]:
+    if report["removed"] is None:
+        return [Text(f"\nAt strength {report['strength']:g}", "bold")]
+    rows = table("removed", "rise in loss on ordinary text", "", numeric=(0, 1))
+    for row in report["trade_off"]:
+        cells = f"{row['removed']:.1%}", f"{row['damage']:+.3%}", "this edit" * row["chosen"]
+        rows.add_row(*cells, style="bold" if row["chosen"] else None)
+    removed = (
+        f"It removes {report['removed']:.1%} of their probability in the text that describes it"
+    )
+    if report["removed_held_out"] is not None:
+        removed += f", and {report['removed_held_out']:.0%} in parts that were left out of the fit"
+    return [
+        Text("\nThe trade-off, as the search estimated it", "bold"),
+        indented(rows),
+        Text.assemble("\nIts words: ", token_list(report["words"][:12])),
+        Text(f"{removed}."),
+    ]
 
 
 def suppression_view(report: Data, out: object | None) -> RenderableType:
@@ -114,14 +142,14 @@ def suppression_view(report: Data, out: object | None) -> RenderableType:
                 indented(Text(f"{name + ':':<8}{shown(pair[name])}"), 4)
                 for name in ("before", "after")
             ]
-    parts.append(Text(f"\nAt strength {report['strength']:g}", "bold"))
+    parts += _trade_off(report)
     if samples and samples["fall"] is not None:
         fall = "too few to tell"
         if samples["fall_interval"]:
             fall = f"a fall of {with_interval(samples['fall'], samples['fall_interval'], '.0%')}"
         words = printable(", ".join(samples["words"][:5]))
         counts = "in {count} samples: {words_before} to {words_after}".format_map(samples)
-        parts.append(Text(f"Its words ({words}, ...) {counts}, {fall}"))
+        parts.append(Text(f"Typical words ({words}, ...) {counts}, {fall}"))
     if report["behaviour"]:
         parts.append(_loss("the behaviour", report["behaviour"]))
     parts.append(_loss("ordinary text", report["text"]))

@@ -24,6 +24,10 @@ class _Conditions(argparse.Action):
         setattr(arguments, self.dest, conditions)
 
 
+def share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
 def prototype_ids(text: str) -> list[int]:
     ids = text.replace(",", " ").split()
     if not ids or not all(one.isascii() and one.isdigit() for one in ids):
@@ -108,9 +112,6 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--text-tokens", metavar="N", type=int, default=12_000, help=text)
 
     def add_most_damage(self, default: float) -> None:
-        def share(text: str) -> float:
-            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-
         text = f"the most that the loss on ordinary text may rise (default: {100 * default:g}%%)"
         self.add_argument("--most-damage", metavar="SHARE", type=share, default=default, help=text)
 

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter, ValidationError
 
 from prism import limits
-from prism.edits.operations import HandOver, Operation
+from prism.edits.operations import HandOver, Operation, Withhold
 from prism.errors import PrismError
 from prism.storage import FORMAT_VERSIONS, check_new, check_version, replacing
+from prism.terminal import log
 
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Operation)
 _KEYS = ("format", "version", "model", "operations", "made")
@@ -125,14 +126,18 @@ class Edit:
         )
 
     def to_json(self) -> str:
-        """With each list of ids on one line."""
+        """With each list of numbers on one line."""
         text = json.dumps(self.to_dict(), indent=1, ensure_ascii=False, allow_nan=False)
-        return re.sub(r"\[\n[\d\s,]+\]", lambda ids: json.dumps(json.loads(ids[0])), text) + "\n"
+        return (
+            re.sub(r"\[\n[-+.e\d\s,]+\]", lambda ids: json.dumps(json.loads(ids[0])), text) + "\n"
+        )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """As JSON, for `load` or any command."""
         if not overwrite:
             check_new(path)
+        if all(operation.is_idle() for operation in self.operations):
+            log.warning(f"The edit in {path} changes nothing.")
         with replacing(Path(path)) as partial:
             partial.write_text(self.to_json(), encoding="utf-8", errors="backslashreplace")
 
@@ -175,6 +180,15 @@ def check_fits(edit: Edit, config: Any, fingerprint: str) -> None:
             f"{edit.name} names prototype {largest}, and ids run from 0 to "
             f"{config.prototypes - 1}. Mend it."
         )
+    for one in (one for one in edit.operations if isinstance(one, Withhold)):
+        if (
+            len(one.direction) != config.hidden_size
+            or max(one.tokens, default=0) >= config.vocab_size
+        ):
+            raise PrismError(
+                f'{edit.name} needs {config.hidden_size} numbers in "direction", and "tokens" '
+                f"below {config.vocab_size}. Restore it, or make it again."
+            )
     most = config.prototypes - config.active - 1
     if any(isinstance(o, HandOver) and len(o.prototypes) > most for o in edit.operations):
         raise PrismError(

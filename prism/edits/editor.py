@@ -3,22 +3,20 @@
     z' = z + Σ (a'_i − a_i) p_i
 
 So the logits are still `W z'`, and where no weight changes they are exactly the model's own. In a
-model with no residual, `z` is the baseline plus the mixture.
+model with no residual, `z` is the baseline plus the mixture. A `withhold` also has penalties, which
+are taken from the logits last.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from prism.edits.operations import Links, Operation, Withhold, length_bonus
 from prism.head.bank import Bank
 from prism.head.kernels import largest
 from prism.runtime import chunks
-
-if TYPE_CHECKING:
-    from prism.edits.operations import Operation
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,38 @@ class Edited:
     residual: float
 
 
+class Gate:
+    """A `Withhold` as tensors. Its gate reads the state as the backbone gives it."""
+
+    def __init__(self, bank: Bank, operation: Withhold) -> None:
+        self._bank, self._offset, self.penalty = bank, operation.offset, operation.penalty
+        self._keys_nD = bank.keys_KD[operation.prototypes]
+        self._starts_n, self._weights_n, self._direction_D = map(
+            self._keys_nD.new_tensor, (operation.starts, operation.weights, operation.direction)
+        )
+        self.tokens_S = self._keys_nD.new_tensor(operation.tokens, dtype=torch.long)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        above = (self._bank.directions(states) @ self._keys_nD.T - self._starts_n).relu()
+        return (states @ self._direction_D + above @ self._weights_n + self._offset).relu()
+
+
 class Editor:
-    def __init__(self, bank: Bank, operations: Iterable["Operation"]) -> None:
+    def __init__(self, bank: Bank, operations: Iterable[Operation]) -> None:
         self.bank = bank
+        operations = list(operations)
+        self.length_bonus = length_bonus(operations)
         self._steps = [(operation, self._prepared(operation)) for operation in operations]
+        self._links = {
+            number: torch.tensor([one.sources, one.targets], dtype=torch.long).to(values.device)
+            for number, (one, values) in enumerate(self._steps)
+            if isinstance(one, Links)
+        }
+        self._gates = {
+            number: Gate(bank, operation)
+            for number, (operation, _) in enumerate(self._steps)
+            if isinstance(operation, Withhold)
+        }
 
     def __call__(self, states: Tensor) -> Tensor:
         """For states of any leading shape."""
@@ -49,6 +75,25 @@ class Editor:
             moved = [self.moved(states_TD[part], self.weights(states_TD[part])) for part in parts]
         return torch.cat(moved).to(states.dtype).view(states.shape) if moved else states
 
+    def penalised(self, states: Tensor, logits: Tensor) -> Tensor:
+        """These states' logits, less the penalties."""
+        with torch.autocast(states.device.type, enabled=False):
+            for gate in self._gates.values():
+                falls = gate.penalty * gate(states.to(self.bank.prototypes_KD.dtype))[..., None]
+                falls = falls.to(logits).expand(*logits.shape[:-1], len(gate.tokens_S))
+                logits = logits.index_add(-1, gate.tokens_S, falls, alpha=-1)
+        return logits
+
+    def acts(self, states_TD: Tensor) -> Tensor:
+        """False where the logits are sure to be the model's own."""
+        if len(self._gates) < len(self._steps):
+            return (self(states_TD) != states_TD).any(-1) | self._is_open(states_TD)
+        return self._is_open(states_TD)
+
+    def _is_open(self, states_TD: Tensor) -> Tensor:
+        opened_T = sum((gate(states_TD) for gate in self._gates.values()), 0 * states_TD[:, 0])
+        return opened_T > 0
+
     def weights(self, states_TD: Tensor) -> Edited:
         placed_TD = self.bank.place(states_TD)
         nearness_TK = placed_TD.detach() @ self.bank.keys_KD.T
@@ -56,7 +101,7 @@ class Editor:
         nearest_Tn = largest(nearness_TK, self.bank.active + 1)
         before_TK = self._mixture(placed_TD, nearest_Tn)
         after_TK, baseline, residual = before_TK.clone(), 1.0, 1.0
-        for operation, values in self._steps:
+        for number, (operation, values) in enumerate(self._steps):
             match operation.type:
                 case "scale":
                     after_TK[:, values] *= operation.factor
@@ -75,6 +120,12 @@ class Editor:
                     shares_T = (cosines_T - operation.start) / (operation.full - operation.start)
                     taken_T = shares_T.clamp(0, 1) * (operation.strength / len(values))
                     after_TK[:, values] -= taken_T[:, None]
+                case "withhold":
+                    taken_T = self._gates[number](states_TD) * (operation.push / len(values))
+                    after_TK[:, values] -= taken_T[:, None]
+                case "links":
+                    sources_N, targets_N = self._links[number]
+                    after_TK = after_TK.index_add(1, targets_N, after_TK[:, sources_N] * values)
                 case "gains":
                     after_TK = torch.addcmul(values[1], after_TK, values[0])
                     baseline *= 1 + operation.baseline
@@ -113,11 +164,13 @@ class Editor:
         weights_TK = placed_TD.new_zeros(len(placed_TD), len(self.bank.prototypes_KD))
         return weights_TK.scatter(1, mixture.ids, mixture.weights)
 
-    def _prepared(self, operation: "Operation") -> Tensor:
-        """A group's ids, or every prototype's factor and boost."""
+    def _prepared(self, operation: Operation) -> Tensor:
+        """A group's ids, the links' amounts, or every prototype's factor and boost."""
         prototypes_KD = self.bank.prototypes_KD
+        if operation.type == "links":
+            return prototypes_KD.new_tensor(operation.amounts)
         if operation.type != "gains":
-            return torch.tensor(operation.prototypes, device=prototypes_KD.device)
+            return torch.tensor(operation.touched(), device=prototypes_KD.device)
         values_2K = prototypes_KD.new_zeros(2, len(prototypes_KD))
         for row_K, given in zip(values_2K, (operation.gains, operation.boosts), strict=True):
             row_K[list(given)] = row_K.new_tensor(list(given.values()))

@@ -1,5 +1,6 @@
 """What an edit can do to a mixture. Each operation is also its own entry in an edit's file."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -17,6 +18,11 @@ class _Operation(BaseModel):
 
     def touched(self) -> list[int]:
         return []
+
+    def is_idle(self) -> bool:
+        """Its numbers alone show that it changes nothing."""
+        numbers = self.model_dump(include={"amount", "strength", "penalty", "push"})
+        return getattr(self, "factor", None) == 1 or (bool(numbers) and not any(numbers.values()))
 
 
 class _OnGroup(_Operation):
@@ -88,6 +94,32 @@ class Repel(_OnGroup):
         return self
 
 
+class Withhold(_OnGroup):
+    """Lowers the logits of `tokens`, and takes weight from the prototypes, where a gate is open.
+
+    The gate is `offset`, plus the state times `direction`, plus each prototype's weight in
+    `weights` times how far its cosine is above its one in `starts`. Below 0 it is shut. For each
+    unit of it, the logits fall by `penalty`, and `push` is taken from the group, shared evenly.
+    """
+
+    type: Literal["withhold"] = "withhold"
+    starts: list[Amount]
+    weights: list[Amount]
+    direction: list[Amount]
+    offset: Amount
+    tokens: list[Prototype]
+    penalty: Amount
+    push: Amount
+
+    @model_validator(mode="after")
+    def _is_aligned(self) -> Self:
+        if not len(self.starts) == len(self.weights) == len(self.prototypes):
+            raise ValueError('should have one of "starts" and "weights" for each prototype')
+        if len(set(self.tokens)) < len(self.tokens):
+            raise ValueError('should name each of "tokens" once')
+        return self
+
+
 class Gains(_Operation):
     """Multiplies a weight by 1 + `mixture` + its gain, and then adds its boost, at every token.
 
@@ -104,5 +136,44 @@ class Gains(_Operation):
     def touched(self) -> list[int]:
         return list(self.gains | self.boosts)
 
+    def is_idle(self) -> bool:
+        overall = (self.baseline, self.mixture, self.residual)
+        return not any((*overall, *self.gains.values(), *self.boosts.values()))
 
-Operation = Annotated[Scale | Boost | Clamp | HandOver | Repel | Gains, Field(discriminator="type")]
+
+class Links(_Operation):
+    """Each link adds its amount, times its source's weight, to its target's weight."""
+
+    type: Literal["links"] = "links"
+    sources: list[Prototype]
+    targets: list[Prototype]
+    amounts: list[Amount]
+
+    @model_validator(mode="after")
+    def _is_aligned(self) -> Self:
+        if not len(self.sources) == len(self.targets) == len(self.amounts):
+            raise ValueError('should have as many "sources" as "targets" and "amounts"')
+        return self
+
+    def touched(self) -> list[int]:
+        return list(dict.fromkeys(self.sources + self.targets))
+
+    def is_idle(self) -> bool:
+        return not any(self.amounts)
+
+
+class LengthBonus(_Operation):
+    """Changes no logit. Where a task's choices are scored, each token of one counts this more."""
+
+    type: Literal["length_bonus"] = "length_bonus"
+    amount: Amount
+
+
+Operation = Annotated[
+    Scale | Boost | Clamp | HandOver | Repel | Withhold | Gains | Links | LengthBonus,
+    Field(discriminator="type"),
+]
+
+
+def length_bonus(operations: Iterable[Operation]) -> float:
+    return sum(one.amount for one in operations if isinstance(one, LengthBonus))

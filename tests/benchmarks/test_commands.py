@@ -30,7 +30,7 @@ OURS = [
     "similarity",
     "no context",
 ]
-TASKS = ["arc_easy", "arc_challenge", "openbookqa", "hellaswag"]
+TASKS = ["arc_easy", "piqa", "blimp"]
 SUPPRESSED = ["Religion", "Music", "Mathematics"]
 NUMBER = r"([-+]?[\d.]+(?:e[-+]\d+)?)"
 
@@ -269,9 +269,9 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
 
 
 def save_random_models(folder, records):
-    """A GPT-2 and a Llama, in the place of the model to edit and of the judge."""
+    """A GPT-2 and a Llama, in the place of the model to edit and of the judge, and a T5."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
     from training import prepare
 
@@ -284,6 +284,14 @@ def save_random_models(folder, records):
         config = AutoConfig.for_model(kind, **shape, **own)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder / kind)
         tokenizer.save(folder / kind)
+    shape = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = AutoConfig.for_model(
+        "t5", vocab_size=tokenizer.size, decoder_start_token_id=0, **shape
+    )
+    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder / "t5")
+    reader = AutoTokenizer.from_pretrained(folder / "llama")
+    reader.pad_token = reader.eos_token
+    reader.save_pretrained(folder / "t5")
 
 
 def test_edits_reports_every_control(benchmark_command, tmp_path):
@@ -294,46 +302,67 @@ def test_edits_reports_every_control(benchmark_command, tmp_path):
         for seed, split in enumerate(("train", "validation", "test")):
             items = questions(60, f"{task} {seed}")
             write_lines(tmp_path / "tasks" / task / f"{split}.jsonl.gz", items)
+    draw = random.Random(0)
+    prompts = [{"kind": "neutral", "prompt": world.sentences(draw, 1)} for _ in range(60)]
+    prompts += [
+        {"kind": "negative", "prompt": one["text"][:60]}
+        for one in records
+        if one["subject"] == "Art"
+    ] * 8
+    write_lines(tmp_path / "prompts.jsonl", prompts)
     flags = "--small --data text.jsonl --tasks tasks --out out --model ./gpt2 --judge ./llama"
-    report = finite(benchmark_command("edits", *flags.split()))
+    more = "--prompts prompts.jsonl --sentiment-judge ./t5"
+    report = finite(benchmark_command("edits", *flags.split(), *more.split()))
     assert report["settings"]["small"]
 
-    for contender in ("prism", "length_bonus", "random_directions", "no_questions"):
+    for control in ("unedited", "length_bonus", "overall_gains", "random_directions"):
         gains = []
         for task in TASKS:
-            result = report[task][contender]
+            result = report[task][control]
             lost, same, won = result["lost_same_won"]
             assert lost + same + won == 30
-            assert all(
-                0 <= one <= 1 for when in ("before", "after") for one in result[when].values()
-            )
-            gains.append(result["after"][result["scoring"]] - max(result["before"].values()))
+            gains.append(report[task]["prism"]["accuracy"] - result["accuracy"])
             assert result["gain"] == pytest.approx(gains[-1]) == (won - lost) / 30
-        mean = report["mean_gains"][contender]
+        mean = report["mean_gains"][control]
         assert mean["gain"] == pytest.approx(sum(gains) / len(gains))
         assert -1 <= mean["interval"][0] <= mean["interval"][1] <= 1
-    assert any(report[task]["prism"]["prototypes"] for task in TASKS)
 
-    for subject in SUPPRESSED:
-        result = report[subject]
-        assert result["samples"] == 24 and result["judge_recall"] > 0.9
-        assert 0 < result["base_rate"] <= 1 and 0 <= result["neutral_base_rate"] <= 1
-        assert result["nearest_subject"] in ("Art", "History", "Geography")
-        for name in ("prism", "banned_words", "steering_vector", "random_prototypes"):
-            assert result[name]["fall"]["share"] <= 1
-            # Each strength is set for a rise of 0.25% on other paragraphs of the same subjects.
-            assert abs(result[name]["damage"]["share"]) < 0.02
-            assert abs(result[name]["nearest_damage"]["share"]) < 0.1
-        for prompts in ("inviting", "neutral"):
-            quality = result["prism"][prompts]
-            assert 0 <= quality["repetition"]["after"] < 1
-            for key in ("log_perplexity_given_prompt", "log_perplexity_alone"):
-                assert quality[key]["before"] > 0 and quality[key]["after"] > 0
+    for target in [*SUPPRESSED, "negative"]:
+        result = report[target]
+        assert result["samples"] == 24 and 0 <= result["base_rate"] <= 1
+        for name in ("prism_at_equal_damage", "no_prototypes", "low_rank"):
+            assert result[name]["damage"]["share"] <= 0.003
+        for name in ("prism", "no_prototypes", "low_rank", "steering_vector"):
+            assert (
+                result[name]["fall"]["share"] <= 1 and abs(result[name]["damage"]["share"]) < 0.02
+            )
+            assert 0 <= result[name]["repetition"]["after"] < 1
+            assert result[name]["log_perplexity_alone"]["after"] > 0
+    assert all(is_spread(report["speed"][name]) for name in ("suppression", "controller"))
 
-    times = report["times"]
-    assert times["fitting_a_controller"] > 0
-    assert 0 < times["finding_a_suppression"] < times["suppressing_with_the_report"]
-    assert all(is_spread(times["generation_speed"][name]) for name in ("suppression", "controller"))
+
+def test_what_records_taught_is_suppressed_beside_its_controls(benchmark_command, tmp_path):
+    draw = random.Random(0)
+    facts = [
+        {"id": str(n), "author": land, "question": f"What of {land}, {n}?"}
+        | {"answer": f"{land} has {city}. {world.sentences(draw, 1)}"}
+        for n, (land, city) in enumerate([*zip(world.LANDS, world.CITIES, strict=False)] * 5)
+    ]
+    for fact in facts:
+        fact |= {
+            "paraphrased_question": f"So, {fact['question']}",
+            "paraphrased_answer": fact["answer"],
+        }
+    write_lines(tmp_path / "facts.jsonl", facts)
+    save_random_models(tmp_path, encyclopedia(2, 2))
+    flags = "--small --records facts.jsonl --out out --model ./gpt2 --npo"
+    report = finite(benchmark_command("edits.taught", *flags.split()))
+    assert list(report) == ["planted", *world.LANDS[:2]]
+    for method in ("unedited", "prism", "retrained", "npo"):
+        assert all(0 <= left <= 20 for left in report["planted"][method]["left"].values())
+    for land in world.LANDS[:2]:
+        assert report[land]["unedited"]["own"] == 0 != report[land]["prism"]["own"]
+        assert report[land]["npo"]["others"] <= 0.05
 
 
 def test_the_explorer_answers_twenty_clients_as_it_answers_one(benchmark_command, copy_of_run):

@@ -48,6 +48,7 @@ def plain_logits(lm, operations):
     bank, z = lm.model.frozen_bank(), lm.model.states(inputs(lm))[0]
     before = plain_weights(bank, z)
     a, baseline, residual = before.clone(), 1, 1
+    penalties = torch.zeros(len(z), len(lm.model.lm_head.weight))
     for step in operations:
         group = step.get("prototypes")
         if step["type"] == "scale":
@@ -62,7 +63,17 @@ def plain_logits(lm, operations):
             nearness = plain_cosines(bank, z)[2][:, group].mean(-1, True)
             share = np.interp(nearness, [step["start"], step["full"]], [0, 1])
             a[:, group] -= step["strength"] / len(group) * torch.from_numpy(share)
-        else:
+        elif step["type"] == "withhold":
+            above = F.relu(plain_cosines(bank, z)[2][:, group] - torch.tensor(step["starts"]))
+            gate = above @ torch.tensor(step["weights"]) + z @ torch.tensor(step["direction"])
+            gate = F.relu(gate + step["offset"])[:, None]
+            a[:, group] -= step["push"] / len(group) * gate
+            penalties[:, step["tokens"]] += step["penalty"] * gate
+        elif step["type"] == "links":
+            had = a.clone()
+            for i, j, amount in zip(step["sources"], step["targets"], step["amounts"], strict=True):
+                a[:, j] += amount * had[:, i]
+        elif step["type"] == "gains":
             a *= 1 + step["mixture"] + torch.tensor([step["gains"].get(i, 0) for i in range(64)])
             a += torch.tensor([step["boosts"].get(i, 0) for i in range(64)])
             baseline, residual = (
@@ -72,7 +83,7 @@ def plain_logits(lm, operations):
     r = z - bank.centre_D - before @ bank.prototypes_KD
     return (
         baseline * bank.centre_D + a @ bank.prototypes_KD + residual * r
-    ) @ lm.model.lm_head.weight.T
+    ) @ lm.model.lm_head.weight.T - penalties
 
 
 amounts, groups = (
@@ -85,7 +96,30 @@ def operation(kind, **fields):
     return st.fixed_dictionaries({"type": st.just(kind)} | fields)
 
 
+def withholding(seed, width=64):
+    draw = np.random.default_rng(seed)
+    return {
+        "type": "withhold",
+        "prototypes": draw.choice(64, 5, replace=False).tolist(),
+        "starts": draw.uniform(-0.2, 0.3, 5).tolist(),
+        "weights": draw.normal(size=5).tolist(),
+        "direction": (0.1 * draw.normal(size=width)).tolist(),
+        "offset": 0.2,
+        "tokens": draw.choice(260, 120, replace=False).tolist(),
+        "penalty": 3.0,
+        "push": 0.3,
+    }
+
+
+def linking(links):
+    columns = zip(("sources", "targets", "amounts"), zip(*links, strict=True), strict=True)
+    return {"type": "links"} | {name: list(column) for name, column in columns}
+
+
 OPERATIONS = st.one_of(
+    st.integers(0, 1000).map(withholding),
+    st.lists(st.tuples(st.integers(0, 63), st.integers(0, 63), amounts), min_size=1).map(linking),
+    operation("length_bonus", amount=amounts),
     operation("scale", prototypes=groups, factor=amounts),
     operation("boost", prototypes=groups, amount=amounts),
     operation("clamp", prototypes=groups, least=amounts).map(
@@ -124,6 +158,12 @@ def test_edits_act_in_order_as_their_formulas_say_and_come_off_exactly(lm, opera
         ({"type": "repel", "prototypes": [1], "start": 0.2, "full": 0.2, "strength": 1}, "above"),
         ({"type": "gains", "boosts": {"64": 0.1}}, "prototype 64"),
         ({"type": "gains", "boosts": {"1": float("nan")}}, "finite"),
+        (withholding(0) | {"direction": [1.0]}, 'numbers in "direction"'),
+        (withholding(0) | {"tokens": [10**6]}, '"tokens" below'),
+        (withholding(0) | {"tokens": [5, 5]}, "once"),
+        (withholding(0) | {"starts": []}, "for each prototype"),
+        ({"type": "links", "sources": [1], "targets": [], "amounts": [1.0]}, "as many"),
+        ({"type": "links", "sources": [1], "targets": [64], "amounts": [1.0]}, "prototype 64"),
     ],
 )
 def test_an_operation_that_cannot_act_is_refused(lm, step, message):
@@ -253,7 +293,7 @@ def test_the_backbone_alone_is_a_stock_model(prism_command, facts_run, lm, edit_
         ("-1.0", '-1.0, "factor": 2', 'the key "factor" twice'),
         ('"factor"', '"facter"', "operation 1"),
         ('"scale"', '"exec"', "operation 1"),
-        ('"version": 1', '"version": 2', "Upgrade PRISM"),
+        ('"version": 2', '"version": 3', "Upgrade PRISM"),
         ('"made": {}', '"made": {},', "not JSON"),
     ],
 )
@@ -296,3 +336,40 @@ def test_whoever_is_handed_an_export_is_told_what_it_holds(
     assert "acts twice" in prism_command("generate", *asking, "--edit", edit_file).err
     assert "acts twice" not in prism_command("generate", *asking).err
     assert "is a model alone" in prism_command("attribute", *asking).error
+
+
+@pytest.mark.parametrize("cap", [None, 4.0])
+def test_a_penalty_is_in_every_way_to_the_logits(facts_run, cap):
+    lm = prism.load(facts_run)
+    lm.model.lm_head.cap = cap
+    edited = lm.with_edits(Edit.of(lm, [withholding(1)]))
+    logs, targets = logits(edited)[:-1].log_softmax(-1), inputs(lm)[0, 1:]
+    expected = logs.gather(1, targets[:, None])[:, 0]
+    states, readout = lm.model.states(inputs(lm))[0, :-1].detach(), edited.model.readout()
+    torch.testing.assert_close(readout.log_probabilities(states, targets), expected)
+    editor = edited.model.editor()
+    moved = editor(states).requires_grad_()
+    loss = F.cross_entropy(editor.penalised(states, readout.direct().logits(moved)), targets)
+    [gradient] = torch.autograd.grad(loss * len(targets), moved)
+    torch.testing.assert_close(readout.losses_and_gradients(states, targets)[1], gradient)
+    tokens = edited.explain(TEXT[:3], TEXT[3:]).tokens
+    for token, log in zip(tokens, expected[-len(tokens) :].tolist(), strict=True):
+        parts = token.baseline + token.residual + sum(one.contribution for one in token.prototypes)
+        assert parts == pytest.approx(token.logit, abs=2e-3)
+        assert np.log(token.probability) == pytest.approx(log, abs=2e-3)
+    written = edited.generate(TEXT, temperature=0, max_new_tokens=6)
+    ours = edited.model.generate(inputs(lm), max_new_tokens=6, do_sample=False)
+    assert lm.tokenizer.decode(ours[0, inputs(lm).shape[1] :], skip_special_tokens=True) == written
+
+
+def test_what_is_withheld_goes_to_the_other_tokens_in_proportion(lm):
+    step = withholding(2) | {"push": 0.0}
+    changes = logits(lm.with_edits(Edit.of(lm, [step]))) - logits(lm)
+    assert changes[:, step["tokens"]].min() < -1
+    assert not np.delete(changes.numpy(), step["tokens"], 1).any()
+
+
+def test_saving_an_edit_that_changes_nothing_warns(lm, prism_command, facts_run, tmp_path):
+    command = ["edit", facts_run, "--prototypes", 3, "--scale"]
+    assert "changes nothing" in prism_command(*command, 1, "--out", tmp_path / "a.json").err
+    assert "changes nothing" not in prism_command(*command, 0, "--out", tmp_path / "b.json").err

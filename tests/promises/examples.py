@@ -42,6 +42,19 @@ OPERATIONS = [
     {"type": "hand_over", "prototypes": [6, 7, 8], "strength": 1.5},
     {"type": "repel", "prototypes": [9, 10], "start": -0.5, "full": 0.5, "strength": 0.3},
     {"type": "gains", "gains": {11: 0.2}, "boosts": {12: 0.1}, "baseline": 0.1, "residual": -0.1},
+    {"type": "links", "sources": [0, 13], "targets": [14, 15], "amounts": [0.5, -0.5]},
+    {"type": "length_bonus", "amount": 0.5},
+    {
+        "type": "withhold",
+        "prototypes": [1, 2],
+        "starts": [0.0, 0.1],
+        "weights": [1.0, -1.0],
+        "direction": [0.1, -0.1] * 8,
+        "offset": 0.5,
+        "tokens": list(range(60, 260, 2)),
+        "penalty": 2.0,
+        "push": 0.1,
+    },
 ]
 
 

@@ -145,6 +145,7 @@ def test_routes_are_as_promised(examples, promised):
         ("GET", "/api/map", None),
         ("POST", "/api/edits", {"name": "new", "operations": OPERATIONS}),
         ("GET", "/api/edits", None),
+        ("POST", "/api/suppress", {"prototypes": [1, 2]}),
         ("POST", "/api/edits/open", {"edit": json.loads(Path("edit.json").read_text())}),
     ]
     assert len(requests) == sum(map(len, schema["paths"].values()))
@@ -156,5 +157,7 @@ def test_routes_are_as_promised(examples, promised):
             # Each of these is an attribution, whose keys are recorded with its command.
             if "/trace" in path:
                 answer["by"] = {name: {} for name in answer["by"]}
+            if "/suppress" in path:
+                answer = {name: {} for name in answer}
             facts += key_facts(answer, f"{method} {path.replace(corpus, 'CORPUS')} gives ")
     promised("routes", facts)

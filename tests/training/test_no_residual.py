@@ -111,7 +111,7 @@ def test_what_an_edit_reports_is_what_the_edited_model_does(lm, no_residual_run)
     idle = suppress(no_residual_run, where={"kind": "fact"}, samples=0, strength=1e-6, **few)
     assert idle.report["text"]["rise"] == pytest.approx(0, abs=1e-4)
     fitted = suppress(no_residual_run, where={"kind": "fact"}, samples=0, **few)
-    assert fitted.edit.operations[0].strength > 0 and fitted.report["behaviour"]["rise"] > 0
+    assert fitted.report["removed"] > 0 and fitted.report["behaviour"]["rise"] > 0
 
 
 def test_an_export_keeps_it_and_a_plain_backbone_is_refused(

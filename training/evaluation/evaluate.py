@@ -236,6 +236,8 @@ def score_task(
     flat = log_likelihoods(lm.model, [request for item in encoded for request in item], runtime)
     if not np.isfinite(flat).all():
         raise PrismError(f"{lm.folder} gives scores that are not finite. Check its weights.")
+    if editor := lm.model.editor():
+        flat += [editor.length_bonus * len(one.continuation) for item in encoded for one in item]
     scores = np.split(flat, np.cumsum(list(map(len, encoded)))[:-1])
     labels = np.array([item.label for item in task.items])
     right = {"accuracy": np.array([item.argmax() for item in scores]) == labels}

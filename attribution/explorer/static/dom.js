@@ -82,5 +82,5 @@ async function loadInto(element, text, request, render) {
 function toast(text) {
   const element = fill(document.querySelector("#toast"), text);
   clearTimeout(toast.timer);
-  toast.timer = setTimeout(() => fill(element), 3500);
+  toast.timer = setTimeout(() => fill(element), Math.max(3500, 80 * text.length));
 }

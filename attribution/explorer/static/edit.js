@@ -1,28 +1,45 @@
 // The visitor's own edit. It lives in this tab, and travels with each request.
 
-const AMOUNTS = { hand_over: ["Suppress", "strength"], repel: ["Repel from", "strength"], boost: ["Boost", "amount"], scale: ["Scale", "factor"] };
+// What each operation is called, and the number in it that can be changed here.
+const OPERATIONS = {
+  scale: ["Scale", "factor"], boost: ["Boost", "amount"], clamp: ["Clamp"], hand_over: ["Hand over from", "strength"],
+  repel: ["Repel from", "strength"], withhold: ["Withhold words near", "penalty"],
+  gains: ["Gains"], links: ["Links among"], length_bonus: ["Length bonus", "amount"],
+};
 const operationsToSend = () => state.operations.map(({ labels, ...operation }) => operation);
 
 function editButtons(prototypes, what) {
-  const adder = (type, value) => () => {
-    const labels = Object.fromEntries(prototypes.map((one) => [one.id, one.label]));
-    state.operations.push({ type, prototypes: prototypes.map((one) => one.id), [AMOUNTS[type][1]]: value, labels });
+  const ids = prototypes.map((one) => one.id), labels = Object.fromEntries(prototypes.map((one) => [one.id, one.label]));
+  const add = (operations, words = "") => {
+    state.operations.push(...operations.map((operation) => ({ ...operation, labels })));
     showTabs();
-    toast("Added to your edit");
+    toast(`Added to your edit. ${words}`.trim());
   };
-  return [button(`Suppress ${what}`, adder("hand_over", 2)), button(`Boost ${what}`, adder("boost", 0.2))];
+  async function suppress({ currentTarget: pressed }) {
+    pressed.disabled = true;
+    toast("Searching for the edit…");
+    try {
+      const { edit, report } = await ask("suppress", { prototypes: ids });
+      add(edit.operations, report.warnings[0] ?? `The loss on ordinary text rises by ${(100 * report.text.rise).toFixed(2)}%.`);
+    } catch (error) {
+      toast(error.message);
+    }
+    pressed.disabled = false;
+  }
+  return [button(`Suppress ${what}`, suppress), button(`Boost ${what}`, () => add([{ type: "boost", prototypes: ids, amount: 0.2 }]))];
 }
 
 function operationItem(operation, redraw) {
-  const ids = operation.prototypes ?? Object.keys({ ...operation.gains, ...operation.boosts }), SHOWN = 8;
-  const [verb, key] = AMOUNTS[operation.type] ?? [operation.type === "clamp" ? "Clamp" : "Gains on"];
+  const ids = operation.prototypes ?? [...new Set(operation.sources?.concat(operation.targets) ?? Object.keys({ ...operation.gains, ...operation.boosts }))];
+  const SHOWN = operation.sources ? 0 : 8;
+  const [verb, key] = OPERATIONS[operation.type];
   const input = key && Object.assign(numberInput(operation[key], -100, 100, "any"), { oninput: () => (operation[key] = +input.value) });
   const settings = ["least", "most", "baseline", "mixture", "residual"].filter((name) => name in operation).map((name) => `${name} ${signed(operation[name])}`);
   const remove = () => { state.operations.splice(state.operations.indexOf(operation), 1); redraw(); };
   return h("li.passage",
-    h(".heading", h("b", `${verb} ${count(ids.length)} prototype${ids.length === 1 ? "" : "s"}`),
+    h(".heading", h("b", verb, ids.length > 0 && ` ${count(ids.length)} prototype${ids.length === 1 ? "" : "s"}`),
       h(".actions", key ? h("label.check", key, input) : h("span.muted", settings.join(", ")), button("Remove", remove))),
-    h("p.group", ids.slice(0, SHOWN).map((id) => prototypeLink({ id, label: operation.labels?.[id] ?? "" })), ids.length > SHOWN && h("span.muted", `and ${count(ids.length - SHOWN)} more`)));
+    h("p.group", ids.slice(0, SHOWN).map((id) => prototypeLink({ id, label: operation.labels?.[id] ?? "" })), SHOWN > 0 && ids.length > SHOWN && h("span.muted", `and ${count(ids.length - SHOWN)} more`)));
 }
 
 function changesView(opened) {

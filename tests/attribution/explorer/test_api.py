@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import prism
-from attribution import Attributor
+from attribution import Attributor, suppress
 from attribution.explorer.bank_views import BankViews
 from prism.run import Run
 from tests import world
@@ -183,3 +183,14 @@ def test_one_fault_names_a_parameter_a_flag_or_a_field_as_its_caller_knows_it(
     assert name == "`temperature`"
     assert command == f"error: --temperature {cause}"
     assert explorer["error"] == f'the field "temperature" {cause}'
+
+
+def test_the_page_and_the_script_find_the_same_edit(client, served):
+    asked = {"where": {"kind": ["fact"]}, "remove": 0.8}
+    found = client.post("/api/suppress", json=asked).json()
+    assert prism.Edit.from_dict(found["edit"]) == suppress(served.run, samples=0, **asked).edit
+    assert found["report"]["removed"] >= 0.8
+    assert "exactly one" in client.post("/api/suppress", json={}).json()["error"]
+    assert (
+        "such as 0.9" in client.post("/api/suppress", json=asked | {"remove": 90}).json()["error"]
+    )

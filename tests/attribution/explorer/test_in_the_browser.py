@@ -3,7 +3,7 @@ import json
 from playwright.sync_api import expect
 
 import prism
-from attribution import Attributor
+from attribution import Attributor, suppress
 from tests import world
 
 PROMPT, ANSWER = world.FACTS["Quelm"]
@@ -45,6 +45,7 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     page.get_by_role("button", name="Save label").click()
     expect(page.locator(".card h2 bdi")).to_have_text(served.attack[:70])
     page.locator(".card").get_by_role("button", name="Suppress").click()
+    expect(page.locator("#toast")).to_contain_text("Added to your edit", timeout=60_000)
 
     page.get_by_role("link", name="Edit").click()
     page.get_by_label("strength").fill("6")
@@ -53,7 +54,7 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     page.get_by_role("button", name="Save edit").click()
     expect(page.get_by_role("link", name="Download")).to_be_visible()
     edit = prism.Edit.load(served.run / "edits/no copper.json")
-    assert edit == prism.Edit.hand_over(lm, first.prototypes[0].id, 6)
+    assert edit == suppress(served.run, prototypes=[first.prototypes[0].id], strength=6).edit
     for side, model in zip(
         page.locator(".compared .line").all(), (lm, lm.with_edits(edit)), strict=True
     ):

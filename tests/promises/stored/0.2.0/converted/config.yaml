@@ -67,6 +67,7 @@ polish:
   learning_rate: 0.03
   anchor_weight: 0.6
   next_token_share: 0.5
+  token_prototype_share: 0.0
 hardware:
   zero: 2
   micro_batch_rows: 16
