@@ -354,9 +354,10 @@ def _notes(report: dict[str, Any], wish: Wish, run: Run, index: Index | None) ->
             f"{arg('strike', ','.join(flagged))}"
         )
     if wish.limit is None and rise > _HEAVY_DAMAGE:
+        nats = report["text"]["loss_after"] - report["text"]["loss_before"]
         notes.append(
-            f"The goal costs ordinary text {rise:.1%} more loss. To spare it, lower "
-            f"{arg('remove')} or give {arg('most_damage')}."
+            f"The goal costs ordinary text {rise:.1%} more loss, or {nats:.3f} nats a token. To "
+            f"spare it, lower {arg('remove')} or give {arg('most_damage')}."
         )
     elif wish.limit is not None and wish.strength is None and rise > wish.limit:
         notes.append(
