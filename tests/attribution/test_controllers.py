@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 from attribution import calibrate
 from attribution.editing.controller import Fit
-from attribution.editing.sample_text import SampleText, ordinary_text
+from attribution.editing.sample_text import ordinary_text
 from attribution.editing.task_states import Pulls, TaskStates
 from prism.edits.editor import Editor
 from prism.lm import load
@@ -87,8 +88,11 @@ def test_links_learn_what_no_overall_gain_can_and_keep_to_the_limit(facts_run):
     assert 0 < np.bincount(links.sources).max() <= 8
     lm = load(facts_run)
     bank, readout = lm.model.frozen_bank(), lm.model.readout()
-    stories = lm.corpus_tokenizer.encode_batch([one["text"] for one in world.stories(40)])
-    text = SampleText.read(lm, [tokens[: lm.context - 1] for tokens in stories], "")
+    # The toy is too sure of itself, so an edit may lower its loss. On its own draws none can.
+    text = ordinary_text(Run(facts_run), lm, 2000)
+    logs = readout.logits(text.states_TD).log_softmax(-1)
+    drawn = logs.exp().multinomial(1, generator=torch.Generator().manual_seed(0))
+    text = replace(text, targets_T=drawn[:, 0], losses_T=-logs.gather(1, drawn)[:, 0])
     task = TaskStates.read(lm, ranked(0), "{context}", Runtime(lm.model.device))
     fit = Fit(task, Pulls.of(task, readout), text, bank, readout)
     tight, loose = (

@@ -4,7 +4,7 @@
 const OPERATIONS = {
   scale: ["Scale", "factor"], boost: ["Boost", "amount"], clamp: ["Clamp"], hand_over: ["Hand over from", "strength"],
   repel: ["Repel from", "strength"], withhold: ["Withhold words near", "penalty"],
-  gains: ["Gains"], links: ["Links among"], length_bonus: ["Length bonus", "amount"],
+  gains: ["Gains on"], links: ["Links among"], length_bonus: ["Length bonus", "amount"],
 };
 const operationsToSend = () => state.operations.map(({ labels, ...operation }) => operation);
 
@@ -37,7 +37,7 @@ function operationItem(operation, redraw) {
   const settings = ["least", "most", "baseline", "mixture", "residual"].filter((name) => name in operation).map((name) => `${name} ${signed(operation[name])}`);
   const remove = () => { state.operations.splice(state.operations.indexOf(operation), 1); redraw(); };
   return h("li.passage",
-    h(".heading", h("b", verb, ids.length > 0 && ` ${count(ids.length)} prototype${ids.length === 1 ? "" : "s"}`),
+    h(".heading", h("b", ids.length === 0 ? verb.replace(/ on$/, "") : `${verb} ${count(ids.length)} prototype${ids.length === 1 ? "" : "s"}`),
       h(".actions", key ? h("label.check", key, input) : h("span.muted", settings.join(", ")), button("Remove", remove))),
     h("p.group", ids.slice(0, SHOWN).map((id) => prototypeLink({ id, label: operation.labels?.[id] ?? "" })), SHOWN > 0 && ids.length > SHOWN && h("span.muted", `and ${count(ids.length - SHOWN)} more`)));
 }

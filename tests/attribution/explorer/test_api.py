@@ -148,7 +148,7 @@ def test_it_serves_and_writes_no_other_file(client, served):
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
-        ("generate", {"prompt": "x" * 2_000_001}, 413, "2,000,000 bytes"),
+        ("generate", {"prompt": "x" * 8_000_001}, 413, "8,000,000 bytes"),
         ("generate", {"prompt": "fox " * 99}, 400, "context allows"),
         ("generate", {"prompt": "a", "seed": -1}, 400, "seed"),
         (

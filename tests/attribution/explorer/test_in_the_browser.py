@@ -84,6 +84,7 @@ def test_a_controller_opens_and_a_wrong_file_is_explained(page, served, tmp_path
         [
             {"type": "gains", "gains": {"3": 0.5}, "boosts": {"4": -0.25}},
             {"type": "repel", "prototypes": [5], "start": 0.1, "full": 0.2, "strength": 1},
+            {"type": "links", "sources": [3], "targets": [6], "amounts": [0.1]},
         ],
         {"task": served.attack},
     )
@@ -91,7 +92,13 @@ def test_a_controller_opens_and_a_wrong_file_is_explained(page, served, tmp_path
     (tmp_path / "other.json").write_text(json.dumps(edit.to_dict() | {"model": "0"}))
     page.goto(f"{served.address}#edit")
     page.get_by_label("Open an edit file").set_input_files(tmp_path / "controller.json")
-    for text in ("gain +0.50", "0.25", "Gains on 2 prototypes", "Repel from 1 prototype"):
+    for text in (
+        "gain +0.50",
+        "0.25",
+        "Gains on 2 prototypes",
+        "Repel from 1 prototype",
+        "Links among 2 prototypes",
+    ):
         expect(page.get_by_text(text)).to_be_visible()
     expect(page.get_by_text(served.attack).first).to_be_visible()
     assert page.problems == []
