@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prism.errors import JobFailed, PrismError, first_line
+from prism.terminal import log
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -145,7 +146,19 @@ def default_device() -> torch.device:
     """Not accelerate's choice, which may be Apple's MPS: that has no float64."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
+    _warn_of_idle_gpus()
     return torch.device("cpu")
+
+
+@cache
+def _warn_of_idle_gpus() -> None:
+    """torch counts GPUs through the driver's own library, so it sees those that it cannot use."""
+    if count := torch.cuda.device_count():
+        log.warning(
+            f"This runs on the CPU, though there are {count} GPU(s). torch {torch.__version__} is "
+            f"built for CUDA {torch.version.cuda}, and the driver may be too old for that. Update "
+            "the driver, or install torch for the CUDA version that nvidia-smi shows."
+        )
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -214,7 +227,7 @@ def _join() -> Runtime:
         patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     # A group's threads would outlive the interpreter, and now and then abort a finished job.
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    device = torch.device("cpu") if on_cpu else state.device
+    device = default_device() if on_cpu else state.device
     return Runtime(device, state.process_index, state.num_processes, patient_group)
 
 

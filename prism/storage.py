@@ -158,7 +158,7 @@ def holds_files(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make `folder` and keep other jobs from writing to it. A killed job's lock lapses."""
+    """Make `folder` and keep other jobs from writing to it. A killed job's `flock` lapses."""
     from filelock import FileLock, Timeout
 
     if folder.exists() and not folder.is_dir():
@@ -170,7 +170,11 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise PrismError(f"another job is writing to {folder}. Wait for it, or stop it.") from None
+        raise PrismError(
+            # Where a file system has no `flock`, a job that died on another node leaves its lock.
+            f"another job is writing to {folder}. Wait for it, or stop it. If no job is running on "
+            f"any node, remove {folder / LOCK}."
+        ) from None
     try:
         yield
     finally:

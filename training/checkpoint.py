@@ -62,7 +62,7 @@ def _files(engine: Engine) -> Iterator[dict[str, Tensor]]:
         yield tensors
 
 
-def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
+def save_checkpoint(folder: Path, engine: Engine, step: int, tokens: int, keep: int) -> None:
     runtime = engine.runtime
     final = folder / f"step-{step:09}"
     unfinished = partial_name(final)
@@ -76,7 +76,7 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
         write_manifest(
             unfinished / MANIFEST,
             "checkpoint",
-            {"step": step, "files": files, "checksums": written},
+            {"step": step, "tokens": tokens, "files": files, "checksums": written},
         )
         unfinished.rename(final)
         for outdated in saved_checkpoints(folder)[:-keep]:
@@ -133,8 +133,11 @@ def diverged(what: str, step: int) -> JobFailed:
 
 
 @torch.no_grad()
-def load_checkpoint(path: Path, engine: Engine) -> int:
-    """Restore an engine that has taken a step, and so has moments to overwrite."""
+def load_checkpoint(path: Path, engine: Engine) -> tuple[int, int | None]:
+    """Restore an engine that has taken a step, and so has moments to overwrite.
+
+    It gives the step, and the tokens trained on if the checkpoint says.
+    """
     manifest = read_manifest(path / MANIFEST, "checkpoint")
 
     def check_share() -> None:
@@ -155,4 +158,4 @@ def load_checkpoint(path: Path, engine: Engine) -> int:
     except (OSError, SafetensorError, KeyError) as error:
         raise PrismError(f"{path} is damaged ({first_line(error)}). {RESUME_EARLIER}.") from None
     engine.set_steps_taken(manifest["step"])
-    return manifest["step"]
+    return manifest["step"], manifest.get("tokens")

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class Trainer:
         self.tokens = 0
         self.seconds = 0.0
         self.tokens_timed = 0
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: tuple[np.ndarray, Future[Batch]] | None = None
         hardware = config.hardware
         tune_for_training(model, config, runtime.device)
         objective = Objective(model, loss_weights(1, self.steps, config.head)).train()
@@ -76,13 +79,16 @@ class Trainer:
             return
         # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
         self._learn(self._batch_at(1), 0.0)
-        self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
-        times = self.order.times_read(
-            min(self._total, self.step * self.config.optimizer.batch_rows)
-        )
-        starts, ends = self.order.sequences.bounds(np.arange(len(times)))
-        self.tokens = int(times @ (ends - starts))
+        self.step, tokens = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
+        self.tokens = self._tokens_so_far() if tokens is None else tokens
         log.info(f"Resuming after step {self.step:,}.")
+
+    def _tokens_so_far(self) -> int:
+        """By going through the order again, which takes a minute at 50B tokens."""
+        count = min(self._total, self.step * self.config.optimizer.batch_rows)
+        times = self.order.times_read(count)
+        starts, ends = self.order.sequences.bounds(np.arange(len(times)))
+        return int(times @ (ends - starts))
 
     def train(self, run: Run, metrics: Metrics | None, should_stop: Callable[[], bool]) -> None:
         """Only the first rank has `metrics`. The last step is saved too, if polishing follows."""
@@ -100,7 +106,7 @@ class Trainer:
                     or (self.step == self.steps and polished_sequences(config, self.order))
                 ):
                     keep = config.checkpoint.keep
-                    save_checkpoint(run.checkpoints_path, self.engine, self.step, keep)
+                    save_checkpoint(run.checkpoints_path, self.engine, self.step, self.tokens, keep)
                 if stops:
                     raise Interrupted(
                         f"stopped on request, with step {self.step} saved. "
@@ -181,7 +187,7 @@ class Trainer:
         if self.config.model.dropout:
             torch.manual_seed(self._key(self.step * self.runtime.count + self.runtime.rank))
         # One copy for the whole step: each copy to a GPU waits for the work that is queued there.
-        batch = sequences.read(mine.flatten())
+        batch = self._read(mine.flatten())
         both = np.stack([batch.inputs, self._targets(batch)])
         # The head needs its columns, even if all that is in them is padding.
         both = np.pad(both, [(0, 0), (0, 0), (0, max(0, seen.columns.start + 1 - both.shape[2]))])
@@ -192,6 +198,15 @@ class Trainer:
             parts = [part[..., :width] for part, width in zip(parts, widths, strict=True)]
         inputs, targets = zip(*parts, strict=True)
         return statistics, self.engine.step(inputs, targets, statistics).tolist()
+
+    def _read(self, sequence_numbers: np.ndarray) -> Batch:
+        """The next step's are read meanwhile: from a cold disk, each sequence takes about 10 ms."""
+        sequences, ahead = self.order.sequences, self._ahead
+        is_ready = ahead is not None and np.array_equal(ahead[0], sequence_numbers)
+        batch = ahead[1].result() if ahead and is_ready else sequences.read(sequence_numbers)
+        following = self._my_micro_batches(self._batch_at(self.step + 1)).flatten()
+        self._ahead = following, self._reader.submit(sequences.read, following)
+        return batch
 
     def _targets(self, batch: Batch) -> np.ndarray:
         targets, corpus = (

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from prism.errors import PrismError, first_line
 from prism.head.losses import StepStatistics
@@ -23,6 +24,10 @@ from training.settings import flattened
 
 # A tenth of DeepSpeed's default, which sets aside 2 GB in fp32 whatever the model.
 BUCKET_ELEMENTS = 50_000_000
+
+_MOMENT_LINKS = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
+# What we use of each stage's optimizer beyond its documented methods.
+_INTERNALS = {1: _MOMENT_LINKS, 2: _MOMENT_LINKS, 3: ("empty_partition_cache",)}
 
 # Keys that would change what is learned, or that the checkpoints could not follow.
 _OURS = {
@@ -44,6 +49,8 @@ def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> di
     zero: dict[str, Any] = {"stage": hardware.zero}
     if hardware.zero in (1, 2):
         zero |= {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS}
+    if hardware.zero == 2 and torch.cuda.is_available():
+        zero["overlap_comm"] = True
     if hardware.zero == 3:
         zero |= {
             "reduce_bucket_size": BUCKET_ELEMENTS,
@@ -64,6 +71,8 @@ def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> di
         "fp16": {"enabled": False},
         # torch's fused AdamW serves offloading too, and needs no compiler.
         "zero_force_ds_cpu_optimizer": False,
+        # This timer would wait for the device twice in every step.
+        "timers": {"throughput": {"enabled": False}},
     }
     if bf16 and hardware.zero == 0:
         settings["torch_autocast"] = {
@@ -163,11 +172,24 @@ class ZeroEngine(Engine):
                 raise
             cause = " ".join(str(error).split())[:300]
             raise PrismError(f"{config.hardware.deepspeed_json}: {cause}. Mend it.") from None
+        self._check_internals()
+        # ZeRO clones the world's group, and the clone has torch's default timeout.
+        timeout = timedelta(minutes=config.hardware.timeout_minutes)
+        _set_pg_timeout(timeout, self._engine.data_parallel_group)
         # Some versions round buffers too, and rotary frequencies in bf16 blur positions.
         for name, buffer in objective.named_buffers():
             buffer.data = buffers[name].to(runtime.device)
         for parameter, value in zip(trained, unrounded, strict=False):
             self.write(parameter, value)
+
+    def _check_internals(self) -> None:
+        """Setting an attribute that DeepSpeed no longer reads would fail in silence."""
+        for name in _INTERNALS.get(self._stage, ()):
+            if not hasattr(self._engine.optimizer, name):
+                raise PrismError(
+                    f"DeepSpeed {self._deepspeed.__version__} lacks {name}, which "
+                    f"ZeRO-{self._stage} needs here. Install the version that prism-lm requires."
+                )
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
         return self._engine(*batch)

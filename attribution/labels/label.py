@@ -116,6 +116,8 @@ def _prompt(index: Index, prototype: int, known: Label, categories: list[str]) -
 
 def parse_answer(answer: str, categories: list[str]) -> dict[str, str]:
     """A category outside the list is left out, so that a category stays a group."""
+    # Some templates open the thought in the prompt, and one that was cut short never closes.
+    answer = answer.rpartition("</think>")[2].partition("<think>")[0]
     fields = {name.lower(): text.strip(' *"`.\r') for name, text in _FIELD.findall(answer)}
     text = fields.get("label") or answer.strip().partition("\n")[0].strip(' *"`.\r')
     if not 0 < len(text) <= LONGEST_LABEL or text.lower().startswith(

@@ -1,6 +1,7 @@
 """Language models that write labels: a local one, or one behind an OpenAI-compatible endpoint."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import httpx
 from prism.errors import JobFailed, PrismError, arg, first_line
 from prism.model import quiet_transformers
 from prism.runtime import default_device
+from prism.terminal import quoted
 
 Writer = Callable[[str], str]
 
@@ -17,6 +19,9 @@ Writer = Callable[[str], str]
 KEY_VARIABLE = "PRISM_API_KEY"
 PAUSES = (1.0, 4.0, 15.0, 45.0)
 _NEW_TOKENS = 32
+# With room for a model that thinks first. Some of OpenAI's take the limit under another name.
+_ENDPOINT_TOKENS, _NEWER_LIMIT = 2048, "max_completion_tokens"
+_MOST_REFUSALS = 5
 _PASSING = (408, 409, 425, 429)
 _LONGEST_PAUSE = 120
 
@@ -30,36 +35,55 @@ def endpoint_writer(url: str, model: str) -> Writer:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     headers = {"Authorization": f"Bearer {key}"} if key else {}
 
+    limit, refusals = "max_tokens", 0
+
     def write(prompt: str) -> str:
+        nonlocal limit, refusals
         request = {"model": model, "messages": [{"role": "user", "content": prompt}]}
-        for pause in (*PAUSES, None):
-            try:
-                reply = httpx.post(address, json=request, headers=headers, timeout=120)
-            except httpx.InvalidURL as error:
-                raise PrismError(
-                    f"{arg('endpoint')} is not an address ({first_line(error)}). Mend it."
-                ) from None
-            except httpx.HTTPError as error:
-                cause = first_line(error)
-            else:
-                if reply.status_code < 500 and reply.status_code not in _PASSING:
-                    return _content(reply, address)
-                cause, asked = f"status {reply.status_code}", reply.headers.get("Retry-After", "")
-                pause = pause and (min(int(asked), _LONGEST_PAUSE) if asked.isdigit() else pause)
-            time.sleep(pause or 0)
-        raise JobFailed(f"{address} kept failing ({cause}). The same command goes on from here.")
+        reply = _posted(address, request | {limit: _ENDPOINT_TOKENS}, headers)
+        if reply.status_code == 400 and limit != _NEWER_LIMIT and _NEWER_LIMIT in reply.text:
+            limit = _NEWER_LIMIT
+            return write(prompt)
+        # A filter may refuse one passage, and would then stop every later try at the same place.
+        refusals = refusals + 1 if reply.status_code == 400 else 0
+        return "" if 0 < refusals < _MOST_REFUSALS else _content(reply, address)
 
     return write
 
 
-def _content(reply: Any, address: str) -> str:
+def _posted(address: str, request: dict[str, Any], headers: dict[str, str]) -> httpx.Response:
+    for pause in (*PAUSES, None):
+        try:
+            reply = httpx.post(address, json=request, headers=headers, timeout=120)
+        except httpx.InvalidURL as error:
+            raise PrismError(
+                f"{arg('endpoint')} is not an address ({first_line(error)}). Mend it."
+            ) from None
+        except httpx.HTTPError as error:
+            cause = first_line(error)
+        else:
+            if reply.status_code < 500 and reply.status_code not in _PASSING:
+                return reply
+            cause, asked = f"status {reply.status_code}", reply.headers.get("Retry-After", "")
+            if pause and re.fullmatch(r"\d+(\.\d+)?", asked):
+                pause = min(float(asked), _LONGEST_PAUSE)
+        time.sleep(pause or 0)
+    raise JobFailed(f"{address} kept failing ({cause}). The same command goes on from here.")
+
+
+def _content(reply: httpx.Response, address: str) -> str:
+    if reply.status_code == 400:
+        raise PrismError(
+            f"{address} refused {_MOST_REFUSALS} requests in a row: {quoted(reply.text[:200])}. "
+            f"Check {arg('model')}, or choose others with {arg('prototypes')}."
+        )
     if reply.status_code != 200:
         raise PrismError(
             f"{address} answered with status {reply.status_code}. Check {arg('endpoint')}, "
             f"{arg('model')} and the key in {KEY_VARIABLE}."
         )
     try:
-        return str(reply.json()["choices"][0]["message"]["content"] or "")
+        return "".join(str(one["message"]["content"] or "") for one in reply.json()["choices"][:1])
     except (ValueError, LookupError, TypeError):
         raise PrismError(
             f"{address} did not answer as OpenAI's chat API does. Check {arg('endpoint')}."

@@ -58,10 +58,15 @@ def endpoint(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.seen.append((self.path, self.headers["Authorization"], body))
-            self.send_response(server.script.pop(0) if server.script else 200)
-            self.end_headers()
             message = {"content": "**Label:** animals' deeds\nCategory: Nature."}
-            self.wfile.write(json.dumps({"choices": [{"message": message}]}).encode())
+            step = server.script.pop(0) if server.script else 200
+            usual = (step, {"choices": [{"message": message}]})
+            status, reply = step if isinstance(step, tuple) else usual
+            self.send_response(status)
+            if status == 429:
+                self.send_header("Retry-After", "0.25")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
 
         def log_message(self, *arguments):
             pass
@@ -110,6 +115,28 @@ def test_an_endpoint_is_retried_resumed_marked_and_never_overrides_a_user(
 
     endpoint.script.append(401)
     assert "PRISM_API_KEY" in prism_command(*command, "--model", "other").error
+
+
+def test_an_endpoints_odd_answers_cost_one_label_at_most(endpoint, monkeypatch):
+    write, pauses = writers.endpoint_writer(endpoint.url, "m"), []
+    monkeypatch.setattr(writers.time, "sleep", pauses.append)
+    renamed = {"error": {"message": "Use 'max_completion_tokens' instead."}}
+    filtered = (400, {"error": {"message": "content filter"}})
+    endpoint.script += [(400, renamed), 429, 200, (200, {"choices": []}), filtered, 200]
+    assert [bool(write("?")) for _ in range(4)] == [True, False, False, True]
+    assert pauses == [0.25]
+    first, *_, last = (body.keys() - {"model", "messages"} for _, _, body in endpoint.seen)
+    assert (first, last) == ({"max_tokens"}, {"max_completion_tokens"})
+    endpoint.script += [filtered] * 5
+    with pytest.raises(prism.PrismError, match=r"5 requests in a row.*content filter"):
+        for _ in range(5):
+            write("?")
+
+
+def test_a_models_thoughts_are_no_label():
+    for thought in ("<think>Label: no\n</think>\n", "Label: no</think>"):
+        assert parse_answer(f"{thought}wild animals", []) == {"label": "wild animals"}
+    assert parse_answer("<think>Label: cut short", []) == {}
 
 
 def test_a_local_model_writes_labels(copy_of_run, attributor, tmp_path):

@@ -19,6 +19,9 @@ learn, write, polish = Trainer._learn, checkpoint._write, job.polish
 
 
 def dying_learn(trainer, *arguments):
+    if zero := getattr(trainer.engine, "_engine", None):
+        waits = zero.data_parallel_group._get_backend(torch.device("cpu")).options._timeout
+        assert waits.total_seconds() == 60 * trainer.config.hardware.timeout_minutes
     if moment == f"step:{trainer.step}" and trainer.runtime.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     if moment == f"stop:{trainer.step}" and trainer.runtime.rank == 1:

@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import signal
+import threading
 
 import numpy as np
 import pytest
 import torch
 
 import prism
+from prism import runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.errors import Interrupted, JobFailed, PrismError
@@ -22,6 +24,8 @@ from training.checkpoint import saved_checkpoints
 from training.engine import Engine
 from training.job import train_on
 from training.metrics import read_metrics
+from training.schedule import DataOrder
+from training.trainer import Trainer
 
 RESEEDING = {"head.dead_after_tokens": 1, "head.reseed_every_steps": 3, "head.prototypes": 255}
 
@@ -94,8 +98,8 @@ def test_the_reported_loss_is_the_saved_models_on_held_out_text(small_corpus, tm
 @pytest.mark.parametrize("tokens", [300, 9000])
 def test_the_record_counts_what_the_model_was_fed(small_corpus, tmp_path, monkeypatch, tokens):
     corpus = Corpus(small_corpus)
-    fed, read, learn, last = np.zeros(corpus.token_count, int), Sequences.read, Engine.learn, []
-    monkeypatch.setattr(Sequences, "read", lambda *given: last.append(read(*given)) or last[-1])
+    fed, read, learn, last = np.zeros(corpus.token_count, int), Trainer._read, Engine.learn, []
+    monkeypatch.setattr(Trainer, "_read", lambda *given: last.append(read(*given)) or last[-1])
 
     def counting(*given, **named):
         np.add.at(fed, last[-1].positions[last[-1].counted], 1)
@@ -249,3 +253,52 @@ def test_processes_that_would_each_train_alone_are_refused(tmp_path, monkeypatch
     with pytest.raises(PrismError, match="each would work alone"):
         train(world.small_config(), world.stories(20), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_each_step_but_the_first_is_read_beside_the_one_before(small_corpus, tmp_path, monkeypatch):
+    read, by_thread = Sequences.read, []
+
+    def watched(sequences, numbers):
+        by_thread.append(threading.current_thread() is threading.main_thread())
+        return read(sequences, numbers)
+
+    def stop_watching(trainer):
+        by_thread.append("end")
+        return {}
+
+    monkeypatch.setattr(Sequences, "read", watched)
+    monkeypatch.setattr(Trainer, "evaluate", stop_watching)
+    result = train(world.small_config(), small_corpus, tmp_path / "run")
+    assert result["steps"] > 3 and by_thread[: by_thread.index("end")].count(True) == 1
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(
+    monkeypatch, prism_command, facts_run
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for count in (0, 8):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda count=count: count)
+        runtime._warn_of_idle_gpus.cache_clear()
+        said = prism_command("generate", facts_run, "--prompt", "The").err
+        assert ("on the CPU, though there are 8 GPU" in said) == bool(count)
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_resuming_goes_through_the_order_again_only_for_an_older_checkpoint(
+    unbroken, small_corpus, tmp_path, monkeypatch, is_older
+):
+    with pytest.raises(Interrupted):
+        train_until(5, world.small_config(), small_corpus, tmp_path)
+    if is_older:
+        path = saved_checkpoints(tmp_path / "checkpoints")[-1] / "checkpoint.json"
+        manifest = json.loads(path.read_text())
+        del manifest["tokens"]
+        path.write_text(json.dumps(manifest))
+    times_read, counted = DataOrder.times_read, []
+    monkeypatch.setattr(
+        DataOrder, "times_read", lambda *given: counted.append(given) or times_read(*given)
+    )
+    result = train(world.small_config(), small_corpus, tmp_path)
+    assert result["tokens"] == Run(unbroken).manifest()["result"]["tokens"]
+    # Once more at the end, for the record of what it read.
+    assert len(counted) == 1 + is_older
