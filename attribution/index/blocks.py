@@ -20,18 +20,21 @@ from attribution.index.geometry import (
     floored_errors,
     sample_tokens,
 )
-from attribution.index.lists import pack_ids
+from attribution.index.lists import pack_ids, unpack_ids
 from attribution.index.merge import entry_dtype
+from attribution.index.ngrams import ngram_keys
 from attribution.index.profiles import KEPT, gathered, joined
 from attribution.index.search import Index
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
 from prism.states import States, in_order, pass_over
-from prism.storage import FORMAT_VERSIONS, damaged, remove, replacing
+from prism.storage import FORMAT_VERSIONS, checksum, damaged, fault_in, remove, replacing
 from prism.terminal import log, progress
 
 _PLAN = "plan.json"
 _CODEBOOK = "codebook.faiss"
+_SORTED = ("entries", "ngrams")
+_MAKE_AGAIN = "The same command makes it again"
 # A block is what a rank holds in memory, and what a kill can lose.
 _BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
 _FEWEST_BLOCKS, _MOST_BLOCKS = 16, 16_384
@@ -40,9 +43,33 @@ _SAMPLES_IN_A_SHORT_TEXT = 4
 
 @dataclass(frozen=True)
 class Block:
+    """`path` is written last. It has the passages, and the checksums of the two sorted files."""
+
     part: int
     sequences: np.ndarray
     path: Path
+
+    def file(self, name: str) -> Path:
+        return self.path.with_suffix(f".{name}.npy")
+
+    def mapped(self, name: str) -> np.ndarray:
+        """Its "entries", by list, or the keys of its "ngrams"."""
+        return np.asarray(np.load(self.file(name), mmap_mode="r"))
+
+    def stored(self, name: str) -> np.ndarray:
+        try:
+            # The archive carries a checksum, which reading tests.
+            with np.load(self.path) as stored:
+                return stored[name]
+        except (ValueError, EOFError, KeyError, BadZipFile) as error:
+            self.path.unlink(missing_ok=True)
+            raise damaged(self.path, error, _MAKE_AGAIN) from None
+
+    def check(self) -> None:
+        for name, expected in zip(_SORTED, self.stored("checksums").tolist(), strict=True):
+            if fault := fault_in(self.file(name), expected):
+                self.path.unlink()
+                raise damaged(self.file(name), fault, _MAKE_AGAIN)
 
 
 def _block_tokens(tokens: int) -> int:
@@ -62,7 +89,7 @@ class Blocks:
         batch_size: int | None = None,
     ) -> None:
         self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
-        self._runtime, self.prototypes = runtime, lm.model.config.prototypes
+        self.runtime, self.prototypes = runtime, lm.model.config.prototypes
         self.tokens = sum(part.positions.size for part in parts)
         self._sequences = [part.sequence_numbers() for part in parts]
         self._sampled: list[States] = []
@@ -98,31 +125,19 @@ class Blocks:
             (folder / _PLAN).write_text(plan)
 
     def encode(self) -> None:
-        mine = self._runtime.share(self._runtime.leader(self._missing))
-        self._runtime.each(lambda: self._encode([self._blocks[number] for number in mine]))
+        mine = self.runtime.share(self.runtime.leader(self._missing))
+        self.runtime.each(lambda: self._encode([self._blocks[number] for number in mine]))
 
     def coding(self) -> tuple[Geometry, Codebook]:
         geometry = Geometry.load(self.folder, self.lm.model.device)
         return geometry, Codebook.open(self.folder / _CODEBOOK, geometry.shrinkage)
 
-    def entries(self, part: int) -> Iterator[np.ndarray]:
-        return self._stored(part, "entries")
+    def of(self, part: int) -> list[Block]:
+        return [block for block in self._blocks if block.part == part]
 
     def passages(self, part: int) -> Iterator[np.ndarray]:
-        blocks = zip(self._stored(part, "passages"), self._stored(part, "loose"), strict=True)
+        blocks = ((block.stored("passages"), block.stored("loose")) for block in self.of(part))
         return joined(self.parts[part].sequences.corpus, blocks, self.prototypes)
-
-    def _stored(self, part: int, name: str) -> Iterator[np.ndarray]:
-        for block in self._blocks:
-            if block.part == part:
-                try:
-                    # The archive carries a checksum, which reading tests.
-                    with np.load(block.path) as stored:
-                        array = stored[name]
-                except (ValueError, EOFError, KeyError, BadZipFile) as error:
-                    block.path.unlink()
-                    raise damaged(block.path, error, "The same command makes it again") from None
-                yield array
 
     def _missing(self) -> list[int]:
         return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
@@ -139,6 +154,7 @@ class Blocks:
             "version": FORMAT_VERSIONS["index"],
             "model": self.lm.model.fingerprint(),
             "code_bytes": code_bytes,
+            "sorted": _SORTED,
             "profile": [KEPT, MOST_PASSAGE_DIMENSIONS],
             "block_tokens": _block_tokens(self.tokens),
             "extends": extended and extended.manifest,
@@ -147,7 +163,7 @@ class Blocks:
         return json.dumps(plan)
 
     def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
-        compute, alone = self.lm.model.states, self._runtime.alone()
+        compute, alone = self.lm.model.states, self.runtime.alone()
         for states in pass_over(compute, part.sequences, numbers, alone, self._batch_size):
             yield states.where(part.positions.contains(states.positions_T))
 
@@ -179,7 +195,7 @@ class Blocks:
 
     @torch.no_grad()
     def _encode(self, blocks: list[Block]) -> None:
-        ranks = self._runtime.count
+        ranks = self.runtime.count
         geometry, codebook = self.coding()
         bank, readout, device = (
             self.lm.model.frozen_bank(),
@@ -208,5 +224,16 @@ class Blocks:
                     done += len(entries)
                     report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
                 entries, passages, loose = map(np.concatenate, zip(*pieces, strict=True))
-                with replacing(block.path) as partial, partial.open("wb") as file:
-                    np.savez(file, entries=entries, passages=passages, loose=loose)
+                keys = ngram_keys(self.parts[block.part], unpack_ids(entries["id"])[1])
+                _save(block, entries.take(entries["list"].argsort()), keys, passages, loose)
+
+
+def _save(
+    block: Block, entries: np.ndarray, keys: np.ndarray, passages: np.ndarray, loose: np.ndarray
+) -> None:
+    for name, array in zip(_SORTED, (entries, keys), strict=True):
+        with replacing(block.file(name)) as partial, partial.open("wb") as file:
+            np.save(file, array)
+    checksums = [checksum(block.file(name)) for name in _SORTED]
+    with replacing(block.path) as partial, partial.open("wb") as file:
+        np.savez(file, passages=passages, loose=loose, checksums=checksums)

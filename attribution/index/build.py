@@ -115,14 +115,14 @@ def _build(
         if not blocks.folder.is_dir():
             raise PrismError(f"some ranks cannot see {blocks.folder}. Use a shared file system.")
 
-    def write() -> None:
-        trained = _trained_tokens(run.exposures()) if _is_own_model(run, blocks.lm) else 0
-        Writer(blocks, run.pointer_to, old, added).write(run.index_path, trained, budget)
+    def trained_tokens() -> int:
+        return _trained_tokens(run.exposures()) if _is_own_model(run, blocks.lm) else 0
 
     runtime.leader(lambda: blocks.begin(code_bytes, old))
     runtime.each(check_shared)
     blocks.encode()
-    runtime.leader(write)
+    writer = Writer(blocks, run.pointer_to, old, added)
+    writer.write(run.index_path, runtime.leader(trained_tokens), budget)
 
 
 def _is_own_model(run: Run, lm: LanguageModel) -> bool:
@@ -176,7 +176,11 @@ def _announce(
     size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
     # The blocks and the merged lists stand side by side for a moment.
     state_bytes = min(blocks.lm.model.config.hidden_size, MOST_PASSAGE_DIMENSIONS) // 2
-    working = size + tokens * (code_bytes + 3 * WORD) + tokens // PASSAGE_TOKENS * state_bytes
+    working = (
+        size
+        + tokens * (code_bytes + 3 * WORD + WORD // SPACING)
+        + tokens // PASSAGE_TOKENS * state_bytes
+    )
     free = shutil.disk_usage(run.path).free + folder_bytes(blocks.folder)
     if working > free and not dry_run:
         raise PrismError(

@@ -1,9 +1,13 @@
-"""From blocks of entries in corpus order to a segment's sorted lists, on disk throughout."""
+"""From sorted blocks of entries to a segment's lists, a range of lists at a time.
 
-import tempfile
-from collections.abc import Callable, Iterator
+The ranges do not depend on each other, and each is written in one piece. So ranks can share them,
+and a kill loses only those in hand.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -21,7 +25,9 @@ from attribution.index.lists import (
     unpack_ids,
 )
 
-_SLICES_AT_ONCE = 1 << 17
+# A portion is what a rank sorts in memory.
+_PORTION_ITEMS = (1 << 11, 1 << 24)
+_FEWEST_PORTIONS = 8
 
 
 def entry_dtype(code_bytes: int) -> np.dtype:
@@ -32,42 +38,66 @@ def codes_of(entries: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(entries["code"]).view(np.uint8)
 
 
-def merge(
-    blocks: Callable[[], Iterator[np.ndarray]], codebook: Codebook, vocabulary: int, folder: Path
-) -> int:
-    """Write the lists and their directory into `folder`, and return the number of entries."""
-    sizes_K = np.zeros(len(codebook.list_sizes()), np.int64)
-    for entries in blocks():
-        sizes_K += np.bincount(entries["list"], minlength=len(sizes_K))
-    layout = Layout(sizes_K, codebook.code_bytes)
-    words = _new_map(folder / DATA_FILE, max(layout.words, layout.code_words))
-    filled_K = np.zeros_like(sizes_K)
-    for entries in blocks():
-        lists = entries["list"]
-        places = next_places(lists, filled_K)
-        words[layout.ids_K[lists] + places] = entries["id"]
-        for word in range(layout.code_words):
-            at = layout.codes_K[lists] + places * layout.code_words + word
-            words[at] = entries["code"][:, word]
-    with tempfile.TemporaryFile(dir=folder) as found:
-        record = np.dtype([("token", "<i4"), ("slice", slice_dtype(len(sizes_K)))])
+def portion_items(count: int) -> int:
+    least, most = _PORTION_ITEMS
+    return min(max(least, count // _FEWEST_PORTIONS), most)
+
+
+def write_at(path: Path, offset: int, array: np.ndarray) -> None:
+    """Not through a map, whose whole pages would write over another node's part of the file."""
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(array.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Merge:
+    """`begin`, then `write` each of the `portions`, in any order and process, and then `finish`."""
+
+    def __init__(self, sizes_K: np.ndarray, codebook: Codebook, folder: Path) -> None:
+        self._sizes_K, self._codebook, self._folder = sizes_K, codebook, folder
+        self._layout = Layout(sizes_K, codebook.code_bytes)
+        self._record = np.dtype([("token", "<i4"), ("slice", slice_dtype(len(sizes_K)))])
+        shares_K = (sizes_K.cumsum() - sizes_K) // portion_items(int(sizes_K.sum()))
+        edges = [*np.unique(shares_K, return_index=True)[1].tolist(), len(sizes_K)]
+        self.portions = [range(*pair) for pair in pairwise(edges)]
+
+    def begin(self) -> None:
+        with (self._folder / DATA_FILE).open("wb") as file:
+            file.truncate(WORD * max(self._layout.words, self._layout.code_words))
+        reserve(self._folder / DATA_FILE)
+
+    def write(self, lists: range, pieces: Iterable[np.ndarray]) -> np.ndarray:
+        """From each block's entries of these lists. It gives their slices, for `finish`."""
+        layout, sizes = self._layout, self._sizes_K[lists]
+        entries = np.concatenate([np.empty(0, entry_dtype(self._codebook.code_bytes)), *pieces])
+        if len(entries) != sizes.sum():
+            raise RuntimeError(f"the blocks hold {len(entries)} entries, and not {sizes.sum()}")
+        by_list, ends = entries["list"].argsort(kind="stable"), sizes.cumsum()
+        words, records = [np.empty(0, np.int64)], [np.empty(0, self._record)]
+        for at in np.flatnonzero(sizes).tolist():
+            own = entries.take(by_list[ends[at] - sizes[at] : ends[at]])
+            order = own["id"].argsort()
+            words += [own["code"].take(order, 0).ravel(), own["id"].take(order)]
+            records.append(_slices(words[-1], lists[at], self._record))
+        offset = WORD * int(layout.codes_K[lists.start])
+        write_at(self._folder / DATA_FILE, offset, np.concatenate(words))
+        return np.concatenate(records)
+
+    def finish(self, written: Callable[[], Iterable[np.ndarray]], vocabulary: int) -> None:
+        """`written` gives what `write` gave, in order. There is at most a slice for each pair of
+        token and list, however long the text."""
         slices_V, counts_V = np.zeros((2, vocabulary), np.int64)
-        for number in np.flatnonzero(sizes_K).tolist():
-            records = _sort_list(*layout.views(words, number), number, record)
-            slices_V[records["token"]] += 1
-            counts_V[records["token"]] += records["slice"]["size"]
-            found.write(records.tobytes())
-        first_V = slices_V.cumsum() - slices_V
-        np.save(folder / DIRECTORY_FILE, np.stack([first_V, counts_V]))
-        _write_by_token(found, record, first_V, int(slices_V.sum()), folder / SLICES_FILE)
-    codebook.save_with_lists(folder / INDEX_FILE, folder / DATA_FILE, sizes_K)
-    return int(sizes_K.sum())
-
-
-def _new_map(path: Path, words: int) -> np.ndarray:
-    mapped = np.memmap(path, np.int64, "w+", shape=words)
-    reserve(path)
-    return np.asarray(mapped)
+        for records in written():
+            np.add.at(slices_V, records["token"], 1)
+            np.add.at(counts_V, records["token"], records["slice"]["size"].astype(np.int64))
+        filled_V, folder = slices_V.cumsum() - slices_V, self._folder
+        np.save(folder / DIRECTORY_FILE, np.stack([filled_V, counts_V]))
+        slices = new_array(folder / SLICES_FILE, self._record["slice"], int(slices_V.sum()))
+        for records in written():
+            slices[next_places(records["token"], filled_V)] = records["slice"]
+        self._codebook.save_with_lists(folder / INDEX_FILE, folder / DATA_FILE, self._sizes_K)
 
 
 def next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
@@ -80,10 +110,8 @@ def next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
     return places
 
 
-def _sort_list(ids: np.ndarray, codes: np.ndarray, number: int, record: np.dtype) -> np.ndarray:
-    """Sorts in place, and returns the list's slices."""
-    order = ids.argsort()
-    ids[:], codes[:] = ids[order], codes.take(order, 0)
+def _slices(ids: np.ndarray, number: int, record: np.dtype) -> np.ndarray:
+    """Of one sorted list."""
     if (ids[1:] <= ids[:-1]).any() or len(ids) >= 1 << 32:
         raise RuntimeError(f"list {number} holds a position twice, or is too long")
     tokens = unpack_ids(ids)[0]
@@ -93,14 +121,3 @@ def _sort_list(ids: np.ndarray, codes: np.ndarray, number: int, record: np.dtype
     slices = records["slice"]
     slices["list"], slices["first"], slices["size"] = number, edges[:-1], np.diff(edges)
     return records
-
-
-def _write_by_token(
-    found: IO[bytes], record: np.dtype, first_V: np.ndarray, count: int, path: Path
-) -> None:
-    slices = new_array(path, record["slice"], count)
-    found.seek(0)
-    filled_V = first_V.copy()
-    while data := found.read(_SLICES_AT_ONCE * record.itemsize):
-        records = np.frombuffer(data, record)
-        slices[next_places(records["token"], filled_V)] = records["slice"]

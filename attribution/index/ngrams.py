@@ -4,7 +4,9 @@ It holds a hash of the 13 tokens from every fourth position, so any 16 tokens co
 array's libraries need the text in memory, or a second copy of it and four times this space.
 """
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from attribution.index.coverage import Part
-from attribution.index.lists import mapped, new_array
+from attribution.index.lists import WORD, mapped, new_array
+from attribution.index.merge import portion_items, write_at
 from prism.run import REBUILD
 from prism.storage import damaged
 
@@ -42,20 +45,36 @@ def _position_mask(part: Part) -> np.uint64:
     return np.uint64((1 << (part.sequences.corpus.token_count // SPACING).bit_length()) - 1)
 
 
-def write_ngrams(part: Part, folder: Path) -> None:
-    corpus, size, done = part.sequences.corpus, part.positions.size, 0
-    keys = new_array(folder / NGRAMS, np.dtype("<u8"), ngram_count(part))
-    for first in range(0, size, _AT_ONCE):
-        positions = part.positions.at(np.arange(first, min(size, first + _AT_ONCE)))
-        positions = positions[positions % SPACING == 0]
-        hashes = np.zeros(len(positions), np.uint64)
-        for step, factor in enumerate(_FACTORS):
-            tokens = corpus.tokens(np.minimum(positions + step, corpus.token_count - 1))
-            hashes += factor * tokens.astype(np.uint64)
-        places = (positions // SPACING).astype(np.uint64)
-        keys[done : done + len(places)] = hashes & ~_position_mask(part) | places
-        done += len(places)
-    keys.sort()
+def ngram_keys(part: Part, positions: np.ndarray) -> np.ndarray:
+    """For those of these positions that the table holds, sorted."""
+    corpus, positions = part.sequences.corpus, np.sort(positions[positions % SPACING == 0])
+    hashes = np.zeros(len(positions), np.uint64)
+    for step, factor in enumerate(_FACTORS):
+        tokens = corpus.tokens(np.minimum(positions + step, corpus.token_count - 1))
+        hashes += factor * tokens.astype(np.uint64)
+    return np.sort(hashes & ~_position_mask(part) | (positions // SPACING).astype(np.uint64))
+
+
+class NgramMerge:
+    """As `Merge`, for the blocks' keys. Hashes are even, so equal ranges of them are portions."""
+
+    def __init__(self, part: Part, folder: Path) -> None:
+        self._count, self._path = ngram_count(part), folder / NGRAMS
+        portions = max(1, self._count // portion_items(self._count))
+        edges = [(number << 64) // portions for number in range(portions + 1)]
+        self.portions = [range(*pair) for pair in pairwise(edges)]
+
+    def begin(self) -> None:
+        new_array(self._path, np.dtype("<u8"), self._count)
+
+    def write(self, keys: range, blocks: Iterable[np.ndarray]) -> None:
+        before, pieces = 0, []
+        for block in blocks:
+            start, stop = (bisect_left(block, edge, key=int) for edge in (keys.start, keys.stop))
+            before += start
+            pieces.append(block[start:stop].copy())
+        offset = self._path.stat().st_size - WORD * (self._count - before)
+        write_at(self._path, offset, np.sort(np.concatenate(pieces)))
 
 
 def extended(

@@ -6,28 +6,30 @@ long verbatim match always has some. The tables of profiles and of n-grams are n
 are left out if they would take more than half of the room.
 """
 
+import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attribution.index.blocks import Blocks
+from attribution.index.blocks import Block, Blocks
 from attribution.index.codebook import Codebook
 from attribution.index.geometry import GEOMETRY, TokenWeights
 from attribution.index.lists import WORD, unpack_ids
-from attribution.index.merge import codes_of, merge
-from attribution.index.ngrams import NGRAMS, write_ngrams
-from attribution.index.profiles import FILES, write_profiles
+from attribution.index.merge import Merge, codes_of
+from attribution.index.merging import Merging
+from attribution.index.ngrams import NGRAMS
+from attribution.index.profiles import FILES
 from attribution.index.search import MANIFEST, STATISTICS, Index, segment_path
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.storage import checksums, folder_bytes, remove, replacing, write_manifest
-from prism.terminal import log, size_text
+from prism.storage import checksum, folder_bytes, replacing, write_manifest
+from prism.terminal import log, progress, size_text
 
 ANCHOR_SPACING = 8
 _GRADES = 1 << 16
@@ -35,6 +37,10 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 # Left for the manifest, which is written last, and grows with the parts' spans.
 _MANIFEST_BYTES = 4096
 _SAFETY = 0.99
+_ERROR_LEVELS = 255
+
+# Adds up, over some blocks and on every rank, what a function counts in one block's entries.
+Summed = Callable[[Callable[[np.ndarray], np.ndarray]], np.ndarray]
 
 
 def parse_size(size: int | str) -> int:
@@ -59,14 +65,10 @@ class Sieve:
     least_grade: int
 
     @classmethod
-    def keeping(
-        cls, most: int, tokens: int, weights_V: np.ndarray, blocks: Iterator[np.ndarray]
-    ) -> "Sieve":
+    def keeping(cls, most: int, tokens: int, weights_V: np.ndarray, summed: Summed) -> "Sieve":
         """Anchors take at most half of the room."""
         everything = cls(weights_V, max(ANCHOR_SPACING, math.ceil(2 * tokens / most)), -1)
-        counts = np.zeros(_GRADES + 1, np.int64)
-        for entries in blocks:
-            counts += np.bincount(everything.grades(entries), minlength=_GRADES + 1)
+        counts = summed(lambda some: np.bincount(everything.grades(some), minlength=_GRADES + 1))
         too_many = np.flatnonzero(counts[::-1].cumsum()[::-1] > most)
         least = min(int(too_many[-1]) if len(too_many) else -1, _GRADES - 1)
         return cls(weights_V, everything.spacing, least)
@@ -83,9 +85,11 @@ class Sieve:
 
 
 class Writer:
-    """`pointer` describes a corpus for the manifest. With `extended`, segments are added to it.
+    """Every rank of the blocks' runtime makes one, and they share the work.
 
-    `added` is the text that a later rebuild must keep.
+    `pointer` describes a corpus for the manifest. With `extended`, segments are added to it.
+    `added` is the text that a later rebuild must keep. All is made beside the blocks, and moved
+    into place at the end.
     """
 
     def __init__(
@@ -97,9 +101,14 @@ class Writer:
     ) -> None:
         self._added = list(map(pointer, added))
         self._blocks, self._pointer, self._extended = blocks, pointer, extended
+        self._runtime, self._staged = blocks.runtime, blocks.folder / "index"
         self._geometry, self._codebook = blocks.coding()
         self._earlier = extended.manifest["segments"] if extended else []
-        self._statistics = [self._count(number) for number in range(len(blocks.parts))]
+        self._parts = range(len(blocks.parts))
+        everything = [block for part in self._parts for block in blocks.of(part)]
+        with progress("Checking the blocks", None):
+            self._runtime.map(lambda mine: [block.check() for block in mine], everything)
+            self._statistics = list(map(self._count, self._parts))
         counts_V, squares_V = (
             np.sum([s[key] for s in self._statistics], 0) for key in ("counts", "squared_errors")
         )
@@ -109,51 +118,74 @@ class Writer:
 
     def write(self, folder: Path, trained_tokens: int, budget: int | None) -> None:
         """A segment counts only once the manifest, written last, names it."""
-        if self._extended:
-            self._write_into(folder, trained_tokens, budget)
-            return
-        with replacing(folder) as new:
-            new.mkdir()
-            self._geometry.save(new)
-            self._write_into(new, trained_tokens, budget)
+        runtime, staged = self._runtime, self._staged
 
-    def _write_into(self, folder: Path, trained_tokens: int, budget: int | None) -> None:
-        segments = self._segments(folder, None) if budget is None else self._within(folder, budget)
+        def begin() -> None:
+            staged.mkdir(exist_ok=True)
+            if not self._extended:
+                self._geometry.save(staged)
+
+        def finish() -> None:
+            if not self._extended:
+                write_manifest(staged / MANIFEST, "index", content)
+                with replacing(folder) as new:
+                    staged.rename(new)
+                return
+            for home in map(self._home, self._parts):
+                with replacing(folder / home.name) as new:
+                    home.rename(new)
+            write_manifest(folder / MANIFEST, "index", content)
+
+        runtime.leader(begin)
+        segments = self._segments(None) if budget is None else self._within(folder, budget)
         content = {
             "model_fingerprint": self._blocks.lm.model.fingerprint(),
             "trained_tokens": trained_tokens,
             "segments": [*self._earlier, *segments],
             "added": self._added,
-            "checksums": self._checksums(folder),
+            "checksums": self._checksums(),
         }
-        write_manifest(folder / MANIFEST, "index", content)
+        runtime.leader(finish)
 
-    def _checksums(self, folder: Path) -> dict[str, str]:
-        """Of this job's own files. An earlier one's may have been damaged since."""
-        numbers = range(len(self._earlier), len(self._earlier) + len(self._blocks.parts))
-        paths = [path for number in numbers for path in segment_path(folder, number).iterdir()]
-        if self._extended:
-            return self._extended.manifest.get("checksums", {}) | checksums(folder, paths)
-        return checksums(folder, [*paths, folder / GEOMETRY])
+    def _home(self, part: int) -> Path:
+        return segment_path(self._staged, len(self._earlier) + part)
+
+    def _files(self) -> list[Path]:
+        """This job's own."""
+        paths = [path for part in self._parts for path in self._home(part).iterdir()]
+        return sorted(paths + [self._staged / GEOMETRY] * (not self._extended))
+
+    def _checksums(self) -> dict[str, str]:
+        """An earlier job's files may have been damaged since, so theirs stay as they were."""
+        found = self._extended.manifest.get("checksums", {}) if self._extended else {}
+        paths = self._runtime.leader(self._files)
+        with progress("Taking checksums", None):
+            sums = self._runtime.map(lambda mine: list(map(checksum, mine)), paths)
+        names = (path.relative_to(self._staged).as_posix() for path in paths)
+        return found | dict(zip(names, sums, strict=True))
 
     def _within(self, folder: Path, budget: int) -> list[dict[str, Any]]:
         """The directory's size is known only after merging, so a first try may have to shrink."""
-        numbers = range(len(self._blocks.parts))
-        self._segments(folder, None, empty=True)
-        fixed = folder_bytes(folder) + _MANIFEST_BYTES * len(numbers)
-        homes = (segment_path(folder, len(self._earlier) + number) for number in numbers)
-        tables = sum((home / name).stat().st_size for home in homes for name in (*FILES, NGRAMS))
+        parts, leader = self._parts, self._runtime.leader
+        others = _MANIFEST_BYTES * len(parts)
+        others += leader(lambda: folder_bytes(folder)) if self._extended else 0
+
+        def measured(names: Sequence[str] = ()) -> int:
+            paths = (path for path in self._files() if not names or path.name in names)
+            return sum(path.stat().st_size for path in paths)
+
+        self._segments(None, empty=True)
+        fixed, tables = others + leader(measured), leader(lambda: measured((*FILES, NGRAMS)))
         if tables > budget - fixed:
             self._has_tables, fixed = False, fixed - tables
         most = int(_SAFETY * (budget - fixed) / (self._codebook.code_bytes + WORD))
-        while most >= 2 * len(numbers):
+        while most >= 2 * len(parts):
             sieve = None
             if most < self._blocks.tokens:
-                everything = chain.from_iterable(map(self._blocks.entries, numbers))
-                sieve = Sieve.keeping(most, self._blocks.tokens, self._weights_V, everything)
-            segments = self._segments(folder, sieve)
-            size = folder_bytes(folder) + _MANIFEST_BYTES * len(numbers)
-            if size <= budget:
+                summed = partial(self._summed, parts)
+                sieve = Sieve.keeping(most, self._blocks.tokens, self._weights_V, summed)
+            segments = self._segments(sieve)
+            if (size := others + leader(measured)) <= budget:
                 if not self._has_tables:
                     log.warning(
                         f"{arg('budget')} leaves no room for the passages' profiles, or to find "
@@ -162,60 +194,63 @@ class Writer:
                 return segments
             kept = min(most, sum(segment["entries"] for segment in segments))
             most = int(_SAFETY * kept * (budget - fixed) / (size - fixed))
-        for number in numbers:
-            remove(segment_path(folder, len(self._earlier) + number))
         raise PrismError(
             f"{arg('budget')} is {size_text(budget)}, and this index takes {size_text(fixed)} "
             f"before any new entry. Raise it: the model's pass is kept, and will not be made again."
         )
 
-    def _segments(
-        self, folder: Path, sieve: Sieve | None, empty: bool = False
-    ) -> list[dict[str, Any]]:
+    def _segments(self, sieve: Sieve | None, empty: bool = False) -> list[dict[str, Any]]:
+        def kept(entries: np.ndarray) -> np.ndarray:
+            return entries[:0] if empty else sieve.kept(entries) if sieve else entries
+
+        def sizes(entries: np.ndarray) -> np.ndarray:
+            return np.bincount(kept(entries)["list"], minlength=self._blocks.prototypes)
+
+        plan = json.dumps([empty, sieve and [sieve.spacing, sieve.least_grade], self._has_tables])
         segments = []
         for number, part in enumerate(self._blocks.parts):
-
-            def kept(number: int = number) -> Iterator[np.ndarray]:
-                for entries in () if empty else self._blocks.entries(number):
-                    yield sieve.kept(entries) if sieve else entries
-
-            with replacing(segment_path(folder, len(self._earlier) + number)) as new:
-                new.mkdir()
-                entries = merge(kept, self._codebook, len(self._weights_V), new)
-                statistics = self._statistics[number] | {"edges": part.positions.edges}
-                np.savez_compressed(new / STATISTICS, allow_pickle=False, **statistics)
-                tables = self._tables(number, new) if self._has_tables else {}
+            home, sizes_K = self._home(number), self._summed([number], sizes)
+            merging = Merging(self._blocks, number, home, self._has_tables)
+            tables = merging.run(plan, Merge(sizes_K, self._codebook, home), kept)
+            statistics = self._statistics[number] | {"edges": part.positions.edges}
+            save = partial(np.savez_compressed, home / STATISTICS, allow_pickle=False, **statistics)
+            self._runtime.leader(save)
             segment = {
                 "corpus": self._pointer(part.sequences.corpus),
                 **part.sequences.entry(),
                 "trained": part.trained,
                 "tokens": part.positions.size,
-                "entries": entries,
+                "entries": int(sizes_K.sum()),
                 **tables,
             }
             if sieve:
-                left, had = (
-                    self._worth(blocks) for blocks in (kept(), self._blocks.entries(number))
-                )
+                left, had = (self._worth(number, among) for among in (kept, np.asarray))
                 segment |= {"worth_kept": left / had, "anchor_spacing": sieve.spacing}
             segments.append(segment)
         return segments
 
-    def _tables(self, part: int, folder: Path) -> dict[str, int]:
-        count = sum(map(len, self._blocks.passages(part)))
-        width = self._geometry.passage_whitening.projection_DE.shape[1]
-        write_profiles(self._blocks.passages(part), count, self._blocks.prototypes, width, folder)
-        write_ngrams(self._blocks.parts[part], folder)
-        return {"passages": count}
+    def _summed(
+        self, parts: Iterable[int], count: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Of whole numbers, so that the sum is the same on any number of ranks."""
+        mine = self._runtime.share([block for part in parts for block in self._blocks.of(part)])
+        shares = self._runtime.each(lambda: sum(count(one.mapped("entries")) for one in mine))
+        return np.asarray(sum(shares))
 
-    def _worth(self, blocks: Iterator[np.ndarray]) -> float:
-        return sum(float(worth(entries, self._weights_V).sum()) for entries in blocks)
+    def _worth(self, part: int, among: Callable[[np.ndarray], np.ndarray]) -> float:
+        def each(blocks: Sequence[Block]) -> list[float]:
+            entries = (among(block.mapped("entries")) for block in blocks)
+            return [float(worth(some, self._weights_V).sum()) for some in entries]
+
+        return sum(self._runtime.map(each, self._blocks.of(part)))
 
     def _count(self, part: int) -> dict[str, Any]:
         size = self._blocks.lm.model.config.vocab_size
-        counts_V, squared_errors_V = np.zeros(size, np.int64), np.zeros(size)
-        for entries in self._blocks.entries(part):
+
+        def count(entries: np.ndarray) -> np.ndarray:
             tokens = unpack_ids(entries["id"])[0]
-            counts_V += np.bincount(tokens, minlength=size)
-            squared_errors_V += np.bincount(tokens, Codebook.errors(codes_of(entries)) ** 2, size)
-        return {"counts": counts_V, "squared_errors": squared_errors_V}
+            squares = (_ERROR_LEVELS * Codebook.errors(codes_of(entries))).round() ** 2
+            return np.array([np.bincount(tokens, one, size) for one in (None, squares)], np.int64)
+
+        counts_V, squares_V = self._summed([part], count)
+        return {"counts": counts_V, "squared_errors": squares_V / _ERROR_LEVELS**2}

@@ -133,7 +133,7 @@ def measured(
             allowed = others + _ALLOWED_NATS["planted" if name == "planted" else "author"]
             models["npo"] = unlearned(run, forget, keep, partial(questions.spares, allowed))
         result: dict[str, Any] = {
-            key: found.report[key] for key in ("removed", "find_seconds", "notes")
+            key: found.report[key] for key in ("removed", "find_seconds", "text", "notes")
         }
         own = 0 if name == "planted" else questions.loss(lm, name)
         for method, one in models.items():

@@ -9,6 +9,7 @@ import pytest
 
 from attribution import Attributor, build_index
 from attribution.index import blocks
+from attribution.index.merge import Merge
 from attribution.index.writer import parse_size
 from prism.errors import PrismError
 from tests import world
@@ -22,7 +23,7 @@ from attribution import build_index
 save, saved = numpy.savez, []
 
 def dying(file, **arrays):
-    saved.extend(arrays.keys() & {"entries"})
+    saved.extend(arrays.keys() & {"passages"})
     save(file, **arrays)
     if len(saved) == 4:
         file.truncate(file.tell() // 2)
@@ -67,6 +68,57 @@ def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, 
     assert done.isdisjoint(encoded)
     assert index_files(copy_of_run) == index_files(facts_run)
     assert not (copy_of_run / "indexing").exists()
+
+
+KILLED_IN_THE_MERGE = """
+import os, signal, sys
+from attribution import build_index
+from attribution.index import merge
+
+write, written = merge.write_at, []
+
+def dying(path, offset, array):
+    written.append(offset)
+    write(path, offset, array if len(written) < 2 else 0 * array)
+    if len(written) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+merge.write_at, merge._PORTION_ITEMS = dying, (1, 500)
+build_index(sys.argv[1])
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_killed_merge_goes_on_from_its_last_portion(copy_of_run, facts_run, monkeypatch):
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_MERGE, copy_of_run])
+    assert killed.returncode == -signal.SIGKILL
+    assert index_files(copy_of_run) == index_files(facts_run)
+    monkeypatch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 500))
+    write, written = Merge.write, []
+    monkeypatch.setattr(Merge, "write", lambda *given: written.append(given) or write(*given))
+    (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
+    build_index(copy_of_run)
+    assert [lists for _, lists, _ in written] == written[0][0].portions[1:]
+    assert index_files(copy_of_run) == index_files(facts_run)
+
+
+@pytest.mark.parametrize("name", ["entries.npy", "ngrams.npy", "npz"])
+def test_a_damaged_block_is_named_and_made_again(copy_of_run, facts_run, monkeypatch, name):
+    encode = blocks.Blocks.encode
+
+    def spoiling(self):
+        encode(self)
+        path = self.folder / f"block-0-0.{name}"
+        data = bytearray(path.read_bytes())
+        data[len(data) // 4] ^= 1
+        path.write_bytes(data)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(blocks.Blocks, "encode", spoiling)
+        with pytest.raises(PrismError, match=f"block-0-0.{name} is missing or damaged"):
+            build_index(copy_of_run)
+    build_index(copy_of_run)
+    assert index_files(copy_of_run) == index_files(facts_run)
 
 
 def test_the_blocks_of_another_job_are_not_used(copy_of_run, facts_run):

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import faiss
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from attribution.index import codebook as codebooks
 from attribution.index.codebook import Codebook
 from attribution.index.lists import SortedLists, pack_ids, quotas, unpack_ids
-from attribution.index.merge import entry_dtype, merge
+from attribution.index.merge import Merge, entry_dtype
 from attribution.index.probes import ByToken, NearestByToken
 from prism import limits
 from prism.errors import PrismError
@@ -39,7 +41,15 @@ class Built:
         entries = np.empty(ENTRIES, entry_dtype(code_bytes))
         entries["id"], entries["list"] = pack_ids(self.tokens, self.positions), self.homes
         entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
-        merge(lambda: iter(np.array_split(entries, 10)), self.codebook, 70_001, folder)
+        with patch("attribution.index.merge._PORTION_ITEMS", (1, 700)):
+            merge = Merge(np.bincount(self.homes, minlength=LISTS), self.codebook, folder)
+        merge.begin()
+        written = [
+            merge.write(lists, np.array_split(entries[np.isin(self.homes, lists)], 10))
+            for lists in merge.portions[::-1]
+        ]
+        assert len(written) > 3
+        merge.finish(lambda: written[::-1], 70_001)
         self.folder, self.row_of = folder, self.positions.argsort()
 
     def lists(self):

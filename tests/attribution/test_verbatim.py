@@ -57,7 +57,12 @@ def test_every_span_is_found_and_none_is_invented(corpus, seed, first_read):
     asked = range(*np.sort(draw.choice(len(tokens) + 1, 2, replace=False)))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(ngrams, "_FIRST_READ", first_read)
-        ngrams.write_ngrams(part, Path(folder))
+        patch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 100))
+        merge = ngrams.NgramMerge(part, Path(folder))
+        blocks = np.array_split(part.positions.at(np.arange(part.positions.size)), 3)
+        merge.begin()
+        for keys in merge.portions[::-1]:
+            merge.write(keys, [ngrams.ngram_keys(part, positions) for positions in blocks])
         found = ngrams.Ngrams(Path(folder), part).spans(tokens, asked, None)
     expected = every_span(part, tokens, asked)
     assert found <= expected
