@@ -105,9 +105,8 @@ class Writer:
         self._geometry, self._codebook = blocks.coding()
         self._earlier = extended.manifest["segments"] if extended else []
         self._parts = range(len(blocks.parts))
-        everything = [block for part in self._parts for block in blocks.of(part)]
         with progress("Checking the blocks", None):
-            self._runtime.map(lambda mine: [block.check() for block in mine], everything)
+            self._runtime.each(self._check)
             self._statistics = list(map(self._count, self._parts))
         counts_V, squares_V = (
             np.sum([s[key] for s in self._statistics], 0) for key in ("counts", "squared_errors")
@@ -229,11 +228,18 @@ class Writer:
             segments.append(segment)
         return segments
 
+    def _mine(self, parts: Iterable[int]) -> Sequence[Block]:
+        return self._runtime.share([block for part in parts for block in self._blocks.of(part)])
+
+    def _check(self) -> None:
+        for block in self._mine(self._parts):
+            block.check()
+
     def _summed(
         self, parts: Iterable[int], count: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
         """Of whole numbers, so that the sum is the same on any number of ranks."""
-        mine = self._runtime.share([block for part in parts for block in self._blocks.of(part)])
+        mine = self._mine(parts)
         shares = self._runtime.each(lambda: sum(count(one.mapped("entries")) for one in mine))
         return np.asarray(sum(shares))
 

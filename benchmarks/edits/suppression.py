@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from attribution.editing.behaviours import Behaviour
-from attribution.editing.sample_text import SampleText, context_of, dealt, text_sequences
+from attribution.editing.sample_text import SampleText, context_of, text_sequences
 from attribution.editing.suppress import MOST_DAMAGE, Search, Wish
 from attribution.editing.trade_off import Outlook
 from benchmarks.edits import baselines
@@ -86,7 +86,7 @@ class Suppression:
     def sentiment(self, path: Path, judge: str) -> dict[str, Any]:
         """The examples are the model's own samples, from other prompts than those that test it.
 
-        Half of the ordinary text is samples from neutral prompts, or the gate would learn a style.
+        Ordinary text is samples from neutral prompts. Against the encyclopedia, it learns a style.
         """
         records, count = read(path), self._sizes.prompts
         negative, neutral = (
@@ -100,10 +100,9 @@ class Suppression:
             ]
 
         examples = self._sizes.text_tokens // 40
-        unlike = dealt(written(neutral[: examples // 2]) + self._ordinary[::2])
         target = Target(
             written(negative[:examples]),
-            unlike,
+            written(neutral[:examples]),
             negative[-count:],
             np.arange(count),
             SentimentJudge(judge).flags,

@@ -14,6 +14,8 @@ from attribution.index.merge import Merge, entry_dtype
 from attribution.index.probes import ByToken, NearestByToken
 from prism import limits
 from prism.errors import PrismError
+from prism.run import Run
+from tests.world import ROOT
 
 ENTRIES, LISTS, WIDTH, CPU = 3000, 8, 56, torch.device("cpu")
 TOKENS = np.array([0, 5, 70_000])
@@ -131,3 +133,14 @@ def test_a_cut_off_file_is_refused(tmp_path):
     data.write_bytes(data.read_bytes()[:1000])
     with pytest.raises(PrismError, match="cut off"):
         built.lists()
+
+
+def test_the_manuals_lines_of_plain_faiss_give_a_prototypes_neighbourhood(facts_run, attributor):
+    section = (ROOT / "docs/formats.md").read_text().partition("in plain FAISS")[2]
+    lines, card = section.split("```")[1].removeprefix("python"), attributor.prototypes(top=1)[0]
+    exec(lines.replace("RUN", facts_run.as_posix()).replace("12)", f"{card.id})"), found := {})
+    corpus = Run(facts_run).exposures()[0].corpus
+    assert len(found["positions"]) == card.size
+    assert (corpus.tokens(found["positions"]) == found["tokens"]).all()
+    commonest = np.bincount(found["tokens"])
+    assert card.next_tokens[0][1] == commonest.max()
