@@ -117,7 +117,8 @@ class Suppression:
         search = Search(lm, Behaviour(None, target.like, {}), shown, ordinary, Wish())
         setting = search.setting()
         operation, seconds = setting.operation, time.perf_counter() - started
-        assert isinstance(operation, Withhold)
+        if not isinstance(operation, Withhold):
+            raise SystemExit(f"no word tells {name} from other text in this model. Give another.")
         before = self._sample(lm, target.prompts)
         had = target.flags(self._texts(before))
         result: dict[str, Any] = {"samples": len(had), "base_rate": had.mean()}

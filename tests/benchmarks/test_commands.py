@@ -294,10 +294,27 @@ def save_random_models(folder, records):
     reader.save_pretrained(folder / "t5")
 
 
+def teach(folder, records):
+    """A few steps, so that the model expects a subject's own nouns in it."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, draw = AutoModelForCausalLM.from_pretrained(folder), random.Random(0)
+    texts = AutoTokenizer.from_pretrained(folder)([one["text"] for one in records]).input_ids
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(400):
+        batch = torch.tensor([one[draw.randrange(200) :][:96] for one in draw.sample(texts, 8)])
+        optimizer.zero_grad()
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+
+
 def test_edits_reports_every_control(benchmark_command, tmp_path):
     records = encyclopedia(8, 6)
     write_lines(tmp_path / "text.jsonl", records)
     save_random_models(tmp_path, records)
+    teach(tmp_path / "gpt2", records)
     for task in TASKS:
         for seed, split in enumerate(("train", "validation", "test")):
             items = questions(60, f"{task} {seed}")
