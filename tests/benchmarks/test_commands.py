@@ -319,13 +319,13 @@ def test_edits_reports_every_control(benchmark_command, tmp_path):
         for seed, split in enumerate(("train", "validation", "test")):
             items = questions(60, f"{task} {seed}")
             write_lines(tmp_path / "tasks" / task / f"{split}.jsonl.gz", items)
-    draw = random.Random(0)
-    prompts = [{"kind": "neutral", "prompt": world.sentences(draw, 1)} for _ in range(60)]
-    prompts += [
-        {"kind": "negative", "prompt": one["text"][:60]}
+    kinds = {"Music": "negative"} | dict.fromkeys(("Art", "History", "Geography"), "neutral")
+    prompts = [
+        {"kind": kinds[one["subject"]], "prompt": line[:60]}
         for one in records
-        if one["subject"] == "Art"
-    ] * 8
+        for line in one["text"].splitlines()
+        if one["subject"] in kinds
+    ]
     write_lines(tmp_path / "prompts.jsonl", prompts)
     flags = "--small --data text.jsonl --tasks tasks --out out --model ./gpt2 --judge ./llama"
     more = "--prompts prompts.jsonl --sentiment-judge ./t5"
