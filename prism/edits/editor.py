@@ -9,14 +9,18 @@ are taken from the logits last.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from prism.edits.operations import Links, Operation, Withhold, length_bonus
 from prism.head.bank import Bank
 from prism.head.kernels import largest
 from prism.runtime import chunks
+
+# A model loads without pydantic, which the operations need.
+if TYPE_CHECKING:
+    from prism.edits.operations import Operation, Withhold
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,13 @@ class Edited:
 class Gate:
     """A `Withhold` as tensors. Its gate reads the state as the backbone gives it."""
 
-    def __init__(self, bank: Bank, operation: Withhold) -> None:
+    def __init__(self, bank: Bank, operation: "Withhold") -> None:
         self._bank, self._offset, self.penalty = bank, operation.offset, operation.penalty
         self._keys_nD = bank.keys_KD[operation.prototypes]
         self._starts_n, self._weights_n, self._direction_D = map(
             self._keys_nD.new_tensor, (operation.starts, operation.weights, operation.direction)
         )
-        self.tokens_S = self._keys_nD.new_tensor(operation.tokens, dtype=torch.long)
+        self.tokens_S = torch.tensor(operation.tokens, dtype=torch.long).to(self._keys_nD.device)
 
     def __call__(self, states: Tensor) -> Tensor:
         above = (self._bank.directions(states) @ self._keys_nD.T - self._starts_n).relu()
@@ -51,20 +55,20 @@ class Gate:
 
 
 class Editor:
-    def __init__(self, bank: Bank, operations: Iterable[Operation]) -> None:
+    def __init__(self, bank: Bank, operations: Iterable["Operation"]) -> None:
         self.bank = bank
         operations = list(operations)
-        self.length_bonus = length_bonus(operations)
+        self.length_bonus = sum(one.amount for one in operations if one.type == "length_bonus")
         self._steps = [(operation, self._prepared(operation)) for operation in operations]
         self._links = {
             number: torch.tensor([one.sources, one.targets], dtype=torch.long).to(values.device)
             for number, (one, values) in enumerate(self._steps)
-            if isinstance(one, Links)
+            if one.type == "links"
         }
         self._gates = {
             number: Gate(bank, operation)
             for number, (operation, _) in enumerate(self._steps)
-            if isinstance(operation, Withhold)
+            if operation.type == "withhold"
         }
 
     def __call__(self, states: Tensor) -> Tensor:
@@ -164,7 +168,7 @@ class Editor:
         weights_TK = placed_TD.new_zeros(len(placed_TD), len(self.bank.prototypes_KD))
         return weights_TK.scatter(1, mixture.ids, mixture.weights)
 
-    def _prepared(self, operation: Operation) -> Tensor:
+    def _prepared(self, operation: "Operation") -> Tensor:
         """A group's ids, the links' amounts, or every prototype's factor and boost."""
         prototypes_KD = self.bank.prototypes_KD
         if operation.type == "links":

@@ -1,6 +1,5 @@
 """What an edit can do to a mixture. Each operation is also its own entry in an edit's file."""
 
-from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -173,7 +172,3 @@ Operation = Annotated[
     Scale | Boost | Clamp | HandOver | Repel | Withhold | Gains | Links | LengthBonus,
     Field(discriminator="type"),
 ]
-
-
-def length_bonus(operations: Iterable[Operation]) -> float:
-    return sum(one.amount for one in operations if isinstance(one, LengthBonus))
