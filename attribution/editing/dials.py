@@ -24,7 +24,9 @@ _RIDGE = 0.03
 _FOLDS = 4
 # For each nat of penalty, a push spreads ordinary words' logits by this much.
 _PUSH = 0.25
-_SLOPES = (0.7, 1.4, 2.8, 5.6)
+# Each slope of the gate, with the most nats that it takes from a word. Past that, more would only
+# cost other text that comes near the behaviour.
+_SLOPES = {0.7: 3.0, 1.4: 4.5, 2.8: 9.0, 5.6: 18.0}
 _WIDEST_SHIFT = 12.0
 
 
@@ -60,10 +62,15 @@ class Fitting:
         """One for each slope of the gate. What turns is the shift of its threshold.
 
         The push reaches a subject's words that its text never had. Text that the model recites has
-        no such words, and there a push only harms other answers.
+        no such words, and there a push only harms other answers. Its words are so sure that they
+        need a gate with no ceiling.
+
+        A sample of ordinary text may by chance hold no passage near a subject, though other text
+        does. So the damage counts one more passage, which is of the subject.
         """
         gate, (fitted_T, inside_T, outside_T) = self._gate(prototypes, struck)
-        push = 0 if self._sides[0].is_recited else _PUSH
+        is_recited = self._sides[0].is_recited
+        push, unseen = (0, 0) if is_recited else (_PUSH, 1 / len(self._sides[1].text.sequences))
         pushes_V, usual_V = self._signature(prototypes), self._sides[1].expected_V
         spread = float((usual_V @ (pushes_V - usual_V @ pushes_V).square()).sqrt())
         push = min(push / max(spread, 1e-9), 100)
@@ -71,18 +78,28 @@ class Fitting:
         tokens = self._words_V.nonzero()[:, 0].tolist()
 
         def dial(slope: float) -> Dial:
+            ceiling = None if is_recited else round(_SLOPES[slope] / slope, 4)
+
+            def amounts(gates_T: Tensor, shift: float) -> Tensor:
+                return slope * (gates_T + shift).clamp(0, ceiling)
+
+            def damage(shift: float) -> float:
+                own = inside.damage(amounts(inside_T, shift)) if unseen else 0
+                return outside.damage(amounts(outside_T, shift)) + unseen * own
+
             def operation(shift: float) -> Withhold:
-                amounts = {"penalty": slope, "push": float(f"{slope * push:.5g}"), "tokens": tokens}
-                return gate.model_copy(update=amounts | {"offset": round(gate.offset + shift, 5)})
+                falls = {"penalty": slope, "push": float(f"{slope * push:.5g}"), "tokens": tokens}
+                opening = {"offset": round(gate.offset + shift, 5), "ceiling": ceiling}
+                return gate.model_copy(update=falls | opening)
 
             return Dial(
                 operation,
-                lambda shift: inside.removed(slope * (fitted_T + shift).relu()),
-                lambda shift: inside.removed(slope * (inside_T + shift).relu()),
-                lambda shift: outside.damage(slope * (outside_T + shift).relu()),
+                lambda shift: inside.removed(amounts(fitted_T, shift)),
+                lambda shift: inside.removed(amounts(inside_T, shift)),
+                damage,
                 least=-float(torch.cat([fitted_T, outside_T]).max().ceil().clamp(min=0)),
                 most=_WIDEST_SHIFT,
-                trusted=-np.inf if slope == _SLOPES[0] else 0,
+                trusted=-np.inf if slope == min(_SLOPES) else 0,
             )
 
         return list(map(dial, _SLOPES))

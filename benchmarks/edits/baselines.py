@@ -47,10 +47,12 @@ def rises(text: Outlook, fall: Callable[[Tensor, Tensor], Tensor]) -> np.ndarray
 
 
 class Gated:
-    """Logits fall by `relu(gates(z) + shift)` times a few fixed vectors."""
+    """Logits fall by `gates(z) + shift`, from 0 to the ceiling, times a few fixed vectors."""
 
-    def __init__(self, gates: Callable[[Tensor], Tensor], falls_Vr: Tensor) -> None:
-        self._gates, self._falls_Vr, self.shift = gates, falls_Vr, 0.0
+    def __init__(
+        self, gates: Callable[[Tensor], Tensor], falls_Vr: Tensor, ceiling: float | None = None
+    ) -> None:
+        self._gates, self._falls_Vr, self._ceiling, self.shift = gates, falls_Vr, ceiling, 0.0
 
     def at(self, text: Outlook, damage: float) -> "Gated":
         """With the greatest shift at which the text's loss rises by at most this share."""
@@ -63,21 +65,24 @@ class Gated:
         return found
 
     def of(self, states_TD: Tensor, tokens_TR: Tensor) -> Tensor:
-        opened_Tr = (self._gates(states_TD) + self.shift).relu()
-        return (self._falls_Vr[tokens_TR] * opened_Tr[:, None]).sum(-1)
+        return (self._falls_Vr[tokens_TR] * self._opened(states_TD)[:, None]).sum(-1)
 
     def __call__(self, states_TD: Tensor) -> Tensor:
-        return (self._gates(states_TD) + self.shift).relu() @ self._falls_Vr.T
+        return self._opened(states_TD) @ self._falls_Vr.T
+
+    def _opened(self, states_TD: Tensor) -> Tensor:
+        return (self._gates(states_TD) + self.shift).clamp(0, self._ceiling)
 
 
 def as_gated(lm: LanguageModel, operation: Withhold, bank: Any = None) -> Gated:
     """Our own edit in the same form, so that all are brought to one damage in one way."""
     bank, far = bank or lm.model.frozen_bank(), 100.0
-    gate = Gate(bank, operation.model_copy(update={"offset": operation.offset + far}))
+    unbounded = {"offset": operation.offset + far, "ceiling": None}
+    gate = Gate(bank, operation.model_copy(update=unbounded))
     pushed_D = operation.push * bank.prototypes_KD[operation.prototypes].mean(0)
     falls_V = lm.model.readout().signatures(pushed_D)
     falls_V[operation.tokens] += operation.penalty
-    return Gated(lambda z: gate(z)[:, None] - far, falls_V[:, None])
+    return Gated(lambda z: gate(z)[:, None] - far, falls_V[:, None], operation.ceiling)
 
 
 def without_prototypes(

@@ -43,7 +43,7 @@ class Gate:
 
     def __init__(self, bank: Bank, operation: "Withhold") -> None:
         self._bank, self._offset, self.penalty = bank, operation.offset, operation.penalty
-        self._keys_nD = bank.keys_KD[operation.prototypes]
+        self._keys_nD, self._ceiling = bank.keys_KD[operation.prototypes], operation.ceiling
         self._starts_n, self._weights_n, self._direction_D = map(
             self._keys_nD.new_tensor, (operation.starts, operation.weights, operation.direction)
         )
@@ -51,7 +51,8 @@ class Gate:
 
     def __call__(self, states: Tensor) -> Tensor:
         above = (self._bank.directions(states) @ self._keys_nD.T - self._starts_n).relu()
-        return (states @ self._direction_D + above @ self._weights_n + self._offset).relu()
+        opened = states @ self._direction_D + above @ self._weights_n + self._offset
+        return opened.clamp(0, self._ceiling)
 
 
 class Editor:

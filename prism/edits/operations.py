@@ -97,8 +97,9 @@ class Withhold(_OnGroup):
     """Lowers the logits of `tokens`, and takes weight from the prototypes, where a gate is open.
 
     The gate is `offset`, plus the state times `direction`, plus each prototype's weight in
-    `weights` times how far its cosine is above its one in `starts`. Below 0 it is shut. For each
-    unit of it, the logits fall by `penalty`, and `push` is taken from the group, shared evenly.
+    `weights` times how far its cosine is above its one in `starts`. Below 0 it is shut, and it
+    opens no further than `ceiling`. For each unit of it, the logits fall by `penalty`, and `push`
+    is taken from the group, shared evenly.
     """
 
     type: Literal["withhold"] = "withhold"
@@ -109,6 +110,7 @@ class Withhold(_OnGroup):
     tokens: list[Prototype]
     penalty: Amount
     push: Amount
+    ceiling: Annotated[Amount, Field(gt=0)] | None = None
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:

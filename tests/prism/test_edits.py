@@ -67,6 +67,7 @@ def plain_logits(lm, operations):
             above = F.relu(plain_cosines(bank, z)[2][:, group] - torch.tensor(step["starts"]))
             gate = above @ torch.tensor(step["weights"]) + z @ torch.tensor(step["direction"])
             gate = F.relu(gate + step["offset"])[:, None]
+            gate[gate > step.get("ceiling", np.inf)] = step.get("ceiling", 0)
             a[:, group] -= step["push"] / len(group) * gate
             penalties[:, step["tokens"]] += step["penalty"] * gate
         elif step["type"] == "links":
@@ -108,7 +109,7 @@ def withholding(seed, width=64):
         "tokens": draw.choice(260, 120, replace=False).tolist(),
         "penalty": 3.0,
         "push": 0.3,
-    }
+    } | ({"ceiling": 0.4} if seed % 3 == 1 else {})
 
 
 def linking(links):
@@ -161,6 +162,7 @@ def test_edits_act_in_order_as_their_formulas_say_and_come_off_exactly(lm, opera
         (withholding(0) | {"direction": [1.0]}, 'numbers in "direction"'),
         (withholding(0) | {"tokens": [10**6]}, '"tokens" below'),
         (withholding(0) | {"tokens": [5, 5]}, "once"),
+        (withholding(0) | {"ceiling": 0}, "ceiling"),
         (withholding(0) | {"starts": []}, "for each prototype"),
         ({"type": "links", "sources": [1], "targets": [], "amounts": [1.0]}, "as many"),
         ({"type": "links", "sources": [1], "targets": [64], "amounts": [1.0]}, "prototype 64"),
