@@ -38,7 +38,7 @@ class Exposure:
         return self.sequences.corpus
 
     def positions(self) -> PositionSet:
-        return PositionSet.of(*self.sequences.bounds(np.flatnonzero(self.times)))
+        return self.sequences.marked(self.times)
 
     def text_hashes(self) -> Iterator[np.ndarray]:
         """Of the documents that were read, wholly or in part, a shard at a time."""

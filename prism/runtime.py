@@ -8,7 +8,7 @@ import atexit
 import contextvars
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -21,15 +21,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prism.errors import JobFailed, PrismError, first_line
+from prism.errors import PrismError, first_line
+from prism.ranks import Ranks, is_launched
 from prism.terminal import log
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PRECISION_VARIABLE = "PRISM_PRECISION"
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_TASK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _TIME_TO_MEET = timedelta(minutes=15)
 # Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
 _PATIENCE = timedelta(days=7)
@@ -43,7 +42,7 @@ _THREAD_BATCH = 12
 
 
 @dataclass(frozen=True)
-class Runtime:
+class Runtime(Ranks):
     """One process of `count`. `Runtime(device)` works alone and in fp32, as queries do.
 
     `patient_group` waits out another rank's slow work. It is None if no launcher is involved.
@@ -69,10 +68,6 @@ class Runtime:
         return Runtime(self.device, bf16=self.bf16)
 
     @property
-    def leads(self) -> bool:
-        return self.rank == 0
-
-    @property
     def precision(self) -> str:
         return "bf16" if self.bf16 else "fp32"
 
@@ -92,17 +87,6 @@ class Runtime:
         finally:
             matmul.fp32_precision = before
 
-    def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's part of a list of work."""
-        return items[self.rank :: self.count]
-
-    def map(
-        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
-    ) -> list[Result]:
-        """`work` gives a result for each item of a share. Every rank gets them all, in order."""
-        shares = self.each(lambda: work(self.share(items)))
-        return [shares[n % self.count][n // self.count] for n in range(len(items))]
-
     def sum(self, tensor: Tensor) -> Tensor:
         return self._reduce(tensor, "SUM")
 
@@ -114,32 +98,6 @@ class Runtime:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor
-
-    def each(self, work: Callable[[], Result]) -> list[Result]:
-        """Run `work` on every rank. If one fails, all raise its error, so none is left waiting."""
-        outcome: Any
-        try:
-            outcome = work()
-        except PrismError as error:
-            outcome = error
-        except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            outcome = JobFailed(
-                f"{place}{error.strerror or error}. What was saved before is kept. "
-                "Free some space or mend the folder, then run the same command."
-            )
-        outcomes = [outcome] * self.count
-        if self.count > 1:
-            dist.all_gather_object(outcomes, outcome, group=self.patient_group)
-        for outcome in outcomes:
-            if isinstance(outcome, PrismError):
-                raise outcome
-        return outcomes
-
-    def leader(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on the first rank, and hand every rank its result or its error."""
-        result: Any = self.each(lambda: work() if self.leads else None)[0]
-        return result
 
 
 def default_device() -> torch.device:
@@ -190,20 +148,6 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     # Without instructions for it, a CPU is slower in bf16 than in fp32.
     return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-
-
-def is_launched() -> bool:
-    return all(name in os.environ for name in _LAUNCHER_VARIABLES)
-
-
-def refuse_unjoined_ranks() -> None:
-    """Under a bare `srun` or `mpirun`, each process would write the same files alone."""
-    for name in () if is_launched() else _TASK_COUNTS:
-        if os.environ.get(name, "1") not in ("", "1"):
-            raise PrismError(
-                f"{name} is {os.environ[name]}, but no launcher joined these processes, so each "
-                "would work alone. Start them with deepspeed or torchrun."
-            )
 
 
 @cache

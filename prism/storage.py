@@ -1,16 +1,18 @@
 """Versioned manifests, checksums, and writes that are either whole or absent after a crash."""
 
-import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prism.errors import PrismError, arg, first_line
 from prism.version import __version__
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT_VERSIONS = {
     "corpus": 2,
@@ -26,6 +28,7 @@ LOCK = ".lock"
 RESTORE = "Restore it, or make it again"
 # What opening may read to check files: about 30 ms if they are in the system's cache.
 CHEAP_BYTES = 1 << 27
+_PIECE_BYTES, _READ_BYTES = 1 << 30, 1 << 18
 
 
 class Damaged(PrismError):
@@ -71,10 +74,32 @@ def damaged(path: Path, error: BaseException | str, remedy: str = RESTORE) -> Da
 
 
 def checksum(path: Path) -> str:
+    return whole_checksum([piece_checksum(piece) for piece in pieces_of(path)])
+
+
+def pieces_of(path: Path) -> list[tuple[Path, int]]:
+    """A large file is hashed a gigabyte at a time, so that ranks can share it."""
+    return [(path, start) for start in range(0, path.stat().st_size or 1, _PIECE_BYTES)]
+
+
+def piece_checksum(piece: tuple[Path, int]) -> str:
     import xxhash
 
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    digest, left = xxhash.xxh3_128(), _PIECE_BYTES
+    with piece[0].open("rb") as file:
+        file.seek(piece[1])
+        while data := file.read(min(left, _READ_BYTES)):
+            digest.update(data)
+            left -= len(data)
+    return digest.hexdigest()
+
+
+def whole_checksum(of_pieces: list[str]) -> str:
+    import xxhash
+
+    if len(of_pieces) == 1:
+        return of_pieces[0]
+    return xxhash.xxh3_128_hexdigest("".join(of_pieces).encode())
 
 
 def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
@@ -119,6 +144,40 @@ def flush_to_disk(path: Path) -> None:
             os.fsync(handle.fileno())
 
 
+def write_at(path: Path, offset: int, array: "np.ndarray") -> None:
+    """Not through a map, whose whole pages would write over another node's part of the file."""
+    with path.open("rb+") as file:
+        file.seek(offset)
+        file.write(array.tobytes() if array.dtype.names else array.data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def new_file(path: Path, size: int) -> None:
+    """With its room taken now, and not hours into the job."""
+    with path.open("ab") as file:
+        file.truncate(size)
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
+def new_array(path: Path, dtype: "np.dtype", count: int) -> None:
+    """A .npy file for `write_rows` to fill."""
+    from numpy.lib.format import open_memmap
+
+    open_memmap(path, "w+", dtype, (count,))
+    new_file(path, path.stat().st_size)
+
+
+def write_rows(path: Path, first: int, rows: "np.ndarray") -> None:
+    from numpy.lib.format import open_memmap
+
+    stored = open_memmap(path, "r")
+    if first + len(rows) > len(stored):
+        raise RuntimeError(f"{path} has no room for rows {first} to {first + len(rows)}")
+    write_at(path, stored.offset + first * stored.itemsize, rows.astype(stored.dtype))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a name to write a file or folder under; it becomes `path` if all goes well."""
@@ -146,7 +205,13 @@ def check_new(path: str | os.PathLike[str]) -> None:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """With those behind links to other folders."""
+    walk = os.walk(folder, followlinks=True)
+    return sorted(filter(Path.is_file, (Path(at, name) for at, _, names in walk for name in names)))
 
 
 def holds_files(folder: Path) -> bool:

@@ -12,9 +12,9 @@ from prism.console.flags import Parser
 
 
 def work(arguments: Namespace) -> Report:
-    from attribution.index.codebook import missed_neighbours
+    from attribution.index.codebook import coding_errors, missed_neighbours
     from prism.console.runs import check_view
-    from prism.runtime import is_launched
+    from prism.ranks import is_launched
     from training.check import Finding, check_training, require_gpu, run_on_local_ranks, summary
     from training.config import HardwareSettings
     from training.job import start_ranks
@@ -32,6 +32,12 @@ def work(arguments: Namespace) -> Report:
         findings.append(
             Finding("FAISS on the GPU against the CPU, neighbours missed", on_gpu, 0.01)
         )
+        coded, searched = map(
+            max, zip(*ranks.each(lambda: coding_errors(ranks.device)), strict=True)
+        )
+        name = "FAISS's codes on the GPU against the CPU, ratio of errors"
+        findings.append(Finding(name, None if on_gpu is None else coded, 1.05))
+        findings.append(Finding("FAISS's search of a list against a scan, cosines", searched, 1e-2))
         result = summary(ranks, findings)
     else:
         flags = ["--out", str(arguments.out), *["--keep"] * arguments.keep]

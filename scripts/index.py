@@ -20,7 +20,7 @@ def work(arguments: Namespace) -> Report:
     from training.preparing.prepare import corpus_for_run
     from training.readers.origins import named_paths
 
-    names = ("drop_added", "budget", "code_bytes", "batch_rows", "dry_run")
+    names = ("drop_added", "budget", "code_bytes", "batch_rows", "shards", "dry_run")
     settings = {name: getattr(arguments, name) for name in names}
     options = given_flags(arguments, ReadOptions)
     for name in ("data", "add"):
@@ -46,6 +46,13 @@ def main(argv: list[str] | None = None) -> int:
         metavar="N",
         type=int,
         help="more give more exact scores (default: 16 or 24)",
+    )
+    parser.add_argument(
+        "--shards",
+        nargs="+",
+        default=(),
+        metavar="FOLDER",
+        help="spread the lists over these disks",
     )
     parser.add_argument("--dry-run", action="store_true", help="estimate the size, and stop")
     parser.add_argument("--batch-rows", metavar="N", type=int, help="sequences in each model pass")

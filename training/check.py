@@ -147,6 +147,10 @@ class _Checks:
             )
         )
 
+        blocks = {"model.architecture": "gpt2", "hardware.zero": 3}
+        pair = self._train("gpt2", blocks), self._train_alone("gpt2-alone", blocks)
+        findings.append(self._same_weights("GPT-2's blocks in ZeRO-3 against one process", *pair))
+
         self._train("resumed", {"hardware.zero": 3}, stop_after=2)
         stopped = self._train("resumed", {"hardware.zero": 2}, stop_after=5)
         runtime.leader(lambda: shutil.copytree(stopped.path, self._folder / "resumed-alone"))

@@ -16,8 +16,9 @@ from prism.data.sequences import PositionSet, Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import JobFailed, PrismError, arg
 from prism.model import PrismConfig, PrismForCausalLM, model_from_weights
+from prism.ranks import is_launched, refuse_unjoined_ranks
 from prism.run import Run
-from prism.runtime import Runtime, is_launched, refuse_unjoined_ranks, uses_bf16
+from prism.runtime import Runtime, uses_bf16
 from prism.terminal import log
 from training.adapters import add_adapter, merged, save_adapter
 from training.backbones import model_config
@@ -35,6 +36,7 @@ from training.run_folder import (
     finish_run,
     held_folder,
     parent_model,
+    record_reading,
     run_corpus,
     start_run,
 )
@@ -103,6 +105,7 @@ def train_on(
         measured, working = None, runtime.at(config.hardware.precision)
         if polish_trained(model, config, order, parent, run.path, working):
             measured = measure(Predictor.of(model, working), order, config.log.evaluation_tokens)
+        record_reading(run, order, order.total(config), runtime)
         return runtime.leader(
             lambda: _finish(run, config, order, parent, model, opened[0], speed, measured)
         )
@@ -245,7 +248,7 @@ def _finish(
         result |= polished
     metrics.draw()
     tokenizer = Tokenizer.open(parent.model_path) if parent else corpus.tokenizer
-    finish_run(run, model, tokenizer, order, order.total(config), result)
+    finish_run(run, model, tokenizer, order, result)
     return result
 
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -25,6 +26,7 @@ from attribution.index.merge import entry_dtype
 from attribution.index.ngrams import ngram_keys
 from attribution.index.profiles import KEPT, gathered, joined
 from attribution.index.search import Index
+from prism.data.corpus import Span
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
 from prism.states import States, in_order, pass_over
@@ -43,10 +45,13 @@ _SAMPLES_IN_A_SHORT_TEXT = 4
 
 @dataclass(frozen=True)
 class Block:
-    """`path` is written last. It has the passages, and the checksums of the two sorted files."""
+    """`path` is written last. It has the passages, and the checksums of the two sorted files.
+
+    `span` is of positions, and holds whole sequences.
+    """
 
     part: int
-    sequences: np.ndarray
+    span: Span
     path: Path
 
     def file(self, name: str) -> Path:
@@ -64,6 +69,18 @@ class Block:
         except (ValueError, EOFError, KeyError, BadZipFile) as error:
             self.path.unlink(missing_ok=True)
             raise damaged(self.path, error, _MAKE_AGAIN) from None
+
+    def save(
+        self, part: Part, entries: np.ndarray, passages: np.ndarray, loose: np.ndarray
+    ) -> None:
+        keys = ngram_keys(part, unpack_ids(entries["id"])[1])
+        arrays = entries.take(entries["list"].argsort()), keys
+        for name, array in zip(_SORTED, arrays, strict=True):
+            with replacing(self.file(name)) as partial, partial.open("wb") as file:
+                np.save(file, array)
+        checksums = [checksum(self.file(name)) for name in _SORTED]
+        with replacing(self.path) as partial, partial.open("wb") as file:
+            np.savez(file, passages=passages, loose=loose, checksums=checksums)
 
     def check(self) -> None:
         for name, expected in zip(_SORTED, self.stored("checksums").tolist(), strict=True):
@@ -91,16 +108,14 @@ class Blocks:
         self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
         self.runtime, self.prototypes = runtime, lm.model.config.prototypes
         self.tokens = sum(part.positions.size for part in parts)
-        self._sequences = [part.sequence_numbers() for part in parts]
         self._sampled: list[States] = []
         self._blocks = []
-        for number, (part, sequences) in enumerate(zip(parts, self._sequences, strict=True)):
-            step = max(1, _block_tokens(self.tokens) // part.sequences.usual_length)
+        for number, part in enumerate(parts):
+            firsts = part.spaced(-(-part.positions.size // _block_tokens(self.tokens)))
+            edges = [*part.sequences.bounds(firsts)[0].tolist(), int(part.positions.edges[-1])]
             self._blocks += [
-                Block(
-                    number, sequences[start : start + step], folder / f"block-{number}-{start}.npz"
-                )
-                for start in range(0, len(sequences), step)
+                Block(number, span, folder / f"block-{number}-{at}.npz")
+                for at, span in enumerate(pairwise(edges))
             ]
 
     def begin(self, code_bytes: int, extended: Index | None) -> None:
@@ -135,9 +150,12 @@ class Blocks:
     def of(self, part: int) -> list[Block]:
         return [block for block in self._blocks if block.part == part]
 
-    def passages(self, part: int) -> Iterator[np.ndarray]:
-        blocks = ((block.stored("passages"), block.stored("loose")) for block in self.of(part))
-        return joined(self.parts[part].sequences.corpus, blocks, self.prototypes)
+    def passages(self, blocks: list[Block], at: int) -> np.ndarray:
+        """Those that begin in one of a part's blocks."""
+        block, corpus = blocks[at], self.parts[blocks[at].part].sequences.corpus
+        loose = (blocks[later].stored("loose") for later in range(at, len(blocks)))
+        before = blocks[at - 1].stored("loose")["position"][-1:] if at else np.empty(0, int)
+        return joined(corpus, block.stored("passages"), before, loose, self.prototypes)
 
     def _missing(self) -> list[int]:
         return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
@@ -146,7 +164,7 @@ class Blocks:
         def name(part: Part) -> list[object]:
             sequences, edges = (
                 part.sequences,
-                xxhash.xxh3_128_hexdigest(part.positions.edges.tobytes()),
+                xxhash.xxh3_128_hexdigest(np.ascontiguousarray(part.positions.edges).data),
             )
             return [sequences.corpus.fingerprint, sequences.entry(), edges]
 
@@ -156,7 +174,7 @@ class Blocks:
             "code_bytes": code_bytes,
             "sorted": _SORTED,
             "profile": [KEPT, MOST_PASSAGE_DIMENSIONS],
-            "block_tokens": _block_tokens(self.tokens),
+            "blocks": [block.span for block in self._blocks],
             "extends": extended and extended.manifest,
             "parts": list(map(name, self.parts)),
         }
@@ -173,10 +191,12 @@ class Blocks:
         wanted = self.tokens if self.tokens <= _SAMPLES_IN_A_SHORT_TEXT * wanted else wanted
         samples: list[list[States]] = []
         with progress("Reading a sample", wanted) as report:
-            for part, numbers in zip(self.parts, self._sequences, strict=True):
-                count = min(len(numbers), math.ceil(wanted / self.tokens * len(numbers)))
+            for part in self.parts:
+                share = wanted / self.tokens * part.positions.size
+                count = math.ceil(share / part.sequences.usual_length)
+                numbers = part.sequence_numbers() if wanted == self.tokens else part.spaced(count)
                 samples.append([])
-                for states in self._states(part, numbers[np.arange(count) * len(numbers) // count]):
+                for states in self._states(part, numbers):
                     samples[-1].append(states)
                     done = sum(len(one.positions_T) for some in samples for one in some)
                     report(min(done, wanted), f"{done:,} tokens")
@@ -184,14 +204,15 @@ class Blocks:
         self._sampled = sample if wanted == self.tokens else []
         return sample
 
+    def _text_of(self, block: Block) -> Part:
+        return self.parts[block.part].within(*block.span)
+
     def _block_states(self, block: Block) -> Iterable[States]:
-        part = self.parts[block.part]
+        part = self._text_of(block)
         if not self._sampled:
-            return self._states(part, block.sequences)
+            return self._states(part, part.sequence_numbers())
         states = self._sampled[block.part]
-        return [
-            states.where(np.isin(part.sequences.locate(states.positions_T)[0], block.sequences))
-        ]
+        return [states.where(part.positions.contains(states.positions_T))]
 
     @torch.no_grad()
     def _encode(self, blocks: list[Block]) -> None:
@@ -202,7 +223,7 @@ class Blocks:
             self.lm.model.readout(edited=False),
             self.lm.model.device,
         )
-        total, done = sum(self.parts[b.part].sequences.token_count(b.sequences) for b in blocks), 0
+        total, done = sum(self._text_of(block).positions.size for block in blocks), 0
         with progress("Indexing", total) as report:
             for block in blocks:
                 pieces, corpus = [], self.parts[block.part].sequences.corpus
@@ -224,16 +245,4 @@ class Blocks:
                     done += len(entries)
                     report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
                 entries, passages, loose = map(np.concatenate, zip(*pieces, strict=True))
-                keys = ngram_keys(self.parts[block.part], unpack_ids(entries["id"])[1])
-                _save(block, entries.take(entries["list"].argsort()), keys, passages, loose)
-
-
-def _save(
-    block: Block, entries: np.ndarray, keys: np.ndarray, passages: np.ndarray, loose: np.ndarray
-) -> None:
-    for name, array in zip(_SORTED, (entries, keys), strict=True):
-        with replacing(block.file(name)) as partial, partial.open("wb") as file:
-            np.save(file, array)
-    checksums = [checksum(block.file(name)) for name in _SORTED]
-    with replacing(block.path) as partial, partial.open("wb") as file:
-        np.savez(file, passages=passages, loose=loose, checksums=checksums)
+                block.save(self.parts[block.part], entries, passages, loose)

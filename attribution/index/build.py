@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,16 +18,18 @@ from attribution.index.evidence import Text
 from attribution.index.geometry import MOST_PASSAGE_DIMENSIONS, sample_tokens
 from attribution.index.lists import WORD, slice_dtype
 from attribution.index.ngrams import SPACING
-from attribution.index.profiles import PASSAGE_TOKENS, passage_bytes, passage_tokens
+from attribution.index.profiles import FILED, PASSAGE_TOKENS, passage_bytes, passage_tokens
 from attribution.index.search import Index, check_tokenizer, index_manifest
+from attribution.index.shards import Disks
 from attribution.index.writer import Writer, parse_size
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
+from prism.ranks import refuse_unjoined_ranks
 from prism.run import Exposure, Run
-from prism.runtime import Runtime, refuse_unjoined_ranks
-from prism.storage import folder_bytes, locked, remove
+from prism.runtime import Runtime
+from prism.storage import files_in, folder_bytes, locked, remove
 from prism.terminal import log, size_text
 
 CODE_SIZES = range(WORD, 256 + 1, WORD)
@@ -43,6 +46,7 @@ def build_index(
     budget: int | str | None = None,
     code_bytes: int | None = None,
     batch_rows: int | None = None,
+    shards: Iterable[str | os.PathLike[str]] = (),
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """Index exactly the tokens that the run trained on, replacing any index that it has.
@@ -50,8 +54,9 @@ def build_index(
     `data` indexes a prepared corpus instead, and `add` adds one to the index. Tokens in it that
     the model is not known to have trained on become evidence, never sources. A rebuild indexes
     added text again, unless `drop_added` deletes it. `budget` is the most bytes for the whole
-    index, such as "2GB". Under a launcher, the ranks share the work. The same call resumes a
-    build that was stopped. `dry_run` only estimates the size, and writes nothing to the run.
+    index, such as "2GB". `shards` are folders, on other disks, over which the lists are spread.
+    Under a launcher, the ranks share the work. The same call resumes a build that was stopped.
+    `dry_run` only estimates the size, and writes nothing to the run.
     """
     if data is not None and add is not None:
         raise PrismError(
@@ -64,8 +69,10 @@ def build_index(
     most_bytes = None if budget is None else parse_size(budget)
     home = Run(run)
     home.record()
+    disks = Disks(shards, home.index_path)
     refuse_unjoined_ranks()
     runtime = Runtime.start(home.precision(), all_ranks=True)
+    runtime.each(disks.check)
     lm = load(home.path, device=str(runtime.device))
     lm.model.frozen_bank()
     given = add if data is None else data
@@ -94,12 +101,13 @@ def build_index(
         parts = _parts(home, lm, added if is_default or text is None else [text], old, is_default)
         blocks = Blocks(home.indexing_path, lm, parts, runtime, batch_rows)
         code_bytes = choose_code_bytes(code_bytes, lm, blocks.tokens, old)
-        estimate = runtime.leader(lambda: _announce(home, blocks, code_bytes, most_bytes, dry_run))
+        announce = partial(_announce, home, blocks, code_bytes, most_bytes, disks, dry_run)
+        estimate = runtime.leader(announce)
         if dry_run:
             return estimate
         if parts:
-            _build(home, blocks, code_bytes, most_bytes, old, added, runtime)
-        return runtime.leader(lambda: _finish(home, drop_added))
+            _build(home, blocks, code_bytes, most_bytes, old, added, disks)
+        return runtime.leader(lambda: _finish(home, drop_added, disks))
 
 
 def _build(
@@ -109,8 +117,10 @@ def _build(
     budget: int | None,
     old: Index | None,
     added: list[Corpus],
-    runtime: Runtime,
+    disks: Disks,
 ) -> None:
+    runtime = blocks.runtime
+
     def check_shared() -> None:
         if not blocks.folder.is_dir():
             raise PrismError(f"some ranks cannot see {blocks.folder}. Use a shared file system.")
@@ -121,7 +131,7 @@ def _build(
     runtime.leader(lambda: blocks.begin(code_bytes, old))
     runtime.each(check_shared)
     blocks.encode()
-    writer = Writer(blocks, run.pointer_to, old, added)
+    writer = Writer(blocks, run.pointer_to, old, added, disks)
     writer.write(run.index_path, runtime.leader(trained_tokens), budget)
 
 
@@ -170,23 +180,19 @@ def _trained_tokens(exposures: list[Exposure]) -> int:
 
 
 def _announce(
-    run: Run, blocks: Blocks, code_bytes: int, budget: int | None, dry_run: bool
+    run: Run, blocks: Blocks, code_bytes: int, budget: int | None, disks: Disks, dry_run: bool
 ) -> dict[str, Any]:
     tokens = blocks.tokens
     size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
     # The blocks and the merged lists stand side by side for a moment.
-    state_bytes = min(blocks.lm.model.config.hidden_size, MOST_PASSAGE_DIMENSIONS) // 2
+    width = min(blocks.lm.model.config.hidden_size, MOST_PASSAGE_DIMENSIONS)
     working = (
         size
-        + tokens * (code_bytes + 3 * WORD + WORD // SPACING)
-        + tokens // PASSAGE_TOKENS * state_bytes
+        + tokens * (code_bytes + 2 * WORD + WORD // SPACING)
+        + tokens // PASSAGE_TOKENS * (passage_bytes(blocks.prototypes, width) + 5 * FILED)
     )
-    free = shutil.disk_usage(run.path).free + folder_bytes(blocks.folder)
-    if working > free and not dry_run:
-        raise PrismError(
-            f"indexing {tokens:,} tokens needs {size_text(working)}, and {run.path} has "
-            f"{size_text(free)} free. Make room, or index part of the text with {arg('data')}."
-        )
+    if not dry_run:
+        _check_room(blocks, working, min(size, tokens * (code_bytes + WORD)), disks)
     if not tokens:
         log.info("The index has all this text already.")
     elif not dry_run:
@@ -194,8 +200,26 @@ def _announce(
     return {"tokens": tokens, "bytes": size, "working_bytes": working, "estimate": True}
 
 
-def _finish(run: Run, drop_added: bool) -> dict[str, Any]:
+def _check_room(blocks: Blocks, working: int, in_lists: int, disks: Disks) -> None:
+    """Several folders may be on one disk. What an earlier attempt wrote needs no new room."""
+    home, share = blocks.folder.parent, in_lists // max(1, len(disks.folders))
+    needs = [(home, working - share * len(disks.folders)), *((one, share) for one in disks.folders)]
+    needs += [(path, -path.stat().st_size) for path in files_in(blocks.folder)]
+    by_disk: Counter[int] = Counter()
+    for path, size in needs:
+        by_disk[path.stat().st_dev] += size
+    for folder in (home, *disks.folders):
+        if (needed := by_disk[folder.stat().st_dev]) > (free := shutil.disk_usage(folder).free):
+            raise PrismError(
+                f"indexing {blocks.tokens:,} tokens needs {size_text(needed)}, and {folder} has "
+                f"{size_text(free)} free. Make room, use more disks with {arg('shards')}, or index "
+                f"part of the text with {arg('data')}."
+            )
+
+
+def _finish(run: Run, drop_added: bool, disks: Disks) -> dict[str, Any]:
     remove(run.indexing_path)
+    disks.sweep()
     segments = index_manifest(run)["segments"]
     if drop_added:
         evidence.delete_unused(run)
@@ -267,7 +291,8 @@ def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> in
     tokens = [part.positions.size for part in parts]
     # Distinct pairs of token and list grow more slowly than the text does.
     slices = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
-    per_segment = 4 * (lists + 256) * (dimensions_kept(width, code_bytes) + 8) + 24 * vocabulary
+    per_segment = 4 * (lists * width + (256 + width) * dimensions_kept(width, code_bytes))
+    per_segment += 24 * (lists + vocabulary)
     kept = min(width, MOST_PASSAGE_DIMENSIONS)
     geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 4 * width * (
         2 * width + kept

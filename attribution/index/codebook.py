@@ -7,6 +7,8 @@ scale, so an entry with a small error keeps as good a direction as any other.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ _MOST_DIMENSIONS_PER_BYTE = 8
 _K_MEANS_ROUNDS = 8
 _K_MEANS_POINTS_PER_CENTROID = 64
 _NEIGHBOURS = 10
+# A list is copied to the GPU for each search, which pays only for a long one. FAISS's kernels there
+# take only these lengths of code, and give at most so many neighbours.
+_FEWEST_FOR_A_GPU, _GPU_CODE_BYTES, _MOST_GPU_NEIGHBOURS = 1 << 20, range(8, 49, 8), 2048
 
 
 def _faiss() -> Any:
@@ -44,13 +49,21 @@ def dimensions_kept(width: int, code_bytes: int) -> int:
 
 
 def _exact_index(width: int, metric: int, gpu: int | None) -> Any:
+    return _placed(_faiss().IndexFlat(width, metric), gpu)
+
+
+def _placed(index: Any, gpu: int | None) -> Any:
     faiss = _faiss()
-    index = faiss.IndexFlat(width, metric)
     if gpu is None:
         return index
     if gpu >= faiss.get_num_gpus():
         raise PrismError(f"FAISS sees no GPU {gpu}. Install faiss-gpu, and check the driver.")
-    return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), gpu, index)
+    return faiss.index_cpu_to_gpu(_gpu_resources(), gpu, index)
+
+
+@cache
+def _gpu_resources() -> Any:
+    return _faiss().StandardGpuResources()
 
 
 def _gpu_for_faiss(device: torch.device) -> int | None:
@@ -58,18 +71,33 @@ def _gpu_for_faiss(device: torch.device) -> int | None:
     return device.index or 0 if is_seen else None
 
 
+@dataclass(frozen=True)
+class Filing:
+    """How FAISS's own search gets from a state `z` to its lists, and to what codes stand for.
+
+    The lists are those with the largest `(z - centre) · key`. Codes are of `(z - mean) projection`.
+    """
+
+    centre_D: np.ndarray
+    keys_KD: np.ndarray
+    mean_D: np.ndarray
+    projection_DE: np.ndarray
+
+
 class Codebook:
     """Decoded directions are shorter than the true ones, by `shrinkage`. Cosines undo that."""
 
     def __init__(self, index: Any, shrinkage: float) -> None:
-        self._index, self.shrinkage = index, shrinkage
+        self._owner, self.shrinkage = index, shrinkage
+        # Only a segment of format 2 has a `Filing` around its lists.
+        index = self._index = _faiss().downcast_index(getattr(index, "index_ivf", index))
         self.code_bytes: int = index.code_size
         centroids = _faiss().vector_to_array(index.pq.centroids)
         self._centroids_MLs = torch.from_numpy(centroids).view(self.code_bytes, _LEVELS, -1)[:-1]
 
     @classmethod
     def train(
-        cls, prototypes_KE: np.ndarray, sample_TE: np.ndarray, code_bytes: int, device: torch.device
+        cls, lists: int, sample_TE: np.ndarray, code_bytes: int, device: torch.device
     ) -> "Codebook":
         faiss = _faiss()
         step = -(-sample_TE.shape[1] // (code_bytes - 1))
@@ -91,11 +119,7 @@ class Codebook:
             repeats = -(-_LEVELS // len(sample_TE))
             quantiser.train(_padded(np.tile(sample_TE, (repeats, 1)), quantiser.d))
             centroids[:used] = faiss.vector_to_array(quantiser.centroids).reshape(-1, _LEVELS, step)
-        coarse = faiss.IndexFlatIP(code_bytes * step)
-        coarse.add(_padded(prototypes_KE, coarse.d))
-        metric = faiss.METRIC_INNER_PRODUCT
-        index = faiss.IndexIVFPQ(coarse, coarse.d, coarse.ntotal, code_bytes, 8, metric)
-        index.by_residual, index.is_trained = False, True
+        index = _empty_index(code_bytes * step, lists, code_bytes)
         faiss.copy_array_to_vector(centroids.flatten(), index.pq.centroids)
         codebook, sample_TE = cls(index, 1.0), sample_TE[:: -(-len(sample_TE) // 4096)]
         codes = codebook.encode(sample_TE, np.ones(len(sample_TE)), device)
@@ -118,23 +142,53 @@ class Codebook:
         """Through Python, so that a full disk is an ordinary OSError."""
         path.write_bytes(_faiss().serialize_index(self._without_lists()).data)
 
-    def _without_lists(self) -> Any:
-        ours = self._index
-        index = _faiss().IndexIVFPQ(
-            ours.quantizer, ours.d, ours.nlist, ours.pq.M, 8, ours.metric_type
-        )
-        index.by_residual, index.is_trained, index.pq = False, True, ours.pq
+    def _without_lists(self, lists: int | None = None) -> Any:
+        index = _empty_index(self._index.d, lists or self._index.nlist, self.code_bytes)
+        index.pq = self._index.pq
         return index
 
-    def save_with_lists(self, path: Path, data: Path, sizes_K: np.ndarray) -> None:
+    def save_with_lists(self, path: Path, data: Path, sizes_K: np.ndarray, filing: Filing) -> None:
         """As the index of the lists in `data`: each list's codes and then its ids, with no gaps."""
-        faiss, index = _faiss(), self._without_lists()
+        faiss, index, width = _faiss(), self._without_lists(), len(filing.centre_D)
         lists = faiss.OnDiskInvertedLists(index.nlist, self.code_bytes, data.name)
         sizes = sizes_K.astype(np.uint64)
         lists.set_all_lists_sizes(faiss.swig_ptr(sizes))
         lists.totsize, index.ntotal = data.stat().st_size, int(sizes.sum())
         index.replace_invlists(lists)
-        path.write_bytes(faiss.serialize_index(index).data)
+        centring, keys = faiss.CenteringTransform(width), faiss.IndexFlatIP(width)
+        centring.train(filing.centre_D[None])
+        keys.add(filing.keys_KD)
+        whitening = faiss.LinearTransform(width, index.d, True)
+        matrix_DE = _padded(filing.projection_DE, index.d)
+        faiss.copy_array_to_vector(matrix_DE.T.flatten(), whitening.A)
+        faiss.copy_array_to_vector(-filing.mean_D @ matrix_DE, whitening.b)
+        whitening.is_trained, quantiser = True, faiss.IndexPreTransform(centring, keys)
+        whole = faiss.IndexIVFIndependentQuantizer(quantiser, index, whitening)
+        path.write_bytes(faiss.serialize_index(whole).data)
+
+    def nearest(
+        self, number: int, direction_E: np.ndarray, count: int, device: torch.device
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """FAISS's search of one list: the ids of the nearest codes, and their cosines."""
+        size, gpu = self._index.invlists.list_size(number), _gpu_for_faiss(device)
+        if not (count := min(count, size)):
+            return np.empty(0, np.int64), np.empty(0, np.float32)
+        query = _padded(direction_E[None] / self.shrinkage, self._index.d)
+        fits = self.code_bytes in _GPU_CODE_BYTES and count <= _MOST_GPU_NEIGHBOURS
+        if gpu is not None and fits and size >= _FEWEST_FOR_A_GPU:
+            cosines, ids = _placed(self._one_list(number), gpu).search(query, count)
+        else:
+            lists = np.array([[number]])
+            cosines, ids = self._index.search_preassigned(query, count, lists, 0 * query[:, :1])
+        return ids[0], cosines[0]
+
+    def _one_list(self, number: int) -> Any:
+        """A GPU takes only codes of residuals, so these are taken from the origin."""
+        index, lists = self._without_lists(1), self._index.invlists
+        index.quantizer.add(np.zeros((1, index.d), np.float32))
+        index.by_residual, index.ntotal = True, lists.list_size(number)
+        index.invlists.add_entries(0, index.ntotal, lists.get_ids(number), lists.get_codes(number))
+        return index
 
     def list_sizes(self) -> np.ndarray:
         return np.fromiter(map(self._index.invlists.list_size, range(self._index.nlist)), np.int64)
@@ -179,6 +233,15 @@ class Codebook:
         return sums.numpy()[:, 0]
 
 
+def _empty_index(width: int, lists: int, code_bytes: int) -> Any:
+    """Its own quantiser is empty: lists are chosen from the whole state, which codes leave out."""
+    faiss = _faiss()
+    coarse = faiss.IndexFlatIP(width)
+    index = faiss.IndexIVFPQ(coarse, width, lists, code_bytes, 8, faiss.METRIC_INNER_PRODUCT)
+    index.by_residual, index.is_trained = False, True
+    return index
+
+
 def _padded(vectors: np.ndarray, width: int) -> np.ndarray:
     padded = np.zeros((len(vectors), width), np.float32)
     padded[:, : vectors.shape[1]] = vectors
@@ -204,3 +267,22 @@ def missed_neighbours(gpu: int | None) -> float:
         expected = nearest_neighbours(vectors, queries, _NEIGHBOURS, None)
     found = nearest_neighbours(vectors, queries, _NEIGHBOURS, gpu)
     return 1 - float((found[:, :, None] == expected[:, None, :]).any(-1).mean())
+
+
+def coding_errors(device: torch.device) -> tuple[float, float]:
+    """Of codes that FAISS learns and makes on this device: their squared error over that of the
+    CPU's; and the largest error in the best cosines that its search of a long list gives."""
+    draw, faiss = np.random.default_rng(0), _faiss()
+    vectors, errors = draw.standard_normal((4096, 120), np.float32) / 11, []
+    for place in (torch.device("cpu"), device):
+        codebook = Codebook.train(1, vectors, 16, place)
+        codes = codebook.encode(vectors, np.ones(len(vectors)), place)
+        errors.append(float(np.square(codebook.decode(codes) - vectors).sum()))
+    codes, ids = (
+        draw.integers(_LEVELS, size=(_FEWEST_FOR_A_GPU, 16), dtype="u1"),
+        np.arange(_FEWEST_FOR_A_GPU),
+    )
+    codebook._index.invlists.add_entries(0, len(ids), faiss.swig_ptr(ids), faiss.swig_ptr(codes))
+    best = -np.sort(-codebook.cosines(vectors[:1], 0 * ids, codes))[:_NEIGHBOURS]
+    found = codebook.nearest(0, vectors[0], _NEIGHBOURS, device)[1]
+    return errors[1] / errors[0], float(np.abs(found - best).max())

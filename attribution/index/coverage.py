@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from prism.run import Exposure
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Positions of one corpus, and the sequences in which the model reads them."""
+    """Positions of one corpus, and the sequences, which hold them all, that the model reads."""
 
     sequences: Sequences
     positions: PositionSet
@@ -24,9 +24,18 @@ class Part:
         return cls(sequences, sequences.positions(), trained)
 
     def sequence_numbers(self) -> np.ndarray:
-        return np.flatnonzero(
-            self.positions.touches(*self.sequences.bounds(np.arange(len(self.sequences))))
-        )
+        edges = self.positions.starts, self.positions.ends - 1
+        firsts, lasts = (self.sequences.locate(one)[0] for one in edges)
+        numbers = PositionSet.of(firsts, lasts + 1)
+        return numbers.at(np.arange(numbers.size))
+
+    def within(self, start: int, end: int) -> "Part":
+        return replace(self, positions=self.positions.within(start, end))
+
+    def spaced(self, count: int) -> np.ndarray:
+        """The sequences of this many evenly spaced positions, from the first."""
+        positions = self.positions.at(np.arange(count) * self.positions.size // count)
+        return np.unique(self.sequences.locate(positions)[0])
 
 
 def plan_parts(

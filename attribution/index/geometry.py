@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from attribution.index.codebook import Codebook, dimensions_kept
+from attribution.index.codebook import Codebook, Filing, dimensions_kept
 from prism.head.bank import Bank
 from prism.readout import Readout
 from prism.states import States
@@ -72,6 +72,11 @@ class Geometry:
     gradient_covariance_DD: Tensor
     reach_V: np.ndarray
 
+    def filing(self, bank: Bank) -> Filing:
+        keys_KD = bank.keys_KD if bank.metric_DD is None else bank.keys_KD @ bank.metric_DD.T
+        tensors = bank.centre_D, keys_KD, self.whitening.mean_D, self.whitening.projection_DE
+        return Filing(*(tensor.float().cpu().numpy() for tensor in tensors))
+
     def save(self, folder: Path) -> None:
         fits_16_bits = int(self.mixture_ids_Sk.max()) < 1 << 15
         tensors = {
@@ -113,11 +118,8 @@ def fit_geometry(
     width = states_TD.shape[1]
     whole = Whitening.fit(states_TD)
     whitening = whole.strongest(dimensions_kept(width, code_bytes))
-    prototypes_KE, sample_TE = (
-        whitening.directions(vectors).cpu().numpy()
-        for vectors in (bank.centre_D + bank.prototypes_KD, states_TD)
-    )
-    codebook = Codebook.train(prototypes_KE, sample_TE, code_bytes, states_TD.device)
+    sample_TE = whitening.directions(states_TD).cpu().numpy()
+    codebook = Codebook.train(len(bank.prototypes_KD), sample_TE, code_bytes, states_TD.device)
     mixture = bank.mixture(states_TD)
     some = slice(None, None, max(1, len(states_TD) // (_GRADIENTS_PER_DIMENSION * max(width, 128))))
     _, gradients_TD = readout.losses_and_gradients(states_TD[some], targets_T[some])

@@ -5,13 +5,14 @@ it are a slice. A directory names every token's slices. Without it, a rare token
 sought in every list. Only `Index.search` reads the lists.
 """
 
-import os
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from attribution.index.codebook import Codebook
 from attribution.index.probes import ByPrototype, ByToken, NearestByToken, Probes
+from attribution.index.shards import shard_folders
 from prism import limits
 from prism.data.sequences import PositionSet
 from prism.run import REBUILD
@@ -47,37 +48,37 @@ def slice_dtype(lists: int) -> np.dtype:
 
 
 class Layout:
-    """Where each list's codes and ids begin in the data file, counted in words of 8 bytes."""
+    """Where each list's codes and ids begin in its shard's data file, in words of 8 bytes."""
 
-    def __init__(self, sizes_K: np.ndarray, code_bytes: int) -> None:
-        self.code_words = code_bytes // WORD
-        self.codes_K = (sizes_K.cumsum() - sizes_K) * (self.code_words + 1)
-        self.ids_K = self.codes_K + sizes_K * self.code_words
-        self.words = int(sizes_K.sum()) * (self.code_words + 1)
-        self._sizes_K = sizes_K
-
-    def views(self, words: np.ndarray, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """One list's ids and codes."""
-        start, middle = self.codes_K[number], self.ids_K[number]
-        codes = words[start:middle].view(np.uint8).reshape(-1, self.code_words * WORD)
-        return words[middle : middle + self._sizes_K[number]], codes
+    def __init__(self, sizes_SK: np.ndarray, code_bytes: int) -> None:
+        self.code_words, self.sizes_K = code_bytes // WORD, sizes_SK.sum(0)
+        self.shard_K = sizes_SK.argmax(0)
+        before_K = (sizes_SK.cumsum(1) - sizes_SK)[self.shard_K, np.arange(len(self.sizes_K))]
+        self.codes_K = before_K * (self.code_words + 1)
+        self.ids_K = self.codes_K + self.sizes_K * self.code_words
+        self.words_S = sizes_SK.sum(1) * (self.code_words + 1)
 
 
 class SortedLists:
     """The layout of index formats 1 and 2, memory-mapped."""
 
     def __init__(self, folder: Path, entries: int, shrinkage: float) -> None:
-        self.codebook = Codebook.open(folder / INDEX_FILE, shrinkage)
-        self.sizes = self.codebook.list_sizes()
-        self._layout = Layout(self.sizes, self.codebook.code_bytes)
-        # Reading a mapped file beyond its end kills the process.
-        size = (folder / DATA_FILE).stat().st_size
-        if self.sizes.sum() != entries or size < self._layout.words * WORD:
-            raise damaged(folder / DATA_FILE, "it is cut off", REBUILD)
-        self._words = np.asarray(np.memmap(folder / DATA_FILE, np.int64, "r"))
+        self._homes = homes = shard_folders(folder)
+        self._codebooks = [Codebook.open(home / INDEX_FILE, shrinkage) for home in homes]
+        self.codebook = self._codebooks[0]
+        sizes_SK = np.stack([codebook.list_sizes() for codebook in self._codebooks])
+        layout = self._layout = Layout(sizes_SK, self.codebook.code_bytes)
+        self.sizes = layout.sizes_K
+        for home, words in zip(homes, layout.words_S, strict=True):
+            # Reading a mapped file beyond its end kills the process.
+            if self.sizes.sum() != entries or (home / DATA_FILE).stat().st_size < words * WORD:
+                raise damaged(home / DATA_FILE, "it is cut off", REBUILD)
+        self._words = [np.asarray(np.memmap(home / DATA_FILE, np.int64, "r")) for home in homes]
         code = np.dtype((np.void, self.codebook.code_bytes))
-        starts = len(self._words) - self._layout.code_words + 1
-        self._code_at_word = np.ndarray(starts, code, self._words, strides=WORD)
+        self._codes_at_words = [
+            np.ndarray(len(words) - layout.code_words + 1, code, words, strides=WORD)
+            for words in self._words
+        ]
         self._slices = mapped(folder / SLICES_FILE)
         self._first_slice_V, self.counts_V = np.array(mapped(folder / DIRECTORY_FILE))
         self._end_slice_V = np.append(self._first_slice_V[1:], len(self._slices))
@@ -94,12 +95,13 @@ class SortedLists:
     def check(self, positions: PositionSet) -> None:
         self._check_slices()
         counts_V = np.zeros_like(self.counts_V)
-        for number in range(len(self.sizes)):
-            ids, _ = self._layout.views(self._words, number)
+        for number, shard in enumerate(self._layout.shard_K):
+            ids = self._words[shard][self._layout.ids_K[number] :][: self.sizes[number]]
             tokens, found = unpack_ids(ids)
             is_sound = (ids[1:] > ids[:-1]).all() and positions.contains(found).all()
             if not is_sound or ((tokens < 0) | (tokens >= len(counts_V))).any():
-                raise damaged(self._folder / DATA_FILE, f"list {number} is out of order", REBUILD)
+                path = self._homes[shard] / DATA_FILE
+                raise damaged(path, f"list {number} is out of order", REBUILD)
             np.add.at(counts_V, tokens, 1)
         if (counts_V != self.counts_V).any():
             raise damaged(self._folder / DIRECTORY_FILE, "it does not fit the lists", REBUILD)
@@ -146,12 +148,32 @@ class SortedLists:
     def ids(self, lists: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and positions of the entries at these places in the lists."""
         words = self._layout.ids_K.take(lists, mode="clip") + places
-        return unpack_ids(self._words.take(words, mode="clip"))
+        return unpack_ids(self._read(self._words, lists, words))
 
     def codes(self, lists: np.ndarray, places: np.ndarray) -> np.ndarray:
         layout = self._layout
-        codes = self._code_at_word[layout.codes_K.take(lists) + places * layout.code_words]
+        words = layout.codes_K.take(lists) + places * layout.code_words
+        codes = self._read(self._codes_at_words, lists, words)
         return codes.view(np.uint8).reshape(-1, self.codebook.code_bytes)
+
+    def nearest(
+        self, number: int, direction_E: np.ndarray, count: int, device: torch.device
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The positions in one list whose codes are nearest, and their cosines."""
+        codebook = self._codebooks[self._layout.shard_K[number]]
+        ids, cosines = codebook.nearest(number, direction_E, count, device)
+        return unpack_ids(ids)[1], cosines
+
+    def _read(self, shards: list[np.ndarray], lists: np.ndarray, words: np.ndarray) -> np.ndarray:
+        """A damaged directory may point anywhere, which the search then sees by the tokens."""
+        if len(shards) == 1:
+            return shards[0][words.clip(max=len(shards[0]) - 1)]
+        found = np.empty(len(words), shards[0].dtype)
+        homes = self._layout.shard_K.take(lists, mode="clip")
+        for number, shard in enumerate(shards):
+            rows = np.flatnonzero(homes == number)
+            found[rows] = self._read([shard], lists, words.take(rows))
+        return found
 
 
 def quotas(counts: np.ndarray, weights: np.ndarray, entries: float) -> np.ndarray:
@@ -191,16 +213,3 @@ def mapped(path: Path) -> np.ndarray:
         return np.asarray(np.load(path, mmap_mode="r"))
     except (OSError, ValueError, EOFError) as error:
         raise damaged(path, error, REBUILD) from None
-
-
-def reserve(path: Path) -> None:
-    """Writing to a mapped hole in a file kills the process if the disk is full."""
-    if hasattr(os, "posix_fallocate"):
-        with path.open("rb+") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
-
-
-def new_array(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
-    array = np.lib.format.open_memmap(path, "w+", dtype, (count,))
-    reserve(path)
-    return np.asarray(array)

@@ -4,14 +4,14 @@ The ranges do not depend on each other, and each is written in one piece. So ran
 and a kill loses only those in hand.
 """
 
-import os
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from attribution.index.codebook import Codebook
+from attribution.index.codebook import Codebook, Filing
 from attribution.index.lists import (
     DATA_FILE,
     DIRECTORY_FILE,
@@ -19,11 +19,11 @@ from attribution.index.lists import (
     SLICES_FILE,
     WORD,
     Layout,
-    new_array,
-    reserve,
     slice_dtype,
     unpack_ids,
 )
+from attribution.index.shards import shard_folders
+from prism.storage import new_array, new_file, write_at, write_rows
 
 # A portion is what a rank sorts in memory.
 _PORTION_ITEMS = (1 << 11, 1 << 24)
@@ -43,35 +43,52 @@ def portion_items(count: int) -> int:
     return min(max(least, count // _FEWEST_PORTIONS), most)
 
 
-def write_at(path: Path, offset: int, array: np.ndarray) -> None:
-    """Not through a map, whose whole pages would write over another node's part of the file."""
-    with path.open("rb+") as file:
-        file.seek(offset)
-        file.write(array.data)
-        file.flush()
-        os.fsync(file.fileno())
+def portions(sizes: np.ndarray, fewest: int = 1) -> list[range]:
+    """Ranges of keys with about as many items each. `sizes` counts each key's items."""
+    total = int(sizes.sum())
+    shares = (sizes.cumsum() - sizes) // min(portion_items(total), total // fewest + 1)
+    edges = [*np.unique(shares, return_index=True)[1].tolist(), len(sizes)]
+    return [range(*pair) for pair in pairwise(edges)]
+
+
+def in_range(
+    blocks: Iterable[np.ndarray], field: str | None, keys: range
+) -> tuple[int, np.ndarray]:
+    """Of blocks that are each sorted by a key: how many items come before these, and the items."""
+    before, pieces = 0, []
+    for block in blocks:
+        # NumPy's own search would first copy the whole column.
+        column = block[field] if field else block
+        start, stop = (bisect_left(column, edge, key=int) for edge in (keys.start, keys.stop))
+        before += start
+        pieces.append(block[start:stop].copy())
+    return before, np.concatenate(pieces)
 
 
 class Merge:
-    """`begin`, then `write` each of the `portions`, in any order and process, and then `finish`."""
+    """`begin`, and `write` each of the `portions`, in any order and process. Then the same for the
+    directory, by ranges of tokens. Shards take the portions in turn."""
 
-    def __init__(self, sizes_K: np.ndarray, codebook: Codebook, folder: Path) -> None:
-        self._sizes_K, self._codebook, self._folder = sizes_K, codebook, folder
-        self._layout = Layout(sizes_K, codebook.code_bytes)
+    def __init__(
+        self, sizes_K: np.ndarray, codebook: Codebook, folder: Path, shards: int = 1
+    ) -> None:
+        self._codebook, self._folder = codebook, folder
+        self.portions = portions(sizes_K, 1 if shards == 1 else shards * _FEWEST_PORTIONS)
+        self._sizes_SK = np.zeros((shards, len(sizes_K)), np.int64)
+        for number, lists in enumerate(self.portions):
+            self._sizes_SK[number % shards, lists] = sizes_K[lists]
+        self._layout = Layout(self._sizes_SK, codebook.code_bytes)
         self._record = np.dtype([("token", "<i4"), ("slice", slice_dtype(len(sizes_K)))])
-        shares_K = (sizes_K.cumsum() - sizes_K) // portion_items(int(sizes_K.sum()))
-        edges = [*np.unique(shares_K, return_index=True)[1].tolist(), len(sizes_K)]
-        self.portions = [range(*pair) for pair in pairwise(edges)]
 
-    def begin(self) -> None:
-        with (self._folder / DATA_FILE).open("wb") as file:
-            file.truncate(WORD * max(self._layout.words, self._layout.code_words))
-        reserve(self._folder / DATA_FILE)
+    def begin(self, filing: Filing) -> None:
+        homes, layout = shard_folders(self._folder), self._layout
+        for home, sizes_K, words in zip(homes, self._sizes_SK, layout.words_S, strict=True):
+            new_file(home / DATA_FILE, WORD * max(int(words), layout.code_words))
+            self._codebook.save_with_lists(home / INDEX_FILE, home / DATA_FILE, sizes_K, filing)
 
-    def write(self, lists: range, pieces: Iterable[np.ndarray]) -> np.ndarray:
-        """From each block's entries of these lists. It gives their slices, for `finish`."""
-        layout, sizes = self._layout, self._sizes_K[lists]
-        entries = np.concatenate([np.empty(0, entry_dtype(self._codebook.code_bytes)), *pieces])
+    def write(self, lists: range, entries: np.ndarray) -> np.ndarray:
+        """From all the entries of these lists. It gives their slices, sorted by token."""
+        layout, sizes = self._layout, self._layout.sizes_K[lists]
         if len(entries) != sizes.sum():
             raise RuntimeError(f"the blocks hold {len(entries)} entries, and not {sizes.sum()}")
         by_list, ends = entries["list"].argsort(kind="stable"), sizes.cumsum()
@@ -81,33 +98,28 @@ class Merge:
             order = own["id"].argsort()
             words += [own["code"].take(order, 0).ravel(), own["id"].take(order)]
             records.append(_slices(words[-1], lists[at], self._record))
-        offset = WORD * int(layout.codes_K[lists.start])
-        write_at(self._folder / DATA_FILE, offset, np.concatenate(words))
-        return np.concatenate(records)
+        first = lists[int((sizes > 0).argmax())]
+        path = shard_folders(self._folder)[layout.shard_K[first]] / DATA_FILE
+        write_at(path, WORD * int(layout.codes_K[first]), np.concatenate(words))
+        found = np.concatenate(records)
+        return found[found["token"].argsort(kind="stable")]
 
-    def finish(self, written: Callable[[], Iterable[np.ndarray]], vocabulary: int) -> None:
-        """`written` gives what `write` gave, in order. There is at most a slice for each pair of
-        token and list, however long the text."""
-        slices_V, counts_V = np.zeros((2, vocabulary), np.int64)
-        for records in written():
-            np.add.at(slices_V, records["token"], 1)
-            np.add.at(counts_V, records["token"], records["slice"]["size"].astype(np.int64))
-        filled_V, folder = slices_V.cumsum() - slices_V, self._folder
-        np.save(folder / DIRECTORY_FILE, np.stack([filled_V, counts_V]))
-        slices = new_array(folder / SLICES_FILE, self._record["slice"], int(slices_V.sum()))
-        for records in written():
-            slices[next_places(records["token"], filled_V)] = records["slice"]
-        self._codebook.save_with_lists(folder / INDEX_FILE, folder / DATA_FILE, self._sizes_K)
+    @staticmethod
+    def count(records: np.ndarray, vocabulary: int) -> np.ndarray:
+        """Each token's slices and entries, in what `write` gave."""
+        sizes = records["slice"]["size"]
+        counts = [np.bincount(records["token"], one, vocabulary) for one in (None, sizes)]
+        return np.array(counts, np.int64)
 
+    def begin_directory(self, slices_V: np.ndarray, counts_V: np.ndarray) -> None:
+        np.save(self._folder / DIRECTORY_FILE, np.stack([slices_V.cumsum() - slices_V, counts_V]))
+        new_array(self._folder / SLICES_FILE, self._record["slice"], int(slices_V.sum()))
 
-def next_places(keys: np.ndarray, filled: np.ndarray) -> np.ndarray:
-    """A free place for each item among those with its key, in order. Updates `filled`."""
-    counts = np.bincount(keys, minlength=len(filled))
-    ranks = np.empty(len(keys), np.int64)
-    ranks[keys.argsort(kind="stable")] = np.arange(len(keys))
-    places = ranks + (filled - (counts.cumsum() - counts))[keys]
-    filled += counts
-    return places
+    def write_directory(self, tokens: range, written: Iterable[np.ndarray]) -> None:
+        """From what `write` gave for each portion, in order."""
+        before, records = in_range(written, "token", tokens)
+        slices = records["slice"][records["token"].argsort(kind="stable")]
+        write_rows(self._folder / SLICES_FILE, before, slices)
 
 
 def _slices(ids: np.ndarray, number: int, record: np.dtype) -> np.ndarray:

@@ -4,7 +4,6 @@ It holds a hash of the 13 tokens from every fourth position, so any 16 tokens co
 array's libraries need the text in memory, or a second copy of it and four times this space.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -14,10 +13,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from attribution.index.coverage import Part
-from attribution.index.lists import WORD, mapped, new_array
-from attribution.index.merge import portion_items, write_at
+from attribution.index.lists import mapped
+from attribution.index.merge import in_range, portion_items
 from prism.run import REBUILD
-from prism.storage import damaged
+from prism.storage import damaged, new_array, write_rows
 
 NGRAMS = "ngrams.npy"
 SHORTEST_MATCH, SPACING = 16, 4
@@ -68,13 +67,8 @@ class NgramMerge:
         new_array(self._path, np.dtype("<u8"), self._count)
 
     def write(self, keys: range, blocks: Iterable[np.ndarray]) -> None:
-        before, pieces = 0, []
-        for block in blocks:
-            start, stop = (bisect_left(block, edge, key=int) for edge in (keys.start, keys.stop))
-            before += start
-            pieces.append(block[start:stop].copy())
-        offset = self._path.stat().st_size - WORD * (self._count - before)
-        write_at(self._path, offset, np.sort(np.concatenate(pieces)))
+        before, found = in_range(blocks, None, keys)
+        write_rows(self._path, before, np.sort(found))
 
 
 def extended(

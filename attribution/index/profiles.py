@@ -7,7 +7,7 @@ Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active p
 E whitened dimensions.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attribution.index.lists import mapped, new_array, quotas
-from attribution.index.merge import next_places
+from attribution.index.lists import mapped, quotas
+from attribution.index.merge import in_range
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
 from prism.run import REBUILD
-from prism.storage import damaged
+from prism.storage import damaged, new_array, write_rows
 
 PASSAGE_TOKENS = 48
 # Most conversations fit in this whole, so that a prompt stays with its answer.
@@ -127,50 +127,54 @@ def gathered(
 
 
 def joined(
-    corpus: Corpus, blocks: Iterable[tuple[np.ndarray, np.ndarray]], size: int
-) -> Iterator[np.ndarray]:
-    """Every passage in order, from what `gathered` gave for each block in order."""
-    held = None
-    for whole, loose in blocks:
-        loose = loose if held is None else np.concatenate([held, loose])
-        starts = passage_starts(corpus, loose["position"])
-        is_open = np.isin(starts, starts[-1:])
-        both = np.concatenate([whole, _passages(corpus, loose[~is_open], size)])
-        yield both[both["start"].argsort()]
-        held = loose[is_open]
-    if held is not None:
-        yield _passages(corpus, held, size)
+    corpus: Corpus, whole: np.ndarray, before: np.ndarray, loose: Iterable[np.ndarray], size: int
+) -> np.ndarray:
+    """The passages that begin in one block, from what `gathered` gave.
+
+    `loose` is for this block and the later ones. `before` has the position before it, if any.
+    """
+    own, later = next(loose := iter(loose)), []
+    own = own[~np.isin(passage_starts(corpus, own["position"]), passage_starts(corpus, before))]
+    last = passage_starts(corpus, own["position"][-1:])
+    for tokens in loose:
+        later.append(tokens[np.isin(passage_starts(corpus, tokens["position"]), last)])
+        if len(later[-1]) < len(tokens) or not len(last):
+            break
+    both = np.concatenate([whole, _passages(corpus, np.concatenate([own, *later]), size)])
+    return both[both["start"].argsort()]
 
 
-def write_profiles(
-    passages: Iterable[np.ndarray], count: int, size: int, width: int, folder: Path
-) -> None:
-    """Each prototype's postings are sorted by its value in the passage, the largest first."""
-    starts = new_array(folder / STARTS, np.dtype("<i8"), count)
-    fields = _profile_fields(size, width)
-    profiles = new_array(folder / PROFILES, np.dtype(fields), count)
-    done, sizes = 0, np.zeros(size * (LEVELS + 1), np.int64)
-    for some in passages:
-        part, done = slice(done, done + len(some)), done + len(some)
-        starts[part], profiles[part] = some["start"], some[[name for name, *_ in fields]]
-        np.add.at(sizes, _filings(some)[1], 1)
-    if done != count:
-        raise RuntimeError(f"the blocks hold {done} passages, and not {count}")
-    number = np.dtype("<u4" if count < 1 << 32 else "<u8")
-    postings, filled = (
-        new_array(folder / POSTINGS, number, int(sizes.sum())),
-        sizes.cumsum() - sizes,
-    )
-    np.save(folder / EDGES, np.append(filled[:: LEVELS + 1], len(postings)))
-    for first in range(0, count, 1 << 16):
-        rows, shelves = _filings(profiles[first : first + (1 << 16)])
-        postings[next_places(shelves, filled)] = first + rows
+class ProfileMerge:
+    """`begin`, and `write` each block's passages. Then the same for the postings, by ranges of
+    prototypes. A prototype's postings are sorted by its value in the passage, the largest first."""
 
+    def __init__(self, count: int, size: int, width: int, folder: Path) -> None:
+        self._count, self._fields, self._folder = count, _profile_fields(size, width), folder
+        self._number = np.dtype("<u4" if count < 1 << 32 else "<u8")
 
-def _filings(profiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows, columns = np.nonzero(profiles["values"][:, :FILED])
-    ids, values = (profiles[name][rows, columns].astype(int) for name in ("prototypes", "values"))
-    return rows, ids * (LEVELS + 1) + LEVELS - values
+    def begin(self) -> None:
+        new_array(self._folder / STARTS, np.dtype("<i8"), self._count)
+        new_array(self._folder / PROFILES, np.dtype(self._fields), self._count)
+
+    def write(self, first: int, passages: np.ndarray) -> np.ndarray:
+        """It gives their postings, sorted by prototype."""
+        write_rows(self._folder / STARTS, first, passages["start"])
+        write_rows(self._folder / PROFILES, first, passages[[name for name, *_ in self._fields]])
+        filed = rows, _ = np.nonzero(passages["values"][:, :FILED])
+        fields = [("prototype", "<i4"), ("value", "u1"), ("passage", self._number)]
+        postings = np.empty(len(rows), fields)
+        postings["prototype"], postings["passage"] = passages["prototypes"][filed], first + rows
+        postings["value"] = passages["values"][filed]
+        return postings[postings["prototype"].argsort(kind="stable")]
+
+    def begin_postings(self, sizes_K: np.ndarray) -> None:
+        np.save(self._folder / EDGES, np.append(0, sizes_K.cumsum()))
+        new_array(self._folder / POSTINGS, self._number, int(sizes_K.sum()))
+
+    def write_postings(self, prototypes: range, blocks: Iterable[np.ndarray]) -> None:
+        before, postings = in_range(blocks, "prototype", prototypes)
+        order = np.lexsort([LEVELS - postings["value"], postings["prototype"]])
+        write_rows(self._folder / POSTINGS, before, postings["passage"][order])
 
 
 class Profiles:

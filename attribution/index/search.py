@@ -1,4 +1,4 @@
-"""An index as stored, and `Index.search`, the one way into it.
+"""An index as stored, and its searches, the only way into its lists.
 
 It has a frozen geometry and codebook, and a segment for each body of text.
 """
@@ -19,6 +19,7 @@ from attribution.index.ngrams import Ngrams
 from attribution.index.probes import ByPrototype, NearestByToken, Probes
 from attribution.index.profiles import Profiles
 from attribution.index.rescoring import Rescorer
+from attribution.index.shards import shard_folders
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
@@ -105,6 +106,9 @@ class Index:
         self.folder, self.lm, self.tokenizer = folder, lm, lm.corpus_tokenizer
         self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout(edited=False)
         self.manifest = read_manifest(folder / MANIFEST, "index")
+        # A disk that is not mounted must not pass for damage, which a rebuild would mend.
+        for number in range(len(self.manifest["segments"])):
+            shard_folders(segment_path(folder, number))
         recorded = self.manifest.get("checksums", {})
         check_files({folder / name: expected for name, expected in recorded.items()}, REBUILD)
         self.geometry = Geometry.load(folder, lm.model.device)
@@ -173,6 +177,17 @@ class Index:
                 yield Entries(
                     segment, owners, homes, tokens, positions, counts, cosines, errors, is_bounded
                 )
+
+    def nearest(
+        self, prototype: int, direction_E: np.ndarray, count: int
+    ) -> Iterator[tuple[Segment, np.ndarray, np.ndarray]]:
+        """For each segment, by FAISS: the neighbourhood's nearest positions, and their cosines."""
+        for segment, lists in zip(self.segments, self._lists, strict=True):
+            positions, cosines = lists.nearest(prototype, direction_E, count, self.lm.model.device)
+            if not segment.part.positions.contains(positions).all():
+                folder = segment_path(self.folder, segment.number)
+                raise damaged(folder, "a list names text that it does not cover", REBUILD)
+            yield segment, positions, cosines
 
     def check_lists(self) -> None:
         """Read every list, for an index with no checksums. Damage to codes alone is not seen."""

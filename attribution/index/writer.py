@@ -9,9 +9,11 @@ are left out if they would take more than half of the room.
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +23,23 @@ from attribution.index.blocks import Block, Blocks
 from attribution.index.codebook import Codebook
 from attribution.index.geometry import GEOMETRY, TokenWeights
 from attribution.index.lists import WORD, unpack_ids
-from attribution.index.merge import Merge, codes_of
+from attribution.index.merge import codes_of
 from attribution.index.merging import Merging
 from attribution.index.ngrams import NGRAMS
 from attribution.index.profiles import FILES
 from attribution.index.search import MANIFEST, STATISTICS, Index, segment_path
+from attribution.index.shards import Disks
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.storage import checksum, folder_bytes, replacing, write_manifest
+from prism.storage import (
+    files_in,
+    folder_bytes,
+    piece_checksum,
+    pieces_of,
+    replacing,
+    whole_checksum,
+    write_manifest,
+)
 from prism.terminal import log, progress, size_text
 
 ANCHOR_SPACING = 8
@@ -98,7 +109,9 @@ class Writer:
         pointer: Callable[[Corpus], dict[str, Any]],
         extended: Index | None,
         added: Sequence[Corpus] = (),
+        disks: Disks | None = None,
     ) -> None:
+        self._disks = disks or Disks([], blocks.folder / "index")
         self._added = list(map(pointer, added))
         self._blocks, self._pointer, self._extended = blocks, pointer, extended
         self._runtime, self._staged = blocks.runtime, blocks.folder / "index"
@@ -151,17 +164,19 @@ class Writer:
 
     def _files(self) -> list[Path]:
         """This job's own."""
-        paths = [path for part in self._parts for path in self._home(part).iterdir()]
+        paths = [path for part in self._parts for path in files_in(self._home(part))]
         return sorted(paths + [self._staged / GEOMETRY] * (not self._extended))
 
     def _checksums(self) -> dict[str, str]:
         """An earlier job's files may have been damaged since, so theirs stay as they were."""
         found = self._extended.manifest.get("checksums", {}) if self._extended else {}
-        paths = self._runtime.leader(self._files)
+        pieces = self._runtime.leader(lambda: list(chain(*map(pieces_of, self._files()))))
         with progress("Taking checksums", None):
-            sums = self._runtime.map(lambda mine: list(map(checksum, mine)), paths)
-        names = (path.relative_to(self._staged).as_posix() for path in paths)
-        return found | dict(zip(names, sums, strict=True))
+            sums = self._runtime.map(lambda mine: list(map(piece_checksum, mine)), pieces)
+        by_name = defaultdict(list)
+        for (path, _), one in zip(pieces, sums, strict=True):
+            by_name[path.relative_to(self._staged).as_posix()].append(one)
+        return found | {name: whole_checksum(some) for name, some in by_name.items()}
 
     def _within(self, folder: Path, budget: int) -> list[dict[str, Any]]:
         """The directory's size is known only after merging, so a first try may have to shrink."""
@@ -205,12 +220,17 @@ class Writer:
         def sizes(entries: np.ndarray) -> np.ndarray:
             return np.bincount(kept(entries)["list"], minlength=self._blocks.prototypes)
 
-        plan = json.dumps([empty, sieve and [sieve.spacing, sieve.least_grade], self._has_tables])
+        thinning = [empty, sieve and [sieve.spacing, sieve.least_grade], self._has_tables]
+        plan = json.dumps([*thinning, *map(str, self._disks.folders)])
         segments = []
         for number, part in enumerate(self._blocks.parts):
             home, sizes_K = self._home(number), self._summed([number], sizes)
-            merging = Merging(self._blocks, number, home, self._has_tables)
-            tables = merging.run(plan, Merge(sizes_K, self._codebook, home), kept)
+            merging, tables = Merging(self._blocks, number, home, self._disks), {}
+            self._runtime.leader(partial(merging.begin, plan))
+            merging.lists(sizes_K, kept)
+            if self._has_tables:
+                merging.ngrams()
+                tables["passages"] = merging.profiles()
             statistics = self._statistics[number] | {"edges": part.positions.edges}
             save = partial(np.savez_compressed, home / STATISTICS, allow_pickle=False, **statistics)
             self._runtime.leader(save)

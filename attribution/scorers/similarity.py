@@ -67,6 +67,12 @@ def nearest_contexts(
     shortlists: dict[Segment, list[np.ndarray]] = {segment: [] for segment in index.segments}
     is_bounded = False
     for prototype, direction_E in zip(prototypes, directions_TE.cpu().numpy(), strict=True):
+        if count is not None and only is None:
+            for segment, positions, _ in index.nearest(prototype, direction_E, count):
+                shortlists[segment].append(positions)
+            is_bounded |= sum(len(s[-1]) for s in shortlists.values()) < index.sizes_K[prototype]
+            continue
+        # A filter is on documents, of which FAISS knows nothing.
         probe = ByPrototype(np.array([prototype]), np.inf if count is None else _MOST_COMPARED)
         found = list(index.search(probe, direction_E[None], only))
         for segment, kept in shortlists.items():
@@ -78,7 +84,7 @@ def nearest_contexts(
     return {
         segment: _ranked(index, segment, some, directions_TE)
         for segment, some in shortlists.items()
-    }, is_bounded
+    }, bool(is_bounded)
 
 
 def _ranked(

@@ -3,8 +3,9 @@
 Training and indexing read the same sequences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from prism.data.corpus import Corpus, Span
 
 NO_SEQUENCE = -1
+_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class PositionSet:
     def ends(self) -> np.ndarray:
         return self.edges[1::2]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return int((self.ends - self.starts).sum())
 
@@ -55,7 +57,8 @@ class PositionSet:
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The set's positions with these ranks, counted from 0."""
-        totals = (self.ends - self.starts).cumsum()
+        totals = self.ends - self.starts
+        totals.cumsum(out=totals)
         which = np.searchsorted(totals, ranks, "right")
         return self.ends[which] - (totals[which] - ranks)
 
@@ -72,16 +75,29 @@ class PositionSet:
         return PositionSet(nearby) & PositionSet.of([start], [end])
 
     def __or__(self, other: "PositionSet") -> "PositionSet":
+        if self._encloses(other) or other._encloses(self):
+            return self if self._encloses(other) else other
         points = np.union1d(self.edges, other.edges)
         return self._where(points, self.contains(points) | other.contains(points))
 
     def __and__(self, other: "PositionSet") -> "PositionSet":
+        if self._encloses(other) or other._encloses(self):
+            return other if self._encloses(other) else self
         points = np.union1d(self.edges, other.edges)
         return self._where(points, self.contains(points) & other.contains(points))
 
     def __sub__(self, other: "PositionSet") -> "PositionSet":
+        if not len(other.edges):
+            return self
         points = np.union1d(self.edges, other.edges)
         return self._where(points, self.contains(points) & ~other.contains(points))
+
+    def _encloses(self, other: "PositionSet") -> bool:
+        """In one interval. That spares a sort of the millions that part of an epoch leaves."""
+        if not len(other.edges):
+            return True
+        first, last = self.edges.searchsorted([other.edges[0], other.edges[-1] - 1], "right")
+        return bool(first == last and first % 2)
 
 
 @dataclass(frozen=True)
@@ -149,6 +165,23 @@ class Sequences:
 
     def positions(self) -> PositionSet:
         return PositionSet.of(self._starts, self._ends)
+
+    def marked(self, marks: np.ndarray) -> PositionSet:
+        """The positions of the sequences whose mark is not 0, found a few at a time."""
+
+        def turns() -> Iterator[np.ndarray]:
+            for start in range(0, len(marks) + 1, _AT_ONCE):
+                before = start > 0 and bool(marks[start - 1])
+                some = np.append(marks[start : start + _AT_ONCE] != 0, False)[:_AT_ONCE]
+                yield start + np.flatnonzero(np.diff(some, prepend=before))
+
+        edges, done = np.empty(sum(map(len, turns())), np.int64), 0
+        for numbers in turns():
+            part, opening = edges[done : done + len(numbers)], done % 2
+            part[opening::2] = self.bounds(numbers[opening::2])[0]
+            part[1 - opening :: 2] = self.bounds(numbers[1 - opening :: 2] - 1)[1]
+            done += len(numbers)
+        return PositionSet(edges) & self.positions()
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

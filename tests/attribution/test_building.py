@@ -1,17 +1,19 @@
 """Building on several ranks, after a kill, and within a budget."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from attribution import Attributor, build_index
+from attribution import Attributor, build_index, verify
 from attribution.index import blocks
 from attribution.index.merge import Merge
 from attribution.index.writer import parse_size
 from prism.errors import PrismError
+from prism.storage import checksum
 from tests import world
 from training import prepare
 
@@ -175,3 +177,40 @@ def test_sizes_are_read_as_people_write_them():
     for size in ("1,5GB", "-1", "big", ""):
         with pytest.raises(PrismError, match="Give a size"):
             parse_size(size)
+
+
+def test_shards_on_other_disks_give_the_same_answers(copy_of_run, attributor, tmp_path):
+    def answers(one):
+        found = one.attribute("The fox", " ran", method="similarity"), one.attribute("The", " owl")
+        return [result.to_dict()["sources"] for result in found], one.prototypes(top=3)
+
+    disks = [tmp_path / name for name in "abc"]
+    with pytest.raises(PrismError, match="Give folders that exist"):
+        build_index(copy_of_run, shards=disks)
+    for disk in disks:
+        disk.mkdir()
+    summary = build_index(copy_of_run, shards=disks)
+    sizes = [path.stat().st_size for disk in disks for path in disk.glob("*/lists.ivfdata")]
+    assert len(sizes) == 3
+    assert sum(sizes) < min(5 * min(sizes), summary["bytes"])
+    assert not (copy_of_run / "index/segment-0/lists.ivfdata").exists()
+    assert answers(Attributor.open(copy_of_run)) == answers(attributor)
+    assert verify(copy_of_run)["passed"]
+
+    build_index(shutil.copytree(copy_of_run, tmp_path / "copy", symlinks=True))
+    assert verify(copy_of_run)["passed"]
+    disks[1].rename(tmp_path / "away")
+    with pytest.raises(PrismError, match="Mount that disk"):
+        Attributor.open(copy_of_run)
+    (tmp_path / "away").rename(disks[1])
+    build_index(copy_of_run, shards=disks[:1])
+    assert [len(list(disk.iterdir())) for disk in disks] == [1, 0, 0]
+
+
+def test_a_large_file_is_summed_in_pieces(copy_of_run, monkeypatch):
+    monkeypatch.setattr("prism.storage._PIECE_BYTES", 5000)
+    path = copy_of_run / "index/segment-0/lists.ivfdata"
+    data, whole = path.read_bytes(), checksum(path)
+    for place in (0, 4999, 5000, len(data) - 1):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
+        assert checksum(path) != whole

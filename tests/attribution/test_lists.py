@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
-from attribution.index.codebook import Codebook
+from attribution.index.codebook import Codebook, Filing
 from attribution.index.lists import SortedLists, pack_ids, quotas, unpack_ids
 from attribution.index.merge import Merge, entry_dtype
 from attribution.index.probes import ByToken, NearestByToken
+from attribution.index.search import Index
 from prism import limits
 from prism.errors import PrismError
 from prism.run import Run
@@ -39,19 +40,22 @@ class Built:
             draw.integers(LISTS - 1, size=ENTRIES),
         )
         self.errors, self.positions = draw.random(ENTRIES), draw.permutation(ENTRIES) + 2**33
-        self.codebook = Codebook.train(self.vectors[:LISTS], self.vectors, code_bytes, CPU)
+        self.codebook = Codebook.train(LISTS, self.vectors, code_bytes, CPU)
         entries = np.empty(ENTRIES, entry_dtype(code_bytes))
         entries["id"], entries["list"] = pack_ids(self.tokens, self.positions), self.homes
         entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
         with patch("attribution.index.merge._PORTION_ITEMS", (1, 700)):
             merge = Merge(np.bincount(self.homes, minlength=LISTS), self.codebook, folder)
-        merge.begin()
+        origin = np.zeros(WIDTH, np.float32)
+        merge.begin(Filing(origin, self.vectors[:LISTS], origin, np.eye(WIDTH)))
         written = [
-            merge.write(lists, np.array_split(entries[np.isin(self.homes, lists)], 10))
+            merge.write(lists, entries[np.isin(self.homes, lists)])
             for lists in merge.portions[::-1]
         ]
         assert len(written) > 3
-        merge.finish(lambda: written[::-1], 70_001)
+        merge.begin_directory(*sum(merge.count(one, 70_001) for one in written))
+        for tokens in (range(3, 70_001), range(3)):
+            merge.write_directory(tokens, written[::-1])
         self.folder, self.row_of = folder, self.positions.argsort()
 
     def lists(self):
@@ -83,11 +87,10 @@ def test_a_token_has_exactly_its_own_entries_and_their_cosines(tmp_path, code_by
 def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
     built = Built(tmp_path, 16)
     index = faiss.read_index(str(tmp_path / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
-    selector = faiss.IDSelectorRange(5 << 40, 6 << 40, True)
-    query = np.pad(built.vectors[:1] / built.codebook.shrinkage, ((0, 0), (0, index.d - WIDTH)))
-    parameters = faiss.SearchParametersIVF(sel=selector, nprobe=LISTS)
-    [products], [ids] = index.search(query.astype(np.float32), ENTRIES, params=parameters)
-    theirs = dict(zip(unpack_ids(ids[ids >= 0])[1], products[ids >= 0], strict=True))
+    index.index_ivf.nprobe = LISTS
+    [products], [ids] = index.search(built.vectors[:1] / built.codebook.shrinkage, ENTRIES)
+    ids, products = ids[ids >> 40 == 5], products[ids >> 40 == 5]
+    theirs = dict(zip(unpack_ids(ids)[1], products, strict=True))
     positions, _, cosines = built.read(5)
     assert dict(zip(positions, cosines, strict=True)) == pytest.approx(theirs, abs=1e-5)
 
@@ -102,6 +105,26 @@ def test_encoding_through_another_index_as_on_a_gpu_gives_the_same_codes(tmp_pat
     codes = built.codebook.encode(built.vectors, built.errors, CPU)
     assert (codes[:, -1] == expected[:, -1]).mean() > 0.99
     assert np.isclose(*map(built.codebook.decode, (codes, expected)), atol=1e-6).mean() > 0.999
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_faiss_finds_the_nearest_of_a_list_as_our_scan_does(tmp_path, monkeypatch, as_on_a_gpu):
+    built, placed = Built(tmp_path, 16), []
+    if as_on_a_gpu:
+        monkeypatch.setattr(codebooks, "_gpu_for_faiss", lambda device: 0)
+        monkeypatch.setattr(codebooks, "_FEWEST_FOR_A_GPU", 1)
+        monkeypatch.setattr(codebooks, "_placed", lambda index, gpu: placed.append(gpu) or index)
+    lists = built.lists()
+    places = np.arange(lists.sizes[2])
+    scanned = lists.codebook.cosines(
+        built.vectors[:1], 0 * places, lists.codes(2 + 0 * places, places)
+    )
+    best = np.argsort(-scanned)[:7]
+    positions, cosines = lists.nearest(2, built.vectors[0], 7, CPU)
+    assert positions.tolist() == lists.ids(2 + 0 * best, best)[1].tolist()
+    assert cosines == pytest.approx(scanned[best], abs=1e-5)
+    assert len(lists.nearest(LISTS - 1, built.vectors[0], 7, CPU)[0]) == 0
+    assert len(placed) == as_on_a_gpu
 
 
 def test_a_bounded_probe_takes_the_nearest_lists_first(tmp_path):
@@ -138,7 +161,18 @@ def test_a_cut_off_file_is_refused(tmp_path):
 def test_the_manuals_lines_of_plain_faiss_give_a_prototypes_neighbourhood(facts_run, attributor):
     section = (ROOT / "docs/formats.md").read_text().partition("in plain FAISS")[2]
     lines, card = section.split("```")[1].removeprefix("python"), attributor.prototypes(top=1)[0]
-    exec(lines.replace("RUN", facts_run.as_posix()).replace("12)", f"{card.id})"), found := {})
+    index = Index.open(Run(facts_run))
+    tokens = index.segments[0].part.sequences.read(np.arange(8)).inputs
+    states = index.lm.model.states(torch.from_numpy(tokens)).detach().flatten(0, 1)
+    found = {"states": states.numpy()}
+    exec(lines.replace("RUN", facts_run.as_posix()).replace("12)", f"{card.id})"), found)
+    homes, directions = index.bank.nearest(states), index.whitening.directions(states).numpy()
+    for home, direction, ids, scores in zip(
+        homes.tolist(), directions, found["nearest"], found["scores"], strict=True
+    ):
+        [(_, positions, cosines)] = index.nearest(home, direction, 10)
+        assert scores[ids >= 0] / scores[0] == pytest.approx(cosines / cosines[0], abs=1e-4)
+        assert set(positions[cosines > cosines[-1] + 1e-4]) <= set(unpack_ids(ids)[1])
     corpus = Run(facts_run).exposures()[0].corpus
     assert len(found["positions"]) == card.size
     assert (corpus.tokens(found["positions"]) == found["tokens"]).all()

@@ -60,7 +60,14 @@ def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
         tuple(map(np.concatenate, zip(*batches[start : start + together], strict=True)))
         for start in range(0, len(batches), together)
     ]
-    found = np.concatenate(list(profiles.joined(corpus, blocks, size)))
+    loose = [tokens for _, tokens in blocks]
+    before = [positions[:0], *(tokens["position"][-1:] for tokens in loose)]
+    found = np.concatenate(
+        [
+            profiles.joined(corpus, whole, before[at], loose[at:], size)
+            for at, (whole, _) in enumerate(blocks)
+        ]
+    )
     members = defaultdict(list)
     for row, (document, offset) in enumerate(zip(*corpus.locate(positions), strict=True)):
         members[document, offset // 48].append(row)

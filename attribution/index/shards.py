@@ -1,0 +1,60 @@
+"""Lists that lie on other disks. A segment then has a link, `shard-N`, to a folder on each."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+from prism.errors import PrismError, arg
+from prism.storage import damaged, remove
+
+
+def shard_folders(segment: Path) -> list[Path]:
+    """Where its lists are. With no shards, that is the segment's own folder."""
+    links = sorted(segment.glob("shard-*"))
+    for link in links:
+        if link.is_symlink() and not link.is_dir():
+            remedy = "Mount that disk, or point the link to where the folder is now"
+            raise damaged(link, f"it leads to {link.readlink()}", remedy)
+    return links or [segment]
+
+
+class Disks:
+    """The folders that take an index's new shards. There may be none.
+
+    A shard's name says which index made it, so rebuilding a copy of a run removes none of the
+    original's.
+    """
+
+    def __init__(self, folders: Iterable[str | os.PathLike[str]], index: Path) -> None:
+        if isinstance(folders, str | os.PathLike):
+            raise PrismError(f"give {arg('shards')} as a list of folders.")
+        self.folders, self._index = [Path(folder).resolve() for folder in folders], index
+        self._prefix = f"prism-shard-{xxhash.xxh3_64_hexdigest(os.fsencode(index.resolve()))}-"
+        self._places = {*self.folders, *(shard.parent for shard in self._linked(index))}
+
+    def check(self) -> None:
+        for folder in self.folders:
+            if not folder.is_dir() or folder.is_relative_to(self._index.resolve().parent):
+                raise PrismError(
+                    f"{arg('shards')} has {folder}. Give folders that exist, outside the run, and "
+                    "that every rank sees."
+                )
+
+    def link(self, segment: Path) -> None:
+        for number, folder in enumerate(self.folders):
+            (shard := folder / f"{self._prefix}{uuid.uuid4().hex[:12]}").mkdir()
+            (segment / f"shard-{number}").symlink_to(shard, target_is_directory=True)
+
+    def sweep(self, *also_kept: Path) -> None:
+        """Remove this index's shards to which neither it nor these folders have a link."""
+        kept = {shard for folder in (self._index, *also_kept) for shard in self._linked(folder)}
+        for place in self._places:
+            for shard in set(place.glob(f"{self._prefix}*")) - kept:
+                remove(shard)
+
+    @staticmethod
+    def _linked(index: Path) -> list[Path]:
+        return [link.resolve() for link in index.glob("segment-*/shard-*")]
