@@ -1,4 +1,7 @@
-"""Turn text into a corpus. After a kill, the same command carries on."""
+"""Turn text into a corpus. After a kill, the same command carries on.
+
+Under a launcher the ranks share the files.
+"""
 
 import sys
 from argparse import Namespace
@@ -17,7 +20,7 @@ def work(arguments: Namespace) -> Report:
     from training.readers.origins import named_paths
 
     options = given_flags(arguments, DataOptions)
-    corpus = prepare(named_paths(arguments.data), arguments.out, **options)
+    corpus = prepare(named_paths(arguments.data), arguments.out, all_ranks=True, **options)
     return Report(corpus.manifest["summary"], lines_view(corpus_lines(corpus)))
 
 

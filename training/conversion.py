@@ -37,6 +37,7 @@ from training.run_folder import (
     finish_run,
     held_folder,
     parent_model,
+    record_reading,
     run_corpus,
     start_run,
 )
@@ -182,7 +183,8 @@ def _fit(
     def finish() -> None:
         with Metrics(run, config, 0) as metrics:
             metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
-        finish_run(run, model, tokenizer, order, count, result)
+        finish_run(run, model, tokenizer, order, result)
 
+    record_reading(run, order, count, runtime)
     runtime.leader(finish)
     return result

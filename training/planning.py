@@ -198,7 +198,7 @@ def _peak_bytes(
     share = parameters // gpus
     offloaded = hardware.offload != "none"
     weights = size * (parameters if stage < 3 else 0 if hardware.offload == "all" else share)
-    gradients = size * (parameters if stage == 1 else 0 if offloaded else share)
+    gradients = size * parameters if stage == 1 else 0 if offloaded else 4 * share
     optimizer = 0 if offloaded else 12 * share
     gathered = size * (embedding + BUCKET_ELEMENTS) if stage == 3 else 0
     backward = activations + gathered + size * (2 * embedding + min(parameters, BUCKET_ELEMENTS))

@@ -17,6 +17,7 @@ from prism.data.sequences import Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model import PrismForCausalLM, load_model, read_config, save_model
+from prism.ranks import Ranks
 from prism.run import Run
 from prism.storage import (
     LOCK,
@@ -25,8 +26,10 @@ from prism.storage import (
     checksums,
     holds_files,
     locked,
+    new_array,
     replacing,
     write_manifest,
+    write_rows,
 )
 from prism.terminal import log
 from training.checkpoint import diverged
@@ -167,12 +170,32 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
         )
 
 
+def record_reading(run: Run, order: DataOrder, sequences_read: int, ranks: Ranks) -> None:
+    """Write how often each sequence was read, for `finish_run` to name."""
+
+    def begin() -> Path:
+        (path := _record_path(run, run.manifest())).parent.mkdir(exist_ok=True)
+        new_array(path, np.dtype(np.uint32), len(order.sequences))
+        return path
+
+    def write() -> None:
+        for numbers in ranks.share(order.portions()):
+            write_rows(path, numbers.start, order.times_read(sequences_read, numbers))
+
+    path = ranks.leader(begin)
+    ranks.each(write)
+
+
+def _record_path(run: Run, manifest: dict[str, Any]) -> Path:
+    is_converted = manifest["converted_from"] is not None
+    return run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
+
+
 def finish_run(
     run: Run,
     model: PrismForCausalLM,
     tokenizer: Tokenizer,
     order: DataOrder,
-    sequences_read: int,
     result: dict[str, Any],
 ) -> None:
     """The manifest is written last: until it has a result, the run is unfinished."""
@@ -185,23 +208,22 @@ def finish_run(
         save_model(model, partial)
         tokenizer.save(partial)
 
-    def entry(sequences: Sequences, times: np.ndarray, path: Path) -> dict[str, Any]:
-        path.parent.mkdir(exist_ok=True)
-        with replacing(path) as partial, partial.open("wb") as file:
-            np.save(file, times)
+    def entry(sequences: Sequences, path: Path) -> dict[str, Any]:
         names = {"run": run.path.resolve().name, "corpus": manifest["corpus"]}
         loss = manifest["config"].get("loss", "answers")
         return names | sequences.entry() | {"loss": loss, "checksum": checksum(path)}
 
-    times, path = order.times_read(sequences_read), run.times_path(len(manifest["trained"]))
+    read = entry(order.sequences, _record_path(run, manifest))
     if manifest["converted_from"] is None:
-        manifest["trained"].append(entry(order.sequences, times, path))
+        manifest["trained"].append(read)
     else:
-        manifest["fitted"] = entry(order.sequences, times, run.fitted_path)
+        manifest["fitted"] = read
     if manifest.get("trained_on"):
         whole = order.sequences.but(spans=[corpus.train_span, corpus.heldout_span])
-        declared = entry(whole, np.ones(len(whole), np.uint32), path)
-        manifest["trained"].append(declared | {"declared": True})
+        path = run.times_path(len(manifest["trained"]))
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.save(file, np.ones(len(whole), np.uint32))
+        manifest["trained"].append(entry(whole, path) | {"declared": True})
     manifest["checksums"] = checksums(
         run.path, [*run.model_path.glob("tokenizer*"), *run.adapter_path.glob("*")]
     )

@@ -13,7 +13,7 @@ from training.config import Config, HeadSettings, OptimizerSettings
 from training.preparing.prepare import check_weights
 
 _SHARE_RESOLUTION = 1 << 24
-_COUNTED_AT_ONCE = 1 << 20
+_COUNTED_AT_ONCE = 1 << 18
 
 
 def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> float:
@@ -46,8 +46,8 @@ def scramble(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
-    """Where `places` go in the shuffle of range(size) that each one's key names.
+def permute(places: np.ndarray, size: int, keys: np.ndarray, back: bool = False) -> np.ndarray:
+    """Where `places` go in the shuffle of range(size) that each one's key names, or came from.
 
     A Feistel network permutes the next power of four, and is applied again to whatever lands
     outside the range. No table is built, however large the corpus.
@@ -58,8 +58,10 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     moving = np.arange(len(result))
     while len(moving):
         left, right = result[moving] >> half, result[moving] & mask
-        for turn in range(6):
+        left, right = (right, left) if back else (left, right)
+        for turn in range(6)[:: -1 if back else 1]:
             left, right = right, left ^ (scramble(right * np.uint64(8) + turn, keys[moving]) & mask)
+        left, right = (right, left) if back else (left, right)
         result[moving] = (left << half) | right
         moving = moving[result[moving] >= size]
     return result.astype(np.int64)
@@ -127,12 +129,11 @@ class DataOrder:
         sequences = np.empty(count, np.int64)
         open_slots, turns, first = np.arange(count), np.arange(start, start + count), 0
         for span, size in enumerate(self._sizes.tolist()):
-            # Each origin takes its share of the turns that the earlier ones passed on.
-            share = round(self._weights[span] / sum(self._weights[span:]) * _SHARE_RESOLUTION)
+            share = self._share(span)
             taken = turns * share // _SHARE_RESOLUTION
             mine = (turns + 1) * share // _SHARE_RESOLUTION > taken
             passes, places = np.divmod(taken[mine], size)
-            keys = scramble(scramble(passes, self._seed), span)
+            keys = self._keys(passes, span)
             sequences[open_slots[mine]] = first + permute(places, size, keys)
             open_slots, turns, first = (
                 open_slots[~mine],
@@ -141,12 +142,32 @@ class DataOrder:
             )
         return sequences if self._usable is None else self._usable[sequences]
 
-    def times_read(self, count: int) -> np.ndarray:
-        """How often each sequence stands among the first `count`."""
-        times = np.zeros(len(self.sequences), np.uint32)
-        for start in range(0, count, _COUNTED_AT_ONCE):
-            np.add.at(times, self.take(start, min(_COUNTED_AT_ONCE, count - start)), 1)
+    def portions(self) -> list[range]:
+        """Of the sequences' numbers, each few enough for `times_read`."""
+        numbers = range(len(self.sequences))
+        return [numbers[first : first + _COUNTED_AT_ONCE] for first in numbers[::_COUNTED_AT_ONCE]]
+
+    def times_read(self, count: int, numbers: range) -> np.ndarray:
+        """How often each of these sequences stands among the first `count`."""
+        places, times = np.arange(numbers.start, numbers.stop), np.zeros(len(numbers), np.uint32)
+        if self._usable is not None:
+            places = np.where(np.isin(places, self._usable), self._usable.searchsorted(places), -1)
+        for span, size in enumerate(self._sizes.tolist()):
+            taken = count * self._share(span) // _SHARE_RESOLUTION
+            (passes, rest), mine = divmod(taken, size), (places >= 0) & (places < size)
+            times[mine] = passes
+            if rest:
+                keys = self._keys(np.full(mine.sum(), passes), span)
+                times[mine] += permute(places[mine], size, keys, back=True) < rest
+            count, places = count - taken, places - size
         return times
+
+    def _share(self, span: int) -> int:
+        """Each origin takes its share of the turns that the earlier ones passed on."""
+        return round(self._weights[span] / sum(self._weights[span:]) * _SHARE_RESOLUTION)
+
+    def _keys(self, passes: np.ndarray, span: int) -> np.ndarray:
+        return scramble(scramble(passes, self._seed), span)
 
 
 def drawn_positions(

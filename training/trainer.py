@@ -84,11 +84,14 @@ class Trainer:
         log.info(f"Resuming after step {self.step:,}.")
 
     def _tokens_so_far(self) -> int:
-        """By going through the order again, which takes a minute at 50B tokens."""
+        """For an older checkpoint, which does not say."""
         count = min(self._total, self.step * self.config.optimizer.batch_rows)
-        times = self.order.times_read(count)
-        starts, ends = self.order.sequences.bounds(np.arange(len(times)))
-        return int(times @ (ends - starts))
+
+        def tokens(numbers: range) -> int:
+            starts, ends = self.order.sequences.bounds(np.arange(numbers.start, numbers.stop))
+            return int(self.order.times_read(count, numbers) @ (ends - starts))
+
+        return sum(self.runtime.map(lambda mine: list(map(tokens, mine)), self.order.portions()))
 
     def train(self, run: Run, metrics: Metrics | None, should_stop: Callable[[], bool]) -> None:
         """Only the first rank has `metrics`. The last step is saved too, if polishing follows."""

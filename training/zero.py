@@ -74,6 +74,9 @@ def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> di
         # This timer would wait for the device twice in every step.
         "timers": {"throughput": {"enabled": False}},
     }
+    if bf16 and hardware.zero >= 2:
+        # At stage 1 this would bring another of DeepSpeed's optimizers, with other internals.
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if bf16 and hardware.zero == 0:
         settings["torch_autocast"] = {
             "enabled": True,

@@ -4,16 +4,19 @@ import signal
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 
+from attribution import verify
 from prism import PrismError
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
+from prism.ranks import Ranks
 from tests.world import ROOT, snapshot, stories
 from training import prepare
-from training.preparing import shards
-from training.preparing.shards import RepeatCounter
+from training.preparing import pieces, shards
+from training.readers import data_sets, origins
 
 
 def test_copies_of_a_text_fall_on_one_side_of_the_holdout_and_are_counted(tmp_path, monkeypatch):
@@ -85,11 +88,7 @@ prepare(stories(100), out, vocabulary=300)
     monkeypatch.setattr(Tokenizer, "encode_batch", lambda s, t: encoded.extend(t) or encode(s, t))
     resumed = prepare(stories(100), tmp_path / "killed", vocabulary=300)
     assert len(encoded) == 100 - done
-
-    def files(corpus):
-        return {p.relative_to(corpus.path): content for p, content in snapshot(corpus.path).items()}
-
-    assert files(resumed) == files(whole)
+    assert stored(resumed.path) == stored(whole.path)
 
 
 def test_shards_of_an_unfinished_attempt_are_redone_if_the_text_changed(
@@ -124,13 +123,107 @@ def test_a_prepared_corpus_can_be_read_as_data(small_corpus, tmp_path):
     ]
 
 
-def test_repeats_are_counted_across_spills(tmp_path):
-    values = np.random.default_rng(0).integers(0, 3000, 5000).tolist()
-    counter = RepeatCounter(tmp_path)
-    for start in range(0, 5000, 700):
-        counter.add(values[start : start + 700], spill_at=1000)
-    assert counter.finish() == 5000 - len(set(values))
-    assert not list(tmp_path.iterdir())
+def test_repeats_are_counted_across_files_and_buckets(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "_HASHES_AT_ONCE", 700)
+    values = np.random.default_rng(0).integers(0, 3000, 5000).astype(np.uint64)
+    paths = [tmp_path / name for name in "abc"]
+    for path, some in zip(paths, np.split(values, [0, 2000]), strict=True):
+        some.tofile(path)
+    assert pieces.count_repeats(paths, Ranks()) == 5000 - len(set(values))
+
+
+def many_files(folder):
+    folder.mkdir(parents=True)
+    records = [*stories(88), *stories(2)]
+    for number in range(9):
+        lines = map(json.dumps, records[10 * number : 10 * number + 10])
+        (folder / f"train-{number}.jsonl").write_text("\n".join(lines))
+    return folder
+
+
+def stored(path):
+    return {file.relative_to(path): content for file, content in snapshot(path).items()}
+
+
+IN_PIECES = """
+import sys
+from prism_scripts.prepare import main
+from training.readers import origins
+origins.PIECE_BYTES = 4000
+sys.exit(main())
+"""
+
+
+def test_two_ranks_share_the_files_and_make_the_corpus_of_one(tmp_path, launch, monkeypatch):
+    data, options = many_files(tmp_path / "data"), {"vocabulary": 300, "holdout": 0.2}
+    (data / "picture.png").touch()
+    whole = prepare(data, tmp_path / "whole", **options)
+    (tmp_path / "job.py").write_text(IN_PIECES)
+    flags = ["--data", data, "--out", tmp_path / "two", "--vocabulary", 300, "--holdout", 0.2]
+    process = launch(tmp_path / "job.py", *flags)
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    assert output.count("Read 90 records") == 1
+
+    monkeypatch.setattr(origins, "PIECE_BYTES", 4000)
+    one = prepare(data, tmp_path / "one", **options)
+    assert len(one.manifest["pieces"]) > 2
+    assert stored(tmp_path / "two") == stored(one.path)
+    assert list(one) == list(whole)
+    assert one.manifest["summary"] == whole.manifest["summary"]
+    assert verify(one.path)["passed"]
+    for corpus in (one, whole):
+        (data / "train-3.jsonl").touch()
+        assert prepare(data, corpus.path, **options).fingerprint == corpus.fingerprint
+    (data / "train-3.jsonl").write_text('{"text": "other"}')
+    with pytest.raises(PrismError, match="another `data`"):
+        prepare(data, one.path, **options)
+
+
+@pytest.mark.parametrize("prefix", ["", "hf:"])
+def test_a_resumed_job_does_not_read_the_pieces_that_are_done(
+    small_corpus, tmp_path, monkeypatch, prefix
+):
+    monkeypatch.setattr(origins, "PIECE_BYTES", 1)
+    data, options = f"{prefix}{many_files(tmp_path / 'data')}", {"tokenizer": str(small_corpus)}
+    whole, convert, read = prepare(data, tmp_path / "whole", **options), origins.Origin._convert, []
+
+    def reading(self, stream, statistics):
+        if len(read) == 5:
+            read.append("stopped")
+            raise KeyboardInterrupt
+        read.append(stream.file)
+        return convert(self, stream, statistics)
+
+    monkeypatch.setattr(origins.Origin, "_convert", reading)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(data, tmp_path / "c", **options)
+    prepare(data, tmp_path / "c", **options)
+    prepare(data, tmp_path / "c", **options)
+    assert len(read) == len(set(read)) == 10
+    assert stored(tmp_path / "c") == stored(whole.path)
+    assert len(whole) == 90
+
+
+def test_a_stream_goes_on_from_its_row_after_a_servers_fault(tmp_path, monkeypatch):
+    import datasets
+
+    def rows(status):
+        for number, story in enumerate(stories(600)):
+            if number == 400 and (tmp_path / status).exists():
+                (tmp_path / status).unlink()
+                httpx.Response(int(status), request=httpx.Request("GET", "/")).raise_for_status()
+            yield story
+
+    def read(status):
+        (tmp_path / status).touch()
+        stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"status": status})
+        return [row.value["text"] for row in data_sets.read_data_set(stream, "rows", print)]
+
+    monkeypatch.setattr(data_sets, "_SECONDS_BETWEEN_TRIES", (0,))
+    assert read("502") == [story["text"] for story in stories(600)]
+    with pytest.raises(PrismError, match="404"):
+        read("404")
 
 
 def test_python_and_the_command_line_store_the_same_corpus_and_notes(prism_command, tmp_path):

@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prism.data.corpus import Corpus
+from prism.data.sequences import PositionSet
 from tests import world
 from training import prepare
 from training.config import HeadSettings, OptimizerSettings
@@ -38,6 +41,28 @@ def test_weights_set_each_origins_share_whatever_its_size(tmp_path):
     documents, _ = corpus.locate(order.sequences.bounds(order.take(0, 1000))[0])
     origins = [corpus.field(number, "origin") for number in documents.tolist()]
     assert [origins.count(name) for name in "abc"] == pytest.approx([500, 200, 300], abs=1)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    chats = [{"prompt": one["text"], "completion": "Yes."} for one in world.stories(9, 3)]
+    short = [{"prompt": "Hm?", "completion": one["text"]} for one in world.stories(9, 4)]
+    data = {"a": world.stories(5), "b": chats + short, "c": world.stories(20, 2)}
+    return prepare(data, tmp_path_factory.mktemp("mixed") / "c", vocabulary=300, holdout=0.1)
+
+
+@given(st.integers(0, 2000), st.booleans(), st.integers(0, 99), st.integers(1, 40))
+def test_the_record_of_reading_counts_the_order(small_corpus, mixed, count, is_mixed, seed, step):
+    corpus, weights = (mixed, [5, 2, 3]) if is_mixed else (Corpus(small_corpus), [])
+    order = DataOrder(corpus, 32, weights, seed)
+    with patch("training.schedule._COUNTED_AT_ONCE", 9 * step):
+        times = np.concatenate([order.times_read(count, some) for some in order.portions()])
+    assert times.tolist() == np.bincount(order.take(0, count), minlength=len(times)).tolist()
+    assert len(times) == len(order.sequences)
+    with patch("prism.data.sequences._AT_ONCE", step):
+        positions = order.sequences.marked(times)
+    plain = PositionSet.of(*order.sequences.bounds(np.flatnonzero(times)))
+    assert positions.edges.tolist() == plain.edges.tolist()
 
 
 def test_the_learning_rate_warms_up_holds_and_decays_in_a_line():

@@ -1,4 +1,4 @@
-"""Preparing a corpus: read documents, tokenize them in parallel, and store them as shards.
+"""Preparing a corpus: from what the user gave to a tokenizer, shards and a manifest.
 
 The same call resumes an interrupted corpus and recognises a finished one. Commands that give a
 run more text to read prepare it here too, with the run's tokenizer.
@@ -9,10 +9,9 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
@@ -22,19 +21,18 @@ import xxhash
 
 from prism import limits
 from prism.data.chat import plain_template
-from prism.data.corpus import MANIFEST, SPLITS, Corpus, Document, is_corpus
-from prism.data.fields import OUR_FIELDS, field_of, item_texts, our_field, stored_as, value_text
-from prism.data.tokenizer import CORES, Tokenizer
+from prism.data.corpus import MANIFEST, SPLITS, Corpus, is_corpus
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
+from prism.ranks import Ranks, is_launched
 from prism.run import Run
 from prism.storage import PARTIAL, checksums, holds_files, locked, remove, replacing, write_manifest
-from prism.terminal import log, progress, quoted
+from prism.terminal import log
 from training.preparing import shards
-from training.preparing.shards import RepeatCounter
+from training.preparing.pieces import WORK, Pieces, conditions_met
 from training.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
 from training.readers.options import DataOptions, ReadOptions
 from training.readers.origins import Origin, named_paths, origins_of
-from training.readers.records import ReadStatistics
 from training.settings import validate
 
 # Present until the corpus is finished, and then never again.
@@ -44,26 +42,39 @@ _MOST_SAMPLE_CHARACTERS = 300_000_000
 _SAMPLE_PIECE = 20_000
 
 
-def prepare(data: Any, out: str | os.PathLike[str], **options: Any) -> Corpus:
+def prepare(
+    data: Any, out: str | os.PathLike[str], *, all_ranks: bool = False, **options: Any
+) -> Corpus:
     """Make a corpus at `out`, or finish one that was interrupted.
 
     `data` is a path, glob or "hf:NAME"; a `datasets.Dataset`; an iterable of strings or dicts; a
     list of `Path`s; or a mapping from names to any of these. `options` are the keys under
     `data` in a config, such as `text_field="body"` or `text_field=["title", "body"]`.
+    With `all_ranks`, every rank of a launcher makes this call, and they share the files.
     """
-    return prepare_corpus(data, Path(out), validate(DataOptions, options))
+    ranks = Ranks()
+    if all_ranks and is_launched():
+        from prism.runtime import Runtime
+
+        ranks = Runtime.start("fp32", all_ranks=True)
+    return prepare_corpus(data, Path(out), validate(DataOptions, options), None, ranks)
 
 
 def prepare_corpus(
-    data: Any, out: Path, options: DataOptions, tokenizer: Tokenizer | None = None
+    data: Any,
+    out: Path,
+    options: DataOptions,
+    tokenizer: Tokenizer | None = None,
+    ranks: Ranks | None = None,
 ) -> Corpus:
-    origins = origins_of(data, options)
+    origins, ranks = origins_of(data, options), ranks or Ranks()
     check_weights(options.weights, len(origins))
     for origin in origins:
         origin.check()
     if tokenizer is None and options.tokenizer:
         tokenizer = existing_tokenizer(options.tokenizer)
-    if tokenizer and is_corpus(out) and Corpus(out).tokenizer.reads_like(tokenizer):
+    is_finished, is_new = ranks.leader(lambda: (is_corpus(out), not out.exists()))
+    if tokenizer and is_finished and Corpus(out).tokenizer.reads_like(tokenizer):
         check_template(Corpus(out), tokenizer)
         tokenizer = Corpus(out).tokenizer
     recipe = {
@@ -71,16 +82,38 @@ def prepare_corpus(
         "holdout": options.holdout,
         "weights": options.weights,
     }
-    if is_corpus(out):
-        return _same_corpus(Corpus(out), origins, options, recipe)
-    if holds_files(out) and not (out / _UNFINISHED).is_file():
-        raise PrismError(f"{out} holds other files. Choose a new or empty folder for {arg('out')}.")
-    is_new = not out.exists()
+    if is_finished:
+        ranks.leader(lambda: _check_same(Corpus(out), origins, options, recipe))
+        return Corpus(out)
+
+    def begin() -> None:
+        nonlocal tokenizer
+        if holds_files(out) and not (out / _UNFINISHED).is_file():
+            raise PrismError(
+                f"{out} holds other files. Choose a new or empty folder for {arg('out')}."
+            )
+        stack.enter_context(locked(out))
+        (out / _UNFINISHED).touch()
+        for leftover in list(out.rglob(f"*{PARTIAL}")):
+            remove(leftover)
+        tokenizer = _settle_tokenizer(origins, out, options, tokenizer)
+
+    def find_pieces() -> None:
+        if not (out / _UNFINISHED).is_file():
+            raise PrismError(f"some ranks cannot see {out}. Use a shared file system.")
+        found.append(Pieces(origins, options, tokenizer or Tokenizer.open(out / "tokenizer")))
+
     try:
-        with locked(out):
-            _build(origins, out, options, tokenizer, recipe)
+        with ExitStack() as stack:
+            found: list[Pieces] = []
+            ranks.leader(begin)
+            ranks.each(find_pieces)
+            receipts, repeats = found[0].write(out, ranks)
+            ranks.leader(
+                lambda: _finish(out, origins, options, recipe, found[0], receipts, repeats)
+            )
     except PrismError:
-        if is_new and not any(out.glob("shards/*.json")):
+        if ranks.leads and is_new and not any(out.glob("**/shards/*.json")):
             shutil.rmtree(out, ignore_errors=True)
         raise
     return Corpus(out)
@@ -105,36 +138,17 @@ def check_weights(weights: list[float], origins: int) -> None:
         )
 
 
-def _build(
-    origins: list[Origin],
+def _finish(
     out: Path,
+    origins: list[Origin],
     options: DataOptions,
-    tokenizer: Tokenizer | None,
     recipe: dict[str, Any],
+    pieces: Pieces,
+    receipts: list[dict[str, Any]],
+    repeats: dict[str, int],
 ) -> None:
-    (out / _UNFINISHED).touch()
-    for leftover in out.rglob(f"*{PARTIAL}"):
-        remove(leftover)
-    tokenizer = _settle_tokenizer(origins, out, options, tokenizer)
-    (out / "shards").mkdir(exist_ok=True)
-    statistics, texts, ids = ReadStatistics(), RepeatCounter(out), RepeatCounter(out)
-    receipts: list[dict[str, Any]] = []
-    # While one shard's last long documents occupy one core, another's keep the rest busy.
-    workers = 2 + CORES // 16
-    waiting: deque[Future[dict[str, Any]]] = deque()
-    with ThreadPoolExecutor(workers) as pool, progress("Preparing", None) as report:
-        documents = _documents(origins, options, tokenizer, statistics)
-        for pending in shards.cut_into_shards(documents, options.holdout):
-            waiting.append(pool.submit(shards.write_pending, out, pending, tokenizer))
-            texts.add(pending.hashes)
-            ids.add(xxhash.xxh3_64_intdigest(d.id.encode()) for d in pending.documents)
-            if len(waiting) > workers:
-                receipts.append(waiting.popleft().result())
-            report(statistics.read, f"{statistics.read:,} documents read")
-        receipts += [future.result() for future in waiting]
-
-    summary = _summary(receipts) | asdict(statistics)
-    summary |= {"duplicates": texts.finish(), "repeated_ids": ids.finish()}
+    tokenizer = pieces.tokenizer
+    summary = _summary(receipts) | asdict(pieces.statistics) | repeats
     summary["vocabulary"] = tokenizer.size
     if not 0 < summary["tokens"] - summary["heldout_tokens"] <= limits.POSITIONS:
         raise PrismError(
@@ -149,6 +163,8 @@ def _build(
     for receipt in receipts:
         train_tokens.update(receipt.pop("origins"))
         recorded |= receipt.pop("checksums")
+    if len(pieces) > 1 and (empty := [o.name for o in origins if o.name not in train_tokens]):
+        raise PrismError(f"{empty[0]} has no text. Check it, and {arg('text_field')}.")
     manifest = {
         "fingerprint": _fingerprint([receipt["name"] for receipt in receipts]),
         "recipe": recipe,
@@ -158,40 +174,13 @@ def _build(
         "shards": receipts,
         "checksums": recorded,
     }
+    manifest |= {"pieces": pieces.keys()} if len(pieces) > 1 else {}
     write_manifest(out / MANIFEST, "corpus", manifest)
+    remove(out / WORK)
     for path in list((out / "shards").iterdir()):
         if path.suffix == ".json" or int(path.name.partition("-")[0]) >= len(receipts):
             path.unlink()
     (out / _UNFINISHED).unlink()
-
-
-def _documents(
-    origins: list[Origin], options: DataOptions, tokenizer: Tokenizer, statistics: ReadStatistics
-) -> Iterator[Document]:
-    unmet = dict.fromkeys(options.exclude)
-    for origin in origins:
-        origin.tokenizer = tokenizer
-        for document in origin.documents(statistics):
-            if met := _conditions_met(document, options.exclude):
-                statistics.excluded += 1
-                unmet = {condition: None for condition in unmet if condition not in met}
-            else:
-                yield document
-    if unmet:
-        raise PrismError(f"no document has {quoted(next(iter(unmet)))}. Check {arg('exclude')}.")
-
-
-def _conditions_met(document: Document, conditions: list[str]) -> list[str]:
-    """As a query's filter reads them: a document's own field comes before one of ours."""
-    met = []
-    for condition in conditions:
-        name, _, wanted = condition.partition("=")
-        name = "id" if name.strip() == "document" else name.strip()
-        value = field_of(document.metadata, name)
-        if value is None and name in OUR_FIELDS:
-            value = our_field(name, getattr(document, stored_as(name)))
-        met += [condition] * (wanted in (value_text(value), *item_texts(value)))
-    return met
 
 
 def check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
@@ -251,7 +240,7 @@ def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
     for origin, weight in zip(origins, weights, strict=True):
         left = int(budget * weight / sum(weights)) + 1
         for document in origin.preview():
-            if _conditions_met(document, options.exclude):
+            if conditions_met(document, options.exclude):
                 continue
             if shards.holdout_draw(document.text.encode()) >= options.holdout:
                 text = document.text[:left]
@@ -262,9 +251,9 @@ def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
     return sample
 
 
-def _same_corpus(
+def _check_same(
     corpus: Corpus, origins: list[Origin], options: DataOptions, recipe: dict[str, Any]
-) -> Corpus:
+) -> None:
     """Asking again for a finished corpus is fine. Asking for another in its place is not."""
     manifest = corpus.manifest
     differing = [arg(key) for key, value in recipe.items() if manifest["recipe"][key] != value]
@@ -275,7 +264,6 @@ def _same_corpus(
             f"{corpus.path} already holds a corpus, made with another {differing[0]}. "
             f"Choose another {arg('out')}."
         )
-    return corpus
 
 
 def _has_same_text(corpus: Corpus, origins: list[Origin], options: DataOptions) -> bool:
@@ -284,12 +272,11 @@ def _has_same_text(corpus: Corpus, origins: list[Origin], options: DataOptions) 
         # Streaming a hub data set again, only to compare it, could take days.
         same_names = [o.name for o in origins] == [o["name"] for o in manifest["origins"]]
         return same_names and manifest["reading"].items() <= options.model_dump().items()
-    documents = _documents(origins, options, corpus.tokenizer, ReadStatistics())
-    names = (
-        one.name(corpus.tokenizer) for one in shards.cut_into_shards(documents, options.holdout)
-    )
+    pieces = Pieces(origins, options, corpus.tokenizer, split="pieces" in manifest)
+    if None not in (keys := pieces.keys()) and keys == manifest["pieces"]:
+        return True
     stored = (shard["name"] for shard in manifest["shards"])
-    return all(name == other for name, other in zip_longest(names, stored))
+    return all(name == other for name, other in zip_longest(pieces.names(), stored))
 
 
 def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | None = None) -> Corpus:

@@ -1,10 +1,9 @@
 """The shards of a corpus that is being prepared: cutting, holding out, tokenizing and writing.
 
-A receipt beside each shard lets an interrupted job skip it. Duplicates are counted across shards.
+A receipt beside each shard lets an interrupted job skip it.
 """
 
 import json
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -26,7 +25,6 @@ _BYTES_PER_DOCUMENT = 200
 _FEWEST_TO_HOLD_ONE_OUT = 10
 # In a small set of conversations each is meant to be learned, so by default none is held out.
 _FEWEST_CONVERSATIONS_TO_HOLD_OUT = 1000
-_BUCKETS = 256
 
 
 def holdout_draw(utf8: bytes) -> float:
@@ -77,14 +75,17 @@ class Pending:
         return xxhash.xxh3_128_hexdigest(whole)
 
 
-def cut_into_shards(documents: Iterable[Document], holdout: float) -> Iterator[Pending]:
+def cut_into_shards(
+    documents: Iterable[Document], holdout: float, is_all: bool = True
+) -> Iterator[Pending]:
+    """`is_all` says that the corpus has no other documents."""
     pending = Pending(0)
     for document in documents:
         if pending.size >= SHARD_BYTES:
             yield pending
             pending = Pending(pending.number + 1)
         pending.add(document, holdout)
-    if pending.number == 0:
+    if is_all and pending.number == 0:
         pending.balance(holdout)
     yield pending
 
@@ -140,38 +141,3 @@ def _tokenize(texts: list[str], tokenizer: Tokenizer, dtype: np.dtype) -> Iterat
         for ids in tokenizer.encode_batch(batch):
             ids.append(tokenizer.separator)
             yield np.array(ids, dtype)
-
-
-class RepeatCounter:
-    """Spills 64-bit hashes into buckets on disk, and counts one bucket at a time."""
-
-    def __init__(self, near: Path) -> None:
-        self._folder = tempfile.TemporaryDirectory(dir=near, suffix=".partial")
-        self._held: list[np.ndarray] = []
-        self._spilled = False
-
-    def add(self, hashes: Iterable[int], spill_at: int = 1_000_000) -> None:
-        self._held.append(np.fromiter(hashes, np.uint64))
-        if sum(map(len, self._held)) >= spill_at:
-            self._spill()
-
-    def finish(self) -> int:
-        """How many values were equal to an earlier one."""
-        with self._folder:
-            if not self._spilled:
-                return _repeats(np.concatenate(self._held))
-            self._spill()
-            buckets = Path(self._folder.name).iterdir()
-            return sum(_repeats(np.fromfile(bucket, np.uint64)) for bucket in buckets)
-
-    def _spill(self) -> None:
-        hashes = np.concatenate([np.empty(0, np.uint64), *self._held])
-        buckets = hashes % np.uint64(_BUCKETS)
-        for bucket in np.unique(buckets):
-            with (Path(self._folder.name) / str(bucket)).open("ab") as file:
-                file.write(hashes[buckets == bucket].tobytes())
-        self._held, self._spilled = [], True
-
-
-def _repeats(hashes: np.ndarray) -> int:
-    return len(hashes) - len(np.unique(hashes))

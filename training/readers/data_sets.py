@@ -6,17 +6,21 @@ into 7 and refuses a field that changes type, and they cannot name or skip a bro
 
 import glob
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from prism.errors import PrismError, arg, first_line
+from prism.terminal import log
 from training.readers.decoding import read_blocks
 from training.readers.records import Record
 
 HUB_PREFIX = "hf:"
 _ROWS_AT_ONCE = 256
+_SECONDS_BETWEEN_TRIES = (10, 30, 60, 120, 300, 600)
 
 
 def is_saved_data_set(folder: Path) -> bool:
@@ -29,20 +33,34 @@ def is_data_set(value: object) -> bool:
 
 
 def read_data_set(data_set: Any, name: str, note: Callable[[str], None]) -> Iterator[Record]:
-    if isinstance(data_set, dict):
-        if "train" not in data_set and len(data_set) != 1:
-            raise PrismError(f"{name} has the splits {', '.join(data_set)}. Give one of them.")
-        split = "train" if "train" in data_set else next(iter(data_set))
-        if len(data_set) > 1:
-            note(f'{name} has the splits {", ".join(data_set)}. Only "{split}" was read.')
-        data_set = data_set[split]
-    number = 0
+    data_set, number = _one_split(data_set, name, note), 0
     with _reported(name, "Check that it is whole"):
-        # As Arrow, so that image and audio columns are not decoded.
-        for batch in data_set.with_format("arrow").iter(batch_size=_ROWS_AT_ONCE):
-            for fields in batch.to_pylist():
-                number += 1
-                yield Record(f"row {number}", fields)
+        for wait in (*_SECONDS_BETWEEN_TRIES, None):
+            # As Arrow, so that image and audio columns are not decoded.
+            batches = data_set.with_format("arrow").iter(batch_size=_ROWS_AT_ONCE)
+            try:
+                for fields in islice((r for one in batches for r in one.to_pylist()), number, None):
+                    number += 1
+                    yield Record(f"row {number}", fields)
+                return
+            except Exception as error:
+                # datasets waits out a lost connection, 429 and 503, but no other server's fault.
+                status = getattr(getattr(error, "response", None), "status_code", 0)
+                if wait is None or status < 500:
+                    raise
+                log.warning(f"{name}: the server answered {status}. Trying again in {wait} s.")
+                time.sleep(wait)
+
+
+def _one_split(data_set: Any, name: str, note: Callable[[str], None]) -> Any:
+    if not isinstance(data_set, dict):
+        return data_set
+    if "train" not in data_set and len(data_set) != 1:
+        raise PrismError(f"{name} has the splits {', '.join(data_set)}. Give one of them.")
+    split = "train" if "train" in data_set else next(iter(data_set))
+    if len(data_set) > 1:
+        note(f'{name} has the splits {", ".join(data_set)}. Only "{split}" was read.')
+    return data_set[split]
 
 
 def read_saved(folder: Path, note: Callable[[str], None]) -> Iterator[Record]:
@@ -53,14 +71,14 @@ def read_saved(folder: Path, note: Callable[[str], None]) -> Iterator[Record]:
     return read_data_set(data_set, str(folder), note)
 
 
-def read_hub(specification: str, note: Callable[[str], None]) -> Iterator[Record]:
+def open_hub(specification: str, note: Callable[[str], None]) -> Any:
     """`hf:NAME[:CONFIG[:SPLIT]]`, streamed."""
     import datasets
 
     name, config, split = [*specification.removeprefix(HUB_PREFIX).split(":", 2), "", ""][:3]
     with _reported(specification, "The form is hf:NAME:CONFIG:SPLIT; check it and the network"):
         data_set = datasets.load_dataset(name, config or None, split=split or None, streaming=True)
-    return read_data_set(data_set, specification, note)
+    return _one_split(data_set, specification, note)
 
 
 def read_columnar(path: Path, kind: str, note: Callable[[str], None]) -> Iterator[Record]:

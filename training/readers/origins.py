@@ -6,9 +6,10 @@ An origin is one path, glob, data set or Python iterable that the user gave.
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ from training.readers.formats import read_json, read_table, read_text
 from training.readers.options import ReadOptions
 from training.readers.records import BrokenRecord, ReadStatistics, Record, plain, split_record
 
+# An origin is read in pieces if its files are larger than this, or on the hub and this many.
+PIECE_BYTES, FEWEST_HUB_FILES = 1 << 28, 8
 # How far past a broken record to look for a sound one, before advising to skip it.
 _RECORDS_AHEAD = 100
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -138,6 +141,13 @@ class Stream(NamedTuple):
     text_fields: list[str]
 
 
+class Piece(NamedTuple):
+    """`mark` changes if its text does, so a piece that was read need not be read again to know."""
+
+    documents: Callable[[ReadStatistics], Iterator[Document]]
+    mark: list[Any] | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class RenderedDocument(Document):
     rendered: Rendered
@@ -189,23 +199,65 @@ class Origin:
             raise PrismError(f"{shown} has {cause}.{first} Check it, and {arg('text_field')}.")
 
     def streams(self, statistics: ReadStatistics) -> Iterator[Stream]:
-        fields = self.options.text_fields
         if isinstance(self.data, str) and not self.is_on_hub:
             for file in find_files(self.data, self.options.format, statistics):
-                statistics.files += 1
-                is_whole = file.kind == "text" and self.options.separator is None
-                records = self._file_records(file, statistics)
-                # A prepared corpus has its text in one piece already.
-                wanted = fields[:1] if file.kind == "corpus" else fields
-                yield Stream(records, str(file.path), file.name, is_whole, wanted)
+                yield self._file_stream(file, statistics)
             return
         if self.is_on_hub:
-            records = data_sets.read_hub(self.data, statistics.note)
+            data_set = data_sets.open_hub(self.data, statistics.note)
+            records = data_sets.read_data_set(data_set, self.data, statistics.note)
         elif data_sets.is_data_set(self.data):
             records = data_sets.read_data_set(self.data, self.name, statistics.note)
         else:
             records = (Record(f"item {n}", value) for n, value in enumerate(self.data, 1))
-        yield Stream(records, self.name, self.name, False, fields)
+        yield Stream(records, self.name, self.name, False, self.options.text_fields)
+
+    def pieces(self, statistics: ReadStatistics) -> list["Piece"]:
+        """Parts that can be read apart: groups of a large origin's files. Any other is one."""
+        found, seen = [], ReadStatistics()
+        if isinstance(self.data, str) and self.options.max_documents is None:
+            found = self._hub_pieces(seen) if self.is_on_hub else self._file_pieces(seen)
+        if len(found) < 2:
+            return [Piece(self.documents, None)]
+        statistics.add(seen)
+        return found
+
+    def _file_pieces(self, statistics: ReadStatistics) -> list["Piece"]:
+        def piece(files: list[File]) -> Piece:
+            def documents(statistics: ReadStatistics) -> Iterator[Document]:
+                for file in files:
+                    yield from self._convert(self._file_stream(file, statistics), statistics)
+
+            stats = ((file.name, file.path.stat()) for file in files)
+            return Piece(documents, [self.name, *([n, s.st_size, s.st_mtime_ns] for n, s in stats)])
+
+        groups, size = list[list[File]](), PIECE_BYTES
+        for file in find_files(self.data, self.options.format, statistics):
+            if size >= PIECE_BYTES:
+                groups, size = [*groups, []], 0
+            groups[-1].append(file)
+            size += file.path.stat().st_size
+        return list(map(piece, groups)) if len(groups) > 1 else []
+
+    def _hub_pieces(self, statistics: ReadStatistics) -> list["Piece"]:
+        data_set = data_sets.open_hub(self.data, statistics.note)
+
+        def documents(number: int, statistics: ReadStatistics) -> Iterator[Document]:
+            name = f"{self.name}/{number}"
+            records = data_sets.read_data_set(data_set.shard(count, number), name, statistics.note)
+            stream = Stream(records, name, name, False, self.options.text_fields)
+            return self._convert(stream, statistics)
+
+        count = data_set.num_shards if data_set.num_shards >= FEWEST_HUB_FILES else 0
+        return [Piece(partial(documents, n), [self.name, n, count]) for n in range(count)]
+
+    def _file_stream(self, file: File, statistics: ReadStatistics) -> Stream:
+        statistics.files += 1
+        is_whole = file.kind == "text" and self.options.separator is None
+        # A prepared corpus has its text in one piece already.
+        wanted = self.options.text_fields[: 1 if file.kind == "corpus" else None]
+        records = self._file_records(file, statistics)
+        return Stream(records, str(file.path), file.name, is_whole, wanted)
 
     def _all_documents(self, statistics: ReadStatistics) -> Iterator[Document]:
         for stream in self.streams(statistics):

@@ -69,6 +69,13 @@ class ReadStatistics:
         self.skipped += 1
         self.note(f"Skipped {place}: {problem.cause}.")
 
+    def add(self, other: "ReadStatistics") -> None:
+        for name, value in vars(other).items():
+            if name != "notes":
+                setattr(self, name, getattr(self, name) + value)
+        for note in other.notes:
+            self.note(note)
+
     def warn(self) -> None:
         for note in self.notes:
             log.warning(note)
