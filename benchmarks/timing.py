@@ -16,13 +16,14 @@ def interleaved_rounds(
     work: Mapping[str, Callable[[], object]],
     rounds: int,
     around: Callable[[str], AbstractContextManager[object]] = lambda name: nullcontext(),
+    warm: bool = True,
 ) -> Times:
-    """Seconds in each round, after one that is not counted.
+    """Seconds in each round. With `warm`, one that is not counted comes first.
 
     Every other round runs backward, so that the machine's drift falls on all contenders alike.
     """
     times: Times = {name: [] for name in work}
-    for number in range(rounds + 1):
+    for number in range(rounds + warm):
         for name in list(work)[:: 1 if number % 2 else -1]:
             with around(name):
                 _wait()
@@ -30,7 +31,7 @@ def interleaved_rounds(
                 work[name]()
                 _wait()
                 times[name].append(time.perf_counter() - started)
-    return {name: seconds[1:] for name, seconds in times.items()}
+    return {name: seconds[warm:] for name, seconds in times.items()}
 
 
 def _wait() -> None:

@@ -32,7 +32,7 @@ def work(arguments: Namespace) -> Report:
     if arguments.dry_run:
         from training.planning import plan_on
 
-        planned = plan_on(settle, data, arguments.gpus, parent)
+        planned = plan_on(settle, data, arguments.gpus, parent, arguments.tflops)
         return Report(planned, plan_view(planned))
     if not data or arguments.out is None:
         raise PrismError("training needs --data and --out. See: prism train --help")
@@ -56,8 +56,11 @@ def main(argv: list[str] | None = None) -> int:
     add("--zero", metavar="STAGE", help="the ZeRO stage under a launcher, 0 to 3")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change any config key")
     add("--parent", metavar="RUN", type=Path, help="start from this finished run's model")
-    add("--dry-run", action="store_true", help="print parameters, memory, steps and disk, and stop")
+    add("--dry-run", action="store_true", help="print parameters, memory, disk and hours, and stop")
     add("--gpus", metavar="N", type=int, help="how many GPUs --dry-run plans for (default: 8)")
+    add(
+        "--tflops", metavar="N", type=float, help="what each sustains, for its hours (default: 400)"
+    )
     add_flags(parser, DataOptions, "reading and tokenizing raw text")
     return run_command(parser, work, argv)
 

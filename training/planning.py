@@ -1,5 +1,6 @@
 """What a run will need, worked out without allocating its model."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.model import PrismConfig, PrismForCausalLM, read_config
 from prism.run import Run
 from prism.runtime import Runtime
@@ -32,17 +33,24 @@ from training.schedule import DataOrder
 from training.zero import BUCKET_ELEMENTS
 
 _USUAL_GPUS = 8
+# 40% of an H100's peak in bf16.
+_USUAL_TFLOPS = 400.0
+# A shard has each token's text and its id, and English has about 4.5 bytes a token.
+_CORPUS_BYTES_PER_TOKEN = 7
 # Known without a download, so that the presets can be planned on a node with no network.
 _VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
 # Passages' mean states add a byte a token for each 96 of the width, up to a limit.
 _INDEX_BYTES_PER_TOKEN, _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES = 39, 96, 11
+_BLOCK_BYTES_PER_TOKEN, _INDEXING_PASSES = 45, 1.15
 _BYTE_VOCABULARY = 257
 _BANK_COPIES = 8
 # A job is refused only if the estimate is too large by more than it could be wrong.
 _ESTIMATE_SLACK = 1.25
 
 
-def plan_on(settle: Settle, data: Any, gpus: int | None, parent: Run | None) -> dict[str, Any]:
+def plan_on(
+    settle: Settle, data: Any, gpus: int | None, parent: Run | None, tflops: float | None = None
+) -> dict[str, Any]:
     """Epochs and conversations depend on the data, so raw data is then prepared, and not kept."""
     config, corpus = settle({}), prepared_corpus(data)
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +58,7 @@ def plan_on(settle: Settle, data: Any, gpus: int | None, parent: Run | None) -> 
             tokenizer = Tokenizer.open(parent.model_path) if parent else None
             corpus = prepare_corpus(data, Path(folder) / "corpus", config.data, tokenizer)
         config = settle(corpus.manifest["summary"]) if corpus else config
-        return plan(config, corpus, gpus, parent.path if parent else None)
+        return plan(config, corpus, gpus, parent.path if parent else None, tflops)
 
 
 def _starts_with_conversation(data: Any, config: Config) -> bool:
@@ -59,9 +67,18 @@ def _starts_with_conversation(data: Any, config: Config) -> bool:
 
 
 def plan(
-    config: Config, data: Any = None, gpus: int | None = None, parent: Path | None = None
+    config: Config,
+    data: Any = None,
+    gpus: int | None = None,
+    parent: Path | None = None,
+    tflops: float | None = None,
 ) -> dict[str, Any]:
-    """Precision "auto" is planned as bf16, which is what a recent GPU will use."""
+    """Precision "auto" is planned as bf16, which is what a recent GPU will use.
+
+    `tflops` is what each GPU sustains, from which the hours are worked out.
+    """
+    if not 0 < (tflops := _USUAL_TFLOPS if tflops is None else tflops) < math.inf:
+        raise PrismError(f"{arg('tflops')} is {tflops:g}. Give a number above 0, such as 400.")
     gpus = int(os.environ.get("WORLD_SIZE", _USUAL_GPUS)) if gpus is None else gpus
     limits.check_count("gpus", gpus, 1_000_000)
     corpus = prepared_corpus(data)
@@ -90,6 +107,10 @@ def plan(
         steps, tokens = order.steps(config), order.total(config) * order.sequences.usual_length
     state_bytes = min(shape.hidden_size // _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES)
     frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
+    indexed = min(tokens, corpus.train_tokens if corpus else tokens)
+    # Causal attention counts as half of the whole square, and the bank is compared with each state.
+    forward = 2 * parameters + 2 * config.model.layers * shape.hidden_size * config.model.context
+    per_hour = 3600e12 * tflops * gpus
     return {
         "parameters": parameters,
         "backbone_parameters": sum(p.numel() for p in model.backbone.parameters()),
@@ -114,8 +135,17 @@ def plan(
             * polished_sequences(config, order)
             * (order.sequences.usual_length if order else config.model.context),
             "model": 4 * parameters,
-            "index": (_INDEX_BYTES_PER_TOKEN + state_bytes)
-            * min(tokens, corpus.train_tokens if corpus else tokens),
+            "corpus": _CORPUS_BYTES_PER_TOKEN * (corpus.token_count if corpus else tokens),
+            "index": (_INDEX_BYTES_PER_TOKEN + state_bytes) * indexed,
+            # The blocks, until the merge has ended.
+            "indexing": (_BLOCK_BYTES_PER_TOKEN + state_bytes) * indexed,
+        },
+        "tflops": tflops,
+        "hours": {
+            "training": (2 * forward + 2 * trained + (forward - 2 * parameters))
+            * tokens
+            / per_hour,
+            "indexing": _INDEXING_PASSES * forward * indexed / per_hour,
         },
     }
 

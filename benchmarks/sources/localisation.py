@@ -13,8 +13,9 @@ from torch import Tensor
 from attribution.index.search import Index
 from attribution.scorers.curvature import co_usage
 from attribution.validation.validate import compare
+from benchmarks.scale.recall import recall
 from benchmarks.sources.methods import Problem
-from benchmarks.sources.scale import indexed_run, queries, recall
+from benchmarks.sources.scale import indexed_run, queries
 from benchmarks.sources.settings import DENSE_TWIN, SECOND_TUNING, Sizes
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences

@@ -45,7 +45,6 @@ class Sizes:
     fact_tokens: int = 40
     indexes: dict[str, int] = field(default_factory=lambda: {"1M": 1_000_000, "10M": 10_000_000})
     recall_queries: int = 16
-    verbatim_queries: int = 100
     curvature_tokens: int = 131_072
     batch_queries: int = 100
     single_queries: int = 30
@@ -81,7 +80,6 @@ SMALL = Sizes(
     fact_tokens=64,
     indexes={"4k": 4000, "12k": 12_000},
     recall_queries=2,
-    verbatim_queries=8,
     curvature_tokens=2048,
     batch_queries=4,
     single_queries=3,

@@ -1,7 +1,7 @@
 """Training steps: whole where the contenders fit in memory, and otherwise composed from parts."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
@@ -19,11 +19,16 @@ _USABLE_SHARE = 0.8
 
 
 def training(
-    preset: Any, device: torch.device, sequences: int, rounds: int, peak_flops: float | None
+    preset: Any,
+    device: torch.device,
+    sequences: int,
+    rounds: int,
+    peak_flops: float | None,
+    names: Collection[str] = CONTENDERS,
 ) -> dict[str, Any]:
     """A step is one micro-batch of random tokens, with clipping and the optimizer's update."""
-    is_whole = _fits(preset, device, sequences)
-    times, peaks = (_whole if is_whole else _composed)(preset, device, sequences, rounds)
+    is_whole = _fits(preset, device, sequences, names)
+    times, peaks = (_whole if is_whole else _composed)(preset, device, sequences, rounds, names)
     tokens = sequences * preset.model.context
     speeds = {name: summary([tokens / one for one in seconds]) for name, seconds in times.items()}
     flops = _flops_per_token(preset) * speeds["prism"]["median"]
@@ -34,7 +39,7 @@ def training(
         "tokens_per_second": speeds,
         "peak_bytes": peaks,
         "speed_against_dense": {name: speed_against(times, name, "dense") for name in times},
-        "speed_against_stock": speed_against(times, "prism", "stock"),
+        "speed_against_stock": speed_against(times, "prism", "stock") if "stock" in times else None,
         "memory_against_dense": {name: peak / peaks["dense"] for name, peak in peaks.items()},
         "flops_per_second": flops,
         "utilisation": peak_flops and flops / peak_flops,
@@ -46,7 +51,7 @@ def _whole(
     device: torch.device,
     sequences: int,
     rounds: int,
-    names: Iterable[str] = CONTENDERS,
+    names: Collection[str] = CONTENDERS,
 ) -> tuple[Times, dict[str, int]]:
     draw = torch.Generator().manual_seed(0)
     shape = (sequences, preset.model.context + 1)
@@ -72,12 +77,16 @@ def _whole(
 
 
 def _composed(
-    preset: Any, device: torch.device, sequences: int, rounds: int
+    preset: Any,
+    device: torch.device,
+    sequences: int,
+    rounds: int,
+    names: Collection[str] = CONTENDERS,
 ) -> tuple[Times, dict[str, int]]:
     """A model of one block at full width, with its head and output layer, plus the other blocks."""
-    times, peaks = _whole(changed(preset, model={"layers": 1}), device, sequences, rounds)
+    times, peaks = _whole(changed(preset, model={"layers": 1}), device, sequences, rounds, names)
     (block_times, one), (_, two) = (
-        _whole(bare, device, sequences, count, ("dense", "stock"))
+        _whole(bare, device, sequences, count, [n for n in ("dense", "stock") if n in names])
         for bare, count in (
             (changed(preset, _NO_VOCABULARY, model={"layers": 1}), rounds),
             (changed(preset, _NO_VOCABULARY, model={"layers": 2}), 0),
@@ -131,12 +140,12 @@ def _flops_per_token(preset: Any) -> int:
     return 6 * _parameters(preset) + 6 * model.layers * model.width * model.context
 
 
-def _fits(preset: Any, device: torch.device, sequences: int) -> bool:
+def _fits(preset: Any, device: torch.device, sequences: int, names: Collection[str]) -> bool:
     model, size = preset.model, 2 if device.type == "cuda" else 4
     # The stock model keeps the most: about 32 vectors in each block, and all its logits in fp32.
     per_token = size * 32 * model.layers * model.width + 12 * preset.vocabulary
     working = 4 * _parameters(preset) + sequences * model.context * per_token
-    waiting = 12 * _parameters(preset) * len(CONTENDERS)
+    waiting = 12 * _parameters(preset) * len(names)
     host = _USABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if device.type != "cuda":
         return waiting + working < host

@@ -84,7 +84,9 @@ def plan_view(planned: Data) -> RenderableType:
         rows.add_row("Memory per GPU" if stage == "0" else "", f"ZeRO-{stage}  {size_text(size)}")
     disk = planned["disk_bytes"].items()
     rows.add_row("Disk", ", ".join(f"{name} {size_text(size)}" for name, size in disk))
-    caveat = "Memory is an estimate of tensors alone: leave room for the driver and fragmentation."
+    hours = ", ".join(f"{name} {value:.3g}" for name, value in planned["hours"].items())
+    rows.add_row("Hours", f"{hours}, if each GPU sustains {planned['tflops']:g} TFLOPS")
+    caveat = "These are estimates. Memory is of tensors alone: leave room for the driver."
     return Group(rows, Text(caveat, "dim"))
 
 

@@ -3,15 +3,22 @@
 Shape suffixes: T tokens, K prototypes, D width, k active prototypes, n chosen ones (k + 1).
 """
 
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.head.kernels import chosen_projections, column_best, largest, row_argmax, weighted_sum
+from prism.head.kernels import (
+    chosen_projections,
+    column_best,
+    largest,
+    row_argmax,
+    runs_on_host,
+    weighted_sum,
+)
 from prism.runtime import chunk_rows, chunks
 
 
@@ -77,23 +84,30 @@ class Bank:
     temperature: Tensor | None = None
     metric_DD: Tensor | None = None
     has_residual: bool = True
+    # Not `cached_property`, whose lock would break a compiled graph.
+    _derived: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def placed_KD(self) -> Tensor:
-        return self._in_metric(self.prototypes_KD)
+        return self._once("placed", lambda: self._in_metric(self.prototypes_KD))
 
-    @cached_property
+    @property
     def lengths_K(self) -> Tensor:
-        return self.placed_KD.detach().norm(dim=-1).clamp(min=1e-12)
+        return self._once("lengths", lambda: self.placed_KD.detach().norm(dim=-1).clamp(min=1e-12))
 
-    @cached_property
+    @property
     def keys_KD(self) -> Tensor:
         """Unit rows, with no gradient."""
-        return self.placed_KD.detach() / self.lengths_K[:, None]
+        return self._once("keys", lambda: self.placed_KD.detach() / self.lengths_K[:, None])
 
     def forget_keys(self) -> None:
         """They are as large as the bank, and training needs them only to choose."""
-        vars(self).pop("keys_KD", None)
+        self._derived.pop("keys", None)
+
+    def _once(self, name: str, derive: Callable[[], Tensor]) -> Tensor:
+        if name not in self._derived:
+            self._derived[name] = derive()
+        return self._derived[name]
 
     def place(self, states_TD: Tensor) -> Tensor:
         return self._in_metric(states_TD - self.centre_D)
@@ -120,8 +134,7 @@ class Bank:
         ids_Tn = torch.empty(len(directions_TD), self.active + 1, dtype=torch.long, device=device)
         best_K = torch.full((size,), -torch.inf, device=device)
         token_K = torch.zeros(size, dtype=torch.long, device=device)
-        # On a GPU, asking would mean waiting for it.
-        is_padded = counted_T is not None and not (counted_T.is_cpu and counted_T.all())
+        is_padded = counted_T is not None and not (runs_on_host(counted_T) and counted_T.all())
         for part in chunks(len(directions_TD), size, device, least=256):
             cosines = directions_TD[part] @ keys_DK
             ids_Tn[part] = largest(cosines, self.active + 1)
@@ -168,7 +181,7 @@ class Bank:
             return self.reconstruct(self.mixture(states_TD)).to(states.dtype).view(states.shape)
 
     def _tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {one.name: getattr(self, one.name) for one in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def frozen(self) -> "Bank":

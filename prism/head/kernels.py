@@ -22,6 +22,11 @@ _ROW_GROUP = 16
 _FEWEST_FOR_NUMPY = 4096
 
 
+def runs_on_host(tensor: Tensor) -> bool:
+    """Whether code may look at its values: a GPU would be waited for, and a compiler has none."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 def largest(values_TK: Tensor, count: int) -> Tensor:
     """`topk(count).indices`, unsorted. They lie in the `count` groups with the largest maxima."""
     size, device = values_TK.shape[1], values_TK.device
@@ -40,7 +45,7 @@ def largest(values_TK: Tensor, count: int) -> Tensor:
 
 def _plain_largest(values_TK: Tensor, count: int) -> Tensor:
     """On a CPU, NumPy finds the least of them with vector instructions. Ties are left to torch."""
-    is_suited = values_TK.is_cpu and values_TK.dtype == torch.float32
+    is_suited = runs_on_host(values_TK) and values_TK.dtype == torch.float32
     if is_suited and values_TK.numel() >= _FEWEST_FOR_NUMPY:
         values = values_TK.detach().numpy()
         rows, size = values.shape
@@ -62,7 +67,7 @@ def row_argmax(values_TK: Tensor) -> Tensor:
 def column_best(values_TK: Tensor) -> tuple[Tensor, Tensor]:
     """`max(0)`: each column's largest value, and the first row that holds it."""
     rows, size = values_TK.shape
-    if not values_TK.is_cpu or rows % _ROW_GROUP or rows > _ROW_GROUP**2:
+    if not runs_on_host(values_TK) or rows % _ROW_GROUP or rows > _ROW_GROUP**2:
         best_K, row_K = values_TK.max(0)
         return best_K, row_K
     values_GMK = values_TK.unflatten(0, (-1, _ROW_GROUP))

@@ -1,0 +1,111 @@
+"""One report on a new machine: `prism check`, then training and indexing speed at 130M and 1.6B.
+
+Each part is a process with a share of the time. One that fails, runs out of time or lacks a
+library is named in the report, and the rest still run. Nothing is downloaded.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.speed.contenders import read_preset
+from benchmarks.speed.training import training
+from prism.runtime import default_device
+
+# Dense bf16 TFLOPS from the makers' sheets, by the first of these that the card's name has.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_READING = ("pydantic", "pyarrow", "xxhash", "psutil", "filelock", "datasets", "faiss")
+_NEEDS = {"check": (*_READING, "deepspeed"), "training": (), "indexing": _READING}
+# Each part's claim on the time. What one leaves goes to those after it.
+_CLAIMS = {"check": 4, "training": 2, "indexing": 1}
+_ROUNDS, _CPU_TOKENS, _GPU_INDEX_TOKENS = 3, 2048, 1 << 17
+
+
+def figures(part: str, name: str, peak_tflops: float | None) -> dict[str, Any]:
+    device, preset = default_device(), read_preset(name)
+    is_gpu = device.type == "cuda"
+    if part == "training":
+        rows = preset.hardware.micro_batch_rows if is_gpu else _CPU_TOKENS // preset.model.context
+        peak = peak_tflops and 1e12 * peak_tflops
+        return training(preset, device, rows, _ROUNDS, peak, ("prism", "dense"))
+    from benchmarks.scale.building import build_time
+    from training import load_config
+
+    tokens = _GPU_INDEX_TOKENS if is_gpu else 2 * _CPU_TOKENS
+    return build_time(load_config(name), preset.vocabulary, tokens, 2)
+
+
+def outcome(part: str, flags: list[str], seconds: float) -> dict[str, Any]:
+    if missing := [name for name in _NEEDS[part] if find_spec(name) is None]:
+        return {"skipped": f"it needs {', '.join(missing)}"}
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            [sys.executable, "-m", *flags],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            lines = process.communicate(timeout=seconds)[0].splitlines()
+        except subprocess.TimeoutExpired:
+            return {"failed": f"it did not end in {seconds:.0f} s. Raise --minutes"}
+        finally:
+            if process.poll() is None:
+                # The launcher's ranks too.
+                os.killpg(process.pid, signal.SIGKILL)
+        errors.seek(0)
+        found = [json.loads(line) for line in lines if line.startswith("{")] or [{}]
+        return found[-1] | ({"failed": errors.read()[-2000:]} if process.returncode else {})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("machine.json"), help="(default: machine.json)")
+    add("--minutes", type=float, default=10, help="for all the parts (default: 10)")
+    add("--presets", nargs="+", default=["prism-130m", "prism-1.6b"])
+    add("--peak-tflops", type=float, help="for utilisation (known for the A100, H100 and H200)")
+    add("--only", choices=list(_NEEDS)[1:], help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    end, is_gpu = time.monotonic() + 60 * arguments.minutes - 10, torch.cuda.is_available()
+    card = torch.cuda.get_device_name() if is_gpu else f"CPU, {torch.get_num_threads()} threads"
+    peak = arguments.peak_tflops or next((p for name, p in _PEAKS.items() if name in card), None)
+    if arguments.only:
+        print(json.dumps(figures(arguments.only, arguments.presets[0], peak)))
+        return 0
+    checking = ["scripts.check", "--json", "--out", str(arguments.out.absolute().parent)]
+    parts = [("check", "", checking + ["--gpu"] * is_gpu)]
+    for part in ("training", "indexing"):
+        own = ["benchmarks.machine", "--only", part, *["--peak-tflops", str(peak)] * bool(peak)]
+        parts += [(part, name, [*own, "--presets", name]) for name in arguments.presets]
+    report: dict[str, Any] = {"device": card, "torch": torch.__version__, "peak_tflops": peak}
+    results = report["parts"] = {}
+    for number, (part, name, flags) in enumerate(parts):
+        started, title = time.monotonic(), f"{part} {name}".strip()
+        share = _CLAIMS[part] / sum(_CLAIMS[later] for later, *_ in parts[number:])
+        results[title] = result = outcome(part, flags, share * (end - started))
+        result["seconds"] = round(time.monotonic() - started)
+        arguments.out.write_text(json.dumps(report, indent=1) + "\n")
+        state = next(
+            (f"{key}: {result[key]}" for key in ("skipped", "failed") if key in result), "done"
+        )
+        print(f"{title}, {result['seconds']} s, {state}", file=sys.stderr)
+    print(f"Wrote {arguments.out}.", file=sys.stderr)
+    return int(any("failed" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The index and the start of a job as the corpus grows."""

@@ -1,0 +1,70 @@
+"""Indexing against a forward pass, at a preset's shape, with random weights and text."""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from attribution.index.build import passing_index
+from attribution.index.coverage import Part
+from benchmarks.timing import interleaved_rounds, speed_against, summary
+from prism.data.sequences import Sequences
+from prism.head.bank import Bank
+from prism.lm import LanguageModel
+from prism.model import PrismForCausalLM
+from prism.runtime import Runtime
+from prism.states import pass_over
+from prism.storage import folder_bytes, remove
+from training import prepare
+from training.backbones import model_config
+from training.config import Config
+
+GPT2_VOCABULARY = 50257
+
+
+def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dict[str, Any]:
+    """The forward pass gives each token's loss. The build includes the merge and the checksums.
+
+    Fitting the geometry and the codes costs the same for any corpus, so it is timed apart, in a
+    first build.
+    """
+    runtime, draw = Runtime.start("auto", all_ranks=False), random.Random(0)
+    words = ["".join(draw.choices("aeioklmnrst", k=4)) for _ in range(2000)]
+    texts = (" ".join(draw.choices(words, k=500)) for _ in range(tokens // 500 + 1))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        corpus = prepare(texts, folder / "text", vocabulary=min(vocabulary, 1024), holdout=0)
+        torch.manual_seed(0)
+        model = PrismForCausalLM(model_config(config, vocabulary, corpus.tokenizer.separator))
+        size, width = config.head.prototypes, config.model.width
+        tensors = torch.randn(size, width), torch.zeros(width)
+        model.set_bank(Bank(*tensors, config.head.active, metric_DD=torch.eye(width)))
+        lm = LanguageModel(model.to(runtime.device), corpus.path / "tokenizer")
+        sequences, readout = Sequences(corpus, [(0, tokens)], lm.context), model.readout()
+        part, started = Part.of(sequences, trained=True), time.perf_counter()
+        first = passing_index(lm, part, folder / "first", runtime)
+        first_seconds = time.perf_counter() - started
+
+        def forward() -> None:
+            for some in pass_over(model.states, sequences, np.arange(len(sequences)), runtime):
+                readout.log_probabilities(some.states_TD, some.targets_T)
+
+        def build() -> None:
+            remove(folder / "again")
+            passing_index(lm, part, folder / "again", runtime, like=first)
+
+        times = interleaved_rounds({"forward": forward, "build": build}, rounds, warm=False)
+        segment = first.folder / "segment-0"
+        growing = folder_bytes(segment) - (segment / "lists.faiss").stat().st_size
+        return {
+            "tokens": tokens,
+            "precision": runtime.precision,
+            "first_build_seconds": first_seconds,
+            "tokens_per_second": summary([tokens / seconds for seconds in times["build"]]),
+            "against_forward": speed_against(times, "forward", "build"),
+            "segment_bytes_per_token": growing / tokens,
+        }

@@ -1,0 +1,106 @@
+"""What the bound on a query's work loses, against reading everything."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from attribution.aggregate import Aggregator
+from attribution.index.geometry import floored_errors
+from attribution.index.profiles import PASSAGE_TOKENS
+from attribution.index.search import Index
+from attribution.scorers import Scorer
+from attribution.scorers.influence import WINDOW, NgramOverlap, influence, kernel, probes_of
+from attribution.scorers.scores import Scope
+from prism.query import Query, with_readings, with_states
+from prism.runtime import Runtime
+from prism.states import states_at
+
+_TOP = 10
+_RESCORED_PASSAGES = 40
+_VERBATIM_TOKENS = 24
+
+
+def _best_passages(index: Index, query: Query, scope: Scope, top: int) -> list[int]:
+    """By their first positions."""
+    [segment], scores = index.segments, influence(index, query, scope)
+    starts = scores.positions - scores.offsets % PASSAGE_TOKENS
+    totals = np.bincount(starts, scores.values, segment.corpus.token_count)
+    best = np.argpartition(-totals, top)[:top]
+    return best[np.argsort(-totals[best])].tolist()
+
+
+@torch.no_grad()
+def _rescored(index: Index, query: Query, passages: list[int]) -> list[int]:
+    """The best of these passages by the formula itself, on states computed anew in fp32."""
+    [segment], model, weights = index.segments, index.lm.model, index.weights
+    corpus, (probes, probe_errors) = segment.corpus, probes_of(index, query, Scope())
+    positions = np.unique(np.add.outer(passages, np.arange(PASSAGE_TOKENS)))
+    positions = positions[positions < corpus.token_count]
+    offsets, tokens = corpus.locate(positions)[1], corpus.tokens(positions)
+    states_ND = states_at(model.states, segment.part.sequences, positions, Runtime(model.device))
+    logs_N = index.readout.log_probabilities(states_ND, torch.from_numpy(tokens))
+    entry, probe = np.nonzero(tokens[:, None] == probes.tokens)
+    columns, errors = probes.rows[probe], probe_errors[probe]
+    overlap = NgramOverlap(query, weights.rarity_V, index.tokenizer.separator)
+    windows = corpus.tokens_before(positions, offsets, WINDOW)[entry]
+    directions_NE, directions_TE = (
+        index.whitening.directions(states).numpy() for states in (states_ND, query.states_TD)
+    )
+    bracket = kernel(
+        weights.output_V[tokens[entry]],
+        errors,
+        weights.reach_V[tokens[entry]],
+        (directions_NE[entry] * directions_TE[columns]).sum(1),
+        overlap.overlaps(columns, windows),
+        weights.input_V[windows[:, -1]] * (windows[:, -1] == overlap.windows_TW[columns, -1]),
+    )
+    scores = errors * floored_errors(logs_N.exp()).numpy()[entry] * bracket
+    totals: Counter[int] = Counter()
+    starts = (positions - offsets % PASSAGE_TOKENS)[entry].tolist()
+    for start, score in zip(starts, scores, strict=True):
+        totals[start] += score
+    return sorted(passages, key=lambda start: -totals[start])[:_TOP]
+
+
+def recall(index: Index, queries: list[Query], full: Index | None = None) -> dict[str, float]:
+    """Of the ten best passages. Exact scoring reads every entry, then rescores the best forty.
+
+    For an index that was made smaller, the truth is from the `full` one.
+    """
+    found, full = [], full or index
+    for query in with_readings(index.bank, with_states(index.lm.model, queries)):
+        bounded = set(_best_passages(index, query, Scope(), _TOP))
+        whole = _best_passages(full, query, Scope(np.inf), _RESCORED_PASSAGES)
+        exact = _rescored(full, query, whole)
+        found.append([len(bounded & set(best)) / _TOP for best in (whole[:_TOP], exact)])
+    return dict(zip(("of_exhaustive", "of_exact"), np.mean(found, 0).tolist(), strict=True))
+
+
+def profile_recall(index: Index, queries: list[Query], full: Index | None = None) -> float:
+    """Of the ten best passages by the default method, when it reads everything."""
+
+    def best(index: Index, scope: Scope) -> Iterator[np.ndarray]:
+        scorer = Scorer("profile", index)
+        aggregator = Aggregator(index, [], scorer, "passage", None, _TOP)
+        for query in queries:
+            [(_, scores)] = scorer([query], scope)
+            totals = aggregator.totals(scores, index.has_sources)
+            yield totals.keys[totals.best(1, _TOP)]
+
+    found = map(np.isin, best(full or index, Scope(np.inf)), best(index, Scope()))
+    return float(np.mean(list(found)))
+
+
+def verbatim_recall(index: Index, count: int) -> float:
+    """How often a span of the indexed text is flagged at its own place."""
+    corpus, separator, found = index.segments[0].corpus, index.tokenizer.separator, []
+    scorer = Scorer("profile", index)
+    for start in np.linspace(0, corpus.token_count - 99, count).astype(int).tolist():
+        span = corpus.tokens(start + np.arange(_VERBATIM_TOKENS)).tolist()
+        if separator not in span:
+            query = Query.of_tokens(index.readout, [separator, span[0]], span[1:])
+            [(_, scores)] = scorer([query], Scope())
+            found.append(any(match.position == start for match in scores.matches))
+    return float(np.mean(found))
