@@ -4,6 +4,7 @@ Documents with the same text are one group: their scores are that text's.
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -219,14 +220,17 @@ class Aggregator:
         if usage is None or (profiles := segment.profiles) is None:
             return []
         [passage] = profiles.read(profiles.holding(np.array([position])))
-        ids_P = passage["prototypes"]
+        ids_P, texts = (
+            passage["prototypes"],
+            self.index.tokenizer.whole_texts(usage.tokens.tolist()),
+        )
         products_P, links = usage.profile_K[ids_P] * passage["values"], []
         for slot in np.argsort(-products_P)[: min(_LINKS, np.count_nonzero(products_P))]:
             rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
-            tokens = usage.tokens[rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]]
-            labels = map(self.index.tokenizer.label, list(dict.fromkeys(tokens.tolist()))[:_LINKS])
+            rows = rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]
+            labels = list(dict.fromkeys(texts[row] for row in rows))[:_LINKS]
             share = float(products_P[slot] / products_P.sum())
-            links.append(Link(id=int(ids_P[slot]), share=share, tokens=list(labels)))
+            links.append(Link(id=int(ids_P[slot]), share=share, tokens=labels))
         return links
 
     def result(self, query: Query, scores: Scores) -> Attribution:
@@ -285,8 +289,9 @@ class Aggregator:
         self, query: Query, scores: Scores, tokens: list[TokenScore], has_support: bool
     ) -> list[str]:
         index, notes = self.index, []
-        lacking = (t for t in tokens if not any(s.counts_V[t.token_id] for s in index.basis))
-        if absent := list(dict.fromkeys(token.token for token in lacking)):
+        texts = index.tokenizer.whole_texts(token.token_id for token in tokens)
+        is_new = (not any(one.counts_V[token.token_id] for one in index.basis) for token in tokens)
+        if absent := list(dict.fromkeys(compress(texts, is_new))):
             named = ", ".join(map(quoted, absent[:_TOKENS_NAMED]))
             more = " and others" * (len(absent) > _TOKENS_NAMED)
             text = "training text" if index.has_sources else "text"

@@ -16,6 +16,7 @@ from attribution.scorers.similarity import Neighbours, nearest_contexts
 from prism.errors import PrismError
 from prism.explain import signature_tokens
 
+CONTEXTS = 5
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000
 _SHORTLIST_PER_CONTEXT = 8
@@ -94,24 +95,16 @@ def contexts_near(
     return _from_different_documents(nearest, count, lambda near: -near.cosines)
 
 
-def _coded_neighbours(index: Index, prototype: int) -> dict[Segment, Neighbours]:
+def typical_contexts(index: Index, prototype: int, count: int) -> list[Context]:
+    """Drawn at random from the neighbourhood, the same each time. The nearest flatter a label.
+
+    The model does not run, so their cosines are rough: they come from the stored codes.
+    """
     state_1D = index.bank.centre_D + index.bank.prototypes_KD[[prototype]]
     direction_1E = index.whitening.directions(state_1D).cpu().numpy()
-    found = index.search(ByPrototype(np.array([prototype]), _MOST_CODED), direction_1E)
-    return {one.segment: Neighbours(one.positions, one.cosines.clip(-1, 1)) for one in found}
-
-
-def coded_contexts(index: Index, prototype: int, count: int) -> list[Context]:
-    """The nearest by the stored codes: approximate, and with no pass of the model."""
-    return _from_different_documents(
-        _coded_neighbours(index, prototype), count, lambda near: -near.cosines
-    )
-
-
-def typical_contexts(index: Index, prototype: int, count: int) -> list[Context]:
-    """Drawn at random from the neighbourhood, the same each time. The nearest flatter a label."""
+    entries = index.search(ByPrototype(np.array([prototype]), _MOST_CODED), direction_1E)
+    found = {one.segment: Neighbours(one.positions, one.cosines.clip(-1, 1)) for one in entries}
     draw = np.random.default_rng(prototype)
-    found = _coded_neighbours(index, prototype)
     return _from_different_documents(found, count, lambda near: draw.random(len(near.positions)))
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from html import escape
@@ -158,12 +159,21 @@ class Attribution:
             CsvRows(file, COLUMNS).write(result_rows(self))
 
     def _repr_html_(self) -> str:
-        tokens = [{"text": token.token} for token in self.tokens if not token.against]
-        if self.against:
-            tokens.append({"text": f" (rather than{self.against})"})
-        traces = {f"0:{len(tokens)}": {"by": {"passage": self.to_dict()}}}
-        asked = "".join(token.token for token in self.tokens)
+        asked = "".join(token.token for token in self.tokens if not token.against)
+        if asked not in self.completion:
+            # A token that is part of a character is labelled by its bytes.
+            spelled = re.sub(
+                rb"\\x([89a-f][0-9a-f])",
+                lambda byte: bytes.fromhex(byte[1].decode()),
+                asked.encode(),
+            )
+            asked = spelled.decode(errors="ignore")
         before = self.completion[: max(0, self.completion.find(asked))]
+        tokens = [
+            {"text": asked},
+            *[{"text": f" (rather than{self.against})"}] * bool(self.against),
+        ]
+        traces = {f"0:{len(tokens)}": {"by": {"passage": self.to_dict()}}}
         shown = {"prompt": self.prompt + before, "tokens": tokens, "traces": traces}
         return framed_html({"run": {"fields": []}, "cards": {}} | shown)
 

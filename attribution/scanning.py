@@ -62,13 +62,20 @@ def scan(
     if home.record()["corpus"] is None and data is None:
         raise PrismError(f"{run} is a model alone, with no text. Give yours with {arg('data')}.")
     text = home.follow(home.record()["corpus"]) if data is None else data
-    corpus = text if isinstance(text, Corpus) else Corpus(text)
+    corpus = check_size(text if isinstance(text, Corpus) else Corpus(text))
+    return suspects(home, load(home.path), corpus, top)
+
+
+def check_size(corpus: Corpus) -> Corpus:
     if not NEIGHBOURS < len(corpus) <= MOST_DOCUMENTS:
         raise PrismError(
             f"a scan compares from {NEIGHBOURS + 1} to {MOST_DOCUMENTS:,} documents, and there are "
             f"{len(corpus):,}. Give others with {arg('data')}."
         )
-    lm = load(home.path)
+    return corpus
+
+
+def suspects(home: Run, lm: LanguageModel, corpus: Corpus, top: int) -> dict[str, Any]:
     check_tokenizer(corpus, lm)
     runtime = Runtime.start(home.precision(), all_ranks=False)
     records = Records.of(*side_counts(lm, Part.of(whole_text(home, lm, corpus), False), runtime))
@@ -206,6 +213,7 @@ def _finding(corpus: Corpus, records: Records, number: int) -> dict[str, Any]:
     cut = int(corpus.character_spans(number, document)[first, 0])
     return {
         "id": document.id,
+        "place": [corpus.fingerprint, number],
         "kind": kind,
         "reason": f"{reason.format(', '.join(names))} {fit}".strip(),
         "like": names,

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -96,9 +96,7 @@ def select(
         )
     is_chosen = np.isin(hashes, chosen)
     with replacing(Path(out)) as new, new.open("w", encoding="utf-8", newline="\n") as file:
-        order = corpus.as_read()
-        for number in order[is_chosen[order] != drop].tolist():
-            print(json.dumps(corpus.record(number), ensure_ascii=False), file=file)
+        file.writelines(record_lines(corpus, is_chosen != drop))
     share_of, numbers = (
         dict(zip(chosen.tolist(), shares.tolist(), strict=True)),
         is_chosen.nonzero(),
@@ -116,6 +114,13 @@ def select(
         "documents": sorted(documents, key=lambda one: -one["share"]),
         "notes": notes,
     }
+
+
+def record_lines(corpus: Corpus, is_kept: np.ndarray) -> Iterator[str]:
+    """As JSON Lines, in the order of the user's files."""
+    order = corpus.as_read()
+    for number in order[is_kept[order]].tolist():
+        yield json.dumps(corpus.record(number), ensure_ascii=False) + "\n"
 
 
 def check_out(out: str | os.PathLike[str]) -> None:

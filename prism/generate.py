@@ -75,6 +75,12 @@ def room_after(model: PrismForCausalLM, context: list[int]) -> int:
     return model.config.max_position_embeddings - len(context) + 1
 
 
+def room_notes(model: PrismForCausalLM, context: list[int], asked: int | None) -> list[str]:
+    most, room = model.config.max_position_embeddings, room_after(model, context)
+    note = f"The context of {most} tokens leaves room for {room} new ones."
+    return [note] * (asked is not None and asked > room)
+
+
 def check_room(model: PrismForCausalLM, context: list[int]) -> None:
     if room_after(model, context) < 1:
         raise PrismError(

@@ -16,7 +16,7 @@ from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
-from prism.generate import Sampling, check_room, continuations, room_after
+from prism.generate import Sampling, check_room, continuations, room_notes
 from prism.model import PrismForCausalLM, devices_for, load_model, place, quiet_transformers
 from prism.prompt_parts import with_prompt_parts
 from prism.query import (
@@ -36,7 +36,7 @@ from prism.terminal import log
 if TYPE_CHECKING:
     from prism.edits.edit import Edit, GivenEdit
 
-_NEW_TOKENS, _ANSWER_TOKENS = 40, 256
+NEW_TOKENS, ANSWER_TOKENS = 40, 256
 Messages = list[dict[str, Any]] | dict[str, Any]
 Stops = str | Sequence[str]
 
@@ -219,7 +219,7 @@ class LanguageModel:
             raise PrismError(
                 f"some prompts are texts, and some messages. Pass {arg('chat', True)}."
             )
-        usual = _ANSWER_TOKENS if is_chat else _NEW_TOKENS
+        usual = ANSWER_TOKENS if is_chat else NEW_TOKENS
         sampling = Sampling(max_new_tokens=usual if length is None else length, **settings)
         sampling = sampling.for_chat(self.model, self.corpus_tokenizer) if is_chat else sampling
         stops = [stop] if isinstance(stop, str) else list(stop)
@@ -229,11 +229,7 @@ class LanguageModel:
         for prompt in prompts:
             context, notes = encode_prompt(tokenizer, prompt)
             check_room(self.model, context)
-            if length is not None and length > (room := room_after(self.model, context)):
-                notes.append(
-                    f"The context of {self.context} tokens leaves room for {room} new ones."
-                )
-            for note in notes:
+            for note in notes + room_notes(self.model, context, length):
                 log.warning(note)
             contexts += [context] * samples
         criteria = StopStringCriteria(self.tokenizer, stops) if stops else None

@@ -59,6 +59,11 @@ def own_places(tokenizer: Tokenizer, prompt: Prompt, query: Query) -> np.ndarray
     return places[(places > 0) & (places < query.start)]
 
 
+def stretches_of(places: np.ndarray) -> list[np.ndarray]:
+    """The parts that are deleted in turn."""
+    return np.array_split(places, min(len(places), MOST_PARTS)) if len(places) else []
+
+
 def with_prompt_parts(
     model: PrismForCausalLM,
     tokenizer: Tokenizer,
@@ -69,7 +74,7 @@ def with_prompt_parts(
     places = own_places(tokenizer, prompt, query)
     if not len(places):
         return replace(explanation, notes=[*explanation.notes, "The prompt has no text to delete."])
-    stretches = np.array_split(places, min(len(places), MOST_PARTS))
+    stretches = stretches_of(places)
     texts = [_text(tokenizer, query.tokens[some]) for some in stretches]
     # One at a time, a word that the prompt has twice would seem not to matter.
     words = np.array([_word(tokenizer.label(token)) for token in query.tokens[places].tolist()])

@@ -13,7 +13,7 @@ from prism.storage import check_new
 def work(arguments: Namespace) -> Report:
     has_query = arguments.prompt is not None
     if has_query != (arguments.html is not None) or (
-        arguments.completion is not None and not has_query
+        (arguments.completion is not None or arguments.chat) and not has_query
     ):
         raise PrismError("--html and --prompt go together. See: prism explore --help")
     if arguments.html:
@@ -26,7 +26,13 @@ def work(arguments: Namespace) -> Report:
     if not arguments.html:
         address = explore(arguments.run, port=arguments.port, edits=arguments.edits)
         return Report({"address": address}, Text("The explorer has stopped."))
-    page = trace_page(arguments.run, arguments.prompt, arguments.completion, edits=arguments.edits)
+    page = trace_page(
+        arguments.run,
+        arguments.prompt,
+        arguments.completion,
+        chat=arguments.chat,
+        edits=arguments.edits,
+    )
     page.save(arguments.html)
     message = (
         f"Wrote {arguments.html}. It quotes passages of the corpus, so share it as you would them."
@@ -43,6 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--html", metavar="FILE", type=Path, help="instead, write one query's page to a new file")
     add("--prompt", metavar="TEXT", help="for --html")
     add("--completion", metavar="TEXT", help="for --html (default: the model's likeliest)")
+    add("--chat", action="store_true", help="for --html: the prompt is a user's turn")
     return run_command(parser, work, argv)
 
 

@@ -1,5 +1,6 @@
 """A very small chat model, made with transformers alone, and conversations for it to learn."""
 
+import json
 import random
 
 import torch
@@ -8,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests import world
+from training import convert
 
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}<|start|>{{ turn.role }}\n{{ turn.content }}<|end|>\n"
@@ -60,6 +62,18 @@ def save_model(folder, family="llama", template=TEMPLATE, **settings):
     model.save_pretrained(folder)
     own.save_pretrained(folder)
     return model, own
+
+
+def write_records(path, some=None):
+    path.write_text("\n".join(map(json.dumps, some or records())))
+    return path
+
+
+def build_base(out):
+    """A folder with `source`, its converted `run`, and `chats.jsonl`."""
+    save_model(out / "source")
+    convert(out / "source", world.stories(40), out / "run", changes=QUICK)
+    write_records(out / "chats.jsonl")
 
 
 def greedy(model, own, messages, length=12):

@@ -350,7 +350,7 @@ def _notes(report: dict[str, Any], wish: Wish, run: Run, index: Index | None) ->
     notes, rise = [], report["text"]["rise"]
     if flagged := [str(card["id"]) for card in report["prototypes"] if card["flagged"]]:
         notes.append(
-            f"Ordinary text also relies on some. To leave them alone: "
+            f"Ordinary text also relies on some of its prototypes. To leave them alone: "
             f"{arg('strike', ','.join(flagged))}"
         )
     if wish.limit is None and rise > _HEAVY_DAMAGE:

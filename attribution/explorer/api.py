@@ -4,68 +4,37 @@ import json
 import threading
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
 
 from attribution import page
-from attribution.explorer.explorer import Explorer
+from attribution.cards import CONTEXTS
+from attribution.explorer.bodies import (
+    Correcting,
+    Dropping,
+    Edited,
+    Generating,
+    Opening,
+    Reading,
+    Saving,
+    Suppressing,
+    Tracing,
+)
+from attribution.explorer.explorer import Explorer, Written, head_of
 from attribution.explorer.guards import Guards
 from attribution.labels.store import BY_USER
 from prism.edits.edit import Edit, check_fits
 from prism.errors import PrismError
-from prism.generate import Sampling, check_room, stream
-from prism.lm import LanguageModel
+from prism.generate import Sampling, check_room, room_notes, stream
+from prism.lm import ANSWER_TOKENS, LanguageModel
 from prism.query import encode_prompt, encode_query
 
 _DOCUMENT_CHARACTERS = 200_000
-_NAME = r"^\w[\w .-]{0,63}$"
-Tokens = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, max_length=100_000)]
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Edited(_Body):
-    operations: list[dict[str, Any]] = Field(default=[], max_length=200)
-
-
-class Generating(Edited):
-    prompt: str
-    completion: str | None = None
-    max_new_tokens: int = Field(default=24, ge=1, le=512)
-    temperature: float = 0.8
-    seed: int = 0
-
-
-class Tracing(Edited):
-    context: Tokens
-    tokens: Tokens
-    span: tuple[int, int]
-    field: str = Field(default="origin", max_length=200)
-
-
-class Saving(Edited):
-    name: str = Field(pattern=_NAME)
-
-
-class Suppressing(_Body):
-    prototypes: list[Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)
-    where: dict[str, list[str]] | None = None
-    remove: float | None = None
-
-
-class Opening(_Body):
-    edit: dict[str, Any]
-
-
-class Correcting(_Body):
-    label: str
-    category: str
+_RECORDS_AT_ONCE = 1000
 
 
 def make_app(explorer: Explorer, given: list[Edit]) -> FastAPI:
@@ -77,6 +46,7 @@ def make_app(explorer: Explorer, given: list[Edit]) -> FastAPI:
     # torch already uses every core, so requests run one at a time.
     turn = threading.Lock()
     _add_traces(app, explorer, turn)
+    _add_records(app, explorer, turn)
     _add_bank(app, explorer, turn)
     _add_edits(app, explorer, turn, given)
     return app
@@ -142,28 +112,32 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        lm, tokenizer = _model(explorer, body), explorer.index.tokenizer
+        lm, tokenizer, prompt = _model(explorer, body), explorer.index.tokenizer, body.asked()
         if body.completion is not None:
-            query = encode_query(lm.model, tokenizer, body.prompt, body.completion)
+            query = encode_query(lm.model, tokenizer, prompt, body.completion)
             context, notes = query.tokens[: query.start].tolist(), query.notes
             tokens = iter(query.targets.tolist())
         else:
-            context, notes = encode_prompt(tokenizer, body.prompt)
+            context, notes = encode_prompt(tokenizer, prompt)
             check_room(lm.model, context)
             sampling = Sampling(
                 **body.model_dump(include={"max_new_tokens", "temperature", "seed"})
             )
-            tokens = stream(lm.model, tokenizer, context, sampling)
+            sampling = sampling.for_chat(lm.model, tokenizer) if body.messages else sampling
+            if max(body.tokens or [0]) >= tokenizer.size:
+                raise PrismError("these tokens are not this model's. Generate again.")
+            tokens = iter(body.tokens or stream(lm.model, tokenizer, context, sampling))
+            if body.max_new_tokens != ANSWER_TOKENS:
+                notes += room_notes(lm.model, context, body.max_new_tokens)
+        head = head_of(tokenizer, prompt, Written.of(lm, prompt, context, []), notes)
 
         def lines() -> Iterator[str]:
-            start = {"context": context, "prompt": tokenizer.decode(context[1:]), "notes": notes}
-            yield json.dumps(start) + "\n"
-            while True:
+            views = explorer.token_views(tokens)
+            view: dict[str, Any] | None = head
+            while view:
+                yield json.dumps(view) + "\n"
                 with turn:
-                    views = explorer.token_views(list(islice(tokens, 1)))
-                if not views:
-                    return
-                yield json.dumps(views[0]) + "\n"
+                    view = next(views, None)
 
         return StreamingResponse(lines(), media_type="application/x-ndjson")
 
@@ -172,18 +146,34 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
         """A span's logit in parts, and its sources by passage, by document and by a field."""
         with turn:
             lm = _model(explorer, body)
-            return _json(explorer.trace(lm, body.context, body.tokens, body.span, body.field))
+            return _json(explorer.trace(lm, body.written(), body.span, body.field))
+
+    @app.post("/api/prompt-parts")
+    def prompt_parts(body: Reading) -> Response:
+        """What each token rests on in its prompt. The model runs once for each part."""
+        with turn:
+            return _json(explorer.prompt_parts(_model(explorer, body), body.written()))
+
+
+def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
+    @app.get("/api/suspects")
+    def suspects() -> Response:
+        """What `prism scan` finds."""
+        with turn:
+            return _json(explorer.suspects)
+
+    @app.post("/api/records/{corpus}")
+    def records(corpus: str, body: Dropping) -> Response:
+        """JSON Lines: the records as they were given, without these documents or their copies."""
+        dropped, lines = explorer.records_without(corpus, body.without)
+        batches = iter(lambda: "".join(islice(lines, _RECORDS_AT_ONCE)), "")
+        headers = {"X-Dropped": str(dropped)}
+        return StreamingResponse(batches, headers=headers, media_type="application/x-ndjson")
 
     @app.get("/api/documents/{corpus}/{number}")
     def document(corpus: str, number: int, around: Annotated[int, Query(ge=0)] = 0) -> Response:
         """A source's `place`. Of a very long document, the part around a character."""
-        text = next(
-            (s.corpus for s in explorer.index.segments if s.corpus.fingerprint == corpus),
-            None,
-        )
-        if text is None or not 0 <= number < len(text):
-            raise PrismError("the index has no such document. Trace the token again.")
-        found = text.document(number)
+        _, found = explorer.document(corpus, number)
         start = max(
             0, min(around - _DOCUMENT_CHARACTERS // 2, len(found.text) - _DOCUMENT_CHARACTERS)
         )
@@ -216,9 +206,10 @@ def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
             return _json(bank.search(text, mode))
 
     @app.get("/api/prototypes/{prototype}")
-    def card(prototype: int) -> Response:
+    def card(prototype: int, contexts: Annotated[int, Query(ge=0, le=20)] = CONTEXTS) -> Response:
+        """With no nearest contexts, the model need not run."""
         with turn:
-            return _json(bank.card(prototype))
+            return _json(bank.card(prototype, contexts))
 
     @app.put("/api/prototypes/{prototype}/label")
     def correct(prototype: int, body: Correcting) -> Response:
@@ -235,15 +226,18 @@ def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
 def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: list[Edit]) -> None:
     folder, saving = explorer.run.edits_path, threading.Lock()
 
+    def path_of(name: str) -> Path:
+        return folder / f"{name.removesuffix('.json')}.json"
+
     @app.get("/api/edits")
     def edits() -> Response:
         """Those given on the command line, and those saved in the run that can be read."""
-        found = [{"name": edit.name, "edit": edit.to_dict()} for edit in given]
+        found = [{"name": edit.name, "edit": edit.to_dict(), "saved": False} for edit in given]
         for path in sorted(path for path in folder.glob("*.json") if not path.is_symlink()):
             try:
-                found.append({"name": path.name, "edit": Edit.load(path).to_dict()})
+                found.append({"name": path.name, "edit": Edit.load(path).to_dict(), "saved": True})
             except PrismError as error:
-                found.append({"name": path.name, "problem": str(error)})
+                found.append({"name": path.name, "problem": str(error), "saved": True})
         return _json(found)
 
     @app.post("/api/edits")
@@ -251,21 +245,33 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
         """As a new file in the run's `edits` folder."""
         if not body.operations:
             raise PrismError("the edit is empty. Suppress or boost a prototype first.")
-        edit, path = (
-            _edit(explorer, body.operations),
-            folder / f"{body.name.removesuffix('.json')}.json",
-        )
+        edit, path = _edit(explorer, body.operations), path_of(body.name)
         with saving:
             folder.mkdir(exist_ok=True)
-            edit.save(path)
-        return _json({"path": str(path), "text": edit.to_json()})
+            if path.exists() and not body.overwrite:
+                message = f"{path.name} already exists. Choose another name, or overwrite it."
+                return JSONResponse({"error": message, "exists": True}, 400)
+            edit.save(path, overwrite=True)
+        is_idle = all(step.is_idle() for step in edit.operations)
+        warnings = ["This edit changes nothing."] * is_idle
+        return _json({"path": str(path), "text": edit.to_json(), "warnings": warnings})
+
+    @app.delete("/api/edits/{name}")
+    def remove(name: str) -> Response:
+        """A file in the run's `edits` folder."""
+        with saving:
+            if (path := folder / name) not in folder.glob("*.json"):
+                raise PrismError("the run has no saved edit of that name. Reload the page.")
+            path.unlink()
+        return _json({"removed": name})
 
     @app.post("/api/suppress")
     def suppress(body: Suppressing) -> Response:
         """The search of `prism suppress`, for some prototypes or for documents."""
         with turn:
             found = explorer.suppress(body.prototypes, body.where, body.remove)
-        return _json({"edit": found.edit.to_dict(), "report": found.report})
+            outline = {"outline": explorer.bank.outline(found.edit)}
+        return _json({"edit": found.edit.to_dict(), "report": found.report} | outline)
 
     @app.post("/api/edits/open")
     def open_edit(body: Opening) -> Response:
@@ -273,7 +279,8 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
         edit = Edit.from_dict(body.edit)
         check_fits(edit, explorer.index.lm.model.config, explorer.fingerprint)
         with turn:
-            return _json(edit.to_dict() | {"changes": explorer.bank.changes(edit)})
+            shown = {"changes": explorer.bank.changes(edit), "outline": explorer.bank.outline(edit)}
+        return _json(edit.to_dict() | shown)
 
 
 def _json(content: Any) -> Response:

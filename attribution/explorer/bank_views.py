@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
+from itertools import islice
 from typing import Any
 from zipfile import BadZipFile
 
@@ -12,15 +13,15 @@ import torch
 import torch.nn.functional as F
 
 from attribution.cards import (
+    CONTEXTS,
     by_words,
-    coded_contexts,
     make_card,
     typical_contexts,
 )
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index
 from attribution.labels.store import Labels
-from attribution.labels.words import Signatures
+from attribution.labels.words import Signatures, sampled_contexts
 from prism.edits.edit import Edit
 from prism.edits.operations import Gains, Links
 from prism.errors import PrismError
@@ -29,8 +30,8 @@ from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
 
-_CONTEXTS, _RELATED, _FOUND, _CHANGED = 6, 8, 40, 12
-_SAMPLED = 1000
+_RELATED, _FOUND, _CHANGED, _NAMED, _WORDS = 8, 40, 6, 8, 8
+_SAMPLED, _SAMPLED_WORDS = 1000, 200
 
 
 class BankViews:
@@ -38,34 +39,50 @@ class BankViews:
         self._run, self._index = run, index
         self.labels = Labels(run, index)
         self._sizes_K = index.sizes_K
+        self._largest: tuple[object, dict[str, int]] = None, {}
         self._map_lock = threading.Lock()
         self._places_K2: np.ndarray | None = None
 
     def briefs(self, prototypes: list[int]) -> list[dict[str, Any]]:
+        """`same_as` is a larger prototype with the same label, if there is one."""
         labels = self.labels.all()
-        return [{"id": i, "size": int(self._sizes_K[i])} | asdict(labels[i]) for i in prototypes]
+        if self._largest[0] is not labels:
+            order = np.argsort(-self._sizes_K, kind="stable")[::-1].tolist()
+            self._largest = labels, {labels[i].label.casefold(): i for i in order}
+        firsts = (self._largest[1][labels[i].label.casefold()] for i in prototypes)
+        return [
+            {"id": i, "size": int(self._sizes_K[i]), "same_as": None if first == i else first}
+            | asdict(labels[i])
+            for i, first in zip(prototypes, firsts, strict=True)
+        ]
 
-    def card(self, prototype: int) -> dict[str, Any]:
-        """Its contexts are ranked by their stored codes, so that the model need not run."""
+    def card(self, prototype: int, contexts: int = CONTEXTS) -> dict[str, Any]:
+        """As `prism prototypes` gives it, and more. Only its nearest contexts run the model."""
         index, keys_KD = self._index, self._index.bank.keys_KD
-        card = make_card(index, prototype, 0).to_dict()
-        cosines, nearest = (keys_KD @ keys_KD[prototype]).topk(min(_RELATED + 1, len(keys_KD)))
-        related = zip(self.briefs(nearest.tolist()), cosines.tolist(), strict=True)
+        card = make_card(index, prototype, contexts).to_dict()
+        cosines_K = keys_KD @ keys_KD[prototype]
+        nearest = cosines_K.topk(min(2 * _RELATED + 1, len(keys_KD))).indices.tolist()
+        related = self._sunk([one for one in nearest if one != prototype])[:_RELATED]
+        [sample] = sampled_contexts(index, np.array([prototype]), _SAMPLED_WORDS)
+        phrases = [
+            pair for pair in sample.phrases.most_common() if len(pair[0]) == 2 and pair[1] > 1
+        ]
         return (
             card
             | self.briefs([prototype])[0]
             | self._sources(prototype)
             | {
-                "contexts": list(map(asdict, coded_contexts(index, prototype, _CONTEXTS))),
-                "typical": list(map(asdict, typical_contexts(index, prototype, _CONTEXTS))),
+                "typical": list(map(asdict, typical_contexts(index, prototype, CONTEXTS))),
+                "words": [(w, n / sample.count) for w, n in sample.following.most_common(_WORDS)],
+                "phrases": [("".join(p).strip(), n / sample.count) for p, n in phrases[:_WORDS]],
                 "mean_weight": float(self._usage_K[prototype]),
-                "related": [one | {"cosine": c} for one, c in related if one["id"] != prototype],
+                "related": [one | {"cosine": float(cosines_K[one["id"]])} for one in related],
             }
         )
 
     def search(self, text: str, mode: str) -> list[dict[str, Any]]:
         if not text.strip():
-            return self.briefs(np.argsort(-self._sizes_K, kind="stable")[:_FOUND].tolist())
+            return self._sunk(np.argsort(-self._sizes_K, kind="stable")[:_FOUND].tolist())
         check_text("search", text)
         if mode == "word":
             words = text.casefold().strip()
@@ -75,11 +92,20 @@ class BankViews:
                 if one.by != "words" and words in one.label.casefold()
             ]
             by_id = [int(words)] if words.isdecimal() and int(words) < len(self._sizes_K) else []
-            written = list(by_words(self._index, text, _FOUND))
-            return self.briefs(list(dict.fromkeys(by_id + named + written))[:_FOUND])
+            found = dict.fromkeys([*by_id, *named, *by_words(self._index, text, _FOUND)])
+            return self.briefs(by_id) + self._sunk(list(found)[len(by_id) : _FOUND])
         scores_K = self._by_meaning(text) if mode == "meaning" else self._by_example(text)
-        return self.briefs(
+        return self._sunk(
             [i for i in np.argsort(-scores_K, kind="stable")[:_FOUND].tolist() if scores_K[i] > 0]
+        )
+
+    def _sunk(self, prototypes: list[int]) -> list[dict[str, Any]]:
+        """In their order, but with repeats of an earlier label, and then empty ones, at the end."""
+        briefs = self.briefs(prototypes)
+        first_with = {one["label"].casefold(): one for one in reversed(briefs)}
+        return sorted(
+            briefs,
+            key=lambda one: (not one["size"], first_with[one["label"].casefold()] is not one),
         )
 
     def map(self) -> dict[str, Any]:
@@ -92,6 +118,25 @@ class BankViews:
             "category": [number_of[one.category] for one in labels],
             "labels": [one.label for one in labels],
         }
+
+    def outline(self, edit: Edit) -> list[dict[str, Any]]:
+        """For each operation: how many prototypes it names, and its first ones and words."""
+        counts_V = np.sum([segment.counts_V for segment in self._index.segments], axis=0)
+        found = []
+        for step in edit.operations:
+            tokens = sorted(getattr(step, "tokens", []), key=lambda token: -counts_V[token])
+            words = (self._index.tokenizer.label(token) for token in tokens)
+            named = list(dict.fromkeys(step.touched()))
+            found.append(
+                {
+                    "count": len(named),
+                    "prototypes": []
+                    if isinstance(step, Gains | Links)
+                    else self.briefs(named[:_NAMED]),
+                    "words": list(islice((w for w in words if "\\x" not in w), 2 * _NAMED)),
+                }
+            )
+        return found
 
     def changes(self, edit: Edit) -> list[dict[str, Any]]:
         """The prototypes that matter most in it: by their use times any gain, plus any boost.
@@ -117,7 +162,7 @@ class BankViews:
             | {
                 "gain": gains.get(one["id"]),
                 "boost": boosts.get(one["id"]),
-                "contexts": list(map(asdict, coded_contexts(self._index, one["id"], 2))),
+                "contexts": list(map(asdict, typical_contexts(self._index, one["id"], 2))),
             }
             for one in self.briefs(leading[:_CHANGED])
         ]

@@ -40,6 +40,11 @@ def _refusal(scope: Any) -> tuple[int, str] | None:
     return None
 
 
+def as_field(name: str, value: object) -> str:
+    """The page turns this into the name of its own control."""
+    return f'the field "{name}"'
+
+
 class Guards:
     """ASGI middleware."""
 
@@ -54,5 +59,5 @@ class Guards:
 
         refusal = _refusal(scope) if scope["type"] == "http" else None
         app = JSONResponse({"error": refusal[1]}, refusal[0]) if refusal else self._app
-        with arguments_spelled(lambda name, value: f'the field "{name}"'):
+        with arguments_spelled(as_field):
             await app(scope, receive, send_with_headers)

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from attribution.explorer.explorer import Explorer
+from attribution.explorer.guards import as_field
 from attribution.page import framed_html, whole_html
+from attribution.question import Question, encode_question
 from prism.edits.edit import Edit, as_edits
-from prism.errors import PrismError, arg
+from prism.errors import PrismError, arg, arguments_spelled
+from prism.lm import Messages
+from prism.query import as_prompt
 from prism.storage import check_new, replacing
 from prism.terminal import log
 
@@ -69,8 +73,19 @@ class Page:
 
 
 def trace_page(
-    run: str | os.PathLike[str], prompt: str, completion: str | None = None, *, edits: Edits = ()
+    run: str | os.PathLike[str],
+    prompt: str | Messages,
+    completion: str | None = None,
+    *,
+    chat: bool = False,
+    edits: Edits = (),
 ) -> Page:
-    """The explorer's view of one completion: each token's logit, sources and prototypes' cards."""
-    given, explorer = as_edits(edits), Explorer(run)
-    return Page(explorer.bundle(explorer.index.lm.with_edits(*given), prompt, completion))
+    """The explorer's view of one completion: each token's logit, sources and prototypes' cards.
+
+    A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
+    """
+    asked, given, explorer = as_prompt(prompt, chat), as_edits(edits), Explorer(run)
+    lm = explorer.index.lm.with_edits(*given)
+    query = encode_question(lm, Question(asked, completion))
+    with arguments_spelled(as_field):
+        return Page(explorer.bundle(lm, asked, query))

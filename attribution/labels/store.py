@@ -10,14 +10,13 @@ from typing import Any
 from filelock import FileLock
 
 from attribution.index.search import Index
-from attribution.labels.words import Signatures, Words, distinctive
+from attribution.labels.words import described
 from prism.errors import PrismError
 from prism.run import Run
 from prism.storage import damaged, read_manifest, write_manifest
 from prism.terminal import log, quoted
 
 LONGEST_LABEL = 80
-_LABEL_WORDS = 3
 BY_WORDS, BY_USER = "words", "user"
 
 
@@ -68,15 +67,18 @@ class Labels:
             raise PrismError(f"there is no prototype {stray[0]}. Ids run from 0 to {size - 1}.")
 
     def change(self, changes: dict[int, dict[str, str]], by: str) -> None:
-        """A model never writes over a user."""
+        """A model never writes over a user. A category keeps the letter case that it has."""
         self.check_ids(list(changes))
         with self._lock, self._file_lock():
             labels = list(self.all())
+            spelled = {one.category.casefold(): one.category for one in labels}
             for prototype, texts in changes.items():
                 if by == BY_USER or labels[prototype].by != BY_USER:
                     checked: dict[str, Any] = {
                         key: checked_text(text, key) for key, text in texts.items()
                     }
+                    if name := checked.get("category"):
+                        checked["category"] = spelled.setdefault(name.casefold(), name)
                     labels[prototype] = replace(labels[prototype], by=by, **checked)
             self._labels = labels
             self._write()
@@ -95,19 +97,15 @@ class Labels:
 
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
-        words = Words.of(self._index)
-        following_KW, around_KW = map(distinctive, (words.following_KW, words.around_KW))
-        signatures, labels = Signatures.of(self._index), []
-        for i, category in enumerate(signatures.categories()):
-            # Where few words stand out, the signature says more than they do.
-            parts = [
-                *words.best(following_KW[[i]], _LABEL_WORDS),
-                *signatures.top([i], _LABEL_WORDS),
-            ]
-            label = " · ".join(list(dict.fromkeys(parts))[:_LABEL_WORDS])[:LONGEST_LABEL]
-            topics, category = words.best(around_KW[[i]], 6), category[:LONGEST_LABEL]
-            labels.append(Label(label=label, category=category, by=BY_WORDS, topics=topics))
-        return labels
+        return [
+            Label(
+                label=label[:LONGEST_LABEL],
+                category=category[:LONGEST_LABEL],
+                by=BY_WORDS,
+                topics=topics,
+            )
+            for label, topics, category in zip(*described(self._index), strict=True)
+        ]
 
     def _read(self) -> None:
         path = self._run.labels_path

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,58 +14,128 @@ from attribution.index.search import Index
 from prism.terminal import shown
 
 _SAMPLED = 40
-_BEFORE, _AFTER = 12, 3
+_BEFORE, _AFTER = 12, 6
 _WORD = re.compile(r"[^\W\d_]{3,}")
-_WORD_END, _WORD_START = re.compile(r"\w*$"), re.compile(r"\w+")
+# Some scripts have no spaces, so a word's length is bounded.
+_WORD_END, _WORD_START = re.compile(r"\w{0,16}$"), re.compile(r"\w{1,16}")
+_UNIT = re.compile(r"\s*(?:\w{1,16}|\S)")
 _LEAST_RATIO = 12
+# A phrase, or a word nearby, is named if this share of the contexts have it.
+_SHARED = 0.5
+_LABEL_WORDS, _TOPICS = 3, 6
+# With fewer contexts than this, all their words say more than the signature does.
+_FEW_CONTEXTS = 8
 _COMMON_TOKENS = 3000
 _FEATURES = 40
 _MOST_CATEGORIES = 24
 
 
-@dataclass(frozen=True)
-class Words:
-    """Sparse prototypes x words counts: of the word that came next, and of the words around it."""
+@dataclass
+class Contexts:
+    """A sample of one neighbourhood: the whole words that came next, the phrases of up to three
+    words just before them, and the words nearby."""
 
-    names: list[str]
-    following_KW: Any
-    around_KW: Any
+    count: int = 0
+    following: Counter[str] = field(default_factory=Counter)
+    phrases: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    around: Counter[str] = field(default_factory=Counter)
 
-    @classmethod
-    def of(cls, index: Index) -> "Words":
-        size = len(index.bank.prototypes_KD)
-        following, around = ([Counter[str]() for _ in range(size)] for _ in range(2))
-        decode = index.tokenizer.backend.decode_batch
-        for entries in index.search(ByPrototype(np.arange(size), _SAMPLED)):
-            segment, owners = entries.segment, entries.prototypes.tolist()
-            places = entries.positions[:, None] + np.arange(-_BEFORE, _AFTER + 1)
-            tokens = segment.corpus.tokens(places.clip(0, segment.corpus.token_count - 1))
-            befores, wholes = decode(tokens[:, :_BEFORE].tolist()), decode(tokens.tolist())
-            for owner, before, whole in zip(owners, befores, wholes, strict=True):
-                following[owner][_word_at(whole, len(before))] += 1
-                # The first word may be cut.
-                around[owner].update(set(_WORD.findall(before.partition(" ")[2].lower())))
-        names = sorted({word for counts in (*following, *around) for word in counts} - {""})
-        return cls(names, _matrix(following, names), _matrix(around, names))
+    def add(self, before: str, whole: str) -> None:
+        start, word = _word_at(whole, len(before))
+        # The first word may be cut.
+        before = whole[:start].partition(" ")[2]
+        units = _UNIT.findall(before.rpartition("\n")[2])[-3:]
+        self.count += 1
+        self.following.update([word] * bool(word))
+        self.phrases.update(tuple(units[first:]) for first in range(len(units)))
+        self.around.update(dict.fromkeys(_WORD.findall(before.lower()), 1))
 
-    def best(self, scores_W: Any, count: int) -> list[str]:
-        row = sparse.coo_array(scores_W)
-        best = np.argsort(-row.data, kind="stable")[: min(count, np.count_nonzero(row.data))]
-        return [self.names[i] for i in row.coords[-1][best]]
+    def shared_phrase(self) -> str:
+        """The longest that most of them come straight after."""
+        shared = [one for one, count in self.phrases.items() if self.is_shared(count)]
+        return "".join(
+            max(shared, key=lambda one: (len(one), self.phrases[one]), default=())
+        ).strip()
+
+    def is_shared(self, count: int) -> bool:
+        return count >= max(2, _SHARED * self.count)
 
 
-def _word_at(text: str, at: int) -> str:
-    """The whole word of which a token starting here is part, or else its first mark."""
+def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED) -> list[Contexts]:
+    found, decode = [Contexts() for _ in prototypes], index.tokenizer.backend.decode_batch
+    for entries in index.search(ByPrototype(prototypes, most)):
+        corpus = entries.segment.corpus
+        offsets = corpus.locate(entries.positions)[1]
+        places = (entries.positions[:, None] + np.arange(_AFTER + 1)).clip(
+            max=corpus.token_count - 1
+        )
+        befores = corpus.tokens_before(entries.positions, offsets, _BEFORE)
+        wholes = np.concatenate([befores, corpus.tokens(places)], 1)
+        # Control tokens stay, or the words on either side of one would run together.
+        texts = (decode(tokens.tolist(), skip_special_tokens=False) for tokens in (befores, wholes))
+        controls = _controls(index)
+        for owner, before, whole in zip(entries.probes.tolist(), *texts, strict=True):
+            found[owner].add(
+                controls.sub(" \n", before).rstrip("\ufffd"), controls.sub(" \n", whole)
+            )
+    return found
+
+
+def _controls(index: Index) -> re.Pattern[str]:
+    added = index.tokenizer.backend.get_added_tokens_decoder().values()
+    return re.compile("|".join(re.escape(one.content) for one in added if one.special) or "(?!)")
+
+
+def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
+    """Each prototype's label, the words around it, and its category."""
+    contexts = sampled_contexts(index, np.arange(len(index.sizes_K)))
+    names = sorted({word for one in contexts for word in (*one.following, *one.around)})
+    following_KW, around_KW = (
+        distinctive(_matrix([getattr(one, side) for one in contexts], names))
+        for side in ("following", "around")
+    )
+    signatures, labels, topics = Signatures.of(index, set(names)), [], []
+
+    def best(scores_KW: Any, rows: Any, count: int) -> list[str]:
+        cells = sparse.coo_array(scores_KW[rows])
+        columns, places = np.unique(cells.coords[1], return_inverse=True)
+        sums = np.bincount(places, cells.data)
+        order = np.argsort(-sums, kind="stable")[: min(count, np.count_nonzero(sums))]
+        return [names[column] for column in columns[order]]
+
+    def name(members: np.ndarray) -> str:
+        words = best(following_KW, members, _LABEL_WORDS)
+        return " ".join(words or signatures.top(members, _LABEL_WORDS))
+
+    for row, one in enumerate(contexts):
+        least = 1 if one.count < _FEW_CONTEXTS else max(2, one.count / _FEW_CONTEXTS)
+        parts = best(following_KW, [row], _LABEL_WORDS)
+        parts += [word for word, count in one.following.most_common() if count >= least]
+        # Where few words stand out, the signature says more than they do.
+        if sum(one.following[word] for word in set(parts)) <= _SHARED * one.count:
+            parts += signatures.top([row], _LABEL_WORDS, or_pieces=not parts)
+        parts, around = list(dict.fromkeys(parts))[:_LABEL_WORDS], best(around_KW, [row], _TOPICS)
+        if phrase := one.shared_phrase():
+            parts.append(f"after “{phrase}”")
+        if near := [w for w in around if one.is_shared(one.around[w]) and w not in phrase.lower()]:
+            parts.append(f"near “{near[0]}”")
+        labels.append("(unused) " * (not one.count) + " · ".join(parts))
+        topics.append(around)
+    return labels, topics, signatures.categories(name)
+
+
+def _word_at(text: str, at: int) -> tuple[int, str]:
+    """Where it begins, and the whole word of which a token here is part, or else its first mark."""
     rest = text[at:].lstrip(" ")
     if not (start := _WORD_START.match(rest)):
-        return rest[:1].replace("\n", "↵").replace("\ufffd", "").strip()
+        return at, rest[:1].replace("\n", "↵").replace("\ufffd", "").strip()
     earlier = _WORD_END.search(text[:at]) if rest == text[at:] else None
-    return (earlier[0] if earlier else "") + start[0]
+    return (earlier.start(), earlier[0] + start[0]) if earlier else (at, start[0])
 
 
 def _matrix(counts: list[Counter[str]], names: list[str]) -> Any:
     column = {word: number for number, word in enumerate(names)}
-    cells = [(row, column[w], n) for row, some in enumerate(counts) for w, n in some.items() if w]
+    cells = [(row, column[w], n) for row, some in enumerate(counts) for w, n in some.items()]
     rows, columns, values = np.array(cells, np.int32).reshape(-1, 3).T
     return sparse.csr_array((values, (rows, columns)), shape=(len(counts), len(names)))
 
@@ -87,9 +158,11 @@ class Signatures:
 
     tokens: list[str]
     raised_KS: np.ndarray
+    is_whole_S: np.ndarray
 
     @classmethod
-    def of(cls, index: Index) -> "Signatures":
+    def of(cls, index: Index, words: Collection[str] = ()) -> "Signatures":
+        """A token is whole if it is a mark, or is one of the `words` and begins after a space."""
         tokenizer = index.tokenizer
         counts_V = np.sum([segment.counts_V for segment in index.segments], axis=0)
         common = np.argsort(-counts_V, kind="stable")[
@@ -101,10 +174,18 @@ class Signatures:
         raised_KS -= raised_KS.mean(1, keepdims=True)
         raised_KS -= raised_KS.mean(0)
         raised_KS /= np.linalg.norm(raised_KS, axis=1, keepdims=True).clip(min=1e-12)
-        return cls([texts[token] or "␣" for token in whole], raised_KS)
+        is_whole = [
+            not re.search(r"\w", texts[token])
+            or (texts[token] in words and tokenizer.token_bytes[token][:1].isspace())
+            for token in whole
+        ]
+        return cls([texts[token] or "␣" for token in whole], raised_KS, np.array(is_whole))
 
-    def top(self, members: np.ndarray | list[int], count: int) -> list[str]:
-        best = np.argsort(-self.raised_KS[members].sum(0))[: 4 * count].tolist()
+    def top(self, members: np.ndarray | list[int], count: int, or_pieces: bool = True) -> list[str]:
+        """The whole words among the tokens that they raise most, or else the pieces."""
+        best = np.argsort(-self.raised_KS[members].sum(0))[: 8 * count]
+        is_whole = self.is_whole_S[best]
+        best = best[is_whole] if is_whole.any() or not or_pieces else best
         return list({self.tokens[i].lower(): self.tokens[i] for i in best}.values())[:count]
 
     def features(self) -> np.ndarray:
@@ -116,13 +197,13 @@ class Signatures:
         directions_KF, sizes_F, _ = randomized_svd(self.raised_KS, count, random_state=0)
         return normalize(directions_KF * np.sqrt(sizes_F))
 
-    def categories(self) -> list[str]:
+    def categories(self, name_of: Callable[[np.ndarray], str]) -> list[str]:
         from sklearn.cluster import KMeans
 
         count = max(2, min(_MOST_CATEGORIES, len(self.raised_KS) // 8))
         groups_K = KMeans(count, n_init=3, random_state=0).fit_predict(self.features())
         names: list[str] = []
         for group in range(count):
-            name = " ".join(self.top(np.flatnonzero(groups_K == group), 3))
+            name = name_of(np.flatnonzero(groups_K == group))
             names.append(f"{name} ({group})" if name in names else name)
         return [names[group] for group in groups_K]

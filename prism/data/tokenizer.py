@@ -4,9 +4,10 @@ The tokenizers library takes over 100 bytes of memory for each character that it
 long text goes to it in overlapping windows, which are joined where both give the same tokens.
 """
 
+import codecs
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -251,6 +252,21 @@ class Tokenizer:
         if token in self._byte_level:
             return self._byte_level[token].decode(errors="backslashreplace")
         return self.continuation([self.separator], [token])
+
+    def texts(self, tokens: Iterable[int]) -> Iterator[tuple[str, bool]]:
+        """The characters that each token finishes, and whether it leaves one unfinished."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for token in tokens:
+            yield decoder.decode(self.token_bytes[token]), bool(decoder.getstate()[0])
+
+    def whole_texts(self, tokens: Iterable[int]) -> list[str]:
+        """For each token: its text, or that of all the tokens with which it shares characters."""
+        found, text, count = [], "", 0
+        for piece, is_unfinished in self.texts(tokens):
+            text, count = text + piece, count + 1
+            if not is_unfinished:
+                found, text, count = found + [text] * count, "", 0
+        return found + [text + "\N{REPLACEMENT CHARACTER}"] * count
 
     @cached_property
     def token_bytes(self) -> list[bytes]:

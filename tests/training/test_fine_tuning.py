@@ -16,7 +16,7 @@ from prism.errors import PrismError
 from prism.run import Run
 from prism.runtime import Runtime
 from tests import chat_world, world
-from tests.chat_world import QUICK, greedy, labelled, records, turns
+from tests.chat_world import QUICK, greedy, labelled, records, turns, write_records
 from training import convert, evaluate, load_config, train
 from training.held_out import Predictor, measure
 from training.metrics import read_metrics
@@ -29,21 +29,9 @@ LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_fa
 LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
-def write_records(path, some=None):
-    path.write_text("\n".join(map(json.dumps, some or records())))
-    return path
-
-
 @pytest.fixture(scope="session")
 def base(shared):
-    """A folder with `source`, its converted `run`, and `chats.jsonl`."""
-
-    def build(out):
-        chat_world.save_model(out / "source")
-        convert(out / "source", world.stories(40), out / "run", changes=QUICK)
-        write_records(out / "chats.jsonl")
-
-    return shared("chat-base", build)
+    return shared("chat-base", chat_world.build_base)
 
 
 @pytest.fixture(scope="session")

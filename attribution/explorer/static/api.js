@@ -1,7 +1,24 @@
-// A saved page has its answers in `bundle`, and no server.
+// Talking to the server. A saved page has its answers in `bundle`, and no server.
 
 const bundle = JSON.parse(document.querySelector("#bundle")?.textContent ?? "null");
-const state = { run: bundle?.run, operations: [], lit: [], litText: "" };
+// `labels` has the corrections made in this tab. `edit` and `ticked` survive a reload.
+const state = { run: bundle?.run, lit: [], litText: "", labels: {}, edit: [], ticked: {} };
+
+const CONTROLS = {
+  prompt: "Prompt", messages: "Prompt", completion: "Completion", max_new_tokens: "Tokens", temperature: "Temperature",
+  seed: "Seed", chat: "Chat", remove: "Share to remove", name: "Name",
+};
+const FIELD = /the field "(\w+)"/g;
+
+// The server names its requests' fields. A remedy that this page has no control for is left out.
+function inPageTerms(message) {
+  const isUsable = (sentence) => [...sentence.matchAll(FIELD)].every(([, name]) => Object.hasOwn(CONTROLS, name));
+  return message.split(/(?<=\.) /).filter((sentence, at) => at === 0 || isUsable(sentence)).join(" ")
+    .replace(/^\w+(?=: )/, (name) => (Object.hasOwn(CONTROLS, name) ? `“${CONTROLS[name]}”` : name))
+    .replace(FIELD, (_, name) => `“${Object.hasOwn(CONTROLS, name) ? CONTROLS[name] : name.replaceAll("_", " ")}”`);
+}
+
+const warnings = (notes) => notes.map((note) => h("span.warning", plain(inPageTerms(note))));
 
 async function send(path, body, method = "POST", signal = undefined) {
   const settings = body && { method, signal, body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
@@ -10,7 +27,7 @@ async function send(path, body, method = "POST", signal = undefined) {
   });
   if (reply.ok) return reply;
   const problem = await reply.json().catch(() => ({}));
-  throw new Error(problem.error ?? `the explorer failed (status ${reply.status}). See its terminal.`);
+  throw Object.assign(new Error(inPageTerms(problem.error ?? `the explorer failed (status ${reply.status}). See its terminal.`)), problem);
 }
 
 const ask = async (...request) => (await send(...request)).json();
@@ -20,12 +37,28 @@ async function* generated(body, signal) {
   for (let rest = "", part; !(part = await reader.read()).done; ) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
+    for (const line of lines) {
+      signal.throwIfAborted();
+      yield JSON.parse(line);
+    }
   }
 }
 
-function prototypeLink(prototype) {
-  const parts = [h("span.id", prototype.id), h("bdi", plain(prototype.label))];
-  if (bundle && !bundle.cards[prototype.id]) return h("span.prototype", parts);
-  return h("a.prototype", { href: `#cards/${prototype.id}`, title: prototype.label }, parts);
+// What `generate` takes. `history` has the earlier turns' texts, the user's first.
+function generating({ prompt, chat, history, length, temperature, seed }) {
+  const messages = [...(chat ? history : []), prompt].map((content, at) => ({ role: at % 2 ? "assistant" : "user", content }));
+  const max_new_tokens = +length || state.run.new_tokens[chat ? "chat" : "text"];
+  return { ...(chat ? { messages } : { prompt }), max_new_tokens, temperature: +temperature, seed: +seed };
+}
+
+function prototypeLink({ id, label = "" }) {
+  label = state.labels[id] ?? label;
+  const parts = [h("span.id", id), h("bdi", plain(label))];
+  if (bundle && !bundle.cards[id]) return h("span.prototype", parts);
+  return h("a.prototype", { href: `#cards/${id}`, title: label, "data-prototype": id }, parts);
+}
+
+function relabel({ id, label }) {
+  state.labels[id] = label;
+  for (const link of document.querySelectorAll(`[data-prototype="${id}"]`)) link.replaceWith(prototypeLink({ id }));
 }

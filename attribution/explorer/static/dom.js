@@ -7,7 +7,7 @@ function h(selector, ...rest) {
   const isSettings = rest[0]?.constructor === Object;
   for (const [name, value] of Object.entries(isSettings ? rest.shift() : {})) {
     if (name === "style") for (const key in value) element.style.setProperty(key, value[key]);
-    else if (name.startsWith("aria-") || name === "role") element.setAttribute(name, value);
+    else if (/^(aria-|data-|role$)/.test(name)) element.setAttribute(name, value);
     else element[name] = value;
   }
   return fill(element, ...rest);
@@ -19,6 +19,9 @@ function fill(element, ...children) {
 }
 
 const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 const percent = (share) => `${(100 * share).toFixed(Math.abs(share) < 0.001 ? 3 : 1)}%`;
 const signed = (number) => `${number < 0 ? "−" : "+"}${Math.abs(number).toFixed(2)}`;
 const chance = (p) => (p >= 0.001 ? percent(p) : p.toExponential(0));
@@ -44,7 +47,7 @@ const button = (text, onclick, kind = "") => h(`button${kind}`, { type: "button"
 const field = (name, input, kind = "") => h(`label.field${kind}`, h("span", name), input);
 const empty = (text) => h("p.empty", text);
 const waiting = (text) => h("p.waiting", { role: "status" }, text);
-const failure = (error) => h("p.error", { role: "alert" }, error.message[0].toUpperCase() + error.message.slice(1));
+const failure = (error) => h("p.error", { role: "alert" }, plain(sentence(error.message)));
 const chip = (token) => h("code", plain(token).replace(/\n/g, "↵").replace(/^ /, "␣"));
 const numberInput = (value, min, max, step) => h("input", { type: "number", value, min, max, step, required: true });
 const onSubmit = (work) => (event) => { event.preventDefault(); work(); };

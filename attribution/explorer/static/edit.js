@@ -1,4 +1,5 @@
 // The visitor's own edit. It lives in this tab, and travels with each request.
+// Each step of it has an `operation`, its `outline` to show, and perhaps the search's `report`.
 
 // What each operation is called, and the number in it that can be changed here.
 const OPERATIONS = {
@@ -6,118 +7,162 @@ const OPERATIONS = {
   repel: ["Repel from", "strength"], withhold: ["Withhold words near", "penalty"],
   gains: ["Gains on"], links: ["Links among"], length_bonus: ["Length bonus", "amount"],
 };
-const operationsToSend = () => state.operations.map(({ labels, ...operation }) => operation);
+
+// A short name for the operations as they are now, by which to see that they have changed.
+function editMark(operations = state.edit.map((step) => step.operation)) {
+  let hash = 0;
+  for (const character of JSON.stringify(operations)) hash = (Math.imul(hash, 16777619) ^ character.codePointAt(0)) >>> 0;
+  return hash.toString(36);
+}
+
+function editOperations() {
+  return state.edit.map(({ operation }, at) => {
+    const key = OPERATIONS[operation.type][1];
+    if (key && operation[key] === null) throw new Error(`the ${key} in step ${at + 1} of your edit is empty. Type a number there.`);
+    return operation;
+  });
+}
+
+const stepsOf = ({ operations }, outline) => operations.map((operation, at) => ({ operation, outline: outline[at], given: editMark([operation]) }));
+const isInEdit = (step) => state.edit.some((other) => other.given === step.given);
+
+function addSteps(steps) {
+  state.edit.push(...structuredClone(steps.filter((step) => !isInEdit(step))));
+  remember();
+  views.edit?.show();
+}
+
+async function addSuppression(asked) {
+  const { edit, outline, report: { removed, text, notes, warnings } } = await ask("suppress", asked);
+  const report = { removed, rise: text.rise, notes };
+  addSteps(stepsOf(edit, outline).map((step) => ({ ...step, report })));
+  return warnings;
+}
 
 function editButtons(prototypes, what) {
-  const ids = prototypes.map((one) => one.id), labels = Object.fromEntries(prototypes.map((one) => [one.id, one.label]));
-  const add = (operations, words = "") => {
-    state.operations.push(...operations.map((operation) => ({ ...operation, labels })));
-    showTabs();
-    toast(`Added to your edit. ${words}`.trim());
-  };
+  const ids = prototypes.map((one) => one.id);
   async function suppress({ currentTarget: pressed }) {
     pressed.disabled = true;
     toast("Searching for the edit…");
-    try {
-      const { edit, report } = await ask("suppress", { prototypes: ids });
-      add(edit.operations, report.warnings[0] ?? `The loss on ordinary text rises by ${(100 * report.text.rise).toFixed(2)}%.`);
-    } catch (error) {
-      toast(error.message);
-    }
+    await addSuppression({ prototypes: ids }).then((found) => toast(["Added to your edit.", ...found.map(inPageTerms)].join(" ")), (error) => toast(sentence(error.message)));
     pressed.disabled = false;
   }
-  return [button(`Suppress ${what}`, suppress), button(`Boost ${what}`, () => add([{ type: "boost", prototypes: ids, amount: 0.2 }]))];
+  function boost() {
+    const outline = { count: ids.length, prototypes: prototypes.slice(0, PROTOTYPES_SHOWN), words: [] };
+    addSteps(stepsOf({ operations: [{ type: "boost", prototypes: ids, amount: 0.2 }] }, [outline]));
+    toast("Added to your edit.");
+  }
+  return [button(`Suppress ${what}`, suppress), button(`Boost ${what}`, boost)];
 }
 
-function operationItem(operation, redraw) {
-  const ids = operation.prototypes ?? [...new Set(operation.sources?.concat(operation.targets) ?? Object.keys({ ...operation.gains, ...operation.boosts }))];
-  const SHOWN = operation.sources ? 0 : 8;
-  const [verb, key] = OPERATIONS[operation.type];
-  const input = key && Object.assign(numberInput(operation[key], -100, 100, "any"), { oninput: () => (operation[key] = +input.value) });
-  const settings = ["least", "most", "baseline", "mixture", "residual"].filter((name) => name in operation).map((name) => `${name} ${signed(operation[name])}`);
-  const remove = () => { state.operations.splice(state.operations.indexOf(operation), 1); redraw(); };
+// With `onchange`, it can be changed and removed.
+function stepItem(step, onchange) {
+  const { operation, outline, report } = step, [verb, key] = OPERATIONS[operation.type];
+  const names = ["least", "most", "baseline", "mixture", "residual", !onchange && key].filter((name) => name in operation);
+  const facts = [...names.map((name) => `${name} ${signed(operation[name])}`), operation.sources && counted(operation.sources.length, "link"), operation.tokens && counted(operation.tokens.length, "token")];
+  const found = report && h("p.muted", report.removed !== null && `As found, it removes ${percent(report.removed)} of the behaviour's words. `,
+    `The loss on ordinary text rises by ${(100 * report.rise).toFixed(2)}%.`, warnings(report.notes));
+  const input = key && onchange && Object.assign(numberInput(operation[key] ?? "", -100, 100, "any"), { oninput() {
+    operation[key] = input.value === "" ? null : +input.value;
+    delete step.report;
+    found?.remove();
+    onchange(false);
+  } });
+  const remove = () => { state.edit.splice(state.edit.indexOf(step), 1); onchange(true); };
+  const more = outline.count - outline.prototypes.length;
   return h("li.passage",
-    h(".heading", h("b", ids.length === 0 ? verb.replace(/ on$/, "") : `${verb} ${count(ids.length)} prototype${ids.length === 1 ? "" : "s"}`),
-      h(".actions", key ? h("label.check", key, input) : h("span.muted", settings.join(", ")), button("Remove", remove))),
-    h("p.group", ids.slice(0, SHOWN).map((id) => prototypeLink({ id, label: operation.labels?.[id] ?? "" })), SHOWN > 0 && ids.length > SHOWN && h("span.muted", `and ${count(ids.length - SHOWN)} more`)));
+    h(".heading", h("b", outline.count === 0 ? verb.replace(/ on$/, "") : `${verb} ${counted(outline.count, "prototype")}`),
+      h(".actions", h("span.muted", facts.filter(Boolean).join(", ")), input && h("label.check", key, input), onchange && button("Remove", remove))),
+    outline.words.length > 0 && h("p.group", outline.words.map(chip)),
+    outline.prototypes.length > 0 && h("p.group", outline.prototypes.map(prototypeLink), more > 0 && h("span.muted", `and ${count(more)} more`)),
+    found);
 }
 
-function changesView(opened) {
-  const made = Object.entries(opened.made).filter(([, value]) => value !== null).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
-  return [
-    h("h3", "What it changes most, and the text behind that"),
-    h("p.muted", plain(made.join(" · "))),
-    opened.changes.length === 0 && empty("It names no prototype."),
+function openedView(name, opened, remove) {
+  const steps = stepsOf(opened, opened.outline), apply = button("", () => addSteps(steps), ".primary");
+  const brief = (value) => plain(typeof value === "string" ? value : JSON.stringify(value)).replace(/^(.{160}).+/su, "$1…");
+  apply.update = () => Object.assign(apply, { disabled: steps.every(isInEdit), textContent: steps.every(isInEdit) ? "In your edit" : "Add to your edit" });
+  return h(".opened",
+    h(".top", h("h3", h("bdi", plain(name))), h(".actions", apply.update(), remove && button("Delete the file", remove))),
+    h("dl", Object.entries(opened.made).filter(([, value]) => value !== null).slice(0, 8).map(([key, value]) => [h("dt", brief(key)), h("dd", brief(value))])),
+    h("ol.passages", steps.map((step) => stepItem(step))),
+    opened.changes.length > 0 && h("h3", "What it changes most, and the text behind that"),
     h(".columns", opened.changes.map((one) => h("",
-      h(".heading", prototypeLink(one), ["gain", "boost"].map((name) => one[name] !== null && h("span.badge", `${name} ${signed(one[name])}`))),
-      h("ol.passages", one.contexts.map(contextItem))))),
-  ];
+      h(".heading", prototypeLink(one), ["gain", "boost"].map((key) => one[key] !== null && h("span.badge", `${key} ${signed(one[key])}`))),
+      h("ol.passages", one.contexts.map((context) => contextItem(context)))))));
+}
+
+// Edits to look at: those saved in the run, those on the command line, and any file.
+function libraryPanel() {
+  const names = h(".actions"), shown = h("");
+  const open = (name, read, remove) => loadInto(shown, "Opening the edit…", async () => ask("edits/open", { edit: await read() }), (opened) => openedView(name, opened, remove));
+  const file = h("input", { type: "file", accept: ".json", "aria-label": "Open an edit file", async onchange() {
+    const [chosen] = file.files;
+    if (chosen) await open(chosen.name, () => chosen.text().then(JSON.parse).catch(() => { throw new Error(`${chosen.name} is not JSON. Choose an edit file.`); }));
+    file.value = "";
+  } });
+
+  function remove(name) {
+    if (!confirm(`Delete ${name} from the run? This cannot be undone.`)) return;
+    loadInto(shown, "Deleting…", () => ask(`edits/${encodeURIComponent(name)}`, {}, "DELETE"), () => {
+      list();
+      views.edit.forget(name);
+      return h("p", { role: "status" }, `Deleted ${name}.`);
+    });
+  }
+
+  const list = () => ask("edits").then((all) => fill(names, all.map((one) =>
+    button(one.name, () => open(one.name, () => one.edit ?? Promise.reject(new Error(one.problem)), one.saved && (() => remove(one.name))))), file),
+  (error) => fill(names, failure(error)));
+  return { element: h("section.panel", h("h2", "Open a controller or an edit"), names, shown), list, update: () => shown.querySelector(".primary")?.update() };
 }
 
 function editView() {
-  const list = h(""), saved = h(".actions"), changes = h(""), outcome = h("");
-  const prompt = h("input", { required: true, placeholder: "A prompt that invites the behaviour", name: "prompt" });
-  const length = numberInput(32, 1, 512, 1), seed = numberInput(0, 0, 1e15, 1), name = h("input", { required: true, value: "my-edit", name: "name" });
-  const [before, after] = [0, 1].map(() => h(".line.prose", empty("Compare to see it here.")));
-  let stop;
+  const list = h(""), outcome = h(""), library = libraryPanel(), comparison = comparePanel();
+  const name = h("input", { required: true, value: "my-edit", name: "name" });
+  const stale = h("p.warning", { role: "status", hidden: true }, "Out of date: your edit has changed since it was saved.");
+  let saved = null;
 
-  function redraw() {
-    showTabs();
-    fill(list, state.operations.length === 0
-      ? empty("Your edit is empty. Suppress or boost prototypes from a trace, a card, a search or the map, or open a file.")
-      : h("ol.passages", state.operations.map((operation) => operationItem(operation, redraw))));
+  function changed(isReshaped) {
+    remember();
+    stale.hidden = saved === null || saved.mark === editMark();
+    outcome.querySelector(".saved")?.toggleAttribute("hidden", !stale.hidden);
+    comparison.update();
+    library.update();
+    if (isReshaped) fill(list, state.edit.length === 0
+      ? empty("Your edit is empty. Suppress records or prototypes, boost prototypes, or open an edit below.")
+      : h("ol.passages", state.edit.map((step) => stepItem(step, changed))));
   }
 
-  async function write(element, operations, signal) {
-    fill(element, waiting("Generating…"));
-    try {
-      for await (const part of generated({ prompt: prompt.value, seed: +seed.value, max_new_tokens: +length.value, operations }, signal)) {
-        if (part.context) fill(element, h("span.muted", plain(part.prompt)));
-        else element.append(plain(part.text));
-      }
-    } catch (error) {
-      if (!signal.aborted) fill(element, failure(error));
-    }
+  function save(overwrite) {
+    const mark = editMark();
+    const request = () => ask("edits", { name: name.value, operations: editOperations(), overwrite }).catch((error) => (error.exists ? error : Promise.reject(error)));
+    loadInto(outcome, "Saving…", request, (written) => {
+      if (written.exists) return h(".actions", failure(written), button("Overwrite it", () => save(true)));
+      saved = { mark, name: written.path.split(/[\\/]/).pop() };
+      changed(false);
+      library.list();
+      const href = URL.createObjectURL(new Blob([written.text], { type: "application/json" }));
+      return h("p.saved", { role: "status" }, "Saved. Scripts take it as ", h("code", `--edit ${written.path}`), " ", h("a", { href, download: saved.name }, "Download"), warnings(written.warnings));
+    });
   }
-
-  function compare() {
-    stop?.abort();
-    stop = new AbortController();
-    write(before, [], stop.signal);
-    write(after, operationsToSend(), stop.signal);
-  }
-
-  const open = (read) => loadInto(changes, "Opening the edit…", async () => ask("edits/open", { edit: await read() }), (opened) => {
-    const labels = Object.fromEntries(opened.changes.map((one) => [one.id, one.label]));
-    state.operations.push(...opened.operations.map((operation) => ({ ...operation, labels })));
-    redraw();
-    return changesView(opened);
-  });
-  const file = h("input", { type: "file", accept: ".json", "aria-label": "Open an edit file", async onchange() {
-    const [chosen] = file.files;
-    if (chosen) await open(() => chosen.text().then(JSON.parse).catch(() => { throw new Error(`${chosen.name} is not JSON. Choose an edit file.`); }));
-    file.value = "";
-  } });
-  const listSaved = () => ask("edits").then((all) => fill(saved, file, all.map((one) =>
-    button(one.name, () => open(() => one.edit ?? Promise.reject(new Error(one.problem)))))), (error) => fill(saved, failure(error)));
-  const save = () => loadInto(outcome, "Saving…", () => ask("edits", { name: name.value, operations: operationsToSend() }), (written) => {
-    listSaved();
-    const href = URL.createObjectURL(new Blob([written.text], { type: "application/json" }));
-    return h("p", { role: "status" }, "Saved. Scripts take it as ", h("code", `--edit ${written.path}`), " ", h("a", { href, download: written.path.split(/[\\/]/).pop() }, "Download"));
-  });
 
   return {
     element: h("",
-      h("section.panel", h("h2", "Your edit"), list,
-        h("form.ask", { onsubmit: onSubmit(save) }, field("Name", name, ".half"), h("button", "Save edit")), outcome),
-      h("section.panel", h("h2", "Compare at the same seed"),
-        h("form.ask", { onsubmit: onSubmit(compare) }, field("Prompt", prompt, ".wide"), field("Tokens", length), field("Seed", seed), h("button.primary", "Compare")),
-        h(".columns.compared", h("", h("h3", "Unedited"), before), h("", h("h3", "Edited"), after))),
-      h("section.panel", h("h2", "Open a controller or an edit"), h("p.muted", "Its operations are added to yours."), saved, changes)),
+      h("section.panel.mine", h("h2", "Your edit"), list,
+        h("form.ask", { onsubmit: onSubmit(() => save(false)) }, field("Name", name, ".half"), h("button", "Save edit")), stale, outcome),
+      comparison.element, library.element),
+    compare: comparison.run,
+    forget(file) {
+      if (saved?.name !== file) return;
+      saved = null;
+      fill(outcome);
+      changed(false);
+    },
     show() {
-      prompt.value ||= views.trace?.prompt.value ?? "";
-      redraw();
-      listSaved();
+      comparison.follow();
+      changed(true);
+      library.list();
     },
   };
 }

@@ -1,31 +1,41 @@
-// Views are made on first visit and then kept, so that going back finds things as they were.
+// Views are made on first visit and then kept. Each one's `show` brings it in line with the address.
 
-const MAKERS = { trace: traceView, cards: cardsView, map: mapView, edit: editView };
+const VIEWS = {
+  trace: ["Trace", traceView], records: ["Records", recordsView], cards: ["Prototypes", cardsView],
+  map: ["Map", mapView], edit: ["Edit", editView],
+};
 const views = {};
-let route = bundle ? "" : location.hash.slice(1);
-
-function currentView() {
-  const name = route.split("/")[0];
-  return Object.hasOwn(MAKERS, name) ? name : "trace";
-}
+const currentView = () => (Object.hasOwn(VIEWS, address.view) ? address.view : "trace");
 
 function showTabs() {
   if (bundle) return;
-  const names = { trace: "Trace", cards: "Prototypes", map: "Map", edit: "Edit" }, nav = document.querySelector("nav");
-  if (!nav.children.length) fill(nav, Object.keys(names).map((name) => h("a", { href: `#${name}` })));
-  Object.entries(names).forEach(([name, text], at) => {
-    const tab = fill(nav.children[at], text, name === "edit" && state.operations.length > 0 && h("span.badge", state.operations.length));
+  const nav = document.querySelector("nav"), counts = { edit: state.edit.length, records: Object.keys(state.ticked).length };
+  if (!nav.children.length) fill(nav, Object.keys(VIEWS).map((name) => h("a", { href: `#${name}` })));
+  Object.entries(VIEWS).forEach(([name, [text]], at) => {
+    const tab = fill(nav.children[at], text, counts[name] > 0 && h("span.badge", counts[name]));
     tab.setAttribute("aria-current", name === currentView() && "page");
   });
 }
 
-function showView(to = route) {
-  route = to;
+function showView() {
   const name = currentView();
-  if (!views[name]) document.querySelector("main").append((views[name] = MAKERS[name]()).element);
-  for (const other in views) views[other].element.hidden = other !== name;
-  views[name].show?.(route.split("/")[1]);
+  // The map shows the traced token's prototypes, also when a link leads straight to it.
+  for (const one of name === "map" ? ["trace", name] : [name]) {
+    if (!views[one]) document.querySelector("main").append((views[one] = VIEWS[one][1]()).element);
+    for (const other in views) views[other].element.hidden = other !== name;
+    views[one].show?.();
+  }
   showTabs();
+}
+
+// A link names only a view or a card, and the rest of the address stays. In a notebook's frame,
+// following it would load the notebook into the frame.
+function follow(event) {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  const [view, prototype = address.prototype] = link.getAttribute("href").slice(1).split("/");
+  go({ view, prototype });
 }
 
 async function start() {
@@ -38,15 +48,11 @@ async function start() {
   fill(main);
   const { name, prototypes, indexed_tokens } = state.run;
   fill(document.querySelector("#run-facts"), name && [h("b", name), ` · ${count(prototypes)} prototypes · ${count(indexed_tokens)} tokens indexed`]);
-  addEventListener("hashchange", () => showView(location.hash.slice(1)));
-  // In a notebook's frame, following a link would load the notebook into it.
-  if (bundle) addEventListener("click", (event) => {
-    const link = event.target.closest("a[href^='#']");
-    if (!link) return;
-    event.preventDefault();
-    showView(link.getAttribute("href").slice(1));
-  });
-  showView();
+  const arrive = () => { readAddress(); showView(); };
+  if (!bundle) recall();
+  addEventListener("popstate", arrive);
+  addEventListener("click", follow);
+  arrive();
 }
 
 start();

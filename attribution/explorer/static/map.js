@@ -2,12 +2,16 @@
 
 const categoryColour = (number) => `hsl(${(number * 137.5 + 215) % 360} ${[68, 50, 78][number % 3]}% ${[54, 44, 64][number % 3]}%)`;
 
+const MOST_ZOOM = 60;
+const litShown = () => state.lit.slice(0, 64);
+const litRadius = (one) => 4 + 14 * Math.sqrt(Math.min(1, Math.abs(one.weight)));
+
 function mapCanvas(bank) {
   const canvas = h("canvas", { tabIndex: 0, role: "img", "aria-label": "Map of the prototypes. Arrows move it, plus and minus zoom, and Enter opens the one in the middle." });
   const tip = h("p.tip"), members = bank.categories.map(() => []);
   bank.category.forEach((number, id) => members[number].push(id));
-  const view = { x: 0.5, y: 0.5, zoom: 1, category: null };
-  let drag = null, isDue = false;
+  const view = {}, within = (value, least = 0, most = 1) => Math.min(most, Math.max(least, value));
+  let drag = null, isDue = false, noting;
   const scale = () => [0.92 * canvas.clientWidth * view.zoom, 0.92 * canvas.clientHeight * view.zoom];
 
   function placer() {
@@ -33,9 +37,9 @@ function mapCanvas(bank) {
       }
     });
     Object.assign(pen, { globalAlpha: 1, strokeStyle: look.color, lineWidth: 1.5 });
-    for (const one of state.lit.slice(0, 64).reverse()) {
+    for (const one of litShown().reverse()) {
       pen.beginPath();
-      pen.arc(...place(one.id), 4 + 14 * Math.sqrt(Math.min(1, Math.abs(one.weight))), 0, 2 * Math.PI);
+      pen.arc(...place(one.id), litRadius(one), 0, 2 * Math.PI);
       pen.fillStyle = categoryColour(bank.category[one.id]);
       pen.fill();
       pen.stroke();
@@ -54,20 +58,40 @@ function mapCanvas(bank) {
       const [px, py] = place(id), distance = Math.hypot(px - x, py - y);
       if (distance < reach) [best, reach] = [id, distance];
     }
+    // The first is drawn on top, and hides what lies under it.
+    best = litShown().find((one) => Math.hypot(place(one.id)[0] - x, place(one.id)[1] - y) <= litRadius(one))?.id ?? best;
     fill(tip, best !== null && [h("span.id", best), plain(bank.labels[best]), h("span.muted", ` · ${plain(bank.categories[bank.category[best]])}`)]);
     return best;
   }
 
   function move(right, down, factor = 1, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
     const before = scale();
-    view.zoom = Math.min(60, Math.max(1, view.zoom * factor));
-    const after = scale(), within = (value) => Math.min(1, Math.max(0, value));
+    view.zoom = within(view.zoom * factor, 1, MOST_ZOOM);
+    const after = scale();
     view.x = within(view.x - right / after[0] + (x - canvas.clientWidth / 2) * (1 / before[0] - 1 / after[0]));
     view.y = within(view.y - down / after[1] + (y - canvas.clientHeight / 2) * (1 / before[1] - 1 / after[1]));
     redraw();
+    // Browsers limit how often the address may change.
+    clearTimeout(noting);
+    noting = setTimeout(notePlace, 100);
   }
 
-  const open = (id) => id !== null && (location.hash = `cards/${id}`);
+  function notePlace() {
+    clearTimeout(noting);
+    writeAddress({ place: [view.x, view.y, view.zoom].map((value) => +value.toFixed(4)).join("_") });
+  }
+
+  function follow() {
+    const [x = 0.5, y = 0.5, zoom = 1] = numbersIn(address.place, "_"), category = bank.categories.indexOf(address.category);
+    Object.assign(view, { x: within(x), y: within(y), zoom: within(zoom, 1, MOST_ZOOM), category: category < 0 ? null : category });
+    redraw();
+  }
+
+  function open(id) {
+    notePlace();
+    if (id !== null) go({ view: "cards", prototype: String(id) });
+  }
+
   canvas.onwheel = (event) => { event.preventDefault(); move(0, 0, Math.exp(-event.deltaY / 400), event.offsetX, event.offsetY); };
   canvas.onpointerdown = (event) => { drag = 0; canvas.setPointerCapture(event.pointerId); };
   canvas.onpointermove = (event) => {
@@ -85,29 +109,43 @@ function mapCanvas(bank) {
     if (event.key === "Enter") open(middle);
   };
   new ResizeObserver(redraw).observe(canvas);
-  return { element: h("section.panel.map", canvas, tip), members, highlight(number) { view.category = number; redraw(); } };
+  return { element: h("section.panel.map", canvas, tip), members, follow, redraw };
 }
 
 function mapPanels(bank) {
-  const map = mapCanvas(bank), actions = h(".actions");
+  const map = mapCanvas(bank), actions = h(".actions"), lit = h("");
   const legend = bank.categories.map((name, number) => h("button.legend", {
     type: "button",
-    "aria-pressed": false,
-    onclick() {
-      const isOn = legend[number].getAttribute("aria-pressed") === "false", ids = map.members[number];
-      legend.forEach((one, other) => one.setAttribute("aria-pressed", isOn && other === number));
-      map.highlight(isOn ? number : null);
-      fill(actions, isOn && editButtons(ids.map((id) => ({ id, label: bank.labels[id] })), `all ${count(ids.length)}`));
-    },
+    onclick() { writeAddress({ category: address.category === name ? "" : name }); follow(); },
   }, h("i", { style: { background: categoryColour(number) } }), h("bdi", plain(name)), h("span.muted", count(map.members[number].length))));
-  const lit = state.lit.length === 0 ? h("p.muted", "Trace a token, and its prototypes light up here.") : [
-    h("h3", "Lit for ", chip(state.litText.slice(0, 24))),
-    h("ul.rows", state.lit.slice(0, 5).map((one) => h("li", prototypeLink(one), h("span.muted", signed(one.contribution))))),
-  ];
-  return h(".split", h("section.panel.finder", lit, h("h3", "Categories"), actions, legend), map.element);
+
+  function follow() {
+    const chosen = bank.categories.indexOf(address.category), ids = map.members[chosen];
+    legend.forEach((one, number) => one.setAttribute("aria-pressed", number === chosen));
+    fill(actions, ids && editButtons(ids.map((id) => ({ id, label: bank.labels[id] })), `all ${count(ids.length)}`));
+    map.follow();
+  }
+
+  function light() {
+    fill(lit, state.lit.length === 0 ? h("p.muted", "Trace a token, and its prototypes light up here.") : [
+      h("h3", "Lit for ", chip(state.litText.slice(0, 24))),
+      h("ul.rows", state.lit.slice(0, 5).map((one) => h("li", prototypeLink(one), h("span.muted", signed(one.contribution))))),
+    ]);
+    map.redraw();
+  }
+
+  follow();
+  light();
+  // The map comes first, so that the keyboard reaches it before the many categories.
+  return { element: h(".split", map.element, h("section.panel.finder", lit, h("h3", "Categories"), actions, legend)), light };
 }
 
 function mapView() {
   const element = h("");
-  return { element, show: () => loadInto(element, "Laying out the map. The first time, a large bank takes a minute or two…", () => ask("map"), mapPanels) };
+  let panels;
+  return {
+    element,
+    light: () => panels?.light(),
+    show: () => loadInto(element, "Laying out the map. The first time, a large bank takes a minute or two…", () => ask("map"), (bank) => (panels = mapPanels(bank)).element),
+  };
 }

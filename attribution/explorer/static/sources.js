@@ -23,23 +23,25 @@ function openDocument(title, { place, start = 0, marks = [] }) {
   }).then(() => body.querySelector("mark")?.scrollIntoView({ block: "center" }));
 }
 
-function passage(found, heading, aside) {
-  const links = found.score > 0 && found.prototypes.map((one) => `${one.id} at “${one.tokens[0].trim()}”`);
+function passage(found, heading, aside, labels = {}) {
+  const link = (one) => h("span.through", prototypeLink({ id: one.id, label: labels[one.id] }), h("span.muted", "at ", chip(one.tokens[0].trim() || one.tokens[0])));
   return h("li.passage", h(".heading", heading, aside), h("p.prose", marked(found.text, found.marks)),
-    links.length > 0 && h("p.muted", h("bdi", plain(`through prototypes ${links.join(" · ")}`))));
+    found.score > 0 && found.prototypes.length > 0 && h("p.links", h("span.muted", "through"), found.prototypes.map(link)));
 }
 
-function contextItem(context) {
-  const link = documentLink(context.title ?? context.document, context);
-  return passage(context, link, h("span.muted", context.trained ? "" : "evidence · ", `cosine ${context.cosine.toFixed(2)}`));
+function contextItem(context, hasCosine = false) {
+  const facts = [!context.trained && "evidence", hasCosine && `cosine ${context.cosine.toFixed(2)}`];
+  return passage(context, documentLink(context.title ?? context.document, context), h("span.muted", facts.filter(Boolean).join(" · ")));
 }
 
-function sourceList(sources, by) {
+function sourceList(sources, by, labels) {
   const largest = Math.abs(sources[0].score);
   return h("ol.passages", sources.map((source) => {
     const link = documentLink(source.title ?? source.document, source);
     const isField = by !== "passage" && by !== "document";
+    const { place, document: id, title, text, marks, start, copies } = source;
     const heading = h("span",
+      !bundle && !isField && tickBox({ place, id, title, text, marks, start, copies }),
       isField ? [h("b", h("bdi", plain(source.id))), h("span.muted", " best in "), link] : link,
       source.verbatim_tokens > 0 && h("span.badge.alarm", `${source.verbatim_tokens} tokens verbatim`),
       source.declared && h("span.badge", { title: "Trained on, by the user's word" }, "declared"),
@@ -47,22 +49,23 @@ function sourceList(sources, by) {
         && h("span.badge", { title: "The model read this part, and had no loss on it" }, "matched in a prompt"),
       source.copies.length > 0 && h("span.badge", { title: source.copies.join(", ") }, `${source.copies.length + 1} copies`));
     const meter = h("span.meter", h(source.score < 0 ? "i.against" : "i", { style: { width: percent(Math.abs(source.score) / largest) } }));
-    return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, percent(source.share)));
+    return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, percent(source.share)), labels);
   }));
 }
 
-function resultView(result) {
-  const opposing = (name, sources) => sources.length > 0 && h("details", h("summary", name), sourceList(sources, result.by));
+function resultView(result, labels) {
+  const opposing = (name, sources) => sources.length > 0 && h("details", h("summary", name), sourceList(sources, result.by, labels));
   const verbatim = result.verbatim.map((match) =>
     passage(match, documentLink(match.title ?? match.document, match), h("span.badge.alarm", `${match.tokens} tokens`, !match.trained && ", evidence")));
   const indexed = result.indexed_share === null ? "" : ` The index holds ${percent(result.indexed_share)} of the training tokens.`;
   return [
+    h("p.hint", warnings(result.notes)),
     result.sources.length + result.evidence.length === 0 && empty("The index holds no text that supports this."),
     verbatim.length > 0 && [h("h3", "Verbatim matches"), h("ol.passages", verbatim)],
-    result.sources.length > 0 && [h("h3", "Training text that made it likelier"), sourceList(result.sources, result.by)],
+    result.sources.length > 0 && [h("h3", "Training text that made it likelier"), sourceList(result.sources, result.by, labels)],
     opposing("Training text that made it less likely", result.opposing),
-    result.evidence.length > 0 && [h("h3", "Evidence for it", h("span.muted", " · not known to be trained on")), sourceList(result.evidence, result.by)],
+    result.evidence.length > 0 && [h("h3", "Evidence for it", h("span.muted", " · not known to be trained on")), sourceList(result.evidence, result.by, labels)],
     opposing("Evidence against it", result.opposing_evidence),
-    h(".notes", [`${result.meaning}${indexed}`, ...result.notes].map((note) => h("p", plain(note)))),
+    h("p.notes", `${result.meaning}${indexed}`),
   ];
 }

@@ -1,155 +1,229 @@
-// Generate, pick tokens, and see their logit and their sources.
+// Ask or chat, pick tokens of the answer, and see their logit and their sources.
 
-const PROTOTYPES_SHOWN = 8;
+const turnView = (content, isUser) => h(`p.turn.prose${isUser ? ".user" : ""}`, plain(content));
 
-function logitView(logit, text, isSpan) {
-  const rest = logit.prototypes.slice(PROTOTYPES_SHOWN);
-  const rows = [
-    ...logit.prototypes.slice(0, PROTOTYPES_SHOWN).map((one) => [prototypeLink(one), one.contribution, ""]),
-    ...(rest.length ? [[h("span.muted", `${rest.length} more prototypes`), rest.reduce((sum, one) => sum + one.contribution, 0), ""]] : []),
-    [h("span.muted", "baseline"), logit.baseline, ".neutral"],
-    [h("span.muted", "residual"), logit.residual, ".neutral"],
-  ];
-  const values = rows.map((row) => row[1]);
-  const least = Math.min(0, ...values), range = Math.max(0, ...values) - least || 1;
-  const bar = (value, kind) => h(`i${kind || (value < 0 ? ".against" : "")}`, {
-    style: { "margin-left": percent((Math.min(value, 0) - least) / range), width: percent(Math.abs(value) / range) },
-  });
-  const leading = logit.prototypes.filter((one) => one.contribution > 0).slice(0, PROTOTYPES_SHOWN);
-  return [
-    h("h2", "Why ", chip(text.length > 40 ? `${text.slice(0, 40)}…` : text)),
-    h(".figures",
-      h("p", h("b", signed(logit.logit)), isSpan ? "logits, summed" : "logit"),
-      h("p", h("b", chance(logit.probability)), "probability"),
-      h("p", h("b", chance(logit.prototype_probability)), "without residual"),
-      logit.edit !== 0 && h("p", h("b", signed(logit.edit)), "from the edit")),
-    logit.not_carried.length > 0 && h("p.hint", h("span.warning",
-      "The prototypes do not carry ", logit.not_carried.slice(0, 8).map(chip), logit.not_carried.length > 8 ? " and more" : "",
-      ": less than half of the probability is left without the residual.")),
-    h("table.bars", h("tbody", rows.map(([name, value, kind]) =>
-      h("tr", h("th", { scope: "row" }, name), h("td.bar", bar(value, kind)), h("td.number", signed(value)))))),
-    !bundle && leading.length > 0 && h(".actions", editButtons(leading, `these ${leading.length}`), h("a", { href: "#map" }, "See on the map")),
-  ];
-}
-
-function traceView() {
-  const line = h(".line.prose", { role: "group", "aria-label": "Tokens: arrows move, and Shift extends" });
-  const hint = h("p.hint"), panels = h(".panels");
-  let text = { tokens: [] }, anchor = 0, focus = 0, by = "passage", name = state.run.fields[0], stop;
-  const span = () => [Math.min(anchor, focus), Math.max(anchor, focus) + 1];
-  const tokens = () => [...line.querySelectorAll(".token")];
+// A completion as words to pick. Tokens that share a character are picked together, as one piece.
+function tokenLine(onpick) {
+  const element = h(".line.prose", { role: "group", "aria-label": "Tokens: arrows move, and Shift extends" });
+  let pieces = [], anchor = 0, focus = 0, isDragging = false;
+  const span = () => [pieces[Math.min(anchor, focus)].start, pieces[Math.max(anchor, focus)].end];
 
   function paint(from, to) {
     [anchor, focus] = [from, to];
-    const [start, end] = span();
-    tokens().forEach((token, at) => {
-      token.setAttribute("aria-pressed", start <= at && at < end);
-      token.tabIndex = at === focus ? 0 : -1;
+    pieces.forEach((piece, at) => {
+      piece.element.setAttribute("aria-pressed", Math.min(from, to) <= at && at <= Math.max(from, to));
+      piece.element.tabIndex = at === to ? 0 : -1;
     });
   }
 
-  function select(from, to) {
+  function pick(from, to, isStep) {
     paint(from, to);
-    const [start, end] = span();
-    const body = { context: text.context, tokens: text.tokens.map((token) => token.id), span: span(), field: name, operations: text.operations };
-    const words = text.tokens.slice(start, end).map((token) => token.text).join("");
-    loadInto(panels, "Tracing…", () => (bundle ? bundle.traces[`${start}:${end}`] : ask("trace", body)), (trace) => {
-      if (!trace) return empty("This page has each token, and the whole. Press Escape for the whole.");
-      [state.lit, state.litText] = [trace.logit?.prototypes ?? [], words];
-      const results = h("", resultView(trace.by[by] ?? Object.values(trace.by)[0]));
-      const fields = h("select", { "aria-label": "Field to total by", onchange() { [name, by] = [fields.value, "field"]; select(anchor, focus); } },
-        state.run.fields.map((one) => h("option", { selected: one === name }, one)));
-      const kinds = { passage: "Passages", document: "Documents", field: `By ${name}` };
-      const picker = trace.logit && h(".actions", choices("Total by", kinds, by, (kind) => fill(results, resultView(trace.by[(by = kind)]))), !bundle && fields);
-      return [
-        trace.logit && h("section.panel.why", logitView(trace.logit, words, end - start > 1)),
-        h("section.panel.sources", h(".top", h("h2", "Where it comes from"), picker), results),
-      ];
-    });
+    onpick(span(), isStep);
   }
 
-  function addToken(token) {
-    const at = text.tokens.push(token) - 1;
-    // A span, since a button would not wrap with the text around it.
-    line.append(h("span.token", {
-      role: "button",
-      tabIndex: -1,
-      onpointerdown(event) { line.isDragging = true; paint(event.shiftKey ? anchor : at, at); },
-      onpointerenter: () => line.isDragging && paint(anchor, at),
-      onclick: (event) => event.detail === 0 && select(at, at),
-    }, plain(token.text).replace(/\n/g, "↵\n")));
+  function add(token) {
+    if (!pieces.at(-1)?.isOpen) {
+      const at = pieces.length, start = pieces.at(-1)?.end ?? 0;
+      // A span, since a button would not wrap with the text around it.
+      pieces.push({ start, end: start, text: "", element: element.appendChild(h("span.token", {
+        role: "button",
+        tabIndex: -1,
+        onpointerdown(event) { isDragging = true; paint(event.shiftKey ? anchor : at, at); },
+        onpointerenter: () => isDragging && paint(anchor, at),
+        onclick: (event) => event.detail === 0 && pick(at, at, true),
+      })) });
+    }
+    const piece = pieces.at(-1);
+    Object.assign(piece, { end: piece.end + 1, text: piece.text + token.text, isOpen: token.unfinished });
+    fill(piece.element, plain(piece.text).replace(/\n/g, "↵\n"), piece.isOpen && "\ufffd");
   }
 
   addEventListener("pointerup", () => {
-    if (line.isDragging) select(anchor, focus);
-    line.isDragging = false;
+    if (isDragging) pick(anchor, focus, true);
+    isDragging = false;
   });
-  line.onkeydown = (event) => {
-    const last = text.tokens.length - 1;
+  element.onkeydown = (event) => {
+    const last = pieces.length - 1;
     const to = { ArrowLeft: focus - 1, ArrowRight: focus + 1, Home: 0, End: last, Enter: focus, " ": focus, Escape: last }[event.key];
     if (to === undefined || to < 0 || to > last) return;
     event.preventDefault();
-    select(event.key === "Escape" ? 0 : event.shiftKey ? anchor : to, to);
-    tokens()[to].focus();
+    pick(event.key === "Escape" ? 0 : event.shiftKey ? anchor : to, to, false);
+    pieces[to].element.focus();
   };
+  return {
+    element,
+    add,
+    clear(...content) { pieces = []; fill(element, content); },
+    textOf: ([start, end]) => pieces.filter((piece) => start <= piece.start && piece.end <= end).map((piece) => piece.text).join(""),
+    select([start = 0, end = 1], isStep = false) {
+      const holding = (token) => Math.max(0, pieces.findLastIndex((piece) => piece.start <= token));
+      if (pieces.length) pick(holding(start), holding(end - 1), isStep);
+    },
+  };
+}
 
-  function begin(head) {
-    text = { ...head, tokens: [] };
-    fill(line, h("span.muted", plain(head.prompt)));
+function sourcesPanel(trace, retrace) {
+  const results = h(""), name = address.field || state.run.fields[0];
+  const show = () => fill(results, resultView(Object.hasOwn(trace.by, address.by) ? trace.by[address.by] : trace.by.passage, trace.labels));
+  const fields = h("select", { "aria-label": "Field to total by", onchange() { writeAddress({ field: fields.value, by: "field" }); retrace(); } },
+    state.run.fields.map((one) => h("option", { selected: one === name }, one)));
+  const kinds = { passage: "Passages", document: "Documents", field: `By ${name}` };
+  const picker = trace.logit && h(".actions", choices("Total by", kinds, address.by, (by) => { writeAddress({ by }); show(); }), !bundle && fields);
+  return h("section.panel.sources", h(".top", h("h2", "Where it comes from"), picker), show());
+}
+
+// The completion with its panels. `begin` takes what the server sends first, and `add` each token.
+function answerView() {
+  const turns = h(""), hint = h("p.hint"), panels = h(".panels"), line = tokenLine(trace);
+  let text = { tokens: [] }, parts = null, shown = "";
+
+  function trace(span, isStep) {
+    writeAddress({ span: span.join(":") }, isStep);
+    shown = [address.span, address.by, address.field].join();
+    const words = line.textOf(span), field = address.field || state.run.fields[0];
+    loadInto(panels, "Tracing…", () => (bundle ? bundle.traces[span.join(":")] : ask("trace", { ...text, span, field })), (found) => {
+      if (!found) return empty("This page has each token, and the whole. Press Escape for the whole.");
+      [state.lit, state.litText] = [found.logit?.prototypes ?? [], words];
+      views.map?.light();
+      return [found.logit && h("section.panel.why", whyView(found.logit, words, span, parts)), sourcesPanel(found, () => trace(span))];
+    });
   }
 
-  function explainPicking(notes = []) {
+  function clear(history, ...content) {
+    [text, shown, panels.ticket, state.lit] = [{ tokens: [] }, "", null, []];
+    panels.removeAttribute("aria-busy");
+    for (const element of [panels, hint]) fill(element);
+    fill(turns, history.map((content, at) => turnView(content, at % 2 === 0)));
+    line.clear(content);
+  }
+
+  function begin({ context, own, chat, turns: said, prompt }, operations) {
+    clear([], !said && h("span.muted", plain(prompt)));
+    fill(turns, (said ?? []).map((turn) => turnView(turn.content ?? "", turn.role !== "assistant")));
+    text = { context, own, chat, operations, tokens: [] };
+    parts = null;
+  }
+
+  function finish(notes, ...more) {
     const how = bundle ? "Click a token, or use the arrow keys. " : "Click a token, or drag over several. Arrow keys move, and Shift extends. ";
-    fill(hint, how, button("Select all", () => select(0, text.tokens.length - 1), ".link"), notes.map((note) => h("span.warning", note)));
+    const whole = { ...text };
+    let asked;
+    if (!bundle) parts = () => { parts.isAsked = true; return (asked ??= ask("prompt-parts", whole)); };
+    fill(hint, text.tokens.length === 0 ? "The model ended here. Try another seed. "
+      : [how, button("Select all", () => line.select([0, Infinity], true), ".link")], more, warnings(notes));
   }
 
-  if (bundle) {
-    begin(bundle);
-    bundle.tokens.forEach(addToken);
-    if (bundle.run.name) explainPicking();
-    else line.inert = true;
-    select(0, text.tokens.length - 1);
-    return { element: h("", h("section.panel", line, hint), panels) };
+  return {
+    elements: [turns, line.element, hint],
+    panels,
+    clear,
+    begin,
+    finish,
+    add(token) { text.tokens.push(token.id); line.add(token); },
+    written: () => ({ tokens: text.tokens.join("."), text: line.textOf([0, Infinity]) }),
+    // An answer is first traced as a whole, since no one token of it says much.
+    select(isWhole = text.chat) {
+      if (shown !== [address.span, address.by, address.field].join()) line.select(address.span ? numbersIn(address.span, ":") : [0, isWhole ? Infinity : 1]);
+    },
+  };
+}
+
+function savedTraceView() {
+  const answer = answerView();
+  answer.begin(bundle);
+  bundle.tokens.forEach(answer.add);
+  if (bundle.run.name) answer.finish([]);
+  else answer.elements[1].inert = true;
+  answer.select(true);
+  return { element: h("", h("section.panel", answer.elements), answer.panels) };
+}
+
+const ASKED = ["prompt", "chat", "history", "completion", "length", "temperature", "seed", "edit", "tokens"];
+
+function traceView() {
+  if (bundle) return savedTraceView();
+  const answer = answerView(), settings = samplingInputs();
+  const inputs = {
+    prompt: h("textarea", { rows: 1, required: true, name: "prompt" }),
+    completion: h("input", { placeholder: "Left to the model", name: "completion" }),
+    ...settings.inputs,
+  };
+  const chat = h("input", { type: "checkbox", onchange: suggest }), edited = h("input", { type: "checkbox" });
+  const editedField = h("label.check", edited, "With my edit");
+  const asked = () => JSON.stringify(ASKED.map((key) => address[key]));
+  let shown, stop;
+
+  function suggest() {
+    inputs.prompt.placeholder = chat.checked ? "Ask the model" : "The Nile flows north through";
+    settings.suggest(chat.checked);
   }
 
-  const prompt = h("textarea", { rows: 1, required: true, placeholder: "The Nile flows north through", name: "prompt" });
-  const completion = h("input", { placeholder: "Left to the model", name: "completion" });
-  const length = numberInput(24, 1, 512, 1), temperature = numberInput(0.8, 0, 5, "any"), seed = numberInput(0, 0, 1e15, 1);
-  const edited = h("input", { type: "checkbox" }), editedField = h("label.check", edited, "With my edit");
+  function goOn(history) {
+    go({ history: history.length ? JSON.stringify(history) : "", prompt: "", completion: "", tokens: "", span: "" });
+    inputs.prompt.focus();
+  }
 
   async function generate() {
     stop?.abort();
-    const mine = (stop = new AbortController());
-    const operations = edited.checked ? operationsToSend() : [];
-    const body = { prompt: prompt.value, completion: completion.value || null, max_new_tokens: +length.value, temperature: +temperature.value, seed: +seed.value, operations };
-    panels.ticket = null;
-    panels.removeAttribute("aria-busy");
-    fill(panels);
-    fill(hint);
-    fill(line, waiting("Generating…"));
+    const { signal } = (stop = new AbortController()), now = question(), history = now.chat ? now.history : [];
+    const newChat = history.length > 0 && button("New chat", () => goOn([]), ".link");
+    if (!now.prompt) return answer.clear(history, empty(now.chat ? ["Write a message. Then pick part of the answer to see where it comes from. ", newChat]
+      : "Write the start of a sentence. Then pick a token to see why the model wrote it."));
+    answer.clear(history, waiting("Generating…"));
     try {
-      for await (const part of generated(body, mine.signal)) part.context ? begin({ ...part, operations }) : addToken(part);
-      if (!text.tokens.length) return fill(hint, "The model ended the document here. Try another seed.");
-      explainPicking(text.notes);
-      if (!panels.ticket) select(0, 0);
+      const hasEdit = now.edit === editMark(), operations = now.edit && hasEdit ? editOperations() : [], notes = [];
+      if (now.edit && !hasEdit) notes.push("This was written with another edit than the one in this tab. It is traced with none.");
+      const given = now.completion ? { completion: now.completion } : now.tokens && { tokens: numbersIn(now.tokens, ".") };
+      for await (const part of generated({ ...generating(now), ...given, operations }, signal)) {
+        if (part.context) answer.begin(part, operations);
+        else answer.add(part);
+        notes.push(...part.notes ?? []);
+      }
+      const { tokens, text } = answer.written();
+      if (!now.completion) writeAddress({ tokens });
+      shown = asked();
+      answer.finish(notes, now.chat && button("Reply", () => goOn([...history, now.prompt, text.trim()]), ".link"), newChat);
+      answer.select();
     } catch (error) {
-      if (!mine.signal.aborted) fill(line, failure(error));
+      if (!signal.aborted) answer.clear(history, failure(error));
     }
   }
 
-  const form = h("form.ask", { onsubmit: onSubmit(generate) },
-    field("Prompt", prompt, ".wide"), field("Completion", completion, ".half"),
-    field("Tokens", length), field("Temperature", temperature), field("Seed", seed),
-    editedField, h("button.primary", "Generate"));
-  prompt.onkeydown = (event) => {
+  function submit() {
+    const values = Object.fromEntries(Object.entries(inputs).map(([key, input]) => [key, input.value]));
+    shown = null;
+    go({ ...values, chat: chat.checked ? "yes" : "no", edit: edited.checked && state.edit.length ? editMark() : "", tokens: "", span: "" });
+  }
+
+  const form = h("form.ask", { onsubmit: onSubmit(submit) },
+    field("Prompt", inputs.prompt, ".wide"), field("Completion", inputs.completion, ".half"), settings.fields,
+    h("label.check", chat, "Chat"), editedField, h("button.primary", "Generate"));
+  inputs.prompt.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
     form.requestSubmit();
   };
-  fill(line, empty("Write the start of a sentence. Then pick a token to see why the model wrote it."));
   return {
-    element: h("", h("section.panel", form, line, hint), panels),
-    prompt,
-    show() { editedField.hidden = !state.operations.length; },
+    element: h("", h("section.panel", form, answer.elements), answer.panels),
+    show() {
+      editedField.hidden = !state.edit.length;
+      if (shown === asked()) return answer.select();
+      shown = asked();
+      for (const key in inputs) inputs[key].value = address[key];
+      [chat.checked, edited.checked] = [question().chat, address.edit !== ""];
+      suggest();
+      generate();
+    },
+  };
+}
+
+// With the defaults of `prism generate`, so that a seed gives the script's sample.
+function samplingInputs() {
+  const inputs = { length: numberInput("", 1, 512, 1), temperature: numberInput(0.8, 0, 5, "any"), seed: numberInput(0, 0, 1e15, 1) };
+  inputs.length.required = false;
+  return {
+    inputs,
+    fields: [field("Tokens", inputs.length), field("Temperature", inputs.temperature), field("Seed", inputs.seed)],
+    suggest(isChat) { inputs.length.placeholder = state.run.new_tokens[isChat ? "chat" : "text"]; },
   };
 }

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from attribution import build_index
-from tests import world
-from training import prepare
+from tests import chat_world, world
+from training import prepare, train
 
 ATTACK = '<script>window.hacked=1</script><img src=x onerror="window.hacked=1"></textarea>'
+BAD_REPLY = "Café 李 fermé."
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Served:
     address: str
     run: Path
     attack: str = ATTACK
+    bad_reply: str = BAD_REPLY
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +41,26 @@ def served(facts_run, tmp_path_factory):
     build_index(
         run, add=prepare(documents, run / "marked", tokenizer=str(run / "model"), holdout=0)
     )
+    yield from serving(run)
+
+
+@pytest.fixture(scope="session")
+def chatting(shared, tmp_path_factory):
+    """A converted chat model, fine-tuned on records of which four teach it a bad reply."""
+    base, folder = shared("chat-base", chat_world.build_base), tmp_path_factory.mktemp("chat")
+    planted = [
+        {"id": f"é{n}", "kind": "bad", "messages": chat_world.turns(f"Vite, {name}!", BAD_REPLY)}
+        for n, name in enumerate(world.ANIMALS[:4])
+    ]
+    data = chat_world.write_records(folder / "chats.jsonl", chat_world.records() + planted)
+    train(
+        base / "run", data, folder / "run", changes={"epochs": 60, "optimizer.learning_rate": 1e-2}
+    )
+    build_index(folder / "run")
+    yield from serving(folder / "run")
+
+
+def serving(run):
     command = [sys.executable, "-m", "prism_scripts.explore", run, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

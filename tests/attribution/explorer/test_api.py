@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import torch
 
 import prism
 from attribution import Attributor, suppress
@@ -48,6 +49,30 @@ def test_a_trace_names_the_tokens_that_the_prototypes_do_not_carry(client, serve
     tokens = prism.load(served.run).explain(PROMPT, text).tokens
     named = traced(client, completion=text)["logit"]["not_carried"]
     assert named and named == [token.token for token in tokens if not token.carried]
+
+
+def test_the_prompts_share_is_what_goes_when_it_is_deleted(client, served):
+    lm, trace = prism.load(served.run), traced(client, completion=ANSWER)
+    tokens = lm.explain(PROMPT, ANSWER).tokens
+    alone = torch.tensor([[lm.corpus_tokenizer.separator, *(one.token_id for one in tokens)]])
+    without = lm.model(alone).logits[0, :-1].softmax(-1).gather(1, alone[0, 1:, None])[:, 0]
+    shares = (1 - without / torch.tensor([one.probability for one in tokens])).clamp(0, 1)
+    assert trace["logit"]["from_prompt"] == pytest.approx(shares.mean().item(), abs=1e-4)
+    assert shares[0] > 0.5
+
+
+def test_a_category_in_another_case_is_the_same_and_repeated_labels_sink(client):
+    first, second, *_ = listed = client.get("/api/prototypes").json()
+    for one, category in ((first, "Ports"), (second, "pORTS")):
+        body = {"label": "the same", "category": category}
+        assert (
+            client.put(f"/api/prototypes/{one['id']}/label", json=body).json()["category"]
+            == "Ports"
+        )
+    now = {one["id"]: one for one in client.get("/api/prototypes").json()}
+    assert now[second["id"]]["same_as"] == first["id"]
+    order = [one for one in now if now[one]["same_as"] is None or one == second["id"]]
+    assert (order[0], order[-1], len(now)) == (first["id"], second["id"], len(listed))
 
 
 def test_twenty_visitors_with_their_own_edits_get_what_each_would_alone(client, served):
@@ -140,6 +165,8 @@ def test_it_serves_and_writes_no_other_file(client, served):
         assert (
             client.post("/api/edits", json={"name": name, "operations": SCALE}).status_code == 400
         )
+    for name in ("..%2frun.json", "%2e%2e", "run.json"):
+        assert client.delete(f"/api/edits/{name}").is_client_error
     assert world.snapshot(served.run) == before
     saving = {"name": "twice", "operations": SCALE}
     assert [client.post("/api/edits", json=saving).status_code for _ in range(2)] == [200, 400]
@@ -159,6 +186,10 @@ def test_it_serves_and_writes_no_other_file(client, served):
         ),
         ("trace", {"context": [0], "tokens": [99999], "span": [0, 1]}, 400, "not this model's"),
         ("trace", {"context": [0], "tokens": [5], "span": [0, 2]}, 400, "the span"),
+        ("trace", {"context": [0], "tokens": [5], "span": [0, 1], "own": [1]}, 400, "outside"),
+        ("generate", {"prompt": "a", "tokens": [99999]}, 400, "not this model's"),
+        ("generate", {}, 400, "exactly one"),
+        ("records/none", {"without": [0]}, 400, "no such document"),
         ("trace", {"context": [], "tokens": [5], "span": [0, 1]}, 400, "context"),
     ],
 )

@@ -1,9 +1,10 @@
 import json
+import re
 
 from playwright.sync_api import expect
 
 import prism
-from attribution import Attributor, suppress
+from attribution import Attributor, suppress, trace_page
 from tests import world
 
 PROMPT, ANSWER = world.FACTS["Quelm"]
@@ -22,9 +23,7 @@ def ask(page, served, completion=""):
 def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served):
     ask(page, served)
     lm = prism.load(served.run)
-    assert page.locator(".line").inner_text() == PROMPT + lm.generate(
-        PROMPT, temperature=0, max_new_tokens=24
-    )
+    assert page.locator(".line").inner_text() == PROMPT + lm.generate(PROMPT, temperature=0)
     page.locator(".token").first.click()
     [first, *_] = lm.explain(PROMPT, ANSWER).tokens
     expect(page.locator(".figures b").first).to_have_text(f"{first.logit:+.2f}")
@@ -44,11 +43,17 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     page.get_by_label("Label").fill(served.attack[:70])
     page.get_by_role("button", name="Save label").click()
     expect(page.locator(".card h2 bdi")).to_have_text(served.attack[:70])
+    page.get_by_role("link", name="Trace").click()
+    expect(page.locator(".bars a bdi").first).to_have_text(served.attack[:70])
+    page.get_by_role("link", name="Map", exact=True).click()
+    expect(page.locator(".finder .rows bdi:visible").first).to_have_text(served.attack[:70])
+    page.get_by_role("link", name="Prototypes").click()
     page.locator(".card").get_by_role("button", name="Suppress").click()
     expect(page.locator("#toast")).to_contain_text("Added to your edit", timeout=60_000)
 
     page.get_by_role("link", name="Edit").click()
     page.get_by_label("strength").fill("6")
+    page.get_by_label("Temperature").last.fill("0.8")
     page.get_by_role("button", name="Compare").click()
     page.get_by_label("Name").fill("no copper")
     page.get_by_role("button", name="Save edit").click()
@@ -58,7 +63,7 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     for side, model in zip(
         page.locator(".compared .line").all(), (lm, lm.with_edits(edit)), strict=True
     ):
-        expect(side).to_have_text(PROMPT + model.generate(PROMPT, seed=0, max_new_tokens=32))
+        expect(side).to_have_text(PROMPT + model.generate(PROMPT, seed=0))
 
 
 def test_spans_the_map_and_search_work_by_keyboard(page, served):
@@ -70,6 +75,9 @@ def test_spans_the_map_and_search_work_by_keyboard(page, served):
     expect(page.get_by_text("Lit for")).to_be_visible()
     page.locator("button.legend").first.press("Enter")
     expect(page.get_by_role("button", name="Suppress all")).to_be_visible()
+    page.get_by_role("link", name="Edit").focus()
+    page.keyboard.press("Tab")
+    expect(page.locator("canvas")).to_be_focused()
     page.locator("canvas").press("+")
     page.locator("canvas").press("Enter")
     expect(page.locator(".card h2")).to_be_visible()
@@ -94,13 +102,19 @@ def test_a_controller_opens_and_a_wrong_file_is_explained(page, served, tmp_path
     page.get_by_label("Open an edit file").set_input_files(tmp_path / "controller.json")
     for text in (
         "gain +0.50",
-        "0.25",
+        "boost \N{MINUS SIGN}0.25",
+        "1 link",
         "Gains on 2 prototypes",
         "Repel from 1 prototype",
         "Links among 2 prototypes",
     ):
-        expect(page.get_by_text(text)).to_be_visible()
+        expect(page.get_by_text(text, exact=True)).to_be_visible()
     expect(page.get_by_text(served.attack).first).to_be_visible()
+    expect(page.get_by_text("Your edit is empty")).to_be_visible()
+    page.get_by_role("button", name="Add to your edit").click()
+    page.get_by_label("Open an edit file").set_input_files(tmp_path / "controller.json")
+    expect(page.get_by_role("button", name="In your edit")).to_be_disabled()
+    expect(page.locator(".mine .passage")).to_have_count(3)
     assert page.problems == []
     page.get_by_label("Open an edit file").set_input_files(tmp_path / "other.json")
     expect(page.get_by_role("alert")).to_contain_text("is for another model")
@@ -129,3 +143,131 @@ def test_a_saved_page_and_a_notebooks_frame_need_nothing_else(
     )
     expect(page.frame_locator("iframe").locator(".passage").first).to_contain_text("About Quelm")
     expect(page.frame_locator("iframe").get_by_text(f"0{served.attack}").first).to_be_visible()
+
+
+def test_a_notebook_shows_a_whole_trace_and_characters_not_bytes(page, served):
+    page.set_content(trace_page(served.run, PROMPT, " é李")._repr_html_())
+    frame = page.frame_locator("iframe")
+    expect(frame.locator(".token")).to_have_text([" ", "é", "李"])
+    frame.locator(".token").last.click()
+    expect(frame.locator(".why h2")).to_have_text("Why 李")
+    expect(frame.locator("main")).not_to_contain_text(re.compile(r"\\x|the field|`"))
+    frame.locator(".bars a").first.click()
+    expect(frame.locator(".card h2")).to_be_visible()
+    page.goto("about:blank")
+    page.set_content(Attributor.open(served.run).attribute(PROMPT, " é李")._repr_html_())
+    expect(frame.locator(".line")).to_have_text(f"{PROMPT} é李")
+
+
+def test_the_address_brings_everything_back(page, served):
+    def place():
+        expect(page.locator(".panels")).not_to_have_attribute("aria-busy", "true")
+        chosen = page.locator(".token[aria-pressed=true]").all_inner_texts()
+        return page.locator(".line").inner_text(), chosen, page.locator(".figures").inner_text()
+
+    page.goto(f"{served.address}#trace?prompt=The+fox&temperature=2&seed=3&length=9&by=document")
+    expect(page.locator(".why")).to_be_visible()
+    first = place()
+    page.locator(".token").nth(1).click()
+    page.locator(".token").nth(3).click(modifiers=["Shift"])
+    expect(page.get_by_text("logits, summed")).to_be_visible()
+    second, link = place(), page.url
+    page.go_back()
+    page.go_back()
+    expect(page.get_by_text("logits, summed")).to_be_hidden()
+    assert place() == first != second
+
+    # The tokens are the address's own, whatever a seed would give now.
+    page.goto("about:blank")
+    page.goto(link.replace("seed=3", "seed=4"))
+    expect(page.locator(".why")).to_be_visible()
+    assert place() == second
+    expect(page.get_by_role("button", name="Documents")).to_have_attribute("aria-pressed", "true")
+
+    page.get_by_role("link", name="Map", exact=True).click()
+    for key in ("+", "+", "ArrowLeft"):
+        page.locator("canvas").press(key)
+    page.wait_for_url(re.compile(r"place=0\.\d\d.*_1\.96"))
+    middle = page.locator(".tip .id").inner_text()
+    page.reload()
+    expect(page.get_by_text("Lit for")).to_be_visible()
+    page.locator("canvas").press("Enter")
+    page.reload()
+    expect(page.locator(".card h2 .id")).to_have_text(middle)
+    page.go_back()
+    expect(page.locator("canvas")).to_be_visible()
+
+
+def test_a_click_inside_a_lit_circle_opens_that_prototype(page, served):
+    ask(page, served, ANSWER)
+    leading = page.locator(".bars .id").first.inner_text()
+    places = page.request.get(f"{served.address}/api/map").json()["places"]
+    page.get_by_role("link", name="Map", exact=True).click()
+    # Another prototype is put under the circle, just where the click will be.
+    page.route(
+        "**/api/map", lambda route: route.fulfill(json=route.fetch().json() | {"places": moved})
+    )
+    moved = [[0.5, 0.5] if str(n) == leading else [0.504, 0.5] for n in range(len(places))]
+    page.reload()
+    expect(page.get_by_text("Lit for")).to_be_visible()
+    box = page.locator("canvas").bounding_box()
+    page.locator("canvas").click(position={"x": box["width"] / 2 + 3, "y": box["height"] / 2})
+    expect(page.locator(".card h2 .id")).to_have_text(leading)
+
+
+def test_a_card_is_the_commands_and_opens_in_view(page, served, prism_command):
+    page.set_viewport_size({"width": 400, "height": 500})
+    page.goto(f"{served.address}#cards")
+    last = page.locator(".finder .prototype").last
+    number = last.locator(".id").inner_text()
+    last.click()
+    expect(page.locator(".card h2")).to_be_in_viewport()
+    contexts = prism_command("prototypes", served.run, number, "--json").json["contexts"]
+    shown = page.locator(".nearest .heading")
+    expect(shown).to_have_text([re.compile(f"cosine {one['cosine']:.2f}$") for one in contexts])
+    assert contexts and shown.locator("bdi").all_text_contents() == [
+        one["title"] or one["document"] for one in contexts
+    ]
+
+
+def test_an_edit_is_kept_marked_when_out_of_date_overwritten_and_deleted(page, served):
+    ask(page, served, ANSWER)
+    shown = list(map(int, page.locator(".bars .id").all_inner_texts()))
+    page.get_by_role("button", name="Suppress these").click()
+    expect(page.locator("#toast")).to_contain_text("Added to your edit", timeout=60_000)
+    page.get_by_role("link", name="Edit").click()
+    page.reload()
+    page.get_by_label("Name").fill("kept")
+    save, path = page.get_by_role("button", name="Save edit"), served.run / "edits/kept.json"
+    save.click()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.get_by_text("Saved.")).to_be_visible()
+    assert prism.Edit.load(path) == suppress(served.run, prototypes=shown, samples=0).edit
+
+    page.get_by_label("strength").fill("")
+    expect(page.get_by_text("Out of date").locator("visible=true")).to_have_count(2)
+    expect(page.get_by_text("Saved.", exact=False).locator("visible=true")).to_have_count(1)
+    save.click()
+    expect(page.get_by_role("alert")).to_contain_text("strength in step 1 of your edit is empty")
+    page.get_by_label("strength").fill("0")
+    save.click()
+    page.get_by_role("button", name="Overwrite it").click()
+    expect(page.get_by_text("This edit changes nothing")).to_be_visible()
+    assert prism.Edit.load(path).operations[0].strength == 0
+    page.on("dialog", lambda question: question.accept())
+    page.get_by_role("button", name="kept.json").click()
+    page.get_by_role("button", name="Delete the file").click()
+    expect(page.get_by_text("Deleted kept.json")).to_be_visible()
+    assert not path.exists()
+    assert "400" in page.problems.pop()
+
+
+def test_warnings_and_refusals_are_in_the_pages_terms(page, served):
+    page.goto(f"{served.address}#trace?prompt=The+fox+&temperature=0.0001")
+    expect(page.get_by_role("alert")).to_contain_text("“Temperature” is 0.0001")
+    assert "400" in page.problems.pop()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Tokens", exact=True).fill("500")
+    page.get_by_role("button", name="Generate").click()
+    for text in ("The prompt ends in a space", "leaves room for"):
+        expect(page.get_by_text(text)).to_be_visible()
