@@ -12,7 +12,7 @@ import numpy as np
 
 from attribution.aggregate import Aggregator
 from attribution.audit import check_stream, held_out_controls, run_audit
-from attribution.cards import CONTEXTS, Card, by_words, make_card
+from attribution.cards import Card, by_words, make_card
 from attribution.fields import Fields
 from attribution.index.search import Index
 from attribution.question import Question, Span, encode_question, encode_questions
@@ -153,7 +153,7 @@ class Attributor:
             usual = encode_questions(self._lm, controls, max_new_tokens, chat, "control")
         return run_audit(aggregator, scope, queries, usual, controls is None, out)
 
-    def card(self, prototype: int, *, contexts: int = CONTEXTS) -> Card:
+    def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
         limits.check_count("top", contexts, limits.RESULTS)
         return make_card(self._index, prototype, contexts)

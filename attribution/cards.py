@@ -16,7 +16,6 @@ from attribution.scorers.similarity import Neighbours, nearest_contexts
 from prism.errors import PrismError
 from prism.explain import signature_tokens
 
-CONTEXTS = 5
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000
 _SHORTLIST_PER_CONTEXT = 8

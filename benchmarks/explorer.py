@@ -19,11 +19,13 @@ _CARDS = 100
 
 
 def measure(client: httpx.Client) -> dict[str, Any]:
-    """Every request is a different one, so nothing that is timed has been asked before."""
+    """No request is made twice. As in the page, a card's nearest contexts are asked for apart."""
     size = client.get("/api/run").json()["prototypes"]
     busiest = [one["id"] for one in client.get("/api/prototypes").json()[:10]]
     cards = dict.fromkeys([*busiest, *np.linspace(0, size - 1, _CARDS).astype(int).tolist()])
-    requests: list[tuple[str, Any]] = [(f"/api/prototypes/{one}", None) for one in cards]
+    requests: list[tuple[str, Any]] = [
+        (f"/api/prototypes/{one}{query}", None) for query in ("?contexts=0", "") for one in cards
+    ]
     for prompt in _PROMPTS:
         lines = client.post("/api/generate", json={"prompt": prompt}).text.splitlines()
         head, *tokens = map(json.loads, lines)
@@ -35,11 +37,12 @@ def measure(client: httpx.Client) -> dict[str, Any]:
         return client.request("POST" if body else "GET", path, json=body).raise_for_status().content
 
     alone: list[bytes] = []
-    times: dict[str, list[float]] = {"card": [], "token": []}
+    times: dict[str, list[float]] = {"card": [], "nearest_contexts": [], "token": []}
     for request in requests:
         started = time.perf_counter()
         alone.append(send(request))
-        times["token" if request[1] else "card"].append(1000 * (time.perf_counter() - started))
+        kind = "token" if request[1] else "card" if "?" in request[0] else "nearest_contexts"
+        times[kind].append(1000 * (time.perf_counter() - started))
     with ThreadPoolExecutor(_CLIENTS) as pool:
         same = sum(
             ours == theirs for ours, theirs in zip(pool.map(send, requests), alone, strict=True)

@@ -74,3 +74,9 @@ def test_no_module_gives_one_name_two_meanings():
     ):
         names = re.findall(r"^(\w+) = ", path.read_text(), re.MULTILINE)
         assert len(names) == len(set(names)), path
+
+
+def test_the_papers_run_has_the_plan_that_the_command_prints(prism_command):
+    [shown] = (code for kind, code in blocks(ROOT / "docs/paper-run.md") if kind == "console")
+    command, _, plan = shown.partition("\n")
+    assert prism_command(*command.split()[2:]).out.split() == plan.split()

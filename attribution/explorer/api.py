@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 
 from attribution import page
-from attribution.cards import CONTEXTS
+from attribution.explorer.bank_views import CONTEXTS
 from attribution.explorer.bodies import (
     Correcting,
     Dropping,

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 
 from attribution.cards import (
-    CONTEXTS,
     by_words,
     make_card,
     typical_contexts,
@@ -30,6 +29,8 @@ from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
 
+# As many as the command shows, since the shortlist grows with the count.
+CONTEXTS = 10
 _RELATED, _FOUND, _CHANGED, _NAMED, _WORDS = 8, 40, 6, 8, 8
 _SAMPLED, _SAMPLED_WORDS = 1000, 200
 

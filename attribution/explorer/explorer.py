@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from attribution.aggregate import Aggregator
-from attribution.cards import CONTEXTS
 from attribution.editing.behaviours import from_documents, from_prototypes
 from attribution.editing.suppress import Wish, find_suppression
-from attribution.explorer.bank_views import BankViews
+from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import Fields, sampled_documents
 from attribution.index.search import Index
 from attribution.results import FoundEdit
@@ -36,7 +35,7 @@ from prism.run import Run
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6
 # A card's nearest contexts each take a pass of the model, so a saved page has them on few cards.
-_CARDS_WITH_NEAREST = 8
+_CARDS_WITH_NEAREST = 4
 _SUSPECTS = 30
 _MOST_TOKENS_TO_DOWNLOAD = 100_000_000
 _MOST_VALUES_TO_OFFER_FIRST = 40

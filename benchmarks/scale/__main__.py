@@ -7,18 +7,22 @@ are timed, so run nothing beside them.
 import argparse
 import json
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attribution.index.search import Index
+from attribution.scorers.scores import Scope
 from benchmarks.scale import jobs
 from benchmarks.scale.building import GPT2_VOCABULARY, build_time
 from benchmarks.scale.indexes import Indexes
 from benchmarks.scale.queries import against_faiss, query_times
-from benchmarks.scale.recall import profile_recall, recall, verbatim_recall
+from benchmarks.scale.recall import best_passages, recall, verbatim_recall
 from benchmarks.sources.scale import queries
+from benchmarks.sources.settings import SEQUENCE_TOKENS
 from benchmarks.sources.settings import SMALL as SMALL_SOURCES
 from benchmarks.workspace import claim, kept
 from prism.data.corpus import is_corpus
@@ -41,7 +45,7 @@ class Sizes:
     building: int = 16_384
     ranks: int = 5_000_000
     starting: tuple[int, ...] = (50_000_000, 50_000_000_000)
-    queries: int = 32
+    queries: int = 16
     rounds: int = 3
 
 
@@ -50,30 +54,13 @@ SMALL = Sizes(
     shape={"model.width": 32, "model.layers": 1, "model.heads": 2, "head.prototypes": 64},
     real=(20_000, 25_000, 30_000),
     synthetic=60_000,
-    bytes_per_token=32,
+    bytes_per_token=40,
     building=2048,
     ranks=1,
     starting=(1, 1_000_000),
     queries=2,
     rounds=2,
 )
-
-
-def judged(index: Index, out: Path, sizes: Sizes, full: Index | None = None) -> dict[str, Any]:
-    tokens, asked = (
-        index.segments[0].part.positions.size,
-        queries(out, index.readout, sizes.queries),
-    )
-    return {
-        "bytes_per_token": folder_bytes(index.folder) / tokens,
-        "by_file": {path.name: path.stat().st_size / tokens for path in files_in(index.folder)},
-        "profile": profile_recall(index, asked, full),
-        "influence": recall(index, asked, full),
-        "influence_for_one_token": recall(
-            index, queries(out, index.readout, sizes.queries, 1), full
-        ),
-        "verbatim_found": verbatim_recall(index, 3 * sizes.queries),
-    }
 
 
 def main() -> None:
@@ -96,15 +83,29 @@ def main() -> None:
     indexes, (least, middle, most) = Indexes(out, sizes.real[-1]), sizes.real
     asked = queries(out, indexes.lm.model.readout(), sizes.queries)
 
+    def judged(index: Index, tokens: int) -> dict[str, Any]:
+        """Against reading all of the default index of this size."""
+        found: dict[str, Any] = {
+            "bytes_per_token": folder_bytes(index.folder) / tokens,
+            "by_file": {path.name: path.stat().st_size / tokens for path in files_in(index.folder)},
+            "verbatim_found": verbatim_recall(index, 6 * sizes.queries),
+        }
+        for length in (SEQUENCE_TOKENS, 1):
+            some = queries(out, index.readout, sizes.queries, length)
+            whole = partial(best_passages, indexes.of(tokens), some, Scope(math.inf))
+            truth = kept(out / f"best-{tokens}-{length}.json", whole)
+            found[f"recall_for_{length}"] = recall(index, some, truth)
+        return found
+
     def smaller() -> dict[str, Any]:
         ways = {
             "budget": indexes.of(least, budget=sizes.bytes_per_token * least),
             "code_bytes_8": indexes.read(least, code_bytes=8),
         }
-        return {name: judged(one, out, sizes, indexes.of(least)) for name, one in ways.items()}
+        return {name: judged(one, least) for name, one in ways.items()}
 
     parts: dict[str, Callable[[], Any]] = {
-        "recall": lambda: {size: judged(indexes.of(size), out, sizes) for size in sizes.real},
+        "recall": lambda: {size: judged(indexes.of(size), size) for size in sizes.real},
         "smaller": smaller,
         "queries": lambda: query_times(
             {str(size): indexes.of(size) for size in (middle, sizes.synthetic)}, asked

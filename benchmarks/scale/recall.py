@@ -1,19 +1,17 @@
 """What the bound on a query's work loses, against reading everything."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from attribution.aggregate import Aggregator
 from attribution.index.geometry import floored_errors
 from attribution.index.profiles import PASSAGE_TOKENS
 from attribution.index.search import Index
 from attribution.scorers import Scorer
-from attribution.scorers.influence import WINDOW, NgramOverlap, influence, kernel, probes_of
-from attribution.scorers.scores import Scope
-from prism.query import Query, with_readings, with_states
+from attribution.scorers.influence import WINDOW, NgramOverlap, kernel, probes_of
+from attribution.scorers.scores import Scope, Scores
+from prism.query import Query
 from prism.runtime import Runtime
 from prism.states import states_at
 
@@ -22,11 +20,9 @@ _RESCORED_PASSAGES = 40
 _VERBATIM_TOKENS = 24
 
 
-def _best_passages(index: Index, query: Query, scope: Scope, top: int) -> list[int]:
+def _best_passages(scores: Scores, top: int) -> list[int]:
     """By their first positions."""
-    [segment], scores = index.segments, influence(index, query, scope)
-    starts = scores.positions - scores.offsets % PASSAGE_TOKENS
-    totals = np.bincount(starts, scores.values, segment.corpus.token_count)
+    totals = np.bincount(scores.positions - scores.offsets % PASSAGE_TOKENS, scores.values, top + 1)
     best = np.argpartition(-totals, top)[:top]
     return best[np.argsort(-totals[best])].tolist()
 
@@ -64,33 +60,31 @@ def _rescored(index: Index, query: Query, passages: list[int]) -> list[int]:
     return sorted(passages, key=lambda start: -totals[start])[:_TOP]
 
 
-def recall(index: Index, queries: list[Query], full: Index | None = None) -> dict[str, float]:
-    """Of the ten best passages. Exact scoring reads every entry, then rescores the best forty.
+def best_passages(index: Index, queries: list[Query], scope: Scope) -> list[dict[str, list[int]]]:
+    """For each query, the best ten by each method. `profile` is `influence` and a bonus.
 
-    For an index that was made smaller, the truth is from the `full` one.
+    Exact scoring reads every entry, then rescores the best forty with states computed anew.
     """
-    found, full = [], full or index
-    for query in with_readings(index.bank, with_states(index.lm.model, queries)):
-        bounded = set(_best_passages(index, query, Scope(), _TOP))
-        whole = _best_passages(full, query, Scope(np.inf), _RESCORED_PASSAGES)
-        exact = _rescored(full, query, whole)
-        found.append([len(bounded & set(best)) / _TOP for best in (whole[:_TOP], exact)])
-    return dict(zip(("of_exhaustive", "of_exact"), np.mean(found, 0).tolist(), strict=True))
+    scorer, found = Scorer("profile", index), []
+    for asked in queries:
+        [(query, scores)] = scorer([asked], scope)
+        rough = _best_passages(scores.take(~scores.is_whole), _RESCORED_PASSAGES)
+        exact = _rescored(index, query, rough) if scope.is_exhaustive else rough[:_TOP]
+        best = _best_passages(scores, _TOP)
+        found.append({"profile": best, "influence": rough[:_TOP], "influence_of_exact": exact})
+    return found
 
 
-def profile_recall(index: Index, queries: list[Query], full: Index | None = None) -> float:
-    """Of the ten best passages by the default method, when it reads everything."""
-
-    def best(index: Index, scope: Scope) -> Iterator[np.ndarray]:
-        scorer = Scorer("profile", index)
-        aggregator = Aggregator(index, [], scorer, "passage", None, _TOP)
-        for query in queries:
-            [(_, scores)] = scorer([query], scope)
-            totals = aggregator.totals(scores, index.has_sources)
-            yield totals.keys[totals.best(1, _TOP)]
-
-    found = map(np.isin, best(full or index, Scope(np.inf)), best(index, Scope()))
-    return float(np.mean(list(found)))
+def recall(
+    index: Index, queries: list[Query], truth: list[dict[str, list[int]]] | None = None
+) -> dict[str, float]:
+    """By default, the `truth` is from reading all of this index."""
+    truth = truth or best_passages(index, queries, Scope(np.inf))
+    pairs = list(zip(best_passages(index, queries, Scope()), truth, strict=True))
+    return {
+        name: float(np.mean([np.isin(best[name], ours[name]) for ours, best in pairs]))
+        for name in truth[0]
+    }
 
 
 def verbatim_recall(index: Index, count: int) -> float:

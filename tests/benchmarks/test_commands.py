@@ -387,6 +387,41 @@ def test_the_explorer_answers_twenty_clients_as_it_answers_one(benchmark_command
     assert report["same_with_20_clients"] == report["requests"] > 64
 
 
+def test_cards_are_named_beside_a_random_bank(benchmark_command, facts_run, tmp_path):
+    save_random_models(tmp_path, encyclopedia(4, 1))
+    write_lines(tmp_path / "other.jsonl", world.stories(30, 7))
+    flags = ["--data", "other.jsonl", "--judge", "./llama", "--cards", 20]
+    report = finite(benchmark_command("cards", facts_run, *flags))
+    for bank in (report["bank"], report["random_bank"]):
+        assert bank["interval"][0] <= bank["picked"] <= bank["interval"][1]
+        assert len(bank["examples"]) == bank["cards"] == 20
+    assert report["bank"]["examples"] != report["random_bank"]["examples"]
+
+
+def test_scale_reports_every_part(benchmark_command, tmp_path):
+    write_lines(tmp_path / "text.jsonl", encyclopedia(40, 2))
+    write_lines(tmp_path / "second.jsonl", encyclopedia(4, 1, 1))
+    flags = ["--small", "--data", "text.jsonl", "--second", "second.jsonl", "--out", "out"]
+    report = finite(benchmark_command("scale", *flags))
+    for index in report["recall"].values():
+        assert index["verbatim_found"] == 1 and index["bytes_per_token"] > 24
+        assert all(0.5 <= share <= 1 for share in index["recall_for_64"].values())
+    assert report["smaller"]["budget"]["bytes_per_token"] <= 40
+    assert all(times["warm"] > 0 for times in report["queries"].values())
+    assert all(map(is_spread, [*report["faiss"].values(), report["build"]["against_forward"]]))
+    assert report["ranks"]["speed_up"] > 0
+    small, large = report["starting"]
+    assert small["tokens"] < large["tokens"] and large["resuming"]["peak_bytes"] > 1e7
+
+
+def test_the_machines_report_has_every_part(benchmark_command, tmp_path):
+    benchmark_command("machine", "--presets", "tiny", "--minutes", 30)
+    parts = json.loads((tmp_path / "machine.json").read_text())["parts"]
+    assert parts["check"]["passed"]
+    assert is_spread(parts["training tiny"]["speed_against_dense"]["prism"])
+    assert is_spread(parts["indexing tiny"]["tokens_per_second"])
+
+
 def test_prompt_parts_are_compared_with_other_choices(benchmark_command, facts_run, tmp_path):
     write_lines(tmp_path / "text.jsonl", world.stories(30))
     report = finite(benchmark_command("prompt_parts", facts_run, "--data", "text.jsonl"))

@@ -66,3 +66,11 @@ def test_training_and_generation_need_only_torch_and_transformers():
     trained, generated = map(json.loads, output.splitlines())
     assert trained["tokens_per_second"].keys() == {"prism", "reference", "dense", "stock"}
     assert generated["speed_against_plain"].keys() >= {"transformers", "unedited", "explained"}
+
+
+def test_a_part_of_the_machines_report_is_skipped_or_stopped_by_name(monkeypatch):
+    monkeypatch.setattr(machine, "find_spec", lambda name: None if name == "faiss" else name)
+    assert machine.outcome("indexing", [], 1) == {"skipped": "it needs faiss"}
+    waiting = ["timeit", "import time; time.sleep(60)"]
+    assert "did not end in 1 s" in machine.outcome("training", waiting, 1)["failed"]
+    assert "No module named absent" in machine.outcome("training", ["absent"], 60)["failed"]

@@ -241,12 +241,12 @@ def test_an_edit_is_kept_marked_when_out_of_date_overwritten_and_deleted(page, s
     save, path = page.get_by_role("button", name="Save edit"), served.run / "edits/kept.json"
     save.click()
     page.get_by_role("button", name="Compare").click()
-    expect(page.get_by_text("Saved.")).to_be_visible()
+    expect(page.locator(".saved")).to_be_visible()
     assert prism.Edit.load(path) == suppress(served.run, prototypes=shown, samples=0).edit
 
     page.get_by_label("strength").fill("")
     expect(page.get_by_text("Out of date").locator("visible=true")).to_have_count(2)
-    expect(page.get_by_text("Saved.", exact=False).locator("visible=true")).to_have_count(1)
+    expect(page.locator(".saved")).to_be_hidden()
     save.click()
     expect(page.get_by_role("alert")).to_contain_text("strength in step 1 of your edit is empty")
     page.get_by_label("strength").fill("0")

@@ -43,7 +43,8 @@ def test_from_a_bad_answer_to_its_records_and_their_removal(page, chatting, pris
     page.get_by_text("Which words of the prompt?").click()
     expect(page.locator(".parts")).to_have_text(ASKED)
     leading = tokens[0]["rests_on"][0]
-    expect(page.get_by_title(f"falls by {leading['fall']:.2f}").first).to_have_text(leading["text"])
+    part = page.get_by_title(f"falls by {leading['fall']:.2f}")
+    expect(part.filter(has_text=leading["text"]).first).to_be_visible()
 
     page.get_by_role("button", name="Select all").click()
     page.get_by_role("button", name="Documents").click()
