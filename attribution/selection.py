@@ -19,7 +19,7 @@ from attribution.index.coverage import Part
 from attribution.index.search import Index, check_tokenizer
 from attribution.question import encode_questions
 from attribution.scorers import Scorer, check_method
-from attribution.scorers.scores import ENTRIES_PER_QUERY, Scope
+from attribution.scorers.scores import ENTRIES_PER_QUERY, Scope, growth
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.lm import load
@@ -71,9 +71,8 @@ def select(
             runtime = Runtime.start(home.precision(), all_ranks=False)
             index = passing_index(lm, part, folder, runtime, like=like)
         aggregator = Aggregator(index, [], Scorer(method, index), "document", None, count)
-        scope = Scope(
-            wanted if (wanted := _ENTRIES_PER_RECORD * count) > ENTRIES_PER_QUERY else None
-        )
+        wanted = _ENTRIES_PER_RECORD * count
+        scope = Scope(wanted if wanted > growth(index) * ENTRIES_PER_QUERY else None)
         totals, _, _ = accumulate(aggregator, scope, "Ranking", queries, None)
         ranked, shares = totals[not index.has_sources].leading(2**62)
         notes = aggregator.scorer.notes + _unranked(index, corpus)

@@ -1,12 +1,15 @@
 """Whether a label names its prototype: given it alone, a model picks a context from among five.
 
 The contexts are from text that the labels were not made of. One is nearest to the prototype, and
-the rest to others. The judge picks the one after which it finds the label likeliest. The control
-is a bank of states drawn at random from the indexed text, routed and labelled in the same way.
+the rest to others. The judge is a sentence encoder, which weighs a context and its last word alike.
+The control is a bank of states drawn at random from the indexed text, routed and labelled in the
+same way. `told` is the judge's own ceiling: there, the label is the context's last word among two
+others.
 """
 
 import argparse
 import json
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +21,7 @@ from attribution.aggregate import excerpt
 from attribution.index.build import passing_index, whole_text
 from attribution.index.search import Index
 from attribution.labels.words import described
-from benchmarks.edits.judges import FluencyJudge
+from benchmarks.encoder import MINILM, encoded
 from prism.data.corpus import Corpus
 from prism.lm import load
 from prism.run import Run
@@ -28,7 +31,6 @@ from prism.uncertainty import wilson
 from training.preparing.prepare import corpus_for_run
 
 _CHOICES, _CHARACTERS, _HELD_OUT_TOKENS = 5, 70, 16_384
-_QUESTION = "Text: {}\nKeywords for its last word:"
 
 
 def with_random_bank(run: Run, index: Index, folder: Path, runtime: Runtime) -> Index:
@@ -50,21 +52,24 @@ def context_at(corpus: Corpus, position: int) -> str:
 
 
 def named(
-    index: Index, labels: list[str], corpus: Corpus, held: States, judge: FluencyJudge, count: int
+    index: Index, labels: list[str], corpus: Corpus, held: States, judge: str, count: int
 ) -> dict[str, Any]:
     """Over prototypes drawn evenly from those that are nearest to any of the held-out tokens."""
     draw, homes_T = np.random.default_rng(0), index.bank.nearest(held.states_TD).cpu().numpy()
     chosen = draw.permutation(np.unique(homes_T))[:count].tolist()
     places = (int(draw.choice(held.positions_T[homes_T == one])) for one in chosen)
-    questions = [_QUESTION.format(context_at(corpus, place)) for place in places]
-    offered = (np.arange(len(chosen))[:, None] + np.arange(_CHOICES)) % len(chosen)
-    asked = [questions[number] for number in offered.ravel()]
-    answers = [f" {labels[one]}" for one in chosen for _ in range(_CHOICES)]
-    losses = judge.losses(asked, answers)[0].reshape(-1, _CHOICES)
-    right = int((losses[:, 0] < losses[:, 1:].min(1)).sum())
+    contexts, size = [context_at(corpus, place) for place in places], len(chosen)
+    words = [(re.findall(r"\w+|\S", context) or [""])[-1] for context in contexts]
+    told = [" · ".join(words[(n + shift) % size] for shift in (-1, 0, -2)) for n in range(size)]
+    texts = [*contexts, *words, *(labels[one] for one in chosen), *told]
+    contexts_NE, words_NE, *labelled = encoded(judge, texts).reshape(4, size, -1)
+    offered_NCE = (contexts_NE + words_NE)[(np.arange(size)[:, None] + np.arange(_CHOICES)) % size]
+    scores = (np.einsum("ne,nce->nc", labels_NE, offered_NCE) for labels_NE in labelled)
+    right, ceiling = (int((one[:, 0] > one[:, 1:].max(1)).sum()) for one in scores)
     return {
-        "picked": right / len(chosen),
-        "interval": wilson(right, len(chosen)),
+        "picked": right / size,
+        "interval": wilson(right, size),
+        "told": ceiling / size,
         "cards": len(chosen),
         "empty": float((index.sizes_K == 0).mean()),
         "repeated_labels": 1 - len(set(labels)) / len(labels),
@@ -77,10 +82,10 @@ def main() -> None:
     add = parser.add_argument
     add("run", help="a run with an index")
     add("--data", required=True, help="text or conversations that are not in the index")
-    add("--judge", default="HuggingFaceTB/SmolLM2-135M")
-    add("--cards", type=int, default=100)
+    add("--judge", default=MINILM)
+    add("--cards", type=int, default=400)
     arguments = parser.parse_args()
-    run, judge = Run(arguments.run), FluencyJudge(arguments.judge)
+    run, judge = Run(arguments.run), arguments.judge
     index, runtime = Index.open(run), Runtime.start(run.precision(), all_ranks=False)
     with tempfile.TemporaryDirectory() as folder:
         corpus = corpus_for_run(run, arguments.data, {}, Path(folder) / "text")

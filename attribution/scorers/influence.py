@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from attribution.index.ngrams import extended
 from attribution.index.probes import NearestByToken
 from attribution.index.search import Entries, Index
-from attribution.scorers.scores import ENTRIES_PER_QUERY, Match, Scope, Scores
+from attribution.scorers.scores import ENTRIES_PER_QUERY, Match, Scope, Scores, growth
 from prism.query import Query
 
 _ENTRIES_PER_TOKEN = 192
@@ -68,7 +68,7 @@ def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken,
     count = len(query.places)
     return NearestByToken(
         tokens,
-        scope.entries or max(ENTRIES_PER_QUERY, _ENTRIES_PER_TOKEN * count),
+        scope.entries or int(growth(index) * max(ENTRIES_PER_QUERY, _ENTRIES_PER_TOKEN * count)),
         weights * index.weights.typical(tokens),
         np.concatenate([np.arange(count), rows]),
         reading.cosines_TK,

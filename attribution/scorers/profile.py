@@ -202,13 +202,13 @@ class Profile:
         for segment in index.segments:
             if (profiles := segment.profiles) is None:
                 continue
-            scale = scope.scale * (scope.filter.widening(segment) if scope.filter else 1)
+            scale = scope.scale(index) * (scope.filter.widening(segment) if scope.filter else 1)
             if len(profiles) <= scale * (_POSTINGS + _MOST_INFLUENTIAL):
                 numbers = np.arange(len(profiles))
             else:
                 ids_P = np.flatnonzero(window.profile_K)
                 positions = [one.positions for one in having if one.segment is segment]
-                positions.append(_influential(rough, segment, window, scope))
+                positions.append(_influential(rough, segment, window, scope.scale(index)))
                 using = profiles.using(ids_P, window.profile_K[ids_P], scale * _POSTINGS)
                 numbers = np.union1d(using, profiles.holding(np.concatenate(positions)))
             if scope.filter:
@@ -222,7 +222,7 @@ def rarity(counts: np.ndarray, passages: float) -> np.ndarray:
     return np.log1p(passages / (counts + 1)) * (counts > 0)
 
 
-def _influential(rough: Scores, segment: Segment, window: Window, scope: Scope) -> np.ndarray:
+def _influential(rough: Scores, segment: Segment, window: Window, scale: float) -> np.ndarray:
     """A position in each of the passages that the window's tokens give most."""
     rows = np.flatnonzero(
         (rough.segments == segment.number)
@@ -233,7 +233,7 @@ def _influential(rough: Scores, segment: Segment, window: Window, scope: Scope) 
     positions = rough.positions.take(rows)
     starts = positions - rough.offsets.take(rows) % passage_tokens(segment.corpus)
     firsts = np.flatnonzero(np.diff(starts, prepend=-1))
-    if len(firsts) > (most := math.ceil(scope.scale * _MOST_INFLUENTIAL)):
+    if len(firsts) > (most := math.ceil(scale * _MOST_INFLUENTIAL)):
         # With the root, several tokens count for more than one rare one.
         sums = np.add.reduceat(np.sqrt(rough.values.take(rows)), firsts)
         firsts = firsts[sums.argpartition(-most)[-most:]]

@@ -8,10 +8,18 @@ import numpy as np
 
 from attribution.fields import Filter
 from attribution.index.ngrams import Span
-from attribution.index.search import Segment
+from attribution.index.search import Index, Segment
 
 _ARRAYS = ("segments", "positions", "documents", "offsets", "columns", "values", "is_whole")
 ENTRIES_PER_QUERY = 12_288
+# In more text, more entries come close to the best. So the usual bound grows, up to a limit.
+_GROWS_FROM, _GROWTH, _MOST_GROWTH = 1_000_000, 0.6, 6
+
+
+def growth(index: Index) -> float:
+    """How many times its least the usual bound is."""
+    largest = max(entry["entries"] for entry in index.manifest["segments"])
+    return min(max(1, (largest / _GROWS_FROM) ** _GROWTH), _MOST_GROWTH)
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,9 @@ class Scope:
     def is_exhaustive(self) -> bool:
         return self.entries == np.inf
 
-    @property
-    def scale(self) -> float:
-        """How many times the usual bound it is."""
-        return (self.entries or ENTRIES_PER_QUERY) / ENTRIES_PER_QUERY
+    def scale(self, index: Index) -> float:
+        """How many times the least usual bound it is."""
+        return self.entries / ENTRIES_PER_QUERY if self.entries else growth(index)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from xopen import xopen
 
 from attribution.index.build import whole_text
 from attribution.index.profiles import PASSAGE_TOKENS
+from benchmarks.encoder import MINILM
 from benchmarks.jobs import cleaning, facts
 from benchmarks.jobs.finding import NO_SOURCE, Job, compared
 from benchmarks.jobs.records import CHOOSE, FRESH, REPORT, Dataset, Faults, Record, dataset
@@ -128,7 +129,7 @@ def main() -> None:
     add("--records", type=Path, help="TOFU with its paraphrases, as JSON Lines")
     add("--items", nargs="+", type=Path, help="task files, for the questions to hide them among")
     add("--stories", type=Path, help="text to plant facts in, and to train tiny on")
-    add("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="the sentence encoder")
+    add("--encoder", default=MINILM, help="the sentence encoder")
     add("--peers", type=Path, help="a Python that has BM25 and EK-FAC (default: skip them)")
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.cluster import MiniBatchKMeans
-from transformers import AutoModel, AutoTokenizer
 
 from attribution import build_index
 from attribution.index.build import passing_index, whole_text
@@ -23,13 +22,14 @@ from attribution.index.search import Index
 from attribution.question import encode_questions
 from attribution.scorers import Scorer, profile
 from attribution.scorers.scores import Scope
+from benchmarks.encoder import encoded
 from benchmarks.sources.methods import Problem
 from prism.data.sequences import Batch, Sequences
 from prism.head.bank import Bank
 from prism.lm import LanguageModel, load
 from prism.query import Query, with_states
 from prism.run import Run
-from prism.runtime import Runtime, by_length
+from prism.runtime import Runtime
 from prism.states import States, in_order, pass_over
 from prism.uncertainty import ratio_interval
 
@@ -148,10 +148,7 @@ class Job:
         )
         return (F.normalize(means_QE.cpu(), dim=-1) @ F.normalize(means_RE, dim=-1).T).numpy()
 
-    @torch.no_grad()
     def sentence_encoder(self, name: str) -> np.ndarray:
-        """Mean pooling, as sentence-transformers does for MiniLM."""
-        tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
         corpus, batch = self.units.corpus, self.units.read(np.arange(len(self.units)))
         if corpus.conversations:
             turns = ((one.conversation or {})["messages"] for one in corpus)
@@ -160,13 +157,8 @@ class Job:
             rows = zip(batch.targets, batch.counted, strict=True)
             texts = [corpus.tokenizer.decode(row[counted].tolist()) for row, counted in rows]
         texts += [f"{prompt} {completion.strip()}" for prompt, completion in self.questions]
-        vectors = torch.zeros(len(texts), model.config.hidden_size)
-        for numbers in by_length(np.array([len(text) // 4 + 1 for text in texts]), model.device):
-            some = [texts[number] for number in numbers]
-            given = tokenizer(some, padding=True, truncation=True, return_tensors="pt")
-            states = model(**given).last_hidden_state * given["attention_mask"][..., None]
-            vectors[numbers] = F.normalize(states.sum(1), dim=-1)
-        return (vectors[len(self.units) :] @ vectors[: len(self.units)].T).numpy()
+        vectors = encoded(name, texts)
+        return vectors[len(self.units) :] @ vectors[: len(self.units)].T
 
     def problem(self) -> Problem:
         lm = load(self.run)

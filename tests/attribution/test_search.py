@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import defaultdict, namedtuple
+from types import SimpleNamespace
 
 import faiss
 import numpy as np
@@ -13,6 +14,7 @@ from attribution import build_index
 from attribution.index import search
 from attribution.index.probes import ByPrototype, ByToken, NearestByToken
 from attribution.index.search import Index
+from attribution.scorers.scores import growth
 from prism.errors import PrismError
 from prism.run import Run
 from tests import world
@@ -160,3 +162,11 @@ def test_a_list_out_of_order_is_noticed(copy_of_run):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
     with pytest.raises(PrismError, match="out of order"):
         list(Index.open(Run(copy_of_run)).search(ByToken(ids[:1] >> 40, np.inf)))
+
+
+def test_the_usual_bound_grows_with_the_index_up_to_a_limit():
+    def at(*entries):
+        return growth(SimpleNamespace(manifest={"segments": [{"entries": n} for n in entries]}))
+
+    assert at(10) == at(10**6) == 1 < at(3 * 10**6) < at(10**7) == at(10**7, 5) < at(10**8)
+    assert at(10**8) == at(10**11)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import machine
 from benchmarks.speed import training
 from benchmarks.speed.contenders import CONTENDERS, changed, read_preset
 from training import load_config
