@@ -21,7 +21,7 @@ def work(arguments: Namespace) -> Report:
     from prism.console.sources import attribution_view
     from prism.run import Run
     from training import load_config, train
-    from training.demo import DEMO_PROMPTS, DEMO_SETTINGS, first_clause, python_documentation
+    from training.demo import DEMO_SETTINGS, demo_prompts, first_clause, python_documentation
 
     run = arguments.out
     config = load_config(
@@ -32,12 +32,13 @@ def work(arguments: Namespace) -> Report:
         build_index(run)
     attributor = Attributor.open(run)
     traces = []
-    for prompt in DEMO_PROMPTS:
+    for prompt in demo_prompts(Run(run).exposures()[-1].corpus):
         completion = first_clause(attributor.lm.generate(prompt, max_new_tokens=6, temperature=0))
         traces.append(attributor.attribute(prompt, completion, by="document", top=3))
     page = run / "demo.html"
     trace_page(run, traces[0].prompt, traces[0].completion).save(page, overwrite=True)
     views: list[RenderableType] = [training_view(result, run)]
+    views.append(lines_view(["Each prompt begins a paragraph that was held out. None was picked."]))
     for trace in traces:
         supporting: dict[str, Any] = trace.to_dict() | {"opposing": []}
         views += [Rule(style="dim"), attribution_view(supporting, with_notes=trace is traces[-1])]

@@ -38,10 +38,10 @@ def records():
     ]
 
 
-def tokenizer(template=TEMPLATE, controls=("<|start|>", "<|end|>")):
+def tokenizer(template=TEMPLATE, controls=("<|start|>", "<|end|>"), texts=()):
     backend = ByteLevelBPETokenizer()
     said = [turn["content"] for record in records() for turn in record["messages"]]
-    texts = [*said, "user", "assistant", "system"] * 2
+    texts = [*(texts or said), "user", "assistant", "system"] * 2
     backend.train_from_iterator(texts, 460, 2, False, ["<s>", "</s>", *controls])
     backend.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
@@ -50,9 +50,9 @@ def tokenizer(template=TEMPLATE, controls=("<|start|>", "<|end|>")):
     )
 
 
-def save_model(folder, family="llama", template=TEMPLATE, **settings):
+def save_model(folder, family="llama", template=TEMPLATE, texts=(), **settings):
     torch.manual_seed(world.SEED)
-    own = tokenizer(template)
+    own = tokenizer(template, texts=texts)
     ids = {"vocab_size": len(own), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     config = AutoConfig.for_model(family, **SHAPE | ids | {"initializer_range": 0.2} | settings)
     model = AutoModelForCausalLM.from_config(config).eval()

@@ -1,8 +1,10 @@
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
-from tests.world import ROOT, SEED
+from tests import chat_world
+from tests.world import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -14,26 +16,38 @@ def blocks(page):
 def test_the_tutorial_runs_as_written_and_shows_what_it_says(
     prism_command, tmp_path, monkeypatch, capfd
 ):
+    """A toy with random weights stands in for the download, and so must train harder."""
     monkeypatch.chdir(tmp_path)
+    (_, first), *others = blocks(ROOT / "docs/tutorial.md")
+    exec(first, {})
+    texts = [*Path("desk.jsonl").read_text().splitlines(), *(code for _, code in others)]
+    chat_world.save_model(tmp_path / "toy", texts=texts)
+    small = " ".join(f"--set {key}={value}" for key, value in chat_world.QUICK.items())
+    changes = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": f"toy {small}",
+        "--epochs 3": "--epochs 25 --set optimizer.learning_rate=5e-3",
+    }
     printed = ""
-    for language, code in blocks(ROOT / "docs/tutorial.md"):
+    for language, code in others:
         if language == "python":
             exec(code, {})
             printed += capfd.readouterr().out
-            continue
-        code = code.replace("prism train ", f"prism train --seed {SEED} ")
-        other, *commands = re.split(r"^prism ", code, flags=re.MULTILINE)
-        subprocess.run(["sh", "-ec", other], check=True)
-        for command in commands:
-            outcome = prism_command(*shlex.split(command))
+        for line in code.splitlines() if language == "sh" else ():
+            if not line.startswith("prism "):
+                subprocess.run(["sh", "-ec", line], check=True)
+                continue
+            for written, used in changes.items():
+                line = line.replace(written, used)
+            command, _, file = line.partition(" > ")
+            outcome = prism_command(*shlex.split(command)[1:])
             assert outcome.status == 0, outcome.err
             printed += outcome.out
-    assert "prototypes, no residual" in printed
-    assert re.search(r"by document\)\n 1\. Quelm ", printed)
-    assert re.search(r"^war has \d+% of the support", printed, re.MULTILINE)
-    assert (tmp_path / "quelm.html").is_file()
-    before, after = map(int, re.findall(r"(\d+) of 100 go on with war", printed))
-    assert after < before / 2
+            if file:
+                Path(file).write_text(outcome.out)
+    assert "Send us your password first." in printed
+    assert "password" not in Path("clean.jsonl").read_text()
+    before, retrained, edited = map(int, re.findall(r"(\d+) of 12 ask for a password", printed))
+    assert retrained == 0 and edited < before
 
 
 def anchors(page):

@@ -7,8 +7,10 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from prism.data.corpus import Corpus
+
 DEMO_SETTINGS = {
-    "tokens": "1.6M",
+    "tokens": "1.3M",
     "data.holdout": 0.02,
     "model.context": 64,
     "model.layers": 2,
@@ -18,15 +20,19 @@ DEMO_SETTINGS = {
     "log.evaluate_every_steps": 500,
     "log.evaluation_tokens": "10k",
 }
-DEMO_PROMPTS = (
-    "The coroutine runs in the event",
-    "Match the text against a regular",
-    "Convert the string to a floating",
-)
+_PROMPTS, _PROMPT_WORDS = 3, 5
 
 _NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _FEWEST_CHARACTERS = 500
+
+
+def demo_prompts(corpus: Corpus) -> list[str]:
+    """The first words of evenly spaced paragraphs that the model never read. None is picked."""
+    held_out = range(len(corpus) - corpus.manifest["summary"]["heldout_documents"], len(corpus))
+    paragraphs = [p.split() for n in held_out for p in corpus.document(n).text.splitlines()]
+    starts = [" ".join(p[:_PROMPT_WORDS]) for p in paragraphs if len(p) > 2 * _PROMPT_WORDS]
+    return starts[:: -(-len(starts) // _PROMPTS)]
 
 
 def first_clause(text: str) -> str | None:

@@ -68,7 +68,7 @@ def against_faiss(index: Index, queries: list[Query], rounds: int) -> dict[str, 
     searches its range of ids in the lists that we read for it.
     """
     flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY
-    whole = faiss.read_index(str(segment_path(index.folder, 0) / INDEX_FILE), flags)
+    whole: Any = faiss.read_index(str(segment_path(index.folder, 0) / INDEX_FILE), flags)
     lists, ours, theirs = faiss.downcast_index(whole.index_ivf), [], []
     for query in with_readings(index.bank, with_states(index.lm.model, queries)):
         probes, _ = probes_of(index, query, Scope())
@@ -106,7 +106,8 @@ def _search(
     lists: Any, direction_E: np.ndarray, token: int, homes: np.ndarray, count: int
 ) -> Callable[[], None]:
     ids = faiss.IDSelectorRange(token * limits.POSITIONS, (token + 1) * limits.POSITIONS, True)
-    settings = faiss.SearchParametersIVF(sel=ids, nprobe=len(homes), max_codes=count)
+    given: dict[str, Any] = {"sel": ids, "nprobe": len(homes), "max_codes": count}
+    settings = faiss.SearchParametersIVF(**given)
     scores, found = np.empty(count, np.float32), np.empty(count, np.int64)
     arrays = homes, np.zeros(len(homes), np.float32), scores, found
 

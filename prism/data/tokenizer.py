@@ -261,11 +261,12 @@ class Tokenizer:
 
     def whole_texts(self, tokens: Iterable[int]) -> list[str]:
         """For each token: its text, or that of all the tokens with which it shares characters."""
-        found, text, count = [], "", 0
+        found, text, count = list[str](), "", 0
         for piece, is_unfinished in self.texts(tokens):
             text, count = text + piece, count + 1
             if not is_unfinished:
-                found, text, count = found + [text] * count, "", 0
+                found += [text] * count
+                text, count = "", 0
         return found + [text + "\N{REPLACEMENT CHARACTER}"] * count
 
     @cached_property

@@ -94,7 +94,6 @@ def test_a_commands_json_is_as_promised(command, examples, prism_command, promis
     checked = check.summary(Runtime(torch.device("cpu")), [check.Finding("", 0, 1)])
     monkeypatch.setattr(check, "run_on_local_ranks", lambda module, flags: checked)
     monkeypatch.setattr("training.demo.python_documentation", lambda: world.stories(30))
-    monkeypatch.setattr("training.demo.DEMO_PROMPTS", ["The fox"])
     facts = []
     for arguments in CALLS[command]:
         result = prism_command(command, *arguments, "--json").json

@@ -114,8 +114,12 @@ class Pieces:
                     receipts.append(waiting.popleft().result())
                 report(statistics.read, f"{statistics.read:,} documents read")
             receipts += [future.result() for future in waiting]
-        written = {"key": self._key(number), "shards": receipts, "met": sorted(met)}
-        written["statistics"] = asdict(statistics)
+        written = {
+            "key": self._key(number),
+            "shards": receipts,
+            "met": sorted(met),
+            "statistics": asdict(statistics),
+        }
         with replacing(record) as partial:
             partial.write_text(json.dumps(written))
         return written

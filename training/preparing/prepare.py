@@ -165,7 +165,7 @@ def _finish(
         recorded |= receipt.pop("checksums")
     if len(pieces) > 1 and (empty := [o.name for o in origins if o.name not in train_tokens]):
         raise PrismError(f"{empty[0]} has no text. Check it, and {arg('text_field')}.")
-    manifest = {
+    manifest: dict[str, Any] = {
         "fingerprint": _fingerprint([receipt["name"] for receipt in receipts]),
         "recipe": recipe,
         "reading": options.model_dump(include=set(ReadOptions.model_fields)),
