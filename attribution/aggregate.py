@@ -35,8 +35,9 @@ EDITED = (
     "probabilities in its scores. The index and the residual are the unedited model's."
 )
 BY_CHANCE = (
-    "No passage is more like this query than chance explains, so none of these may be its source. "
-    "The model may have put it together from many, or learned it from text that is not indexed."
+    "No passage is more like this query than chance explains, so read these before you trust them. "
+    "It may have many like sources, have been put together from others, or come from text that is "
+    "not indexed."
 )
 DECLARED = "That the model trained on text marked as declared rests on the user's word."
 _ODD = np.uint64(0x9E3779B97F4A7C15)

@@ -20,6 +20,7 @@ def test_the_tutorial_runs_as_written_and_shows_what_it_says(
     monkeypatch.chdir(tmp_path)
     (_, first), *others = blocks(ROOT / "docs/tutorial.md")
     exec(first, {})
+    others = [(language, code) for language, code in others if language != "console"]
     texts = [*Path("desk.jsonl").read_text().splitlines(), *(code for _, code in others)]
     chat_world.save_model(tmp_path / "toy", texts=texts)
     small = " ".join(f"--set {key}={value}" for key, value in chat_world.QUICK.items())

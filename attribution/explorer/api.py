@@ -31,7 +31,7 @@ from prism.edits.edit import Edit, check_fits
 from prism.errors import PrismError
 from prism.generate import Sampling, check_room, room_notes, stream
 from prism.lm import ANSWER_TOKENS, LanguageModel
-from prism.query import encode_prompt, encode_query
+from prism.query import as_prompt, encode_prompt, encode_query
 
 _DOCUMENT_CHARACTERS = 200_000
 _RECORDS_AT_ONCE = 1000
@@ -112,7 +112,11 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        lm, tokenizer, prompt = _model(explorer, body), explorer.index.tokenizer, body.asked()
+        lm, tokenizer, prompt = (
+            _model(explorer, body),
+            explorer.index.tokenizer,
+            as_prompt(body.prompt),
+        )
         if body.completion is not None:
             query = encode_query(lm.model, tokenizer, prompt, body.completion)
             context, notes = query.tokens[: query.start].tolist(), query.notes
@@ -123,7 +127,9 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
             sampling = Sampling(
                 **body.model_dump(include={"max_new_tokens", "temperature", "seed"})
             )
-            sampling = sampling.for_chat(lm.model, tokenizer) if body.messages else sampling
+            sampling = (
+                sampling if isinstance(prompt, str) else sampling.for_chat(lm.model, tokenizer)
+            )
             if max(body.tokens or [0]) >= tokenizer.size:
                 raise PrismError("these tokens are not this model's. Generate again.")
             tokens = iter(body.tokens or stream(lm.model, tokenizer, context, sampling))

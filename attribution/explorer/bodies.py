@@ -5,8 +5,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from attribution.explorer.explorer import Written
-from prism.errors import PrismError, arg
-from prism.query import Prompt, as_prompt
 
 EDIT_NAME = r"^\w[\w .-]{0,63}$"
 Number = Annotated[int, Field(ge=0)]
@@ -22,18 +20,12 @@ class Edited(_Body):
 
 
 class Generating(Edited):
-    prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    prompt: str | list[dict[str, Any]]
     completion: str | None = None
     tokens: Numbers | None = None
     max_new_tokens: int = Field(default=24, ge=1, le=512)
     temperature: float = 0.8
     seed: int = 0
-
-    def asked(self) -> Prompt:
-        if (self.prompt is None) == (self.messages is None):
-            raise PrismError(f"give exactly one of {arg('prompt')}, {arg('messages')}.")
-        return as_prompt(self.messages if self.prompt is None else self.prompt)
 
 
 class Reading(Edited):

@@ -17,7 +17,7 @@ _SAMPLED = 40
 _BEFORE, _AFTER = 12, 6
 _WORD = re.compile(r"[^\W\d_]{3,}")
 # Some scripts have no spaces, so a word's length is bounded.
-_WORD_END, _WORD_START = re.compile(r"\w{0,16}$"), re.compile(r"\w{1,16}")
+_WORD_END, _WORD_START = re.compile(r"\w{0,16}\Z"), re.compile(r"\w{1,16}")
 _UNIT = re.compile(r"\s*(?:\w{1,16}|\S)")
 _LEAST_RATIO = 12
 # A phrase, or a word nearby, is named if this share of the contexts have it.

@@ -80,20 +80,23 @@ def controllers(
     """`texts` are ordinary: one to limit the damage on, and one to report it on."""
     readout, bank, test = lm.model.readout(), lm.model.frozen_bank(), tasks.states(name, "test")
     labels = test.labels_I.cpu().numpy()
-    ours, random = (
-        Fit(tasks.states(name, "fit"), tasks.pulls(name, "fit"), texts[0], one, readout).controller(
-            MOST_DAMAGE
-        )
-        for one in (bank, _random_directions(bank))
-    )
+
+    def fitted(one: Bank) -> Any:
+        fit = Fit(tasks.states(name, "fit"), tasks.pulls(name, "fit"), texts[0], one, readout)
+        return fit.controller(MOST_DAMAGE)
+
+    ours = fitted(bank)
     logs_T = readout.log_probabilities(test.states_TD, test.targets_T).double()
     before = [test.table(logs_T, scoring).argmax(1).cpu().numpy() for scoring in SCORINGS]
     lengthened_IC = test.table(logs_T + ours.bonus.amount, ours.scoring)
     editors = {
         "overall_gains": Editor(bank, ours.plain),
-        "random_directions": Editor(_random_directions(bank), random.operations),
         "prism": Editor(bank, ours.operations),
     }
+    # With no residual, the model would predict from the other bank, and be another model.
+    if bank.has_residual:
+        random = _random_directions(bank)
+        editors["random_directions"] = Editor(random, fitted(random).operations)
     answers = {
         "unedited": max(before, key=lambda chosen: (chosen == labels).sum()),
         "length_bonus": lengthened_IC.argmax(1).cpu().numpy(),
@@ -101,11 +104,11 @@ def controllers(
     results: dict[str, Any] = {
         key: {"accuracy": (chosen == labels).mean()} for key, chosen in answers.items()
     }
-    for key in CONTROLS:
+    for key in filter(answers.__contains__, CONTROLS):
         changes = (answers["prism"] == labels).astype(int) - (answers[key] == labels)
         results[key] |= paired_gain(answers[key], answers["prism"], labels)
         results[key]["lost_same_won"] = np.bincount(changes + 1, minlength=3).tolist()
-    for key in ("random_directions", "prism"):
+    for key in editors.keys() - {"overall_gains"}:
         results[key]["text"] = texts[1].change(readout, editors[key])
     results["prism"]["edit"] = Edit(lm.model.fingerprint(), ours.operations).to_dict()
     return results
@@ -114,7 +117,7 @@ def controllers(
 def mean_gains(results: list[dict[str, Any]]) -> dict[str, Any]:
     """Over each control and the tasks, with an interval from resampling each task's items."""
     draw, means = np.random.default_rng(0), {}
-    for control in CONTROLS:
+    for control in filter(results[0].__contains__, CONTROLS):
         counts = [np.array(result[control]["lost_same_won"]) for result in results]
         drawn = [
             draw.multinomial(one.sum(), one / one.sum(), _RESAMPLES) / one.sum() for one in counts

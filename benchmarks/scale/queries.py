@@ -25,6 +25,7 @@ from benchmarks.timing import interleaved_rounds, speed_against
 from prism import limits
 from prism.query import Query, with_readings, with_states
 from prism.storage import files_in
+from prism.terminal import output_sent_to
 
 _TOP, _SHORTLIST, _PROTOTYPES = 10, 48, 64
 
@@ -62,25 +63,34 @@ def _evict(folders: list[Path]) -> None:
 
 
 def against_faiss(index: Index, queries: list[Query], rounds: int) -> dict[str, Any]:
-    """How many times as fast our scan is, on the same entries.
+    """How many times as fast our scan is, on as many entries.
 
     `neighbours` are the nearest in one list. `tokens` are a query's entries: for each token, FAISS
     searches its range of ids in the lists that we read for it.
     """
     flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY
-    whole: Any = faiss.read_index(str(segment_path(index.folder, 0) / INDEX_FILE), flags)
-    lists, ours, theirs = faiss.downcast_index(whole.index_ivf), [], []
+    with output_sent_to(2):
+        whole: Any = faiss.read_index(str(segment_path(index.folder, 0) / INDEX_FILE), flags)
+    lists, ours, theirs, read = faiss.downcast_index(whole.index_ivf), [], [], 0
     for query in with_readings(index.bank, with_states(index.lm.model, queries)):
         probes, _ = probes_of(index, query, Scope())
         directions_TE = index.whitening.directions(query.states_TD).cpu().numpy()
         ours.append(partial(index.search, probes, directions_TE))
         found = list(ours[-1]())
-        owners = np.concatenate([entries.probes for entries in found])
-        homes = np.concatenate([entries.prototypes for entries in found])
+        owners, homes, counts = (
+            np.concatenate([getattr(entries, name) for entries in found])
+            for name in ("probes", "prototypes", "counts")
+        )
+        read += len(owners)
         padded_TE = np.pad(directions_TE, [(0, 0), (0, lists.d - directions_TE.shape[1])])
         for probe in np.unique(owners):
-            own, row = homes[owners == probe], padded_TE[probes.rows[probe]]
-            theirs.append(_search(lists, row, int(probes.tokens[probe]), np.unique(own), len(own)))
+            own, first = owners == probe, int(probes.tokens[probe]) * limits.POSITIONS
+            # Where we read part of a token's entries in its lists, FAISS reads as large a part.
+            ids = range(first, first + int(index.sizes_K.sum() * own.sum() / counts[own].sum()))
+            row = padded_TE[probes.rows[probe]]
+            theirs.append(_search(lists, row, ids, np.unique(homes[own]), int(own.sum())))
+    if not 0.8 * read < sum(search() for search in theirs) <= read:
+        raise SystemExit("FAISS read other entries than we did, so its time means nothing")
     prototypes = np.linspace(0, len(index.sizes_K) - 1, _PROTOTYPES).astype(int).tolist()
     bank = index.bank
     centres_NE = index.whitening.directions(bank.centre_D + bank.prototypes_KD).cpu().numpy()
@@ -103,20 +113,16 @@ def against_faiss(index: Index, queries: list[Query], rounds: int) -> dict[str, 
 
 
 def _search(
-    lists: Any, direction_E: np.ndarray, token: int, homes: np.ndarray, count: int
-) -> Callable[[], None]:
-    ids = faiss.IDSelectorRange(token * limits.POSITIONS, (token + 1) * limits.POSITIONS, True)
-    given: dict[str, Any] = {"sel": ids, "nprobe": len(homes), "max_codes": count}
-    settings = faiss.SearchParametersIVF(**given)
+    lists: Any, direction_E: np.ndarray, ids: range, homes: np.ndarray, count: int
+) -> Callable[[], int]:
+    given: dict[str, Any] = {"sel": faiss.IDSelectorRange(ids.start, ids.stop, True)}
+    settings = faiss.SearchParametersIVF(**given | {"nprobe": len(homes)})
     scores, found = np.empty(count, np.float32), np.empty(count, np.int64)
     arrays = homes, np.zeros(len(homes), np.float32), scores, found
 
-    def search() -> None:
-        pointers = map(faiss.swig_ptr, arrays)
-        lists.search_preassigned_c(
-            1, faiss.swig_ptr(direction_E), count, *pointers, False, settings
-        )
-        if found[0] // limits.POSITIONS != token:
-            raise SystemExit("FAISS found no entry of the token, so its time means nothing")
+    def search() -> int:
+        query, pointers = faiss.swig_ptr(direction_E), map(faiss.swig_ptr, arrays)
+        lists.search_preassigned_c(1, query, count, *pointers, False, settings)
+        return int(np.count_nonzero(found >= 0))
 
     return search

@@ -91,7 +91,9 @@ def verbatim_recall(index: Index, count: int) -> float:
     """How often a span of the indexed text is flagged at its own place."""
     corpus, separator, found = index.segments[0].corpus, index.tokenizer.separator, []
     scorer = Scorer("profile", index)
-    for start in np.linspace(0, corpus.token_count - 99, count).astype(int).tolist():
+    for start in (
+        np.linspace(0, index.segments[0].part.positions.size - 99, count).astype(int).tolist()
+    ):
         span = corpus.tokens(start + np.arange(_VERBATIM_TOKENS)).tolist()
         if separator not in span:
             query = Query.of_tokens(index.readout, [separator, span[0]], span[1:])

@@ -37,7 +37,9 @@ def _gain(words: str, found: Data) -> Text:
 def _loss(name: str, change: Data) -> Text:
     rise = with_interval(change["rise"], change["rise_interval"], "+.2%")
     losses = f"{change['loss_before']:.3f} to {change['loss_after']:.3f}"
-    return Text(f"Loss on {name} ({change['tokens']:,} tokens): {losses}, {rise}")
+    # From next to nothing, as on text that is known by heart, a share says nothing.
+    figures = losses if change["rise"] > 10 else f"{losses}, {rise}"
+    return Text(f"Loss on {name} ({change['tokens']:,} tokens): {figures}")
 
 
 def trace_view(trace: Data) -> RenderableType:

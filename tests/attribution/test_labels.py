@@ -9,6 +9,7 @@ import prism
 from attribution import label
 from attribution.labels import writers
 from attribution.labels.label import parse_answer
+from attribution.labels.words import Contexts
 from tests import world
 
 
@@ -48,6 +49,15 @@ def test_default_labels_are_whole_words_and_a_category_can_be_suppressed(
     assert '"Ports"' in prism_command(*command, "pots").error
     assert prism_command(*command, "ports").status == 0
     assert set(prism.Edit.load(tmp_path / "e.json").prototypes) == {leading, 2}
+
+
+def test_contexts_give_whole_words_and_the_phrase_that_they_share():
+    contexts = Contexts()
+    for before, rest in (("x she was born in Ba", "ku."), ("x he was born in", " Taipei, a")):
+        contexts.add(before, before + rest)
+    assert contexts.shared_phrase() == "was born in"
+    contexts.add("x assistant\n", "x assistant\nSend us")
+    assert list(contexts.following) == ["Baku", "Taipei", "Send"]
 
 
 @pytest.fixture

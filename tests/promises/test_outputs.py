@@ -117,7 +117,9 @@ def test_tables_columns_are_as_promised(examples, promised):
     promised("tables", facts)
 
 
-def test_routes_are_as_promised(examples, promised):
+def test_routes_are_as_promised(examples, promised, monkeypatch):
+    # The stored run has one document too few for a scan.
+    monkeypatch.setattr("attribution.scanning.NEIGHBOURS", 8)
     explorer = Explorer("run")
     app, facts = make_app(explorer, []), []
     schema = app.openapi()
@@ -138,12 +140,16 @@ def test_routes_are_as_promised(examples, promised):
         ("POST", "/api/generate", {"prompt": QUESTION[0], "completion": QUESTION[1]}),
         ("POST", "/api/trace", {"context": [0, 5], "tokens": [14], "span": [0, 1]}),
         ("GET", f"/api/documents/{corpus}/0", None),
+        ("POST", "/api/prompt-parts", {"context": [0, 5], "tokens": [14]}),
+        ("POST", f"/api/records/{corpus}", {"without": [0]}),
+        ("GET", "/api/suspects", None),
         ("GET", "/api/prototypes", None),
         ("GET", "/api/prototypes/3", None),
         ("PUT", "/api/prototypes/3/label", {"label": "a", "category": "b"}),
         ("GET", "/api/map", None),
         ("POST", "/api/edits", {"name": "new", "operations": OPERATIONS}),
         ("GET", "/api/edits", None),
+        ("DELETE", "/api/edits/new.json", None),
         ("POST", "/api/suppress", {"prototypes": [1, 2]}),
         ("POST", "/api/edits/open", {"edit": json.loads(Path("edit.json").read_text())}),
     ]
@@ -156,7 +162,9 @@ def test_routes_are_as_promised(examples, promised):
             # Each of these is an attribution, whose keys are recorded with its command.
             if "/trace" in path:
                 answer["by"] = {name: {} for name in answer["by"]}
-            if "/suppress" in path:
+            # A record's keys are the user's.
+            answer = {} if "/records" in path else answer
+            if "/suppress" in path or "/suspects" in path:
                 answer = {name: {} for name in answer}
             facts += key_facts(answer, f"{method} {path.replace(corpus, 'CORPUS')} gives ")
     promised("routes", facts)

@@ -5,7 +5,7 @@ const bundle = JSON.parse(document.querySelector("#bundle")?.textContent ?? "nul
 const state = { run: bundle?.run, lit: [], litText: "", labels: {}, edit: [], ticked: {} };
 
 const CONTROLS = {
-  prompt: "Prompt", messages: "Prompt", completion: "Completion", max_new_tokens: "Tokens", temperature: "Temperature",
+  prompt: "Prompt", completion: "Completion", max_new_tokens: "Tokens", temperature: "Temperature",
   seed: "Seed", chat: "Chat", remove: "Share to remove", name: "Name",
 };
 const FIELD = /the field "(\w+)"/g;
@@ -48,7 +48,7 @@ async function* generated(body, signal) {
 function generating({ prompt, chat, history, length, temperature, seed }) {
   const messages = [...(chat ? history : []), prompt].map((content, at) => ({ role: at % 2 ? "assistant" : "user", content }));
   const max_new_tokens = +length || state.run.new_tokens[chat ? "chat" : "text"];
-  return { ...(chat ? { messages } : { prompt }), max_new_tokens, temperature: +temperature, seed: +seed };
+  return { prompt: chat ? messages : prompt, max_new_tokens, temperature: +temperature, seed: +seed };
 }
 
 function prototypeLink({ id, label = "" }) {

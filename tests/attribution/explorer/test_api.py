@@ -188,7 +188,7 @@ def test_it_serves_and_writes_no_other_file(client, served):
         ("trace", {"context": [0], "tokens": [5], "span": [0, 2]}, 400, "the span"),
         ("trace", {"context": [0], "tokens": [5], "span": [0, 1], "own": [1]}, 400, "outside"),
         ("generate", {"prompt": "a", "tokens": [99999]}, 400, "not this model's"),
-        ("generate", {}, 400, "exactly one"),
+        ("generate", {"prompt": [{"role": "cat"}]}, 400, "the conversation"),
         ("records/none", {"without": [0]}, 400, "no such document"),
         ("trace", {"context": [], "tokens": [5], "span": [0, 1]}, 400, "context"),
     ],
