@@ -31,7 +31,7 @@ from prism.terminal import log
 
 # As many as the command shows, since the shortlist grows with the count.
 CONTEXTS = 10
-_RELATED, _FOUND, _CHANGED, _NAMED, _WORDS = 8, 40, 6, 8, 8
+_RELATED, _FOUND, _CHANGED, _NAMED, _WORDS = 8, 40, 12, 8, 8
 _SAMPLED, _SAMPLED_WORDS = 1000, 200
 
 

@@ -5,6 +5,7 @@ it are a slice. A directory names every token's slices. Without it, a rare token
 sought in every list. Only `Index.search` reads the lists.
 """
 
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from attribution.index.probes import ByPrototype, ByToken, NearestByToken, Probe
 from attribution.index.shards import shard_folders
 from prism import limits
 from prism.data.sequences import PositionSet
+from prism.paging import at_random, fetch, taken
 from prism.run import REBUILD
 from prism.storage import CHEAP_BYTES, damaged
 
@@ -24,6 +26,7 @@ SLICES_FILE = "stretches.npy"
 DIRECTORY_FILE = "directory.npy"
 WORD = 8
 _FEWEST_FOR_A_PROBE = 16
+_SLICES_IN_A_PAGE = 256
 
 
 def pack_ids(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -73,7 +76,9 @@ class SortedLists:
             # Reading a mapped file beyond its end kills the process.
             if self.sizes.sum() != entries or (home / DATA_FILE).stat().st_size < words * WORD:
                 raise damaged(home / DATA_FILE, "it is cut off", REBUILD)
-        self._words = [np.asarray(np.memmap(home / DATA_FILE, np.int64, "r")) for home in homes]
+        self._words = [
+            at_random(np.asarray(np.memmap(home / DATA_FILE, np.int64, "r"))) for home in homes
+        ]
         code = np.dtype((np.void, self.codebook.code_bytes))
         self._codes_at_words = [
             np.ndarray(len(words) - layout.code_words + 1, code, words, strides=WORD)
@@ -119,9 +124,9 @@ class SortedLists:
         else:
             owners, slices, room = self._token_slices(probes)
             available = self.counts_V[probes.tokens].sum()
-        taken = np.minimum(slices["size"], room).astype(np.int64)
-        kept = np.flatnonzero(taken > 0)
-        selection = _spread_over(owners.take(kept), slices.take(kept), taken.take(kept))
+        sizes = np.minimum(slices["size"], room).astype(np.int64)
+        kept = np.flatnonzero(sizes > 0)
+        selection = _spread_over(owners.take(kept), slices.take(kept), sizes.take(kept))
         return selection, bool(len(selection[0]) < available)
 
     def _token_slices(self, probes: ByToken | NearestByToken) -> tuple[np.ndarray, ...]:
@@ -131,6 +136,9 @@ class SortedLists:
             allowed = quotas(counts, probes.weights, probes.limit)
         chosen, homes = [np.empty(0, np.int64)], self._slices["list"]
         bounds = self._first_slice_V[probes.tokens], self._end_slice_V[probes.tokens]
+        fetch(
+            self._slices, np.concatenate([[0], *map(np.arange, *bounds, repeat(_SLICES_IN_A_PAGE))])
+        )
         for probe, (first, end) in enumerate(zip(*(b.tolist() for b in bounds), strict=True)):
             if isinstance(probes, NearestByToken) and 0 < allowed[probe] < counts[probe]:
                 cosines = probes.cosines_TK[probes.rows[probe]].take(homes[first:end])
@@ -167,7 +175,7 @@ class SortedLists:
     def _read(self, shards: list[np.ndarray], lists: np.ndarray, words: np.ndarray) -> np.ndarray:
         """A damaged directory may point anywhere, which the search then sees by the tokens."""
         if len(shards) == 1:
-            return shards[0][words.clip(max=len(shards[0]) - 1)]
+            return taken(shards[0], words.clip(max=len(shards[0]) - 1))
         found = np.empty(len(words), shards[0].dtype)
         homes = self._layout.shard_K.take(lists, mode="clip")
         for number, shard in enumerate(shards):
@@ -198,11 +206,11 @@ def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
 
 
 def _spread_over(
-    owners: np.ndarray, slices: np.ndarray, taken: np.ndarray
+    owners: np.ndarray, slices: np.ndarray, sizes: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    which = np.repeat(np.arange(len(taken)), taken)
-    turns = np.arange(len(which)) - (taken.cumsum() - taken).take(which)
-    counts = (slices["size"] / taken).take(which)
+    which = np.repeat(np.arange(len(sizes)), sizes)
+    turns = np.arange(len(which)) - (sizes.cumsum() - sizes).take(which)
+    counts = (slices["size"] / sizes).take(which)
     lists, first = (slices[name].astype(np.int64).take(which) for name in ("list", "first"))
     # From the middle of each gap, or thinning would favour the start of the corpus.
     return owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
@@ -210,6 +218,6 @@ def _spread_over(
 
 def mapped(path: Path) -> np.ndarray:
     try:
-        return np.asarray(np.load(path, mmap_mode="r"))
+        return at_random(np.asarray(np.load(path, mmap_mode="r")))
     except (OSError, ValueError, EOFError) as error:
         raise damaged(path, error, REBUILD) from None

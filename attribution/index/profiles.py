@@ -19,6 +19,7 @@ from attribution.index.lists import mapped, quotas
 from attribution.index.merge import in_range
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
+from prism.paging import taken
 from prism.run import REBUILD
 from prism.storage import damaged, new_array, write_rows
 
@@ -197,7 +198,7 @@ class Profiles:
 
     def read(self, numbers: np.ndarray) -> np.ndarray:
         """Each one's `prototypes`, their `values` times `LEVELS`, its `tokens` and its `state`."""
-        return self._profiles.take(numbers)
+        return taken(self._profiles, numbers)
 
     def using(self, ids_P: np.ndarray, values_P: np.ndarray, limit: float) -> np.ndarray:
         """The passages that use these prototypes most. They share the limit by their values."""
@@ -205,4 +206,4 @@ class Profiles:
         firsts = self._edges[ids_P]
         counts = quotas(self._edges[ids_P + 1] - firsts, values_P, limit)
         places = np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
-        return self._postings.take(places).astype(np.int64)
+        return taken(self._postings, places).astype(np.int64)

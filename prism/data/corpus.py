@@ -22,6 +22,7 @@ from prism.data.chat import Rendered
 from prism.data.fields import OUR_FIELDS, field_key, field_of, our_field, stored_as
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
+from prism.paging import at_random, taken
 from prism.storage import check_files, damaged, fault_in, read_manifest, replacing
 
 MANIFEST = "corpus.json"
@@ -173,7 +174,7 @@ class Shard:
             with pa.memory_map(str(path)) as mapped:
                 self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
             self._batch.validate()
-            self.tokens = _integers(self._batch["tokens"].values)
+            self.tokens = at_random(_integers(self._batch["tokens"].values))
             self.starts = _integers(self._batch["tokens"].offsets)
             self.text_hashes = _integers(self._batch["text_hash"])
             self.has_conversations = "conversation" in self._batch.schema.names
@@ -203,7 +204,7 @@ class Shard:
         tokens = self.tokens if len(self.tokens) >= count else np.resize(self.tokens, count)
         window = np.dtype((np.void, count * tokens.itemsize))
         at_token = np.ndarray(len(tokens) - count + 1, window, tokens, strides=tokens.itemsize)
-        return at_token[starts].view(tokens.dtype).reshape(-1, count)
+        return taken(at_token, starts).view(tokens.dtype).reshape(-1, count)
 
     def field(self, row: int, name: str) -> Any:
         return self.fields(np.array([row]), name)[0]
@@ -353,7 +354,7 @@ class Corpus:
     def tokens(self, positions: np.ndarray) -> np.ndarray:
         tokens = np.empty(positions.size, np.int64)
         for number, where, local in _by_shard(positions.ravel(), self._first_position):
-            tokens[where] = self._shard(number).tokens[local]
+            tokens[where] = taken(self._shard(number).tokens, local)
         return tokens.reshape(positions.shape)
 
     def in_answers(self, positions: np.ndarray) -> np.ndarray:
