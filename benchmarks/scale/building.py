@@ -18,7 +18,7 @@ from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
 from prism.runtime import Runtime
 from prism.states import pass_over
-from prism.storage import folder_bytes, remove
+from prism.storage import remove
 from training import prepare
 from training.backbones import model_config
 from training.config import Config
@@ -58,13 +58,10 @@ def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dic
             passing_index(lm, part, folder / "again", runtime, like=first)
 
         times = interleaved_rounds({"forward": forward, "build": build}, rounds, warm=False)
-        segment = first.folder / "segment-0"
-        growing = folder_bytes(segment) - (segment / "lists.faiss").stat().st_size
         return {
             "tokens": tokens,
             "precision": runtime.precision,
             "first_build_seconds": first_seconds,
             "tokens_per_second": summary([tokens / seconds for seconds in times["build"]]),
             "against_forward": speed_against(times, "forward", "build"),
-            "segment_bytes_per_token": growing / tokens,
         }

@@ -36,7 +36,7 @@ _INDEX = ("prism_scripts.index",)
 
 def _corpus(out: Path, tokens: int) -> Corpus:
     text = Corpus(out / "text")
-    shards = max(1, round(tokens / text.manifest["shards"][0]["train"]["tokens"]))
+    shards = max(1, round(tokens / text.train_tokens * len(text.manifest["shards"])))
     return repeated(text, shards, out / f"links-{shards}", lambda to, at: at.symlink_to(to))
 
 

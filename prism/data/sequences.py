@@ -45,7 +45,7 @@ class PositionSet:
 
     @cached_property
     def size(self) -> int:
-        return int((self.ends - self.starts).sum())
+        return sum(int(np.diff(edges)[::2].sum()) for edges in self._in_parts())
 
     def contains(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, positions, "right") % 2 == 1
@@ -57,10 +57,21 @@ class PositionSet:
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The set's positions with these ranks, counted from 0."""
-        totals = self.ends - self.starts
-        totals.cumsum(out=totals)
-        which = np.searchsorted(totals, ranks, "right")
-        return self.ends[which] - (totals[which] - ranks)
+        found, before = np.empty(np.shape(ranks), np.int64), 0
+        for edges in self._in_parts():
+            totals = before + np.diff(edges)[::2].cumsum()
+            mine = (before <= ranks) & (ranks < totals[-1])
+            which = np.searchsorted(totals, ranks[mine], "right")
+            found[mine], before = edges[1::2][which] - (totals[which] - ranks[mine]), totals[-1]
+        if ((ranks < 0) | (ranks >= before)).any():
+            raise IndexError("a rank is outside the set")
+        return found
+
+    def _in_parts(self) -> Iterator[np.ndarray]:
+        """Its edges, so that no temporary is as large as they are."""
+        return (
+            self.edges[at : at + 2 * _AT_ONCE] for at in range(0, len(self.edges), 2 * _AT_ONCE)
+        )
 
     def count_before(self, positions: np.ndarray) -> np.ndarray:
         """How many of the set's positions lie before each of these."""

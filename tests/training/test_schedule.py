@@ -61,6 +61,10 @@ def test_the_record_of_reading_counts_the_order(small_corpus, mixed, count, is_m
     assert len(times) == len(order.sequences)
     with patch("prism.data.sequences._AT_ONCE", step):
         positions = order.sequences.marked(times)
+        each = positions.at(np.arange(positions.size))
+    assert (
+        each.tolist() == np.flatnonzero(positions.contains(np.arange(corpus.token_count))).tolist()
+    )
     plain = PositionSet.of(*order.sequences.bounds(np.flatnonzero(times)))
     assert positions.edges.tolist() == plain.edges.tolist()
 
