@@ -1,3 +1,5 @@
+import faiss
+
 """What a search should read, worked out one entry at a time."""
 
 
@@ -28,3 +30,11 @@ def nearest_first(entries_by_list, cosines, most):
     for number in sorted(entries_by_list, key=lambda number: -cosines[number]):
         read += evenly(entries_by_list[number], most - len(read))
     return read
+
+
+def stored_lists(segment):
+    """The `IndexIVFPQ` within a segment's file, as plain FAISS opens it."""
+    whole = faiss.read_index(str(segment / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+    lists = faiss.downcast_index(whole.index_ivf)
+    lists.referenced_objects = [whole]
+    return lists

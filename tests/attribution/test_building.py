@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import faiss
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from attribution import Attributor, build_index, verify
 from attribution.index import blocks
 from attribution.index.merge import Merge
 from attribution.index.writer import parse_size
+from prism import storage
 from prism.errors import PrismError
 from prism.storage import checksum
 from tests import world
@@ -103,6 +105,27 @@ def test_a_killed_merge_goes_on_from_its_last_portion(copy_of_run, facts_run, mo
     (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
     build_index(copy_of_run)
     assert [lists for _, lists, _ in written] == written[0][0].portions[1:]
+    assert index_files(copy_of_run) == index_files(facts_run)
+
+
+@pytest.mark.parametrize("name", ["stretches", "ngrams", "profiles", "postings"])
+def test_every_later_stage_of_the_merge_goes_on_too(copy_of_run, facts_run, monkeypatch, name):
+    write, written = storage.write_at, []
+
+    def stopping(path, offset, array):
+        written.extend([offset] * (path.stem == name))
+        is_stopped = path.stem == name and len(written) == 2
+        write(path, offset, np.zeros_like(array) if is_stopped else array)
+        if is_stopped:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(storage, "write_at", stopping)
+    monkeypatch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 200))
+    with pytest.raises(KeyboardInterrupt):
+        build_index(copy_of_run)
+    (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
+    build_index(copy_of_run)
+    assert sorted(written[2:]) == sorted(set(written[1:]) - {written[0]})
     assert index_files(copy_of_run) == index_files(facts_run)
 
 

@@ -13,7 +13,7 @@ from attribution import Attributor, build_index
 from attribution.scorers import curvature
 from prism.run import Run
 from tests import world
-from tests.attribution.plain_scan import nearest_first, shared_limit
+from tests.attribution.plain_scan import nearest_first, shared_limit, stored_lists
 
 pytestmark = pytest.mark.usefixtures("fp32")
 
@@ -121,9 +121,7 @@ class Quantised(Plain):
 
     def __init__(self, run, attributor):
         super().__init__(run, attributor)
-        stored = faiss.read_index(
-            str(run / "index/segment-0/lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR
-        )
+        stored = stored_lists(run / "index/segment-0")
         centroids = torch.from_numpy(faiss.vector_to_array(stored.pq.centroids))
         true, step = self.white(self.z), stored.pq.dsub
         assert step > 1

@@ -5,7 +5,6 @@ import shutil
 from collections import defaultdict, namedtuple
 from types import SimpleNamespace
 
-import faiss
 import numpy as np
 import pytest
 from faiss.contrib.inspect_tools import get_invlist
@@ -18,7 +17,7 @@ from attribution.scorers.scores import growth
 from prism.errors import PrismError
 from prism.run import Run
 from tests import world
-from tests.attribution.plain_scan import evenly, nearest_first, shared_limit
+from tests.attribution.plain_scan import evenly, nearest_first, shared_limit, stored_lists
 from training import prepare
 
 Entry = namedtuple("Entry", "prototype token position direction error")
@@ -39,7 +38,7 @@ def scanned(index):
     """Each segment's entries, by token and then by position."""
     segments = []
     for folder in sorted(index.folder.glob("segment-*")):
-        stored = faiss.read_index(str(folder / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+        stored = stored_lists(folder)
         entries = []
         for number in range(stored.nlist):
             ids, codes = get_invlist(stored.invlists, number)
@@ -152,7 +151,7 @@ def test_a_filter_widens_a_shared_limit_and_keeps_its_own_documents(index, token
 
 def test_a_list_out_of_order_is_noticed(copy_of_run):
     folder = copy_of_run / "index/segment-0"
-    stored = faiss.read_index(str(folder / "lists.faiss"), faiss.IO_FLAG_ONDISK_SAME_DIR)
+    stored = stored_lists(folder)
     lists = [get_invlist(stored.invlists, number)[0] for number in range(stored.nlist)]
     del stored
     ids, data = max(lists, key=lambda ids: len(set(ids >> 40))), folder / "lists.ivfdata"
