@@ -113,7 +113,8 @@ def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
         parts += [word for word, count in one.following.most_common() if count >= least]
         # Where few words stand out, the signature says more than they do.
         if sum(one.following[word] for word in set(parts)) <= _SHARED * one.count:
-            parts += signatures.top([row], _LABEL_WORDS, or_pieces=not parts)
+            parts += signatures.top([row], _LABEL_WORDS, or_pieces=not one.following)
+        parts = parts or [word for word, _ in one.following.most_common(_LABEL_WORDS)]
         parts, around = list(dict.fromkeys(parts))[:_LABEL_WORDS], best(around_KW, [row], _TOPICS)
         if phrase := one.shared_phrase():
             parts.append(f"after “{phrase}”")

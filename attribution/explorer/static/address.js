@@ -39,7 +39,11 @@ function question() {
 }
 
 function recall() {
-  Object.assign(state, JSON.parse(sessionStorage.getItem(state.run.model)));
+  try {
+    Object.assign(state, JSON.parse(sessionStorage.getItem(state.run.model)));
+  } catch {
+    toast("This browser allows the page no storage, so a reload will lose your edit.");
+  }
 }
 
 // Call it after each change to the edit or the ticks.
@@ -48,7 +52,7 @@ function remember() {
   try {
     sessionStorage.setItem(state.run.model, JSON.stringify({ edit: state.edit, ticked: state.ticked }));
   } catch {
-    sessionStorage.removeItem(state.run.model);
     toast("This edit is too large to survive a reload. Save it.");
+    sessionStorage.removeItem(state.run.model);
   }
 }
