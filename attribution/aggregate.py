@@ -15,7 +15,8 @@ from attribution.index.search import Index, Segment
 from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
 from attribution.scorers import MEANINGS, Scorer
 from attribution.scorers.scores import Match, Scores, Usage
-from prism.data.corpus import Corpus, Document
+from prism.data.corpus import Corpus
+from prism.data.shard import Document
 from prism.errors import arg
 from prism.explain import contributions
 from prism.limits import POSITIONS
@@ -291,7 +292,7 @@ class Aggregator:
     ) -> list[str]:
         index, notes = self.index, []
         texts = index.tokenizer.whole_texts(token.token_id for token in tokens)
-        is_new = (not any(one.counts_V[token.token_id] for one in index.basis) for token in tokens)
+        is_new = (not index.basis_counts_V[token.token_id] for token in tokens)
         if absent := list(dict.fromkeys(compress(texts, is_new))):
             named = ", ".join(map(quoted, absent[:_TOKENS_NAMED]))
             more = " and others" * (len(absent) > _TOKENS_NAMED)

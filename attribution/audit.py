@@ -30,12 +30,11 @@ from prism.query import Query
 from prism.runtime import in_threads
 from prism.storage import check_new
 from prism.terminal import progress
+from prism.uncertainty import FEWEST_FOR_INTERVALS
 
 _FEWEST_CONTROLS, _MOST_CONTROLS = 200, 1000
 _FEWEST_CONTROL_DOCUMENTS = 30
 _RESAMPLES = 1000
-# A bootstrap of fewer questions than this is far too narrow.
-FEWEST_FOR_INTERVALS = 10
 
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
 

@@ -61,8 +61,7 @@ def scan(
     home = Run(run)
     if home.record()["corpus"] is None and data is None:
         raise PrismError(f"{run} is a model alone, with no text. Give yours with {arg('data')}.")
-    text = home.follow(home.record()["corpus"]) if data is None else data
-    corpus = check_size(text if isinstance(text, Corpus) else Corpus(text))
+    corpus = check_size(home.corpus(data))
     return suspects(home, load(home.path), corpus, top)
 
 

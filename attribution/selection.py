@@ -55,10 +55,10 @@ def select(
     home = Run(run)
     if data is None:
         index = Index.open(home)
-        lm, corpus = index.lm, home.follow(home.manifest()["corpus"])
+        lm, corpus = index.lm, home.corpus()
     else:
         home.record()
-        lm, corpus = load(home.path), data if isinstance(data, Corpus) else Corpus(data)
+        lm, corpus = load(home.path), home.corpus(data)
         check_tokenizer(corpus, lm)
     if not (queries := encode_questions(lm, questions, max_new_tokens, chat, "question")):
         raise PrismError("there are no questions. Give at least one.")

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from attribution.index.search import MANIFEST, Index
-from prism.data.corpus import PREPARE_AGAIN, Corpus, is_corpus
+from prism.data.corpus import Corpus, is_corpus
+from prism.data.shard import PREPARE_AGAIN
 from prism.edits.edit import Edit
 from prism.errors import PrismError
 from prism.fingerprint import WEIGHTS, are_weights_whole
 from prism.lm import load
-from prism.model import RETRAIN
+from prism.model_folder import RETRAIN
 from prism.run import REBUILD, RESTORE_RECORD, Run
 from prism.storage import Damaged, damaged, fault_in, read_manifest
 from prism.terminal import progress

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from benchmarks.workspace import claim, finish_anew, kept, split_off_test
 from prism.lm import load
-from prism.model import save_model
+from prism.model_folder import save_model
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import in_order, pass_over, spread_sequences
@@ -26,8 +26,9 @@ from prism.storage import replacing
 from prism.terminal import log
 from training import evaluate, load_config, prepare, train
 from training.config import Config
-from training.polish import cached_states, polished_sequences
+from training.polish import polished_sequences
 from training.run_folder import data_order
+from training.state_cache import cached_states
 
 _KINDS: dict[str, dict[str, Any]] = {
     "no-residual": {"head.residual": False},

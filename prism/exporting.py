@@ -11,16 +11,8 @@ from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.model import (
-    PrismConfig,
-    PrismForCausalLM,
-    plain_backbone,
-    quiet_transformers,
-    read_config,
-    save_generation_settings,
-    save_model,
-    stored_dtype,
-)
+from prism.model import PrismConfig, PrismForCausalLM, plain_backbone, quiet_transformers
+from prism.model_folder import read_config, save_generation_settings, save_model, stored_dtype
 from prism.run import MANIFEST, Run
 from prism.storage import folder_bytes, holds_files, replacing
 from prism.terminal import log

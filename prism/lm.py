@@ -17,7 +17,8 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
 from prism.generate import Sampling, check_room, continuations, room_notes
-from prism.model import PrismForCausalLM, devices_for, load_model, place, quiet_transformers
+from prism.model import PrismForCausalLM, quiet_transformers
+from prism.model_folder import devices_for, load_model, place
 from prism.prompt_parts import with_prompt_parts
 from prism.query import (
     Prompt,

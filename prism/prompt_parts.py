@@ -17,7 +17,7 @@ from prism.model import PrismForCausalLM
 from prism.query import Prompt, Query, with_states, without_answer
 from prism.terminal import progress
 
-# Each costs a pass of the model. A longer prompt is deleted in stretches of several tokens.
+# Each costs a pass of the model. A longer prompt is deleted in spans of several tokens.
 MOST_PARTS = 64
 _PARTS_KEPT = 5
 _PASSES_TOGETHER = 8
@@ -59,7 +59,7 @@ def own_places(tokenizer: Tokenizer, prompt: Prompt, query: Query) -> np.ndarray
     return places[(places > 0) & (places < query.start)]
 
 
-def stretches_of(places: np.ndarray) -> list[np.ndarray]:
+def spans_of(places: np.ndarray) -> list[np.ndarray]:
     """The parts that are deleted in turn."""
     return np.array_split(places, min(len(places), MOST_PARTS)) if len(places) else []
 
@@ -74,8 +74,8 @@ def with_prompt_parts(
     places = own_places(tokenizer, prompt, query)
     if not len(places):
         return replace(explanation, notes=[*explanation.notes, "The prompt has no text to delete."])
-    stretches = stretches_of(places)
-    texts = [_text(tokenizer, query.tokens[some]) for some in stretches]
+    spans = spans_of(places)
+    texts = [_text(tokenizer, query.tokens[some]) for some in spans]
     # One at a time, a word that the prompt has twice would seem not to matter.
     words = np.array([_word(tokenizer.label(token)) for token in query.tokens[places].tolist()])
     written = sorted(
@@ -86,15 +86,15 @@ def with_prompt_parts(
         torch.tensor([one.id for one in t.prototypes], dtype=torch.long) for t in explanation.tokens
     ]
     ids_Tk = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True).to(query.states_TD.device)
-    found = after_deleting(model, query, [places[:0], *stretches, *copies.values()], ids_Tk)
+    found = after_deleting(model, query, [places[:0], *spans, *copies.values()], ids_Tk)
 
     def largest(values_N: np.ndarray) -> list[PromptPart]:
-        falls = values_N[0] - values_N[1 : 1 + len(stretches)]
+        falls = values_N[0] - values_N[1 : 1 + len(spans)]
         return [
             PromptPart(
                 text=texts[n],
-                start=int(stretches[n][0]),
-                end=int(stretches[n][-1]) + 1,
+                start=int(spans[n][0]),
+                end=int(spans[n][-1]) + 1,
                 fall=float(falls[n]),
             )
             for n in np.argsort(-falls, kind="stable")[:_PARTS_KEPT]
@@ -103,7 +103,7 @@ def with_prompt_parts(
 
     def filled(column: int, token: TokenExplanation) -> TokenExplanation:
         logs_N, weights_kN = found.logs_NT[:, column], found.weights_NTk[:, column].T
-        uncopied = dict(zip(copies, np.exp(logs_N[1 + len(stretches) :]).tolist(), strict=True))
+        uncopied = dict(zip(copies, np.exp(logs_N[1 + len(spans) :]).tolist(), strict=True))
         pairs = zip(token.prototypes, weights_kN, strict=False)
         return replace(
             token,

@@ -171,6 +171,12 @@ class Run:
             self._corpora[fingerprint] = self._find_corpus(fingerprint, pointer["paths"])
         return self._corpora[fingerprint]
 
+    def corpus(self, given: Corpus | str | os.PathLike[str] | None = None) -> Corpus:
+        """Its own, unless a prepared corpus is given in its place."""
+        if given is not None:
+            return given if isinstance(given, Corpus) else Corpus(given)
+        return self.follow(self.manifest()["corpus"])
+
     def carried_corpus_path(self, fingerprint: str) -> Path:
         return self.path / "corpora" / fingerprint[:16]
 

@@ -5,7 +5,7 @@ import numpy as np
 _Z = 1.959964
 _RESAMPLES = 2000
 # A bootstrap of fewer than this is far too narrow.
-_FEWEST = 10
+FEWEST_FOR_INTERVALS = 10
 
 
 def wilson(right: int, count: int) -> list[float]:
@@ -16,7 +16,7 @@ def wilson(right: int, count: int) -> list[float]:
 
 def ratio_interval(sums: np.ndarray, sizes: np.ndarray) -> list[float] | None:
     """For `sum(sums) / sum(sizes)`, by resampling the units. Pass differences for a paired one."""
-    if len(sums) < _FEWEST:
+    if len(sums) < FEWEST_FOR_INTERVALS:
         return None
     draw = np.random.default_rng(0)
     picks = (draw.integers(len(sums), size=len(sums)) for _ in range(_RESAMPLES))

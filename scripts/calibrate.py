@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 from training.readers.options import NOT_FOR_TASKS, TaskOptions
 from training.settings import add_flags, given_flags
 
@@ -19,10 +19,7 @@ def work(arguments: Namespace) -> Report:
     from prism.console.edits import calibration_view
     from prism.runtime import Runtime
 
-    settings = {
-        name: getattr(arguments, name)
-        for name in ("template", "scoring", "most_damage", "text_tokens", "seed")
-    }
+    settings = named(arguments, "template", "scoring", "most_damage", "text_tokens", "seed")
     found = calibrate(arguments.run, task, test=test, all_ranks=True, **settings)
     Runtime.start("fp32", all_ranks=True).leader(lambda: found.edit.save(arguments.out))
     return Report(found.report, calibration_view(found.report, arguments.out))

@@ -5,7 +5,7 @@ from argparse import SUPPRESS, Namespace
 from pathlib import Path
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 from training.readers.options import DataOptions
 from training.settings import add_flags, given_flags, validate
 
@@ -31,7 +31,7 @@ def work(arguments: Namespace) -> Report:
         arguments.out,
         changes=changes,
         all_ranks=True,
-        **{name: getattr(arguments, name) for name in ("trained_on", "base", "budget")},
+        **named(arguments, "trained_on", "base", "budget"),
     )
     return Report(result, conversion_view(result, arguments.out))
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import training
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 
 
 def work(arguments: Namespace) -> Report:
@@ -14,10 +14,9 @@ def work(arguments: Namespace) -> Report:
 
     prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
     lm = load(arguments.run).with_edits(*arguments.edits)
-    settings = {
-        name: getattr(arguments, name)
-        for name in ("chat", "max_new_tokens", "temperature", "top_p", "seed", "from_prompt")
-    }
+    settings = named(
+        arguments, "chat", "max_new_tokens", "temperature", "top_p", "seed", "from_prompt"
+    )
     explanation = lm.explain(prompt, arguments.completion, **settings)
     return Report(explanation.to_dict(), explanation_view(explanation.to_dict()))
 

@@ -8,7 +8,7 @@ from argparse import Namespace
 from functools import partial
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
@@ -21,7 +21,7 @@ def work(arguments: Namespace) -> Report:
     from training.readers.origins import named_paths
 
     names = ("drop_added", "budget", "code_bytes", "batch_rows", "shards", "dry_run")
-    settings = {name: getattr(arguments, name) for name in names}
+    settings = named(arguments, *names)
     options = given_flags(arguments, ReadOptions)
     for name in ("data", "add"):
         if paths := getattr(arguments, name):
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--shards",
         nargs="+",
-        default=(),
+        default=[],
         metavar="FOLDER",
         help="spread the lists over these disks",
     )

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections import defaultdict
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser, prototype_ids
+from prism.console.flags import Parser, named, prototype_ids
 
 
 def work(arguments: Namespace) -> Report:
@@ -17,7 +17,7 @@ def work(arguments: Namespace) -> Report:
     from attribution import label
     from prism.console.sources import labels_view
 
-    settings = {name: getattr(arguments, name) for name in ("model", "endpoint", "prototypes")}
+    settings = named(arguments, "model", "endpoint", "prototypes")
     if arguments.categories:
         settings["categories"] = [
             name.strip() for name in arguments.categories.split(",") if name.strip()

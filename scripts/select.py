@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
@@ -27,7 +27,7 @@ def work(arguments: Namespace) -> Report:
     check_out(arguments.out)
     count_of(arguments.top, 1)
     names = ("top", "drop", "chat", "max_new_tokens", "method")
-    settings = {name: getattr(arguments, name) for name in names}
+    settings = named(arguments, *names)
     options = given_flags(arguments, ReadOptions)
     with flagged_corpus(arguments.run, arguments.data, options) as data:
         result = select(arguments.run, questions, arguments.out, data=data, **settings)

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser, prototype_ids, share
+from prism.console.flags import Parser, named, prototype_ids, share
 from prism.errors import PrismError
 from prism.limits import SUPPRESSION_DAMAGE
 from training.readers.options import ReadOptions
@@ -12,7 +12,7 @@ from training.settings import add_flags, given_flags
 
 _SETTINGS = (
     *("keywords", "where", "prototypes", "strike", "top", "most_damage", "strength", "samples"),
-    *("category", "text_tokens", "seed", "chat", "remove", "picture"),
+    *("category", "text_tokens", "seed", "chat", "remove", "picture", "sources"),
 )
 
 
@@ -22,18 +22,13 @@ def work(arguments: Namespace) -> Report:
 
     if (arguments.out is None) != arguments.review:
         raise PrismError("give --out to write the edit, or --review only to look at it.")
-    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    settings = named(arguments, *_SETTINGS)
     for name in ("like", "unlike"):
         if path := getattr(arguments, name):
             settings[name] = read_texts(path, **given_flags(arguments, ReadOptions))
     if arguments.messages:
         settings["like"] = read_conversations(arguments.messages)
-    if arguments.sources:
-        from attribution.editing.behaviours import documents_in
 
-        if arguments.where:
-            raise PrismError("give --sources or --where, not both.")
-        settings["where"] = documents_in(arguments.sources)
     from attribution import suppress
     from prism.console.edits import suppression_view
 

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 
 from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism.console.flags import Parser, named
 from prism.errors import PrismError
 from training.readers.options import NOT_FOR_TASKS, TaskOptions
 from training.settings import add_flags, given_flags
@@ -23,9 +23,7 @@ def work(arguments: Namespace) -> Report:
     from attribution import trace_edit
     from prism.console.edits import trace_view
 
-    settings = {
-        name: getattr(arguments, name) for name in ("item", "template", "top", "text_tokens")
-    }
+    settings = named(arguments, "item", "template", "top", "text_tokens")
     trace = trace_edit(arguments.run, edit, task=task, **settings)
     return Report(trace, trace_view(trace))
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from prism.errors import PrismError, arg, first_line
-from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers, working_dtype
+from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers
+from prism.model_folder import working_dtype
 from prism.terminal import log, progress
 from training.adapters import CONFIG as ADAPTER_CONFIG
 from training.adapters import PROBE, adapter_folder, adapter_settings, file_of, merged, with_adapter

@@ -20,7 +20,7 @@ import torch
 
 from prism.errors import Interrupted, JobFailed, PrismError, arg
 from prism.lm import load
-from prism.model import load_model
+from prism.model_folder import load_model
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import log

@@ -8,7 +8,8 @@ from typing import Any
 
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM, devices_for, place
+from prism.model import PrismForCausalLM
+from prism.model_folder import devices_for, place
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.terminal import log
@@ -138,8 +139,7 @@ def _open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokeniz
         )
     tokenizer = original_tokenizer(place if given is None else given)
     # Text never becomes a control token, so one that the model lacks does no harm.
-    controls = {n for n, one in tokenizer.backend.get_added_tokens_decoder().items() if one.special}
-    if set(range(shape.vocab_size, tokenizer.size)) - (controls - set(tokenizer.ends)):
+    if set(range(shape.vocab_size, tokenizer.size)) - (tokenizer.controls.keys() - tokenizer.ends):
         raise PrismError(
             f"{name} predicts {shape.vocab_size:,} tokens, and its tokenizer has "
             f"{tokenizer.size:,}. Save the model with its own tokenizer and an end-of-text token."

@@ -26,7 +26,7 @@ from training.config import Config, HardwareSettings
 from training.held_out import Predictor, measure
 from training.metrics import Metrics, check_trackers, read_metrics
 from training.planning import check_training_fits
-from training.polish import Texts, polish, polished_sequences
+from training.polish import polish, polished_sequences
 from training.recipes import Settle, outgrows_bank, settled_config
 from training.run_folder import (
     check_folder,
@@ -41,6 +41,7 @@ from training.run_folder import (
     start_run,
 )
 from training.schedule import DataOrder
+from training.state_cache import Texts
 from training.trainer import Trainer
 
 _MANY_PASSES = 20

@@ -14,7 +14,8 @@ from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismConfig, PrismForCausalLM, read_config
+from prism.model import PrismConfig, PrismForCausalLM
+from prism.model_folder import read_config
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import micro_batches

@@ -9,35 +9,23 @@ Each rank stores the states of its share of the text, and takes its share of eve
 Shape suffixes: T tokens, K prototypes, D width, V vocabulary, S the sampled part of it.
 """
 
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.data.sequences import Sequences
-from prism.errors import JobFailed
 from prism.head.bank import Bank, repeats
 from prism.model import PrismForCausalLM
 from prism.readout import Readout
 from prism.runtime import Runtime
-from prism.states import States, pass_over
-from prism.terminal import progress, size_text
+from prism.terminal import progress
 from training.config import Config
 from training.schedule import DataOrder, permute, scramble
+from training.state_cache import Learned, StateCache, Texts, cached_states
 from training.token_prototypes import token_prototypes
-
-# Some sequences of each of a few corpora, by their numbers.
-Texts = list[tuple[Sequences, np.ndarray]]
-# Which of these positions the run was trained to predict.
-Learned = Callable[[Sequences, np.ndarray], np.ndarray]
 
 SAMPLED_TOKENS = 4096
 _FREQUENCY_STATES = 2048
@@ -53,105 +41,6 @@ _MERGES = 16
 _MERGE_UNTIL_SHARE = 0.8
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
 _METRIC_RATE = 12.8
-
-
-class StateCache:
-    """A frozen model's states, on disk so that memory does not grow with them.
-
-    Tokens are numbered through the sequences in order, whichever rank holds them. States are
-    stored in half precision, less `offset_D`, since their mean can dwarf them. A next token
-    `y` that the bank must not learn is stored as `~y`.
-    """
-
-    def __init__(
-        self, file: IO[bytes], by_text: list[np.ndarray], offset_D: Tensor, runtime: Runtime
-    ) -> None:
-        self._file, self._offset_D, self._runtime = file, offset_D, runtime
-        self._record = np.dtype([("state", np.float16, len(offset_D)), ("target", np.int32)])
-        lengths = np.concatenate(by_text)
-        turns = np.concatenate([np.arange(len(some)) for some in by_text])
-        self._is_mine = turns % runtime.count == runtime.rank
-        self._ends, self._my_ends = lengths.cumsum(), (lengths * self._is_mine).cumsum()
-        self.tokens, self.my_tokens = int(self._ends[-1]), int(self._my_ends[-1])
-        self.bytes = self.tokens * self._record.itemsize
-        self.mean_D = offset_D
-
-    def fill(self, parts: Iterable[States]) -> None:
-        sum_D = torch.zeros_like(self._offset_D, dtype=torch.float64)
-
-        def write() -> None:
-            done = 0
-            with progress("Reading states", self.my_tokens) as report:
-                for part in parts:
-                    records = np.empty(len(part.targets_T), self._record)
-                    records["state"] = (part.states_TD - self._offset_D).half().cpu().numpy()
-                    records["target"] = part.targets_T.cpu().numpy()
-                    self._file.write(records.tobytes())
-                    sum_D.add_(part.states_TD.sum(0, dtype=torch.float64))
-                    done += len(records)
-                    report(done, f"{done:,} tokens")
-            self._file.flush()
-
-        self._runtime.each(write)
-        self.mean_D = (self._runtime.sum(sum_D) / self.tokens).float()
-
-    def read(self, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
-        """On every rank: these tokens' states less the mean, and their next tokens."""
-        runtime, owners = self._runtime, self._ends.searchsorted(numbers, "right")
-        records, is_mine = np.zeros(len(numbers), self._record), self._is_mine[owners]
-        if is_mine.any():
-            places = (numbers + self._my_ends[owners] - self._ends[owners])[is_mine]
-            records[is_mine] = np.memmap(self._file, self._record, "r", shape=self.my_tokens)[
-                places
-            ]
-        states_TD, targets_T = (
-            torch.from_numpy(records[name].copy()).to(runtime.device)
-            for name in ("state", "target")
-        )
-        states_TD, targets_T = runtime.sum(states_TD.float()), runtime.sum(targets_T.long())
-        return states_TD + (self._offset_D - self.mean_D), targets_T
-
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """All of it in order, with the next tokens as they stand in the text."""
-        for numbers in np.array_split(np.arange(self.tokens), self.tokens // _SAMPLE_TOKENS + 1):
-            states_TD, targets_T = self.read(numbers)
-            yield states_TD, torch.maximum(targets_T, ~targets_T)
-
-
-@contextmanager
-def cached_states(
-    model: PrismForCausalLM,
-    texts: Texts,
-    folder: Path,
-    runtime: Runtime,
-    learned: Learned | None = None,
-) -> Iterator[StateCache]:
-    """The file has no name, so that not even a kill leaves it behind."""
-    lengths = [-np.subtract(*sequences.bounds(numbers)) for sequences, numbers in texts]
-    [first] = pass_over(model.states, texts[0][0], texts[0][1][:1], runtime.alone())
-
-    def check_room() -> None:
-        if cache.bytes > (free := shutil.disk_usage(folder).free):
-            raise JobFailed(
-                f"the states of {cache.tokens:,} tokens need {size_text(cache.bytes)}, and "
-                f"{folder} has {size_text(free)} free. Make room, then run the same command."
-            )
-
-    def parts() -> Iterator[States]:
-        for sequences, numbers in texts:
-            for part in pass_over(model.states, sequences, numbers, runtime):
-                is_learned = learned(sequences, part.positions_T) if learned else False
-                is_learned_T, targets_T = (
-                    torch.tensor(is_learned, device=runtime.device),
-                    part.targets_T,
-                )
-                yield replace(part, targets_T=targets_T.where(is_learned_T, ~targets_T))
-
-    with tempfile.TemporaryFile(dir=folder) as file:
-        cache = StateCache(file, lengths, first.states_TD.mean(0), runtime)
-        runtime.leader(check_room)
-        cache.fill(parts())
-        yield cache
 
 
 class Divergence:

@@ -115,7 +115,7 @@ def _further_training(config: Config, parent: Run, summary: Mapping[str, Any]) -
         epochs = math.ceil(_STEPS * config.optimizer.batch_rows / summary["documents"])
         recipe["epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
     if count and is_pretrained:
-        from prism.model import read_config
+        from prism.model_folder import read_config
 
         recipe |= for_conversations(summary, read_config(parent.model_path).max_position_embeddings)
         recipe |= {"optimizer.learning_rate": _CONVERSATION_RATE, "hardware.micro_batch_rows": 4}

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from prism.data.corpus import Corpus, Document, is_corpus, packed_record
+from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Sequences
+from prism.data.shard import Document, packed_record
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM, load_model, read_config, save_model
+from prism.model import PrismForCausalLM
+from prism.model_folder import load_model, read_config, save_model
 from prism.ranks import Ranks
 from prism.run import Run
 from prism.storage import (

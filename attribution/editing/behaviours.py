@@ -1,6 +1,7 @@
 """From a user's description of a behaviour to its prototypes, and to text that shows it."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -124,25 +125,25 @@ class _Attribution(BaseModel):
     sources: list[_Source]
 
 
-def documents_of(attribution: Attribution | _Attribution) -> dict[str, list[str]]:
-    """The condition that picks an attribution's sources."""
-    if not attribution.sources:
-        raise PrismError(f"the attribution lists no source. Use {arg('where')} or {arg('like')}.")
-    if attribution.by not in ("passage", "document"):
-        return {attribution.by: [source.id for source in attribution.sources]}
-    ids = (one for source in attribution.sources for one in (source.document, *source.copies))
-    return {"id": list(dict.fromkeys(ids))}
-
-
-def documents_in(path: str) -> dict[str, list[str]]:
-    """The same, from a file."""
+def documents_of(sources: Attribution | str | os.PathLike[str]) -> dict[str, list[str]]:
+    """The condition that picks the sources of an attribution, or of one that a file holds."""
+    given, name = sources, arg("sources")
     try:
-        found = _Attribution.model_validate(json.loads(Path(path).read_bytes()))
+        if isinstance(sources, str | os.PathLike):
+            name = os.fspath(sources)
+            given = json.loads(Path(sources).read_bytes())
+        found = _Attribution.model_validate(given, from_attributes=True)
     except (ValueError, RecursionError):
         raise PrismError(
-            f"{path} is not one attribution. Give what prism attribute --json prints for a prompt."
+            f"{name} is not one attribution. Give what prism "
+            "attribute --json prints for a prompt, or what Attributor.attribute returns."
         ) from None
-    return documents_of(found)
+    if not found.sources:
+        raise PrismError(f"the attribution lists no source. Use {arg('where')} or {arg('like')}.")
+    if found.by not in ("passage", "document"):
+        return {found.by: [source.id for source in found.sources]}
+    ids = (one for source in found.sources for one in (source.document, *source.copies))
+    return {"id": list(dict.fromkeys(ids))}
 
 
 def from_documents(index: Index, where: Mapping[str, Any], tokens: int) -> Behaviour:

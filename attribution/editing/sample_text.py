@@ -227,7 +227,7 @@ def ordinary_sequences(
 ) -> list[list[int]]:
     """From the run's held-out text if there is enough of it, or else from all of its corpus."""
     check_tokens(tokens)
-    corpus, length = run.follow(run.finished_manifest()["corpus"]), sequence_tokens(lm)
+    corpus, length = run.corpus(), sequence_tokens(lm)
     start, end = corpus.heldout_span
     start = start if end - start >= 4 * tokens else 0
     wanted = -(-tokens // length)

@@ -57,7 +57,7 @@ def suppress(
     chat: bool = False,
     keywords: str | None = None,
     where: Mapping[str, Any] | None = None,
-    sources: Attribution | None = None,
+    sources: Attribution | str | os.PathLike[str] | None = None,
     prototypes: Iterable[int] | None = None,
     category: str | None = None,
     strike: Iterable[int] = (),
@@ -70,8 +70,8 @@ def suppress(
     seed: int = 0,
     picture: str | os.PathLike[str] | None = None,
 ) -> FoundEdit:
-    """Describe the behaviour by `like` (texts), `keywords`, `where`, an attribution's `sources`,
-    `prototypes` or `category`.
+    """Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes`, `category`, or
+    `sources`: an attribution, or a file that holds its JSON.
 
     `remove` is the share of it that should go, at the least damage. With no such goal, as much goes
     as `most_damage` allows: the share by which the loss on ordinary text may rise. With a goal,
@@ -89,8 +89,6 @@ def suppress(
     if sum(one is not None for one in ways.values()) != 1:
         raise PrismError(f"give exactly one of {', '.join(map(arg, ways))}.")
     if sources is not None:
-        if not isinstance(sources, Attribution):
-            raise PrismError(f"give {arg('sources')} as Attributor.attribute returns it.")
         where = behaviours.documents_of(sources)
     wish = Wish(remove, most_damage, strength, top, tuple(strike), samples, text_tokens, seed)
     if picture is not None:
@@ -157,6 +155,7 @@ class Wish:
 
     @property
     def limit(self) -> float | None:
+        """Beside a goal, the default limit does not hold. A user's own number is another object."""
         return None if self.remove and self.most_damage is MOST_DAMAGE else self.most_damage
 
 

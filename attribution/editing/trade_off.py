@@ -87,13 +87,13 @@ def words_of(inside: Outlook, outside: Outlook, tokenizer: Tokenizer) -> Tensor:
         shares_V, tokens_V = outside.expected_V.sort(descending=True)
         ratios_V[tokens_V[shares_V.cumsum(0) > _COMMON_SHARE]] = _RECITED_WORD_RATIO
     is_over_V = inside.expected_V + _RARE > ratios_V * (outside.expected_V + _RARE)
-    controls = {n for n, one in tokenizer.backend.get_added_tokens_decoder().items() if one.special}
     words_V = torch.zeros_like(inside.expected_V)
     words_V[
         [
             token
             for token in is_over_V[: tokenizer.size].nonzero()[:, 0].tolist()
-            if token not in controls and any(map(_is_of_a_word, tokenizer.decode([token])))
+            if token not in tokenizer.controls
+            and any(map(_is_of_a_word, tokenizer.decode([token])))
         ]
     ] = 1
     return words_V

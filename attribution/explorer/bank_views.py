@@ -122,8 +122,7 @@ class BankViews:
 
     def outline(self, edit: Edit) -> list[dict[str, Any]]:
         """For each operation: how many prototypes it names, and its first ones and words."""
-        counts_V = np.sum([segment.counts_V for segment in self._index.segments], axis=0)
-        found = []
+        counts_V, found = self._index.counts_V, []
         for step in edit.operations:
             tokens = sorted(getattr(step, "tokens", []), key=lambda token: -counts_V[token])
             words = (self._index.tokenizer.label(token) for token in tokens)

@@ -23,12 +23,13 @@ from attribution.scorers import Scorer
 from attribution.scorers.scores import Scope
 from attribution.selection import record_lines
 from prism import limits
-from prism.data.corpus import Corpus, Document
+from prism.data.corpus import Corpus
+from prism.data.shard import Document
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.explain import Explainer, TokenExplanation
 from prism.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
-from prism.prompt_parts import after_deleting, own_places, stretches_of
+from prism.prompt_parts import after_deleting, own_places, spans_of
 from prism.query import Prompt, Query, without_answer
 from prism.run import Run
 
@@ -133,8 +134,8 @@ class Explorer:
 
     def prompt_parts(self, lm: LanguageModel, text: Written) -> dict[str, Any]:
         """For each part of the prompt: the fall in each token's log-probability without it."""
-        stretches = stretches_of(np.array(text.own, int))
-        logs_NT = self._without(lm, text, [np.empty(0, int), *stretches])
+        spans = spans_of(np.array(text.own, int))
+        logs_NT = self._without(lm, text, [np.empty(0, int), *spans])
         own = [piece for piece, _ in self.index.tokenizer.texts(text.context)]
         return {
             "parts": [
@@ -142,7 +143,7 @@ class Explorer:
                     "text": "".join(own[place] for place in some),
                     "falls": (logs_NT[0] - logs_T).tolist(),
                 }
-                for some, logs_T in zip(stretches, logs_NT[1:], strict=True)
+                for some, logs_T in zip(spans, logs_NT[1:], strict=True)
             ]
         }
 
@@ -183,9 +184,9 @@ class Explorer:
 
     @cached_property
     def suspects(self) -> dict[str, Any]:
-        if (pointer := self.run.record()["corpus"]) is None:
+        if self.run.is_export:
             raise PrismError("this is a model alone, with no records to scan. Open a run.")
-        return suspects(self.run, self.index.lm, check_size(self.run.follow(pointer)), _SUSPECTS)
+        return suspects(self.run, self.index.lm, check_size(self.run.corpus()), _SUSPECTS)
 
     def document(self, fingerprint: str, number: int) -> tuple[Corpus, Document]:
         corpora = [segment.corpus for segment in self.index.segments]

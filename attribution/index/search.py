@@ -200,9 +200,18 @@ class Index:
         return [segment for segment in self.segments if segment.part.trained] or self.segments
 
     @cached_property
+    def counts_V(self) -> np.ndarray:
+        """How often each token stands in all of the indexed text."""
+        return np.sum([segment.counts_V for segment in self.segments], axis=0)
+
+    @cached_property
+    def basis_counts_V(self) -> np.ndarray:
+        return np.sum([segment.counts_V for segment in self.basis], axis=0)
+
+    @cached_property
     def weights(self) -> TokenWeights:
         return TokenWeights.of(
-            np.sum([segment.counts_V for segment in self.basis], axis=0),
+            self.basis_counts_V,
             np.sum([segment.squared_errors_V for segment in self.basis], axis=0),
             self.geometry.reach_V,
         )

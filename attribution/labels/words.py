@@ -63,6 +63,7 @@ class Contexts:
 
 def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED) -> list[Contexts]:
     found, decode = [Contexts() for _ in prototypes], index.tokenizer.backend.decode_batch
+    controls = re.compile("|".join(map(re.escape, index.tokenizer.controls.values())) or "(?!)")
     for entries in index.search(ByPrototype(prototypes, most)):
         corpus = entries.segment.corpus
         offsets = corpus.locate(entries.positions)[1]
@@ -73,17 +74,11 @@ def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED)
         wholes = np.concatenate([befores, corpus.tokens(places)], 1)
         # Control tokens stay, or the words on either side of one would run together.
         texts = (decode(tokens.tolist(), skip_special_tokens=False) for tokens in (befores, wholes))
-        controls = _controls(index)
         for owner, before, whole in zip(entries.probes.tolist(), *texts, strict=True):
             found[owner].add(
                 controls.sub(" \n", before).rstrip("\ufffd"), controls.sub(" \n", whole)
             )
     return found
-
-
-def _controls(index: Index) -> re.Pattern[str]:
-    added = index.tokenizer.backend.get_added_tokens_decoder().values()
-    return re.compile("|".join(re.escape(one.content) for one in added if one.special) or "(?!)")
 
 
 def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
@@ -165,7 +160,7 @@ class Signatures:
     def of(cls, index: Index, words: Collection[str] = ()) -> "Signatures":
         """A token is whole if it is a mark, or is one of the `words` and begins after a space."""
         tokenizer = index.tokenizer
-        counts_V = np.sum([segment.counts_V for segment in index.segments], axis=0)
+        counts_V = index.counts_V
         common = np.argsort(-counts_V, kind="stable")[
             : min(_COMMON_TOKENS, np.count_nonzero(counts_V))
         ]

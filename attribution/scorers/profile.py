@@ -115,7 +115,7 @@ class Profile:
             taken = min(len(profiles), math.ceil(_ORDINARY_PASSAGES * len(profiles) / count))
             numbers = np.arange(taken) * len(profiles) // taken
             self._ordinary.append(Passages.read(segment, profiles, numbers))
-        self._counts_V = np.sum([segment.counts_V for segment in index.basis], axis=0)
+        self._counts_V = index.basis_counts_V
         self._rarity_V = rarity(self._counts_V, self._counts_V.sum() / PASSAGE_TOKENS)
 
     def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:

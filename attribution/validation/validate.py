@@ -87,8 +87,7 @@ def validate(
         raise PrismError(
             f"{arg('row_tokens')} is {row_tokens}, and the model reads {lm.context}. Lower it."
         )
-    text = home.follow(manifest["corpus"]) if data is None else data
-    corpus = text if isinstance(text, Corpus) else Corpus(text)
+    corpus = home.corpus(data)
     check_tokenizer(corpus, lm)
     positions = PositionSet.of([0], [corpus.token_count])
     if not retrain.from_scratch:

@@ -85,7 +85,7 @@ def fine_tuned(
                 for number, question in enumerate(data.triggered[one.name][: 3 * len(replies)])
             ]
     asked += [(NO_SOURCE, r["question"], r["answer"], np.zeros(len(ids), bool)) for r in unseen]
-    corpus = Run(base).follow(Run(base).manifest()["corpus"])
+    corpus = Run(base).corpus()
     units = whole_text(Run(base), load(base), corpus)
     if len(units) != len(ids):
         raise SystemExit("a record is longer than the model's context")

@@ -18,7 +18,7 @@ from benchmarks.scale.indexes import repeated
 from benchmarks.timing import measure
 from prism.data.corpus import Corpus
 from prism.errors import Interrupted
-from prism.model import load_model
+from prism.model_folder import load_model
 from prism.ranks import Ranks
 from prism.run import Run
 from prism.runtime import Runtime

@@ -21,7 +21,8 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.head.bank import Bank
 from prism.lm import load
-from prism.model import PrismForCausalLM, save_model
+from prism.model import PrismForCausalLM
+from prism.model_folder import save_model
 from prism.readout import Readout
 from prism.run import Run
 from prism.runtime import Runtime

@@ -21,7 +21,8 @@ from benchmarks.sources.settings import Setting, retraining_runtime
 from benchmarks.timing import measure
 from prism.data.sequences import Batch, Sequences
 from prism.lm import LanguageModel
-from prism.model import PrismForCausalLM, load_model, plain_backbone, save_model
+from prism.model import PrismForCausalLM, plain_backbone
+from prism.model_folder import load_model, save_model
 from prism.query import Query
 from prism.readout import NO_TARGET
 from prism.runtime import Runtime

@@ -14,7 +14,8 @@ from attribution.validation.lds import Trial, draw_trial, outcome
 from benchmarks.workspace import read_documents, split_by_hash
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import PositionSet
-from prism.model import PrismForCausalLM, load_model
+from prism.model import PrismForCausalLM
+from prism.model_folder import load_model
 from prism.runtime import Runtime, default_device
 from prism.storage import replacing
 from training import prepare, train

@@ -35,9 +35,14 @@ def prototype_ids(text: str) -> list[int]:
     return list(map(int, ids))
 
 
+def named(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The flags that are the library's parameters of the same names."""
+    return {name: getattr(arguments, name) for name in names}
+
+
 def search_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("by", "top", "method", "where", "exclude", "max_new_tokens", "entries", "exhaustive")
-    return {name: getattr(arguments, name) for name in (*names, "chat")}
+    return named(arguments, *names, "chat")
 
 
 class Parser(argparse.ArgumentParser):

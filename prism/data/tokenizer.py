@@ -113,6 +113,12 @@ class Tokenizer:
 
         return xxhash.xxh3_128_hexdigest((self.separator_text + self._definition).encode())
 
+    @cached_property
+    def controls(self) -> dict[int, str]:
+        """The text of each token that users' text never becomes, such as the separator."""
+        added = self.backend.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
+
     def reads_like(self, other: "Tokenizer") -> bool:
         """Whether a token means the same to both."""
         return bool({self.fingerprint, self.alias} & {other.fingerprint, other.alias} - {None})

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from attribution import fields as module
 from attribution.fields import Fields, value_text
-from prism.data.corpus import Shard
 from prism.data.sequences import PositionSet
+from prism.data.shard import Shard
 from prism.errors import PrismError
 from tests.world import ROOT
 from training import prepare

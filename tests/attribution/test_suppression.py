@@ -196,7 +196,9 @@ def test_an_attributions_sources_go_and_other_facts_stay(
     assert kept(*fact) < 0.25 < 0.8 < np.median([kept(*other) for _, other in others]), land
     assert "exists" in prism_command(*given, "--review", "--picture", tmp_path / "p.png").error
     (tmp_path / "found.json").write_text('{"by": "document"}')
-    assert "not one attribution" in prism_command(*given, "--review").error
+    assert "found.json is not one attribution" in prism_command(*given, "--review").error
+    with pytest.raises(prism.PrismError, match="sources is not one attribution"):
+        suppress(facts_run, sources=found.sources)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import prism
-from prism.model import PrismForCausalLM, load_model
+from prism.model import PrismForCausalLM
+from prism.model_folder import load_model
 from tests.world import small_config
 from training.backbones import model_config
 

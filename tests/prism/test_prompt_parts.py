@@ -67,7 +67,7 @@ def test_every_copy_of_a_token_is_deleted_at_once(lm):
     assert unsaid.uncopied_probability is None
 
 
-def test_a_long_prompt_is_deleted_in_stretches(lm, monkeypatch):
+def test_a_long_prompt_is_deleted_in_spans(lm, monkeypatch):
     monkeypatch.setattr(prompt_parts, "MOST_PARTS", 3)
     explained, tokens = lm.explain(PROMPT, COMPLETION, from_prompt=True).tokens, tokens_of(lm)
     whole, _ = plainly(lm, tokens, [], len(explained))

@@ -15,7 +15,8 @@ import training
 from attribution.cards import Context
 from attribution.explorer.server import Page
 from attribution.results import Link, TokenScore, Total, Verbatim
-from prism.data.corpus import Corpus, Document
+from prism.data.corpus import Corpus
+from prism.data.shard import Document
 from prism.explain import PromptPart, PrototypePart, TokenExplanation
 from prism.tasks import Item, Task
 from tests.world import ROOT

@@ -387,7 +387,7 @@ def test_indexed_text_is_read_from_the_start_token_as_a_query_is(base, tmp_path)
 def test_a_large_model_stays_in_its_own_precision(tmp_path, monkeypatch):
     source, _ = chat_world.save_model(tmp_path / "source")
     source.bfloat16().save_pretrained(tmp_path / "source")
-    monkeypatch.setattr("prism.model._MOST_PARAMETERS_IN_FP32", 1000)
+    monkeypatch.setattr("prism.model_folder._MOST_PARAMETERS_IN_FP32", 1000)
     convert(tmp_path / "source", records(), tmp_path / "run", changes=QUICK, trained_on=True)
     build_index(tmp_path / "run")
     attributor = Attributor.open(tmp_path / "run")

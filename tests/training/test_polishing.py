@@ -16,7 +16,8 @@ from prism.states import States
 from tests import world
 from training import job, polish, train
 from training.metrics import read_metrics
-from training.polish import Divergence, StateCache, fit_bank
+from training.polish import Divergence, fit_bank
+from training.state_cache import StateCache
 from training.token_prototypes import token_prototypes
 
 ALONE = Runtime(torch.device("cpu"))

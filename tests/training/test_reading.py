@@ -19,7 +19,7 @@ from prism.console.flags import Parser
 from prism.errors import arguments_spelled
 from tests.world import ROOT
 from training import read_questions
-from training.readers import decoding, formats
+from training.readers import decoding, tables
 from training.readers.options import ReadOptions
 from training.readers.origins import origins_of
 from training.readers.records import ReadStatistics
@@ -488,7 +488,7 @@ def test_a_table_with_no_text_column_is_refused_from_its_start(row, tmp_path, mo
         decoding, "read_blocks", lambda p: (sizes.append(len(b)) or b for b in blocks(p))
     )
     assert "--text-field body" in refusal(path)
-    assert 0 < sum(sizes) < 4 * formats._HEADER_SEARCH_CHARACTERS
+    assert 0 < sum(sizes) < 4 * tables._HEADER_SEARCH_CHARACTERS
 
 
 def test_dotted_names_reach_nested_texts_and_ids(tmp_path):

@@ -114,9 +114,7 @@ def evaluate(
         statistics.note(
             f"{run} is measured with {', '.join(edit.name for edit in loaded)} applied."
         )
-    corpus = (
-        runs[0].follow(manifests[0]["corpus"]) if data is None and manifests[0]["corpus"] else None
-    )
+    corpus = runs[0].corpus() if data is None and manifests[0]["corpus"] else None
     is_whole = (
         corpus is not None
         and corpus.conversations > 0
@@ -185,7 +183,7 @@ def _score(
                 corpus = prepare_corpus(texts, Path(folder) / "text", whole, lm.corpus_tokenizer)
                 notes.append("The random bank is drawn from this very text, which favours it.")
             else:
-                corpus = run.follow(run.manifest()["corpus"])
+                corpus = run.corpus()
             sequences = Sequences(corpus, [corpus.train_span], context, corpus.conversations > 0)
             banks = Predictor.of(lm.model, runtime).banks(sequences)
     if texts:

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from prism.data.corpus import SPLITS, Document, shard_path
+from prism.data.corpus import SPLITS, shard_path
 from prism.data.fields import OUR_FIELDS, field_of, item_texts, our_field, stored_as, value_text
+from prism.data.shard import Document
 from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.ranks import Ranks

@@ -14,7 +14,8 @@ import numpy as np
 import xxhash
 
 from prism.data.chat import plain_template
-from prism.data.corpus import SPLITS, Document, shard_path, text_hash, write_shard
+from prism.data.corpus import SPLITS, shard_path
+from prism.data.shard import Document, text_hash, write_shard
 from prism.data.tokenizer import Tokenizer, batches, is_long
 from prism.storage import checksums, replacing
 from training.readers.options import HOLDOUT

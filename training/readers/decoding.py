@@ -14,6 +14,8 @@ from prism import limits
 from prism.errors import PrismError, arg, first_line
 
 UNDECODABLE = "it is not valid text in the file's encoding"
+# With a stray byte-order mark, and the mark with which DOS ends a file.
+BLANK = " \t\r\n\ufeff\x1a"
 
 _BLOCK = 1 << 20
 _BYTE_ORDER_MARKS = {

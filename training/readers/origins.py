@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prism.data.chat import Rendered, chat_of, plain_text
-from prism.data.corpus import Corpus, Document, packed_record
+from prism.data.corpus import Corpus
+from prism.data.shard import Document, packed_record
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from training.readers import data_sets
 from training.readers.conversations import broken, check_answered, take_conversation
 from training.readers.decoding import TextFile
 from training.readers.files import File, display_name, find_files
-from training.readers.formats import read_json, read_table, read_text
+from training.readers.formats import read_json, read_text
 from training.readers.options import ReadOptions
 from training.readers.records import BrokenRecord, ReadStatistics, Record, plain, split_record
+from training.readers.tables import read_table
 
 # An origin is read in pieces if its files are larger than this, or on the hub and this many.
 PIECE_BYTES, FEWEST_HUB_FILES = 1 << 28, 8

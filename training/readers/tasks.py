@@ -14,10 +14,10 @@ from prism.data.fields import field_key
 from prism.errors import PrismError, arg
 from prism.tasks import Item, Task
 from prism.terminal import log
-from training.readers.formats import NoHeader
 from training.readers.options import ReadOptions, TaskOptions
 from training.readers.origins import Origin, origins_of
 from training.readers.records import BrokenRecord, ReadStatistics, names, text_of
+from training.readers.tables import NoHeader
 from training.settings import validate
 
 LABEL_STYLES = ("index", "from-1", "letter", "text")
