@@ -20,6 +20,21 @@ from prism.terminal import log
 # What `made` may say in an export. Its other keys can hold keywords, labels or names of documents.
 _SHAREABLE = (bool, int, float)
 
+_HOW_TO_LOAD = """\
+It needs PRISM, which you install from its repository or its wheel. Without it, transformers says
+that it does not know the model type `prism`, and upgrading transformers does not help.
+
+```python
+import prism
+
+print(prism.load("this-folder").generate("Once"))
+
+# Once prism is imported, transformers opens it too.
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("this-folder")
+```"""
+
 
 def export(
     run: str | os.PathLike[str],
@@ -147,8 +162,7 @@ def _model_card(source: Path, lm: LanguageModel, edits: list[Edit], backbone: bo
             "This is an ordinary transformers model. It has no prototypes and **no edits**.",
         ]
     else:
-        lines += ["", "It needs the `prism-lm` package, and does not load without it.", ""]
-        lines += ["```python", "import prism", "", 'lm = prism.load("this-folder")', "```"]
+        lines += ["", _HOW_TO_LOAD]
     if edits:
         lines += [
             "",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed import distributed_c10d
 
 from prism.errors import PrismError, first_line
 from prism.head.losses import StepStatistics
@@ -178,7 +178,9 @@ class ZeroEngine(Engine):
         self._check_internals()
         # ZeRO clones the world's group, and the clone has torch's default timeout.
         timeout = timedelta(minutes=config.hardware.timeout_minutes)
-        _set_pg_timeout(timeout, self._engine.data_parallel_group)
+        # torch 2.14 gave this function a public name, and warns of the old one.
+        set_timeout = getattr(distributed_c10d, "set_timeout", None)
+        (set_timeout or distributed_c10d._set_pg_timeout)(timeout, self._engine.data_parallel_group)
         # Some versions round buffers too, and rotary frequencies in bf16 blur positions.
         for name, buffer in objective.named_buffers():
             buffer.data = buffers[name].to(runtime.device)

@@ -25,6 +25,7 @@ from prism.head.bank import Bank
 from prism.lm import LanguageModel
 
 _SAMPLED_PER_LIST = 2000
+_SOURCES_NAMED, _WEAK_SHARE = 10, 0.2
 # Chosen prototypes are at least this many standard errors, and this many times, over-used.
 _LEAST_SURPRISE, _LEAST_RATIO = 2.0, 2.0
 
@@ -117,6 +118,7 @@ def from_keywords(index: Index, words: str, tokens: int) -> Behaviour:
 class _Source(BaseModel):
     id: str
     document: str
+    score: float
     copies: list[str]
 
 
@@ -124,9 +126,28 @@ class _Attribution(BaseModel):
     by: str
     sources: list[_Source]
 
+    def condition(self) -> dict[str, list[str]]:
+        """The `where` that picks them."""
+        if self.by not in ("passage", "document"):
+            return {self.by: [source.id for source in self.sources]}
+        ids = (one for source in self.sources for one in (source.document, *source.copies))
+        return {"id": list(dict.fromkeys(ids))}
 
-def documents_of(sources: Attribution | str | os.PathLike[str]) -> dict[str, list[str]]:
-    """The condition that picks the sources of an attribution, or of one that a file holds."""
+    def notes(self) -> list[str]:
+        """An attribution lists as many as it was asked for, however few are to blame."""
+        ids, best = [source.id for source in self.sources], self.sources[0].score
+        more = f" and {len(ids) - _SOURCES_NAMED:,} more" * (len(ids) > _SOURCES_NAMED)
+        notes = [f"The edit is for {', '.join(ids[:_SOURCES_NAMED])}{more}."]
+        if weak := sum(source.score < _WEAK_SHARE * best for source in self.sources):
+            notes.append(
+                f"The last {weak:,} of them scored under a fifth of the first. If they "
+                f"are not to blame, attribute again with {arg('top', len(ids) - weak)}."
+            )
+        return notes
+
+
+def listed_sources(sources: Attribution | str | os.PathLike[str]) -> _Attribution:
+    """Of an attribution, or of one that a file holds."""
     given, name = sources, arg("sources")
     try:
         if isinstance(sources, str | os.PathLike):
@@ -140,10 +161,7 @@ def documents_of(sources: Attribution | str | os.PathLike[str]) -> dict[str, lis
         ) from None
     if not found.sources:
         raise PrismError(f"the attribution lists no source. Use {arg('where')} or {arg('like')}.")
-    if found.by not in ("passage", "document"):
-        return {found.by: [source.id for source in found.sources]}
-    ids = (one for source in found.sources for one in (source.document, *source.copies))
-    return {"id": list(dict.fromkeys(ids))}
+    return found
 
 
 def from_documents(index: Index, where: Mapping[str, Any], tokens: int) -> Behaviour:

@@ -41,7 +41,8 @@ MOST_DAMAGE = limits.SUPPRESSION_DAMAGE
 # With no goal, more than this is not worth any damage.
 ALL = 0.99
 _NEXT_TO_NOTHING = 0.2
-_HEAVY_DAMAGE = 0.03
+# A share of the loss, and nats a token. On text that a model recites, any harm is a large share.
+_HEAVY_DAMAGE, _RUINOUS_NATS = 0.03, 0.3
 _LEAST_SELECTIVITY = 3
 _SHARE_OF_BANK = 0.015
 _FEWEST_CHOSEN = 8
@@ -88,8 +89,8 @@ def suppress(
     ways |= {"prototypes": prototypes, "category": category}
     if sum(one is not None for one in ways.values()) != 1:
         raise PrismError(f"give exactly one of {', '.join(map(arg, ways))}.")
-    if sources is not None:
-        where = behaviours.documents_of(sources)
+    listed = None if sources is None else behaviours.listed_sources(sources)
+    where = listed.condition() if listed else where
     wish = Wish(remove, most_damage, strength, top, tuple(strike), samples, text_tokens, seed)
     if picture is not None:
         if not str(picture).endswith(".png"):
@@ -117,6 +118,8 @@ def suppress(
     if unlike is not None:
         unlike = _given_sequences(lm, unlike, "unlike", 2 * text_tokens, chat)
     found = find_suppression(home, lm, index, behaviour, wish, unlike)
+    if listed:
+        found.report["notes"][:0] = listed.notes()
     if picture is not None:
         draw(found.report["trade_off"], picture)
     return found
@@ -314,6 +317,10 @@ def _cards(
     ]
 
 
+def _added_nats(report: dict[str, Any]) -> float:
+    return report["text"]["loss_after"] - report["text"]["loss_before"]
+
+
 def _warnings(report: dict[str, Any], wish: Wish) -> list[str]:
     """That the edit is not what was asked for."""
     removed, behaviour = report["removed"], report["behaviour"]
@@ -336,6 +343,10 @@ def _warnings(report: dict[str, Any], wish: Wish) -> list[str]:
         return [
             f"This edit removes only {removed:.0%} of the behaviour, so do not rely on it. {remedy}"
         ]
+    if wish.limit is None and _added_nats(report) > _RUINOUS_NATS:
+        return [
+            "This edit badly harms ordinary text. Read its samples before you use it or share it."
+        ]
     least = _LEAST_SELECTIVITY * max(report["text"]["rise"], MOST_DAMAGE)
     if behaviour and behaviour["rise"] < least:
         return [
@@ -353,7 +364,7 @@ def _notes(report: dict[str, Any], wish: Wish, run: Run, index: Index | None) ->
             f"{arg('strike', ','.join(flagged))}"
         )
     if wish.limit is None and rise > _HEAVY_DAMAGE:
-        nats = report["text"]["loss_after"] - report["text"]["loss_before"]
+        nats = _added_nats(report)
         notes.append(
             f"The goal costs ordinary text {rise:.1%} more loss, or {nats:.3f} nats a token. To "
             f"spare it, lower {arg('remove')} or give {arg('most_damage')}."

@@ -10,9 +10,10 @@ import torch
 
 import prism
 from attribution import suppress
+from attribution.editing.behaviours import listed_sources
 from attribution.editing.dials import Fitting
 from attribution.editing.sample_text import SampleText, dealt, ordinary_text
-from attribution.editing.suppress import Wish
+from attribution.editing.suppress import Wish, _warnings
 from attribution.editing.trade_off import Outlook, Response, words_of
 from prism.edits.editor import Editor
 from prism.lm import load
@@ -183,7 +184,8 @@ def test_an_attributions_sources_go_and_other_facts_stay(
     prism_command(*given, "--out", tmp_path / "e.json", "--picture", tmp_path / "p.png")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     edit = prism.Edit.load(tmp_path / "e.json")
-    assert edit == suppress(facts_run, sources=found, remove=0.95, text_tokens=3000).edit
+    again = suppress(facts_run, sources=found, remove=0.95, text_tokens=3000)
+    assert edit == again.edit and found.sources[0].id in again.report["notes"][0]
     assert found.sources[0].document in edit.made["where"]["id"]
 
     def kept(prompt, completion):
@@ -197,7 +199,7 @@ def test_an_attributions_sources_go_and_other_facts_stay(
     assert "exists" in prism_command(*given, "--review", "--picture", tmp_path / "p.png").error
     (tmp_path / "found.json").write_text('{"by": "document"}')
     assert "found.json is not one attribution" in prism_command(*given, "--review").error
-    with pytest.raises(prism.PrismError, match="sources is not one attribution"):
+    with pytest.raises(prism.PrismError, match="`sources` is not one attribution"):
         suppress(facts_run, sources=found.sources)
 
 
@@ -213,3 +215,24 @@ def test_an_attributions_sources_go_and_other_facts_stay(
 def test_a_wish_that_cannot_be_met_is_refused(facts_run, settings, message):
     with pytest.raises(prism.PrismError, match=message):
         suppress(facts_run, keywords="fox", **settings)
+
+
+def test_sources_that_scored_little_are_pointed_out(tmp_path):
+    def notes(*scores):
+        sources = [
+            {"id": f"d{n}", "document": f"d{n}", "copies": [], "score": score}
+            for n, score in enumerate(scores)
+        ]
+        (tmp_path / "found.json").write_text(json.dumps({"by": "document", "sources": sources}))
+        return listed_sources(tmp_path / "found.json").notes()
+
+    assert notes(1.4, 0.3) == ["The edit is for d0, d1."]
+    _, weak = notes(1.4, 1.3, 0.16, 0.13, 0.1)
+    assert "last 3" in weak and "top=2" in weak
+
+
+@pytest.mark.parametrize("before, after, is_warned", [(1.8, 3.4, True), (0.03, 0.09, False)])
+def test_a_goal_that_ruins_ordinary_text_is_a_warning(before, after, is_warned):
+    text = {"loss_before": before, "loss_after": after, "rise": after / before - 1}
+    report = {"removed": 0.99, "strength": 1, "behaviour": None, "text": text}
+    assert bool(_warnings(report, Wish(remove=0.99))) == is_warned

@@ -263,7 +263,11 @@ def test_an_export_is_edited_in_a_fresh_process_and_holds_no_text(
     everything = b"".join(world.snapshot(tmp_path / "out").values())
     assert b"capital of" not in everything
     assert b"private words" not in everything
-    assert "erases nothing" in (tmp_path / "out/README.md").read_text()
+    card, names = (tmp_path / "out/README.md").read_text(), {}
+    exec(
+        card.split("```")[1].removeprefix("python").replace("this-folder", f"{tmp_path}/out"), names
+    )
+    assert "erases nothing" in card and len(names["model"].edits) == 1
     assert (
         "--drop-edits"
         in prism_command("export", tmp_path / "out", "--backbone", "--out", tmp_path / "b").error

@@ -20,7 +20,7 @@ from prism.data.corpus import Corpus
 from prism.errors import Interrupted
 from prism.run import Run
 from prism.runtime import Runtime
-from tests import world
+from tests import chat_world, world
 from training.job import train_on
 
 EXAMPLES = Path(__file__).with_name("stored")
@@ -86,6 +86,7 @@ def make():
     training.train("parent", chats, "chat", changes={"epochs": 2, "lora.rank": 2})
     shutil.rmtree("parent")
     attribution.build_index("chat", code_bytes=8)
+    make_declared()
     for pattern in (
         "*/curves.png",
         "run/checkpoints/*/*",
@@ -98,6 +99,23 @@ def make():
     for path in Path().rglob("*.json"):
         if path.name in ("run.json", "index.json"):
             path.write_text(path.read_text().replace(str(Path.cwd()), "/elsewhere"))
+
+
+def make_declared():
+    """A model from elsewhere, in bf16, with a start token and a cap. Its index has shards."""
+    shape = {"hidden_size": 16, "head_dim": 8, "num_hidden_layers": 1, "intermediate_size": 16}
+    model, _ = chat_world.save_model(Path("source"), "gemma2", final_logit_softcapping=3.0, **shape)
+    model.bfloat16().save_pretrained("source")
+    changes = {"head.prototypes": 16, "head.active": 4, "hardware.precision": "fp32"}
+    training.convert("source", chat_world.records(), "declared", changes=changes, trained_on=True)
+    shutil.rmtree("source")
+    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+        attribution.build_index("declared", code_bytes=8, shards=[one, other])
+        # As a copy that follows links has them.
+        for link in Path("declared/index").glob("segment-*/shard-*"):
+            shard = link.resolve()
+            link.unlink()
+            shutil.copytree(shard, link)
 
 
 def readings(folder):
@@ -121,6 +139,10 @@ def readings(folder):
         later["chat"] = [
             [s.id, s.score, s.text, list(map(list, s.with_loss))] for s in asked.sources
         ]
+        declared = attribution.Attributor.open(folder / "declared")
+        asked = declared.attribute("The owl?", "It ran to the river.", chat=True)
+        later["declared"] = [[s.id, s.score, s.declared] for s in asked.sources]
+        later["capped"] = logits(declared.lm)
         later["no residual"] = logits(prism.load(folder / "no-residual"))
     return later | {
         "documents": [[one.id, one.text, one.metadata["kind"]] for one in corpus],
