@@ -178,6 +178,12 @@ def on_training_text(measured: dict[str, float]) -> dict[str, float]:
     }
 
 
+def is_like_chance(measured: dict[str, float]) -> bool:
+    """Whether drawn states serve as well. A bank that is the prediction is judged by its loss."""
+    name = "loss" if "whole_state_loss" in measured else "kl"
+    return measured.get(f"prototype_{name}", -1) >= measured.get(f"random_bank_{name}", 0)
+
+
 def measured_text(measured: dict[str, float]) -> str:
     if "loss" in measured:
         text = f"held-out loss {measured['loss']:.3f}"

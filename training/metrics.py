@@ -11,7 +11,7 @@ from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
 from training.config import Config
-from training.held_out import measured_text
+from training.held_out import is_like_chance, measured_text
 from training.settings import flattened
 
 _PANELS = {
@@ -84,6 +84,11 @@ class Metrics:
         if "evaluated_tokens" in line:
             moment = "Polished" if "polished" in line else f"Step {line['step']:,}"
             log.info(f"{moment}: {measured_text(line)}")
+            if "polished" in line and is_like_chance(line):
+                log.warning(
+                    "The bank is no more faithful than a random one, so do not rely on what its "
+                    "prototypes say. Train or convert on more text, or raise polish.passes."
+                )
             if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_PICTURES:
                 self.draw()
 

@@ -151,7 +151,13 @@ def fit_bank(
         config.seed,
         0 if config.head.residual else config.polish.next_token_share,
     )
-    prototypes_KD, metric_DD = _descend(first_KD, cache, basis_DD, divergence, config, runtime)
+    metric_DD = torch.eye(len(basis_DD), device=basis_DD.device)
+    # A metric that the backbone has trained away from is a worse start than the whitening.
+    if start is not None and start.metric_DD is not None and config.head.trained:
+        metric_DD = inverse_DD @ _at_unit_spread(start.metric_DD, sample_TD)
+    prototypes_KD, metric_DD = _descend(
+        first_KD, metric_DD, cache, basis_DD, divergence, config, runtime
+    )
     return Bank(
         prototypes_KD @ inverse_DD,
         cache.mean_D,
@@ -177,14 +183,14 @@ def _kl(bank: Bank, centred_TD: Tensor, readout: Readout) -> float:
 @torch.enable_grad()
 def _descend(
     prototypes_KD: Tensor,
+    metric_DD: Tensor,
     cache: StateCache,
     basis_DD: Tensor,
     divergence: Divergence,
     config: Config,
     runtime: Runtime,
 ) -> tuple[Tensor, Tensor]:
-    settings, device, width = config.polish, basis_DD.device, len(basis_DD)
-    metric_DD, origin_D = torch.eye(width, device=device), torch.zeros(width, device=device)
+    settings, width, origin_D = config.polish, len(basis_DD), basis_DD.new_zeros(len(basis_DD))
     groups = [
         {"params": [parameter.requires_grad_()], "lr": settings.learning_rate * rate}
         for parameter, rate in ((prototypes_KD, 1), (metric_DD, _METRIC_RATE / max(width, 128)))
@@ -278,14 +284,18 @@ def _shuffled(cache: StateCache, start: int, count: int, seed: int) -> np.ndarra
 
 
 def _basis(sample_TD: Tensor, start: Bank | None) -> Tensor:
-    """The metric to start from. A backbone that trained without a bank needs whitening."""
-    if start is None:
-        centred_TD = sample_TD.double()
-        variances, axes = torch.linalg.eigh(centred_TD.T @ centred_TD / len(centred_TD))
-        damped = variances.clamp(min=0) + _DAMPING * variances.mean() + 1e-12
-        basis_DD = ((axes * damped.rsqrt()) @ axes.T).float()
-    elif start.metric_DD is None:
-        basis_DD = torch.eye(sample_TD.shape[1], device=sample_TD.device)
-    else:
-        basis_DD = start.metric_DD
-    return basis_DD / (sample_TD @ basis_DD).square().mean().sqrt().clamp(min=1e-6)
+    """A whitening, unless the backbone has trained with this bank in plain cosines.
+
+    A learned metric will not do. It all but drops some directions, and a small step in one of
+    those would be a huge one among the states.
+    """
+    if start is not None and start.metric_DD is None:
+        return _at_unit_spread(torch.eye(sample_TD.shape[1], device=sample_TD.device), sample_TD)
+    centred_TD = sample_TD.double()
+    variances, axes = torch.linalg.eigh(centred_TD.T @ centred_TD / len(centred_TD))
+    damped = variances.clamp(min=0) + _DAMPING * variances.mean() + 1e-12
+    return _at_unit_spread(((axes * damped.rsqrt()) @ axes.T).float(), sample_TD)
+
+
+def _at_unit_spread(matrix_DD: Tensor, sample_TD: Tensor) -> Tensor:
+    return matrix_DD / (sample_TD @ matrix_DD).square().mean().sqrt().clamp(min=1e-6)

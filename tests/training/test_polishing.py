@@ -1,4 +1,5 @@
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from prism.readout import Readout
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.states import States
+from prism.terminal import log
 from tests import world
 from training import job, polish, train
-from training.metrics import read_metrics
+from training.metrics import Metrics, read_metrics
 from training.polish import Divergence, fit_bank
 from training.state_cache import StateCache
 from training.token_prototypes import token_prototypes
@@ -110,6 +112,26 @@ def test_polishing_leaves_no_duplicates_of_the_many_that_it_starts_with(tmp_path
     assert duplicates() == 56
 
 
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_metric_that_drops_some_directions_does_not_spoil_the_next_fit(trained, tmp_path):
+    torch.manual_seed(world.SEED)
+    states, readout = torch.randn(2000, 16), Readout(torch.randn(50, 16) / 2)
+    changes = {"polish.batch_tokens": 200, "polish.learning_rate": 0.1, "head.trained": trained}
+    config = world.small_config(changes)
+
+    def fitted(start):
+        with (tmp_path / "states").open("w+b") as file:
+            cache = filled(file, states, torch.zeros(2000, dtype=torch.long))
+            return fit_bank(cache, readout, start, config, ALONE)
+
+    first = fitted(None)
+    dropping = replace(first, metric_DD=first.metric_DD * torch.tensor([1e-3] + [1] * 15))
+    before, after = (
+        polish._kl(bank, states - bank.centre_D, readout) for bank in (dropping, fitted(dropping))
+    )
+    assert after < before
+
+
 def test_prototypes_that_share_only_a_dominant_direction_are_not_merged(tmp_path, monkeypatch):
     torch.manual_seed(world.SEED)
     states, readout = torch.randn(2000, 16), Readout(torch.randn(50, 16) / 2)
@@ -200,3 +222,15 @@ def test_polishing_lowers_the_kl_and_leaves_the_backbone_alone(small_corpus, tmp
     plain, polished = (world.weights(tmp_path / name) for name in ("plain", "polished"))
     assert all(torch.equal(plain[name], polished[name]) for name in plain if "head." not in name)
     assert read_metrics(tmp_path / "polished/metrics.jsonl")[-1]["polished"]
+
+
+@pytest.mark.parametrize("kl, is_warned", [(2.17, True), (0.4, False)])
+def test_a_polished_bank_that_is_no_better_than_chance_is_a_warning(
+    kl, is_warned, tmp_path, monkeypatch
+):
+    warnings = []
+    monkeypatch.setattr(log, "warning", warnings.append)
+    line = {"step": 1, "tokens": 9, "evaluated_tokens": 9, "loss": 1.0, "polished": True}
+    with Metrics(Run(tmp_path), world.small_config(), 0) as metrics:
+        metrics.record(line | {"prototype_kl": kl, "random_bank_kl": 2.06})
+    assert len(warnings) == is_warned
