@@ -51,7 +51,7 @@ def draw(results: dict[str, Any], size: str, path: Path) -> None:
             name, value, (low, high) = row["name"], row[key], row[f"{key}_interval"]
             colour = _THEIRS if name in peers else _OURS
             axes.errorbar(seconds[name], value, [[value - low], [high - value]], fmt="o", c=colour)
-            offset = (0, -13) if name == "BM25" else (0, 7)
+            offset = (0, -18) if name in ("BM25", "influence") else (0, 9)
             axes.annotate(
                 name,
                 (seconds[name], value),
