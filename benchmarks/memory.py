@@ -13,6 +13,7 @@ from training.planning import plan
 
 _RANKS = 2
 _SHORT = {"optimizer.batch_rows": 4, "polish.tokens": 0, "hardware.micro_batch_rows": 1}
+_SHORT |= {"log.evaluation_tokens": 1024}
 
 
 def main() -> None:
