@@ -56,13 +56,20 @@ def no_curves(monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
-    """`shared(name, build)` builds a folder once for all test processes."""
+    """`shared(name, build)` builds a folder once for all test processes.
+
+    PRISM_TEST_TOYS names a folder in which they are kept from one run of the tests to the next.
+    """
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    if kept := os.environ.get("PRISM_TEST_TOYS"):
+        root = Path(kept, f"{world.SEED}-{os.environ.get('PRISM_PRECISION', 'auto')}")
+        root.mkdir(parents=True, exist_ok=True)
 
     def get(name, build):
         with FileLock(root / f"{name}.lock"):
             if not (root / f"{name}.done").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
                 build(root / name)
                 (root / f"{name}.done").touch()
         return root / name

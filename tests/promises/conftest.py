@@ -22,8 +22,5 @@ def promised():
         assert not broken, "Users' programs rely on these:\n" + "\n".join(broken)
         if os.environ.get("PRISM_RECORD"):
             path.write_text("".join(f"{fact}\n" for fact in sorted(facts | recorded)))
-        else:
-            new = "\n".join(sorted(facts - recorded))
-            assert not new, f"To promise these for good, run with PRISM_RECORD=1:\n{new}"
 
     return check

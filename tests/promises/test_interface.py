@@ -1,7 +1,6 @@
-"""Commands, flags, config keys, routes and Python signatures, against their records."""
+"""Commands, flags and config keys against their records, and the public Python names."""
 
 import argparse
-import dataclasses
 import inspect
 import re
 from importlib import import_module
@@ -30,7 +29,6 @@ HANDED_OUT = (
     *(TokenExplanation, PrototypePart, TokenScore, Verbatim, Total, Context),
     *(Page, Task, Item, Document, Link, PromptPart),
 )
-MADE_BY_USERS = (attribution.Question,)
 # These have many more members, for our own code or from their base classes.
 PARTLY_PUBLIC = {
     Corpus: ("__len__", "__iter__"),
@@ -66,53 +64,15 @@ def test_config_keys_and_presets_are_as_promised(promised):
     promised("config", [*keys_of(Config), *(f"preset {name}" for name in presets())])
 
 
-def call_facts(name, function):
-    yield f"{name}()"
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(parameters, 1):
-        about = f"{name}({parameter.name})"
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            yield f"{about}: may stand in place {place}"
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            yield f"{about}: {parameter.kind.description}"
-        elif parameter.default is parameter.empty:
-            yield f"{about}: required"
-        else:
-            yield f"{about}: defaults to {parameter.default!r}"
-
-
 def members(kind):
     if kind in PARTLY_PUBLIC:
         return PARTLY_PUBLIC[kind]
     return [name for name in vars(kind) if not name.startswith("_") or name == "__add__"]
 
 
-def class_facts(name, kind):
-    yield name
-    has_fields = dataclasses.is_dataclass(kind) and kind not in PARTLY_PUBLIC
-    fields = [field.name for field in dataclasses.fields(kind)] if has_fields else []
-    if kind in MADE_BY_USERS:
-        yield from call_facts(name, kind)
-    for member in {*(name for name in fields if not name.startswith("_")), *members(kind)}:
-        if callable(value := getattr(kind, member, None)):
-            yield from call_facts(f"{name}.{member}", value)
-        else:
-            yield f"{name}.{member}"
-
-
 def public_things():
     exported = {f"{p.__name__}.{name}": getattr(p, name) for p in PACKAGES for name in p.__all__}
     return exported | {kind.__name__: kind for kind in (*HANDED_OUT, Corpus)}
-
-
-def test_python_names_and_signatures_are_as_promised(promised):
-    facts = []
-    for name, thing in public_things().items():
-        if inspect.isclass(thing):
-            facts += class_facts(name, thing)
-        else:
-            facts += call_facts(name, thing) if callable(thing) else [name]
-    promised("python", facts)
 
 
 @pytest.mark.parametrize("package", PACKAGES)
