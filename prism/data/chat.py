@@ -165,6 +165,14 @@ def chat_of(tokenizer: Tokenizer) -> "Chat":
     return Chat(tokenizer)
 
 
+def stop_at_turn_ends(generation_config: Any, tokenizer: Tokenizer) -> None:
+    """A base model's own end token is often not the one with which its template ends a turn."""
+    if tokenizer.chat_template:
+        own = generation_config.eos_token_id
+        ends = [*np.ravel([] if own is None else own).tolist(), *chat_of(tokenizer).turn_ends]
+        generation_config.eos_token_id = list(dict.fromkeys(ends)) or None
+
+
 class Chat:
     """A tokenizer's template, or the plain one. transformers runs it, in Jinja's sandbox."""
 
