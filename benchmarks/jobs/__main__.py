@@ -19,7 +19,7 @@ from attribution.index.profiles import PASSAGE_TOKENS
 from benchmarks.encoder import MINILM
 from benchmarks.jobs import cleaning, facts
 from benchmarks.jobs.finding import NO_SOURCE, Job, compared
-from benchmarks.jobs.records import CHOOSE, FRESH, REPORT, Dataset, Faults, Record, dataset
+from benchmarks.jobs.records import CHOOSE, REPORT, UNTOUCHED, Dataset, Faults, Record, dataset
 from benchmarks.sources.settings import SMALL as SMALL_SOURCES
 from benchmarks.workspace import claim, kept
 from prism.data.sequences import Sequences
@@ -165,7 +165,7 @@ def main() -> None:
             ),
         }
         if changes:
-            fresh = dataset(read(arguments.records), items, FRESH, sizes.copies)
+            fresh = dataset(read(arguments.records), items, UNTOUCHED, sizes.copies)
             train(folder / "once", fresh.records, folder / "fresh", changes=changes)
             scanning = partial(cleaning.scanned, folder / "fresh", fresh)
             results[model]["fresh scan"] = kept(folder / "fresh-scan.json", scanning)
