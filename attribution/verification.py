@@ -1,5 +1,6 @@
 """`verify`: read every file of a run, and name each that is damaged with the way to remake it."""
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,76 +13,125 @@ from prism.data.corpus import Corpus, is_corpus
 from prism.data.shard import PREPARE_AGAIN
 from prism.edits.edit import Edit
 from prism.errors import PrismError
+from prism.exporting import CHECKSUMS
 from prism.fingerprint import WEIGHTS, are_weights_whole
 from prism.lm import load
 from prism.model_folder import RETRAIN
 from prism.run import REBUILD, RESTORE_RECORD, Run
-from prism.storage import Damaged, damaged, fault_in, read_manifest
+from prism.storage import Damaged, Unreadable, damaged, fault_in, is_ours, read_manifest
 from prism.terminal import progress
+
+# transformers reads these if they are there, and they override what was exported.
+_OVERRIDING = (
+    "chat_template.*",
+    "additional_chat_templates",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "adapter_config.json",
+)
+_RESUME = "The command that began it resumes it"
+_EXPORT_AGAIN = "Restore it from a copy, or export the model again"
 
 
 def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Check a run with its corpora and index, a corpus, or a model's folder. Nothing is changed.
+    """Check a run with its corpora and index, a corpus, or an export. Nothing is changed.
 
-    `damaged` lists each bad `file` with its `cause` and `remedy`. `unchecked` lists files from
-    before checksums were stored, in which some damage could not be seen.
+    It has `passed` if `damaged`, `unreadable` and `unfinished` are all empty. Each lists a `file`
+    with its `cause` and `remedy`. `unchecked` lists files that were stored with no checksum, in
+    which some damage could not be seen.
     """
-    folder, found = Path(path), _Findings()
+    folder = Path(path)
+    run = Run(folder)
+    found = _Findings()
     if is_corpus(folder):
         found.attempt(folder, lambda: _corpus(Corpus(folder), found))
-    elif (folder / "config.json").is_file() and not Run(folder).index_path.exists():
-        _model(folder, None, found)
-    elif not (Run(folder).manifest_path.is_file() or Run(folder).is_export):
-        raise PrismError(f"{folder} is not a run, a corpus or a model. Check the path.")
+    elif run.manifest_path.is_file():
+        found.attempt(run.manifest_path, lambda: _run(run, found))
+    elif (folder / CHECKSUMS).is_file() or is_ours(folder):
+        found.attempt(folder / CHECKSUMS, lambda: _export(run, found))
+    elif any(folder.glob("*config.json")):
+        raise PrismError(
+            f"{folder} is no PRISM model and has no {CHECKSUMS}, so there is nothing to check it "
+            "against. Export it again to get one."
+        )
     else:
-        found.attempt(Run(folder).manifest_path, lambda: _run(Run(folder), found))
+        raise PrismError(f"{folder} is not a run, a corpus or a model. Check the path.")
     found.compare_checksums()
+    faults = found.faults.values()
     return {
-        "passed": not found.damaged,
+        "passed": not faults and not found.unfinished,
         "files": len(found.expected.keys() | found.read),
-        "damaged": list(found.damaged.values()),
-        "unchecked": [str(file) for file in found.unchecked if file not in found.damaged],
+        "damaged": [_entry(one) for one in faults if not isinstance(one, Unreadable)],
+        "unreadable": [_entry(one) for one in faults if isinstance(one, Unreadable)],
+        "unfinished": [_entry(one) for one in found.unfinished],
+        "unchecked": [str(file) for file in found.unchecked if file not in found.faults],
     }
+
+
+def _entry(fault: Damaged) -> dict[str, str]:
+    return {"file": str(fault.path), "cause": fault.cause, "remedy": fault.remedy}
 
 
 @dataclass
 class _Findings:
     expected: dict[Path, tuple[str, str]] = field(default_factory=dict)
     read: set[Path] = field(default_factory=set)
-    damaged: dict[Path, dict[str, str]] = field(default_factory=dict)
+    faults: dict[Path, Damaged] = field(default_factory=dict)
+    unfinished: list[Damaged] = field(default_factory=list)
     unchecked: list[Path] = field(default_factory=list)
 
     def attempt(self, path: Path, check: Callable[[], object]) -> None:
         """One bad file must not hide the next."""
-        self.read.update([path] * path.is_file())
+        if path.is_file():
+            self.read.add(path)
         try:
             check()
         except Damaged as error:
-            self._note(error.path, error.cause, error.remedy)
+            self.note(error)
         except PrismError as error:
             cause, _, remedy = str(error).removesuffix(".").rpartition(". ")
-            self._note(path, cause, remedy)
+            self.note(damaged(path, cause, remedy))
 
-    def expect(self, folder: Path, manifest: dict[str, Any], remedy: str) -> None:
-        for name, checksum in manifest.get("checksums", {}).items():
+    def expect(self, folder: Path, checksums: dict[str, str], remedy: str) -> None:
+        for name, checksum in checksums.items():
             self.expected[folder / name] = checksum, remedy
 
     def compare_checksums(self) -> None:
         with progress("Verifying", len(self.expected)) as report:
             for done, (path, (checksum, remedy)) in enumerate(self.expected.items(), 1):
                 if fault := fault_in(path, checksum):
-                    self._note(path, fault, remedy)
+                    self.note(damaged(path, fault, remedy))
                 report(done, f"{done:,} files")
 
-    def _note(self, path: Path, cause: str, remedy: str) -> None:
-        self.damaged[path] = {"file": str(path), "cause": cause, "remedy": remedy}
+    def note(self, fault: Damaged) -> None:
+        self.faults[fault.path] = fault
+
+
+def _export(run: Run, found: _Findings) -> None:
+    """A PRISM model, a plain backbone or an adapter."""
+    folder = run.path
+    if (folder / CHECKSUMS).exists():
+        try:
+            recorded = dict(json.loads((folder / CHECKSUMS).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise damaged(folder / CHECKSUMS, error, _EXPORT_AGAIN) from None
+        found.expect(folder, recorded, _EXPORT_AGAIN)
+        for pattern in _OVERRIDING:
+            for path in set(folder.glob(pattern)) - found.expected.keys():
+                found.note(damaged(path, "it was added, and changes the model", "Remove it"))
+    else:
+        found.unchecked += sorted(folder.glob("*.json"))
+        _model(folder, None, found)
+    _additions(run, [], found)
 
 
 def _run(run: Run, found: _Findings) -> None:
-    manifest = run.record() if run.is_export else run.manifest()
-    found.expect(run.path, manifest, RETRAIN)
-    if "result" in manifest or run.is_export:
+    manifest = run.manifest()
+    found.expect(run.path, manifest.get("checksums", {}), RETRAIN)
+    if "result" in manifest:
         _model(run.model_path, manifest["model_fingerprint"], found)
+    else:
+        found.unfinished.append(Damaged(run.path, "it has no model yet", _RESUME))
     records = {run.times_path(number): entry for number, entry in enumerate(manifest["trained"])}
     records |= {run.fitted_path: manifest["fitted"]} if "fitted" in manifest else {}
     for path, entry in records.items():
@@ -92,12 +142,18 @@ def _run(run: Run, found: _Findings) -> None:
             found.attempt(path, partial(run.times, entry, path))
     for folder in sorted(run.checkpoints_path.glob("step-*[0-9]")):
         found.attempt(folder / "checkpoint.json", partial(_checkpoint, folder, found))
+    _additions(run, [manifest["corpus"], *(entry["corpus"] for entry in records.values())], found)
+
+
+def _additions(run: Run, pointers: list[dict[str, Any]], found: _Findings) -> None:
+    """What a run or an export may have gained, and the corpora that it or `pointers` lead to."""
+    if run.indexing_path.exists():
+        found.unfinished.append(Damaged(run.indexing_path, "indexing has not ended", _RESUME))
     if run.labels_path.exists():
         found.attempt(run.labels_path, lambda: read_manifest(run.labels_path, "labels"))
     for path in sorted(run.edits_path.glob("*.json")):
         found.attempt(path, partial(Edit.load, path))
 
-    pointers = [manifest["corpus"], *(entry["corpus"] for entry in records.values())]
     if run.index_path.exists():
         found.attempt(run.index_path / MANIFEST, lambda: pointers.extend(_index(run, found)))
     corpora: dict[Path, Corpus] = {}
@@ -132,9 +188,8 @@ def _model(folder: Path, fingerprint: str | None, found: _Findings) -> None:
 
 def _checkpoint(folder: Path, found: _Findings) -> None:
     manifest = read_manifest(folder / "checkpoint.json", "checkpoint")
-    found.expect(
-        folder, manifest, f"Remove {folder}. An unfinished run resumes from the one before"
-    )
+    remedy = f"Remove {folder}. An unfinished run resumes from the one before"
+    found.expect(folder, manifest.get("checksums", {}), remedy)
     if "checksums" not in manifest:
         found.unchecked += sorted(folder.glob("*.safetensors"))
 
@@ -142,17 +197,17 @@ def _checkpoint(folder: Path, found: _Findings) -> None:
 def _index(run: Run, found: _Findings) -> list[dict[str, Any]]:
     """Returns the pointers to its corpora."""
     manifest = read_manifest(run.index_path / MANIFEST, "index", REBUILD)
-    found.expect(run.index_path, manifest, REBUILD)
+    found.expect(run.index_path, manifest.get("checksums", {}), REBUILD)
     files = [*run.index_path.glob("segment-*[0-9]/*"), *run.index_path.glob("*.safetensors")]
     if bare := sorted(set(files) - found.expected.keys()):
         found.unchecked += bare
-        if not found.damaged:
+        if not found.faults:
             found.attempt(run.index_path, lambda: Index.open(run, "cpu").check_lists())
     return [segment["corpus"] for segment in manifest["segments"]]
 
 
 def _corpus(corpus: Corpus, found: _Findings) -> None:
-    found.expect(corpus.path, corpus.manifest, PREPARE_AGAIN)
+    found.expect(corpus.path, corpus.manifest.get("checksums", {}), PREPARE_AGAIN)
     if "checksums" not in corpus.manifest:
         with progress("Verifying a corpus", len(corpus.shard_paths)) as report:
             for number, path in enumerate(corpus.shard_paths):

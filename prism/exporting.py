@@ -2,8 +2,8 @@
 
 import json
 import os
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from prism.lm import LanguageModel, load
 from prism.model import PrismConfig, PrismForCausalLM, plain_backbone, quiet_transformers
 from prism.model_folder import read_config, save_generation_settings, save_model, stored_dtype
 from prism.run import MANIFEST, Run
-from prism.storage import folder_bytes, holds_files, replacing
+from prism.storage import check_place, checksums, copy_folder, creating, folder_bytes
 from prism.terminal import log
 
+CHECKSUMS = "checksums.json"
 # What `made` may say in an export. Its other keys can hold keywords, labels or names of documents.
 _SHAREABLE = (bool, int, float)
 
@@ -51,9 +52,11 @@ def export(
     `drop_edits` must allow leaving any out. With `adapter`, write the LoRA adapter that the run
     trained, for peft.
     """
-    folder, given = Path(out), as_edits(edits)
-    if folder.is_file() or holds_files(folder):
+    folder = Path(out)
+    given = as_edits(edits)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise PrismError(f"{folder} is not an empty folder. Choose a new one for {arg('out')}.")
+    check_place(folder)
     if drop_edits and not backbone:
         raise PrismError(
             f"{arg('drop_edits')} goes with {arg('backbone')}. To export no edit, give no "
@@ -63,7 +66,6 @@ def export(
         raise PrismError(
             f"an adapter is exported alone. Leave out {arg('backbone')} and {arg('edits')}."
         )
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     if adapter:
         return _export_adapter(Run(run), folder)
     lm = load(run, device="cpu").with_edits(*given)
@@ -77,21 +79,46 @@ def export(
     kept = [] if backbone else [_without_text(edit) for edit in lm.edits]
     # Before the weights are cast to the precision in which they are stored.
     card = _model_card(Path(run), lm, kept, backbone)
-    with replacing(folder.absolute()) as partial:
+    with _new_export(folder, card) as partial:
         if backbone:
             _save_backbone(lm.model, partial)
         else:
             lm.model.config.edits = [edit.to_dict() for edit in kept]
             save_model(lm.model, partial)
         lm.corpus_tokenizer.save(partial)
-        (partial / "README.md").write_text(card, encoding="utf-8")
-    dropped = len(lm.edits) - len(kept)
+    return _summary(folder, len(kept), len(lm.edits) - len(kept))
+
+
+@contextmanager
+def _new_export(folder: Path, card: str | None = None) -> Iterator[Path]:
+    """Yield an empty folder to fill. Its files lose their local paths, and gain checksums."""
+    folder.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with creating(folder) as partial:
+        partial.mkdir()
+        yield partial
+        for path in partial.glob("*config.json"):
+            settings = json.loads(path.read_bytes(), object_hook=_without_local_paths)
+            path.write_text(json.dumps(settings, indent=2) + "\n")
+        recorded = checksums(partial, partial.iterdir())
+        (partial / CHECKSUMS).write_text(json.dumps(recorded, indent=1) + "\n")
+        # The card has no checksum, since it is there to be added to.
+        if card:
+            (partial / "README.md").write_text(card, encoding="utf-8")
+
+
+def _without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers notes where a model was loaded from, and peft where an adapter's base is."""
     return {
-        "folder": str(folder),
-        "edits": len(kept),
-        "dropped_edits": dropped,
-        "bytes": folder_bytes(folder),
+        key: value
+        for key, value in settings.items()
+        if key != "_name_or_path"
+        and not (key.endswith(("name_or_path", "_file")) and Path(str(value)).is_absolute())
     }
+
+
+def _summary(folder: Path, edits: int, dropped: int) -> dict[str, Any]:
+    size = folder_bytes(folder)
+    return {"folder": str(folder), "edits": edits, "dropped_edits": dropped, "bytes": size}
 
 
 def _check_residual(config: PrismConfig, flag: str) -> None:
@@ -116,15 +143,15 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
             f"{run.path} was not trained with an adapter. Leave out {arg('adapter', True)}."
         )
     _check_residual(read_config(run.model_path), "adapter")
-    with replacing(folder.absolute()) as partial:
-        shutil.copytree(run.adapter_path, partial)
+    with _new_export(folder) as partial:
+        copy_folder(run.adapter_path, partial)
         Tokenizer.open(run.model_path).save(partial)
-    if not json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]:
+    if not json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path"):
         log.warning(
-            "This adapter's base is no published model. To write it out, export "
-            f"{run.manifest()['parent']['path']} with {arg('backbone', True)}."
+            "This adapter names no base, since its base is no published model. To write that out, "
+            f"export {run.manifest()['parent']['path']} with {arg('backbone', True)}."
         )
-    return {"folder": str(folder), "edits": 0, "dropped_edits": 0, "bytes": folder_bytes(folder)}
+    return _summary(folder, 0, 0)
 
 
 def _without_text(edit: Edit) -> Edit:

@@ -1,10 +1,12 @@
 """Versioned manifests, checksums, and writes that are either whole or absent after a crash."""
 
+import errno
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +25,16 @@ FORMAT_VERSIONS = {
     "edit": 2,
     "labels": 1,
 }
-PARTIAL = ".partial"
+# Files with this ending are deleted without asking, so it is one that no user's file has.
+PARTIAL = ".prism-partial"
 LOCK = ".lock"
 RESTORE = "Restore it, or make it again"
 # What opening may read to check files: about 30 ms if they are in the system's cache.
 CHEAP_BYTES = 1 << 27
-_PIECE_BYTES, _READ_BYTES = 1 << 30, 1 << 18
+_PIECE_BYTES = 1 << 30
+_READ_BYTES = 1 << 18
+# The folders of a run that PRISM replaces whole, or prunes.
+_REWRITTEN = ("index", "indexing", "model", "adapter", "checkpoints")
 
 
 class Damaged(PrismError):
@@ -39,6 +45,13 @@ class Damaged(PrismError):
 
     def __str__(self) -> str:
         return f"{self.path} is missing or damaged ({self.cause}). {self.remedy}."
+
+
+class Unreadable(Damaged):
+    """The file may be sound, so nothing should advise making it again."""
+
+    def __str__(self) -> str:
+        return f"{self.path} cannot be read ({self.cause}). {self.remedy}."
 
 
 def check_version(kind: str, version: object, place: object) -> None:
@@ -70,6 +83,14 @@ def write_manifest(path: Path, kind: str, content: dict[str, Any]) -> None:
 
 
 def damaged(path: Path, error: BaseException | str, remedy: str = RESTORE) -> Damaged:
+    """The error for a file or folder that did not open. Libraries hide a lack of rights."""
+    for file in [path, *files_in(path)]:
+        try:
+            os.close(os.open(file, os.O_RDONLY))
+        except PermissionError:
+            return Unreadable(file, "permission denied", "Ask its owner to let you read it")
+        except OSError:
+            continue
     return Damaged(path, error if isinstance(error, str) else first_line(error), remedy)
 
 
@@ -117,12 +138,11 @@ def fault_in(path: Path, expected: str) -> str | None:
 
 def check_files(expected: Mapping[Path, str], remedy: str = RESTORE) -> None:
     """The smallest first, for as long as it is cheap. `prism verify` reads the rest."""
-    sizes, left = (
-        {path: path.stat().st_size if path.exists() else 0 for path in expected},
-        CHEAP_BYTES,
-    )
+    sizes = {path: path.stat().st_size if path.exists() else 0 for path in expected}
+    left = CHEAP_BYTES
     for path in sorted(sizes, key=sizes.__getitem__):
-        if (left := left - sizes[path]) >= 0 and (fault := fault_in(path, expected[path])):
+        left -= sizes[path]
+        if left >= 0 and (fault := fault_in(path, expected[path])):
             raise damaged(path, fault, remedy)
 
 
@@ -140,8 +160,31 @@ def remove(path: Path) -> None:
 def flush_to_disk(path: Path) -> None:
     """Without this, a power cut can keep a rename and lose the data that it points to."""
     for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
-        with file.open("rb+") as handle:
+        with file.open("rb+" if os.name == "nt" else "rb") as handle:
             os.fsync(handle.fileno())
+
+
+def finish_writing(path: Path) -> None:
+    """Make a new file or folder ready to be renamed into its place."""
+    # That library keeps its files from all other accounts. They get the mode of any new file.
+    for weights in filter(lambda file: file.suffix == ".safetensors", [path, *files_in(path)]):
+        usual = partial_name(weights)
+        usual.touch()
+        shutil.copymode(usual, weights)
+        usual.unlink()
+    flush_to_disk(path)
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    """Without the source's modes, which may be read-only. Shards never change, so are linked."""
+    for file in files_in(source):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".arrow":
+            with suppress(OSError):
+                copy.hardlink_to(file)
+        if not copy.exists():
+            shutil.copyfile(file, copy)
 
 
 def write_at(path: Path, offset: int, array: "np.ndarray") -> None:
@@ -180,12 +223,15 @@ def write_rows(path: Path, first: int, rows: "np.ndarray") -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write a file or folder under; it becomes `path` if all goes well."""
+    """Yield a name to write a file or folder under; it becomes `path` if all goes well.
+
+    This is for PRISM's own files, in a folder that the job holds. A user's go through `creating`.
+    """
     partial = partial_name(path)
     remove(partial)
     try:
         yield partial
-        flush_to_disk(partial)
+        finish_writing(partial)
     except BaseException:
         remove(partial)
         raise
@@ -197,11 +243,62 @@ def replacing(path: Path) -> Iterator[Path]:
     remove(outdated)
 
 
+@contextmanager
+def creating(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a name to write under, for a file or folder that the user named.
+
+    It appears whole, at the far end of any link. Of two jobs that name one place, the second is
+    refused. A folder may take the place of an empty one.
+    """
+    target = Path(path).resolve()
+    check_place(target)
+    partial = target.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
+    try:
+        yield partial
+        finish_writing(partial)
+        if target.exists():
+            shutil.copymode(target, partial)
+        try:
+            if partial.is_file() and not overwrite:
+                target.touch(exist_ok=False)
+            partial.replace(target)
+        except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+                raise _taken(path) from None
+            raise
+    finally:
+        remove(partial)
+
+
+def _taken(path: str | os.PathLike[str]) -> PrismError:
+    return PrismError(f"{path} already exists. Choose another name, or remove it.")
+
+
 def check_new(path: str | os.PathLike[str]) -> None:
+    """Refuse, before the work is done, a file that `creating` would refuse after it."""
     if Path(path).exists():
-        raise PrismError(f"{path} already exists. Choose another name, or remove it.")
-    if not Path(path).absolute().parent.is_dir():
+        raise _taken(path)
+    check_place(Path(path))
+    if not Path(path).resolve().parent.is_dir():
         raise PrismError(f"there is no folder {Path(path).parent}. Make it, or choose another.")
+
+
+def check_place(path: Path) -> None:
+    """Refuse an output where a later job would delete it."""
+    for folder in (path.resolve(), *path.resolve().parents):
+        if folder.name in _REWRITTEN and is_ours(folder.parent):
+            raise PrismError(
+                f"PRISM rewrites {folder}, so {path} would be lost. Choose a place outside it."
+            )
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether it is a run, or an exported model, which may be indexed too."""
+    marks = {"run.json": b'"prism-run"', "config.json": b'"model_type": "prism"'}
+    return any(
+        os.access(folder / name, os.R_OK) and mark in (folder / name).read_bytes()
+        for name, mark in marks.items()
+    )
 
 
 def folder_bytes(folder: Path) -> int:
@@ -230,6 +327,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise PrismError(
             f"{folder} is a file, and a folder is needed. Choose another {arg('out')}."
         )
+    check_place(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)
     try:

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import json
 import os
@@ -107,6 +108,21 @@ def no_residual_run(shared, facts_run):
 @pytest.fixture
 def copy_of_run(facts_run, tmp_path):
     return Path(shutil.copytree(facts_run, tmp_path / "moved run é"))
+
+
+@pytest.fixture
+def ordinary_rights():
+    """Files' modes bind this thread, as they bind any account but root's."""
+    if os.geteuid() != 0:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    header, held = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert libc.capget(header, held) == 0
+    # Linux's capabilities 1 and 2 are those that override a mode.
+    assert libc.capset(header, (ctypes.c_uint32 * 6)(held[0] & ~0b110, *held[1:])) == 0
+    yield
+    libc.capset(header, held)
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from prism.errors import JobFailed, PrismError, first_line
+from prism.errors import JobFailed, first_line
 from prism.storage import (
-    PARTIAL,
     checksum,
+    damaged,
     fault_in,
-    flush_to_disk,
+    finish_writing,
     partial_name,
     read_manifest,
     remove,
@@ -68,7 +68,7 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, tokens: int, keep: 
     unfinished = partial_name(final)
 
     def begin() -> None:
-        for leftover in folder.glob(f"*{PARTIAL}"):
+        for leftover in folder.glob("step-*partial"):
             remove(leftover)
         unfinished.mkdir(parents=True)
 
@@ -90,7 +90,8 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, tokens: int, keep: 
     runtime.leader(begin)
     try:
         # Each rank keeps one file in turn, then all write at once.
-        files, mine = 0, None
+        files = 0
+        mine = None
         for files, tensors in enumerate(_files(engine), 1):
             if (files - 1) % runtime.count == runtime.rank:
                 mine = (unfinished / f"{files:05}.safetensors", _on_cpu(tensors))
@@ -120,7 +121,7 @@ def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> dict[str, 
         save_file(tensors, path)
     except SafetensorError as error:
         raise OSError(errno.EIO, first_line(error), str(path)) from None
-    flush_to_disk(path)
+    finish_writing(path)
     return {path.name: checksum(path)}
 
 
@@ -143,7 +144,7 @@ def load_checkpoint(path: Path, engine: Engine) -> tuple[int, int | None]:
     def check_share() -> None:
         for name, expected in engine.runtime.share(list(manifest.get("checksums", {}).items())):
             if fault := fault_in(path / name, expected):
-                raise PrismError(f"{path} is damaged ({name}: {fault}). {RESUME_EARLIER}.")
+                raise damaged(path, f"{name}: {fault}", RESUME_EARLIER)
 
     engine.runtime.each(check_share)
     try:
@@ -156,6 +157,6 @@ def load_checkpoint(path: Path, engine: Engine) -> tuple[int, int | None]:
         for key, buffer in _buffers(engine).items():
             buffer.copy_(file_of[key].get_tensor(key))
     except (OSError, SafetensorError, KeyError) as error:
-        raise PrismError(f"{path} is damaged ({first_line(error)}). {RESUME_EARLIER}.") from None
+        raise damaged(path, error, RESUME_EARLIER) from None
     engine.set_steps_taken(manifest["step"])
     return manifest["step"], manifest.get("tokens")

@@ -1,5 +1,6 @@
 """A file that keeps its size but is damaged is named, on opening and by `prism verify`."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -43,13 +44,65 @@ def zero(path, start=0.55, end=0.95):
     path.write_bytes(data)
 
 
+def unfinish(run):
+    manifest = run / "run.json"
+    manifest.write_text(manifest.read_text().replace('"result":', '"was":'))
+
+
 def test_a_sound_run_corpus_and_export_pass(run, prism_command, tmp_path):
     prism.export(run, tmp_path / "exported")
-    for folder in (run, run / "corpus", tmp_path / "exported"):
+    prism.export(run, tmp_path / "plain", backbone=True)
+    (tmp_path / "exported/README.md").write_text("A card of the sender's own.")
+    for folder in (run, run / "corpus", tmp_path / "exported", tmp_path / "plain"):
         result = prism_command("verify", folder, "--json").json
         assert (result["passed"], result["damaged"], result["unchecked"]) == (True, [], [])
     assert attribution.verify(run)["files"] >= len(FILES + OTHER_FILES)
     assert "not a run" in prism_command("verify", tmp_path).error
+
+
+@pytest.mark.parametrize("backbone", [False, True])
+def test_any_change_to_an_export_is_found(run, tmp_path, backbone):
+    out = tmp_path / "exported"
+    edits = [] if backbone else [prism.Edit.scale(prism.load(run), [1], 0)]
+    prism.export(run, out, edits, backbone=backbone)
+    changes = {
+        "config.json": {"edits": []},
+        "tokenizer_config.json": {"chat_template": "{{ messages }}"},
+        "generation_config.json": {"eos_token_id": 7},
+    }
+    for name, change in changes.items():
+        (out / name).write_text(json.dumps(json.loads((out / name).read_text()) | change))
+    (out / "chat_template.jinja").write_text("{{ messages }}")
+    zero(out / "model.safetensors")
+    found = {Path(one["file"]).name for one in attribution.verify(out)["damaged"]}
+    assert found == {*changes, "chat_template.jinja", "model.safetensors"}
+
+
+def test_an_export_with_no_checksums_is_not_said_to_be_checked():
+    result = attribution.verify(EXAMPLES / "0.2.0/exported")
+    assert result["passed"]
+    assert {"config.json", "tokenizer_config.json"} <= {Path(f).name for f in result["unchecked"]}
+
+
+def test_unfinished_work_does_not_pass(run, prism_command):
+    (run / "indexing").mkdir()
+    unfinish(run)
+    outcome = prism_command("verify", run, "--json")
+    result = json.loads(outcome.out)
+    assert (outcome.status, result["passed"], result["damaged"]) == (1, False, [])
+    assert [one["file"] for one in result["unfinished"]] == [str(run), str(run / "indexing")]
+
+
+def test_a_file_that_may_not_be_read_is_not_called_damaged(run, prism_command, ordinary_rights):
+    names = ["model/model.safetensors", OTHER_FILES[0], "index/geometry.safetensors"]
+    for name in names:
+        (run / name).chmod(0)
+    result = attribution.verify(run)
+    assert (result["passed"], result["damaged"]) == (False, [])
+    assert {one["file"] for one in result["unreadable"]} == {str(run / name) for name in names}
+    assert "Remove" not in prism_command("verify", run).out
+    message = prism_command("generate", run, "--prompt", "The").error
+    assert "model.safetensors cannot be read (permission denied)" in message
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -81,9 +134,8 @@ def test_the_remedies_work(run, tmp_path):
 
 def test_a_damaged_checkpoint_is_not_resumed(run):
     zero(run / OTHER_FILES[0])
-    manifest = run / "run.json"
-    manifest.write_text(manifest.read_text().replace('"result":', '"was":'))
-    with pytest.raises(prism.PrismError, match=r"step-000000012 is damaged.*Remove it"):
+    unfinish(run)
+    with pytest.raises(prism.PrismError, match=r"step-000000012 is missing or damaged.*Remove it"):
         training.train(run / "config.yaml", world.stories(30), run)
 
 
