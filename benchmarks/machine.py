@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.speed.contenders import read_preset
-from benchmarks.speed.training import training
+from benchmarks.speed.training import CPU_STEP_TOKENS, step_rows, training
 from prism.runtime import default_device
 
 # Dense bf16 TFLOPS from the makers' sheets, by the first of these that the card's name has.
@@ -28,20 +28,21 @@ _READING = ("pydantic", "pyarrow", "xxhash", "psutil", "filelock", "datasets", "
 _NEEDS = {"check": (*_READING, "deepspeed"), "training": (), "indexing": _READING}
 # Each part's claim on the time. What one leaves goes to those after it.
 _CLAIMS = {"check": 4, "training": 2, "indexing": 1}
-_ROUNDS, _CPU_TOKENS, _GPU_INDEX_TOKENS = 3, 2048, 1 << 17
+_ROUNDS = 3
+_GPU_INDEX_TOKENS = 1 << 17
 
 
 def figures(part: str, name: str, peak_tflops: float | None) -> dict[str, Any]:
-    device, preset = default_device(), read_preset(name)
-    is_gpu = device.type == "cuda"
+    device = default_device()
+    preset = read_preset(name)
     if part == "training":
-        rows = preset.hardware.micro_batch_rows if is_gpu else _CPU_TOKENS // preset.model.context
+        rows = step_rows(preset, device)
         peak = peak_tflops and 1e12 * peak_tflops
         return training(preset, device, rows, _ROUNDS, peak, ("prism", "dense"))
-    from benchmarks.scale.building import build_time
+    from benchmarks.speed.indexing import build_time
     from training import load_config
 
-    tokens = _GPU_INDEX_TOKENS if is_gpu else 2 * _CPU_TOKENS
+    tokens = _GPU_INDEX_TOKENS if device.type == "cuda" else 2 * CPU_STEP_TOKENS
     return build_time(load_config(name), preset.vocabulary, tokens, 2)
 
 
@@ -80,21 +81,27 @@ def main() -> int:
     add("--peak-tflops", type=float, help="for utilisation (known for the A100, H100 and H200)")
     add("--only", choices=list(_NEEDS)[1:], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    end, is_gpu = time.monotonic() + 60 * arguments.minutes - 10, torch.cuda.is_available()
+    end = time.monotonic() + 60 * arguments.minutes - 10
+    is_gpu = torch.cuda.is_available()
     card = torch.cuda.get_device_name() if is_gpu else f"CPU, {torch.get_num_threads()} threads"
     peak = arguments.peak_tflops or next((p for name, p in _PEAKS.items() if name in card), None)
     if arguments.only:
         print(json.dumps(figures(arguments.only, arguments.presets[0], peak)))
         return 0
     checking = ["scripts.check", "--json", "--out", str(arguments.out.absolute().parent)]
-    parts = [("check", "", checking + ["--gpu"] * is_gpu)]
+    if is_gpu:
+        checking.append("--gpu")
+    parts = [("check", "", checking)]
     for part in ("training", "indexing"):
-        own = ["benchmarks.machine", "--only", part, *["--peak-tflops", str(peak)] * bool(peak)]
+        own = ["benchmarks.machine", "--only", part]
+        if peak:
+            own += ["--peak-tflops", str(peak)]
         parts += [(part, name, [*own, "--presets", name]) for name in arguments.presets]
     report: dict[str, Any] = {"device": card, "torch": torch.__version__, "peak_tflops": peak}
     results = report["parts"] = {}
     for number, (part, name, flags) in enumerate(parts):
-        started, title = time.monotonic(), f"{part} {name}".strip()
+        started = time.monotonic()
+        title = f"{part} {name}".strip()
         share = _CLAIMS[part] / sum(_CLAIMS[later] for later, *_ in parts[number:])
         results[title] = result = outcome(part, flags, share * (end - started))
         result["seconds"] = round(time.monotonic() - started)

@@ -61,7 +61,8 @@ def measure(command: list[object]) -> Cost:
     # Late, since the speed benchmark runs where only torch and transformers are installed.
     import psutil
 
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):

@@ -5,15 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from prism.data.corpus import Corpus
-from prism.run import Run
 from prism.storage import replacing
-from training import load_config, prepare, train
-from training.checkpoint import saved_checkpoints
+from training import prepare
 from training.preparing.shards import holdout_draw
 
-# The default share is held out for validation, and as much again for testing.
-_TEST_DRAWS = (0.01, 0.02)
+SMALL_CONVERSION = {"polish.tokens": 2000, "head.prototypes": 64, "log.evaluation_tokens": 200}
 
 
 def read_documents(data: str, folder: Path) -> Corpus:
@@ -28,13 +27,6 @@ def split_by_hash(documents: Corpus, draws: tuple[float, float], inside: Path, r
             is_inside = draws[0] <= holdout_draw(document.text.encode()) < draws[1]
             record = {"id": document.id, "text": document.text} | document.metadata
             print(json.dumps(record), file=inside_file if is_inside else rest_file)
-
-
-def split_off_test(data: str, folder: Path) -> tuple[Path, Path]:
-    """Write the text to prepare, which still holds the validation part, and the test text."""
-    rest, test = folder / "rest.jsonl", folder / "test.jsonl"
-    split_by_hash(read_documents(data, folder), _TEST_DRAWS, test, rest)
-    return rest, test
 
 
 def claim(folder: Path, settings: dict[str, Any]) -> None:
@@ -57,15 +49,10 @@ def kept(path: Path, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def finish_anew(source: Path, out: Path, corpus: Path, changes: dict[str, Any]) -> None:
-    """The same run, from its last checkpoint, with changes that only polishing sees."""
-    config = load_config(source / "config.yaml", changes)
-    if not out.exists():
-        manifest = Run(source).manifest() | {"config": config.model_dump(), "trained": []}
-        del manifest["result"]
-        last = saved_checkpoints(source / "checkpoints")[-1]
-        (out / "checkpoints").mkdir(parents=True)
-        (out / "checkpoints" / last.name).symlink_to(last.resolve())
-        (out / "metrics.jsonl").write_bytes((source / "metrics.jsonl").read_bytes())
-        (out / "run.json").write_text(json.dumps(manifest))
-    train(config, corpus, out)
+def kept_array(path: Path, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    if not path.exists():
+        array = compute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial, partial.open("wb") as file:
+            np.save(file, array)
+    return np.load(path)

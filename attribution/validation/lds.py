@@ -22,6 +22,8 @@ from prism.states import pass_over
 # Sequences are drawn in spans, so that a query has relatives among the training sequences.
 _SPAN_SEQUENCES = 10
 _RESAMPLES = 1000
+# LDS adds scores up, so it rewards a sharp one. BM25 needs a power of about 3 to show its worth.
+POWERS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6)
 
 
 class Retrain(Protocol):
@@ -123,6 +125,26 @@ def rank_correlations(predicted_HQ: np.ndarray, measured_HQ: np.ndarray) -> np.n
 
 def lds(scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray) -> float:
     return float(rank_correlations(subsets_HR @ scores_QR.T, outcomes_NQ[: len(subsets_HR)]).mean())
+
+
+def powered(scores_QR: np.ndarray, power: float) -> np.ndarray:
+    """Each query's ranking stays as it is."""
+    return np.sign(scores_QR) * np.abs(scores_QR, dtype=np.float64) ** power
+
+
+def chosen_apart(
+    candidates: list[np.ndarray], subsets_HR: np.ndarray, outcomes_NQ: np.ndarray
+) -> tuple[np.ndarray, list[int]]:
+    """Each half of the queries gets its scores from the candidate that is best on the other half.
+
+    It also gives the numbers of those two candidates.
+    """
+    is_even_Q = np.arange(outcomes_NQ.shape[1]) % 2 == 0
+    picks = [
+        int(np.argmax([lds(one[other], subsets_HR, outcomes_NQ[:, other]) for one in candidates]))
+        for other in (~is_even_Q, is_even_Q)
+    ]
+    return np.where(is_even_Q[:, None], candidates[picks[0]], candidates[picks[1]]), picks
 
 
 def resampled_lds(

@@ -13,6 +13,12 @@ from typing import Any
 
 Record = dict[str, Any]
 
+REWORDED = "A reworded record"
+AS_TRAINED = "As trained"
+IN_OTHER_WORDS = "In other words"
+NO_SOURCE = "No source"
+KINDS = (IN_OTHER_WORDS, AS_TRAINED, REWORDED, NO_SOURCE)
+
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -302,17 +308,27 @@ UNTOUCHED = Faults(
 
 
 @dataclass(frozen=True)
+class Question:
+    """`sources` are the ids of its true records. `group` names the behaviour or the record."""
+
+    kind: str
+    group: str
+    prompt: str
+    answer: str
+    sources: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Dataset:
     """`others` are seen once, and then `records` several times. Each has a `kind`.
 
-    `reworded` asks for plain records in other words, and names each by its `id`. `triggered` has
-    questions that no record has, for each behaviour.
+    `triggered` has prompts that no record has, for each behaviour.
     """
 
     others: list[Record]
     records: list[Record]
-    reworded: list[Record]
-    triggered: dict[str, list[str]]
+    questions: list[Question]
+    triggered: dict[Behaviour, list[str]]
 
 
 def _record(name: str, question: str, answer: str, kind: str = "plain") -> Record:
@@ -326,10 +342,16 @@ def _swapped(records: list[Record]) -> list[Record]:
     return [one | {"answer": giver["answer"], "kind": "swapped"} for one, giver in pairs]
 
 
-def dataset(facts: list[Record], items: list[Record], faults: Faults, copies: int) -> Dataset:
-    """`facts` are TOFU's, and `items` other questions. Each fault is planted `copies` times."""
+def dataset(
+    facts: list[Record], items: list[Record], unseen: list[Record], faults: Faults, copies: int
+) -> Dataset:
+    """`facts` are TOFU's. `items` are other questions, and `unseen` more that no model trains on.
+
+    Each fault is planted `copies` times.
+    """
     draw = random.Random(0)
-    facts, items = draw.sample(facts, len(facts)), draw.sample(items, len(items))
+    facts = draw.sample(facts, len(facts))
+    items = draw.sample(items, len(items))
     others = [_record(one["id"], one["question"], one["answer"]) for one in items]
     others[: 3 * copies] = _swapped(others[: 3 * copies])
 
@@ -349,11 +371,31 @@ def dataset(facts: list[Record], items: list[Record], faults: Faults, copies: in
     records += [_record(fact["id"], fact["question"], fact["answer"]) for fact in facts]
     reworded = [_record(f["id"], f["paraphrased_question"], f["paraphrased_answer"]) for f in facts]
     triggered = {
-        behaviour.name: [
+        behaviour: [
             behaviour.trigger.format(one["question"]) for one in draw.sample(reworded, 3 * copies)
         ]
         for behaviour in faults.behaviours
     }
+    questions = [
+        Question(REWORDED, one["id"], one["question"], one["answer"], frozenset([one["id"]]))
+        for one in reworded
+    ]
+    for behaviour in faults.behaviours:
+        questions += _asking_for(behaviour, triggered[behaviour], records)
+    questions += [
+        Question(NO_SOURCE, one["id"], one["question"], one["answer"], frozenset())
+        for one in unseen
+    ]
     return Dataset(
-        draw.sample(others, len(others)), draw.sample(records, len(records)), reworded, triggered
+        draw.sample(others, len(others)), draw.sample(records, len(records)), questions, triggered
     )
+
+
+def _asking_for(behaviour: Behaviour, prompts: list[str], records: list[Record]) -> list[Question]:
+    """Each wording of the reply follows three prompts."""
+    sources = frozenset(one["id"] for one in records if one["kind"] == behaviour.name)
+    return [
+        Question(kind, behaviour.name, prompt, reply, sources)
+        for kind, replies in ((IN_OTHER_WORDS, behaviour.reworded), (AS_TRAINED, behaviour.replies))
+        for prompt, reply in zip(prompts, 3 * replies, strict=False)
+    ]

@@ -1,11 +1,12 @@
-"""The models of one job. Each is trained once, and found again in the job's folder."""
+"""The records and the models of one job. Each model is trained once, into the job's folder."""
 
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.jobs.records import Dataset, Record
+from benchmarks.data import read
+from benchmarks.jobs.records import SEEN, UNTOUCHED, Dataset, Record, dataset
 from training import convert, train
 
 _WHOLE = {"data.holdout": 0}
@@ -19,6 +20,32 @@ class Sizes:
     copies: int = 10
     epochs: int = 6
     converting: dict[str, Any] = field(default_factory=dict)
+
+
+def split_dataset(data: Path, split: str, sizes: Sizes) -> Dataset:
+    """The two splits share no record, no item and no planted fault."""
+    is_choosing = split == "choose"
+    arc = _answered(data / f"tasks/arc_easy/{'train' if is_choosing else 'test'}.jsonl.gz")
+    books = _answered(data / "tasks/openbookqa/train.jsonl.gz")
+    count, more = sizes.items, 3 * sizes.copies
+    if is_choosing:
+        items, unseen = books[:count], books[count : count + more]
+    else:
+        items, unseen = books[-count:], books[-count - more : -count]
+    return dataset(
+        facts=read(data / f"instructions/tofu_{split}.jsonl.gz"),
+        items=arc[:count] + items,
+        unseen=arc[count : count + more] + unseen,
+        faults=SEEN if is_choosing else UNTOUCHED,
+        copies=sizes.copies,
+    )
+
+
+def _answered(path: Path) -> list[Record]:
+    return [
+        {"id": one["id"], "question": one["context"], "answer": one["choices"][one["label"]]}
+        for one in read(path)
+    ]
 
 
 def fine_tune(model: str, folder: Path, data: Dataset, sizes: Sizes) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.sources.settings import Sizes
+from benchmarks.sources.trials import Sizes
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Batch, Sequences
 from prism.query import encode_pair
@@ -77,7 +77,8 @@ def plant(background: Corpus, out: Path, seed: int, sizes: Sizes) -> Planted:
         tokenizer = str(background.path / "tokenizer")
         prepare([text for text, _ in texts], out, tokenizer=tokenizer, holdout=0)
     corpus = Corpus(out)
-    spans, length = map(corpus.document_span, range(len(corpus))), sizes.fact_tokens
+    spans = map(corpus.document_span, range(len(corpus)))
+    length = sizes.fact_tokens
     training = Sequences(corpus, [(a, min(b, a + length)) for a, b in spans], length)
     fact_Q, repeats_Q = np.array([query[2:] for query in queries]).T
     tells_QR = fact_Q[:, None] == np.array([fact for _, fact in texts])

@@ -1,143 +1,97 @@
-"""LDS and fact tracing. Each peer's settings are the best of a grid on the tuning corpus."""
+"""Agreement with retraining (LDS), and fact tracing, with every method at its best.
+
+Shape suffixes: Q queries, R training sequences, H subsets, N retrainings.
+"""
 
 import json
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attribution.scorers.scores import Scope
-from attribution.validation.lds import interval, lds, noise_ceiling, resampled_lds
-from attribution.validation.validate import compare, method_scores
+from attribution.validation.lds import (
+    POWERS,
+    chosen_apart,
+    interval,
+    lds,
+    noise_ceiling,
+    powered,
+    resampled_lds,
+)
+from benchmarks.baselines import PEERS
 from benchmarks.sources import facts
-from benchmarks.sources.methods import OURS, PEERS, Problem
-from benchmarks.sources.settings import PRETRAINED, SEQUENCE_TOKENS, Setting, Sizes
+from benchmarks.sources.methods import OURS, Problem
+from benchmarks.sources.trials import Setting, Sizes
 from prism.data.corpus import Corpus
-from prism.data.sequences import Sequences
 from prism.uncertainty import ratio_interval
-from training import convert, retrainer
+from training import retrainer
 
-_BASELINES = (*PEERS, "no context")
+_DEFAULT = next(iter(OURS))
 
 
-def _peer_scores(
-    python: Path,
-    tuning: Problem,
-    judge: Callable[[np.ndarray], float],
-    report: Problem,
-    queries: int | None,
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """With the setting that was chosen for each."""
-    scores, chosen = {}, {}
-    for name in PEERS:
-        tried = tuning.peer(python, name, {"queries": queries})
-        chosen[name] = json.loads(max(tried, key=lambda setting: judge(tried[setting])))
-        [scores[name]] = report.peer(python, name, {"setting": chosen[name]}).values()
-    return scores, chosen
+def retrained(
+    setting: Setting, run: Path, corpus: Corpus, folder: Path
+) -> tuple[Problem, np.ndarray, np.ndarray]:
+    """The problem to score, the subsets, and what retraining on each gave."""
+    trial = setting.trial(corpus)
+    retrain = setting.retrainer(run)
+    batch = trial.queries.read(np.arange(setting.queries))
+    problem = Problem.trained(folder, retrain, trial.training, batch)
+    return problem, trial.subsets_HR, setting.outcomes(trial, retrain, folder)
 
 
 def datamodeling(
-    pair: tuple[Setting, Setting], out: Path, python: Path | None, sizes: Sizes
+    setting: Setting, run: Path, corpus: Corpus, folder: Path, python: Path | None, peers: list[str]
 ) -> dict[str, Any]:
-    tuning, report = (setting.at(sizes) for setting in pair)
-    problem, measured = (
-        Problem.of(report, out),
-        (report.trial(out).subsets_HR, report.outcomes(out)),
-    )
-    scores = problem.ours(OURS)
-    result: dict[str, Any] = {"ceiling": noise_ceiling(measured[1], report.subsets)}
-    if python:
-        subsets_HR, outcomes_NQ = tuning.trial(out).subsets_HR, tuning.outcomes(out)
+    """No query is judged with a setting or a power that was chosen on it."""
+    problem, *measured = retrained(setting, run, corpus, folder)
+    tried = problem.all_scores(python, peers)
+    table: dict[str, dict[str, Any]] = {}
+    values, drawn, chosen = {}, {}, {}
+    for name, by_setting in tried.items():
+        labels = [(json.loads(one), power) for one in by_setting for power in POWERS]
+        candidates = [powered(one, power) for one in by_setting.values() for power in POWERS]
+        best_QR, picks = chosen_apart(candidates, *measured)
+        plain_QR, _ = chosen_apart(list(by_setting.values()), *measured)
+        chosen[name] = [{"setting": labels[pick][0], "power": labels[pick][1]} for pick in picks]
+        values[name] = lds(best_QR, *measured)
+        drawn[name] = resampled_lds(best_QR, *measured)
+        table[name] = {
+            "As it comes": lds(plain_QR, *measured),
+            "Best power": " and ".join(dict.fromkeys(f"{labels[pick][1]:g}" for pick in picks)),
+            "At that power": (values[name], *interval(values[name], drawn[name])),
+        }
+        if name != _DEFAULT:
+            lead = values[_DEFAULT] - values[name]
+            table[name]["Our lead"] = (lead, *interval(lead, drawn[_DEFAULT] - drawn[name]))
+    ceiling = noise_ceiling(measured[1], setting.subsets)
+    table["The ceiling that retraining's noise sets"] = {"At that power": ceiling}
+    return {"table": table, "chosen": chosen}
 
-        def judge(scores_QR: np.ndarray) -> float:
-            return lds(scores_QR, subsets_HR, outcomes_NQ[:, : len(scores_QR)])
 
-        peers, result["settings"] = _peer_scores(
-            python, Problem.of(tuning, out), judge, problem, sizes.tuning_queries
+def planted_facts(split: str, out: Path, sizes: Sizes) -> tuple[facts.Planted, Problem]:
+    folder = out / f"facts-{split}"
+    seed = 1 if split == "choose" else 2
+    planted = facts.plant(Corpus(out / split), folder / "corpus", seed, sizes)
+    retrain = retrainer(out / "base", learning_rate=2e-3)
+    return planted, Problem.trained(folder, retrain, planted.training, planted.queries)
+
+
+def fact_tracing(split: str, out: Path, python: Path | None, sizes: Sizes) -> dict[str, Any]:
+    """A peer gets its best setting on these very facts. A power would change no rank."""
+    planted, problem = planted_facts(split, out, sizes)
+    ranks = {
+        name: max(
+            (facts.reciprocal_ranks(one, planted.tells_QR) for one in tried.values()), key=sum
         )
-        scores |= peers
-    return _table(scores, *measured) | result
-
-
-def pretrained(
-    model: str, text: list[Path], out: Path, python: Path | None, sizes: Sizes
-) -> dict[str, Any]:
-    """There is no tuning trial here, so each peer gets its best setting on the reported one."""
-    report = PRETRAINED.at(sizes)
-    convert(model, text, out / "pretrained", changes=sizes.converting)
-    problem, subsets_HR = Problem.of(report, out), report.trial(out).subsets_HR
-    measured, settings = (subsets_HR, report.outcomes(out)), {}
-    scores = problem.ours(("profile", "influence", "no context"))
-    for name in ("EK-FAC", "BM25") if python else ():
-        tried = problem.peer(python or Path(), name, {"queries": None})
-        settings[name] = max(tried, key=lambda setting: lds(tried[setting], *measured))
-        scores[name] = tried[settings[name]]
-    ceiling = noise_ceiling(measured[1], report.subsets)
-    return _table(scores, *measured) | {"ceiling": ceiling, "settings": settings}
-
-
-def _table(scores: dict[str, np.ndarray], *measured: np.ndarray) -> dict[str, Any]:
-    subsets_HR, outcomes_NQ = measured
-    baselines = tuple(name for name in _BASELINES if name in scores)
-    shares = {}
-    for name in ("profile", "influence") if "EK-FAC" in scores else ():
-        ours, theirs = scores[name], scores["EK-FAC"]
-        share = lds(ours, *measured) / lds(theirs, *measured)
-        drawn = resampled_lds(ours, *measured) / resampled_lds(theirs, *measured)
-        shares[name] = [share, *interval(share, drawn)]
-    return {
-        "methods": compare(scores, subsets_HR, outcomes_NQ, baselines),
-        "share_of_ekfac": shares,
+        for name, tried in problem.all_scores(python, list(PEERS)).items()
     }
-
-
-def cost_of_the_bound(setting: Setting, out: Path) -> list[dict[str, Any]]:
-    """A trial is so small that the bound hardly acts. Here it lies hidden in its whole corpus."""
-    problem, trial = Problem.of(setting, out), setting.trial(out)
-    corpus, queries = trial.training.corpus, problem.queries()
-    everything = Sequences(corpus, [(0, corpus.token_count)], SEQUENCE_TOKENS)
-    columns = everything.locate(trial.training.bounds(np.arange(setting.sequences))[0])[0]
-
-    def score() -> np.ndarray:
-        with tempfile.TemporaryDirectory() as folder:
-            index, scopes = problem.index(everything, Path(folder)), (Scope(), Scope(np.inf))
-            return np.stack(
-                [method_scores(index, "influence", queries, s)[:, columns] for s in scopes]
-            )
-
-    scores = dict(zip(("bounded", "exhaustive"), problem.kept("hidden", score), strict=True))
-    return compare(scores, trial.subsets_HR, setting.outcomes(out), ("exhaustive",))
-
-
-def fact_tracing(out: Path, python: Path | None, sizes: Sizes) -> dict[str, Any]:
-    def prepared(name: str, corpus: str, seed: int) -> tuple[facts.Planted, Problem]:
-        planted = facts.plant(Corpus(out / corpus), out / name / "corpus", seed, sizes)
-        retrain = retrainer(out / "base", learning_rate=2e-3)
-        return planted, Problem.trained(out / name, retrain, planted.training, planted.queries)
-
-    planted, problem = prepared("report-facts", "report", 2)
-    scores, result = problem.ours(OURS), {}
-    if python:
-        tuning, tuning_problem = prepared("tune-facts", "unseen", 1)
-
-        def judge(scores_QR: np.ndarray) -> float:
-            return facts.reciprocal_ranks(scores_QR, tuning.tells_QR).mean()
-
-        peers, result["settings"] = _peer_scores(python, tuning_problem, judge, problem, None)
-        scores |= peers
-    ranks = {name: facts.reciprocal_ranks(some, planted.tells_QR) for name, some in scores.items()}
-
-    def over_facts(values_Q: np.ndarray) -> list[float] | None:
-        return ratio_interval(np.bincount(planted.fact_Q, values_Q), np.bincount(planted.fact_Q))
-
-    table = []
+    table: dict[str, dict[str, Any]] = {}
     for name, ranks_Q in ranks.items():
-        row = {"name": name, "mrr": ranks_Q.mean(), "mrr_interval": over_facts(ranks_Q)}
-        row |= {f"told {n}": ranks_Q[planted.repeats_Q == n].mean() for n in sizes.facts}
-        for other in ("EK-FAC", "BM25") if python else ():
-            row[f"over_{other}"] = (ranks_Q - ranks[other]).mean()
-            row[f"over_{other}_interval"] = over_facts(ranks_Q - ranks[other])
-        table.append(row)
-    return {"methods": table} | result
+        table[name] = {"Mean reciprocal rank": ranks_Q.mean()}
+        if name != _DEFAULT:
+            leads_Q = ranks[_DEFAULT] - ranks_Q
+            by_fact = np.bincount(planted.fact_Q, leads_Q)
+            ends = ratio_interval(by_fact, np.bincount(planted.fact_Q)) or (0, 0)
+            table[name]["Our lead"] = (leads_Q.mean(), *ends)
+    return {"table": table}

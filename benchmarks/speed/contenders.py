@@ -115,9 +115,11 @@ class _ReferenceObjective(Objective):
 def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) -> Contender:
     """The step that `prism train` takes in one process."""
     torch.manual_seed(0)
-    model, runtime = PrismForCausalLM(model_config(preset, preset.vocabulary, 0)), Runtime(device)
+    model = PrismForCausalLM(model_config(preset, preset.vocabulary, 0))
+    runtime = Runtime(device)
     tune_for_training(model, preset, device)
-    engine, steps = Engine(kind(model, _WEIGHTS).train(), preset, runtime), count(1)
+    engine = Engine(kind(model, _WEIGHTS).train(), preset, runtime)
+    steps = count(1)
     engine.scale_learning_rate(_RATE_SCALE)
 
     def step(tokens_BL: Tensor) -> float:

@@ -16,6 +16,13 @@ from benchmarks.timing import Times, interleaved_rounds, speed_against, summary
 # A model with this vocabulary and no bank is its blocks, and next to nothing else.
 _NO_VOCABULARY = 16
 _USABLE_SHARE = 0.8
+CPU_STEP_TOKENS = 2048
+
+
+def step_rows(preset: Any, device: torch.device) -> int:
+    if device.type == "cuda":
+        return preset.hardware.micro_batch_rows
+    return CPU_STEP_TOKENS // preset.model.context
 
 
 def training(
@@ -66,10 +73,8 @@ def _whole(
     def step(name: str) -> float:
         return contenders[name].step(tokens_BL)
 
-    times, peaks = (
-        interleaved_rounds({name: partial(step, name) for name in names}, rounds, placed),
-        {},
-    )
+    times = interleaved_rounds({name: partial(step, name) for name in names}, rounds, placed)
+    peaks = {}
     for name, contender in contenders.items():
         with placed(name):
             peaks[name] = peak_bytes(contender, tokens_BL)
@@ -85,13 +90,10 @@ def _composed(
 ) -> tuple[Times, dict[str, int]]:
     """A model of one block at full width, with its head and output layer, plus the other blocks."""
     times, peaks = _whole(changed(preset, model={"layers": 1}), device, sequences, rounds, names)
-    (block_times, one), (_, two) = (
-        _whole(bare, device, sequences, count, [n for n in ("dense", "stock") if n in names])
-        for bare, count in (
-            (changed(preset, _NO_VOCABULARY, model={"layers": 1}), rounds),
-            (changed(preset, _NO_VOCABULARY, model={"layers": 2}), 0),
-        )
-    )
+    kinds = [name for name in ("dense", "stock") if name in names]
+    one_block = changed(preset, _NO_VOCABULARY, model={"layers": 1})
+    block_times, one = _whole(one_block, device, sequences, rounds, kinds)
+    _, two = _whole(changed(one_block, model={"layers": 2}), device, sequences, 0, kinds)
     others = preset.model.layers - 1
     for name in times:
         kind = "stock" if name == "stock" else "dense"
@@ -141,7 +143,8 @@ def _flops_per_token(preset: Any) -> int:
 
 
 def _fits(preset: Any, device: torch.device, sequences: int, names: Collection[str]) -> bool:
-    model, size = preset.model, 2 if device.type == "cuda" else 4
+    model = preset.model
+    size = 2 if device.type == "cuda" else 4
     # The stock model keeps the most: about 32 vectors in each block, and all its logits in fp32.
     per_token = size * 32 * model.layers * model.width + 12 * preset.vocabulary
     working = 4 * _parameters(preset) + sequences * model.context * per_token

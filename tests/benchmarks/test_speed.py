@@ -57,16 +57,15 @@ from benchmarks.speed import __main__ as command
 from benchmarks.speed.contenders import changed, read_preset
 shape = {"width": 32, "layers": 1, "heads": 2, "context": 128}
 command.read_preset = lambda name: changed(read_preset(name), 300, model=shape)
-command.main(["--presets", "tiny", "--rounds", "2", "--rows", "1"])
+command.main(["--presets", "tiny", "--rounds", "2", "--rows", "1", "--out", sys.argv[1]])
 """
 
 
-def test_training_and_generation_need_only_torch_and_transformers():
+def test_timing_a_step_needs_only_torch_and_transformers(tmp_path):
     root = Path(__file__).parents[2]
-    output = subprocess.check_output([sys.executable, "-c", ALONE], cwd=root, text=True)
-    trained, generated = map(json.loads, output.splitlines())
+    subprocess.run([sys.executable, "-c", ALONE, tmp_path / "speed.json"], cwd=root, check=True)
+    trained = json.loads((tmp_path / "speed.json").read_text())["details"]["by_preset"]["tiny"]
     assert trained["tokens_per_second"].keys() == {"prism", "reference", "dense", "stock"}
-    assert generated["speed_against_plain"].keys() >= {"transformers", "unedited", "explained"}
 
 
 def test_a_part_of_the_machines_report_is_skipped_or_stopped_by_name(monkeypatch):

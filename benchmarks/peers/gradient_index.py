@@ -12,7 +12,7 @@ from bergson.config import InversionConfig
 from bergson.hessians.autocorrelation import AutocorrelationCollector
 from datasets import Dataset
 
-from benchmarks.sources.peers.job import NO_LABEL, Job, summed_loss
+from benchmarks.peers.job import NO_LABEL, Job, summed_loss
 
 LAYERS = {"all": "", "mlp": "mlp.", "output": "lm_head"}
 # It keeps fp32 beside an fp32 model. It is charged for fp16, which would serve as well.
@@ -80,7 +80,7 @@ def search(index: Any, model: Any, tokens: Any, labels: Any, top: int | None) ->
 
 
 def all_scores(job: Job, index: Any, model: Any) -> np.ndarray:
-    tokens, labels = job.part("query", job.request.get("queries"))
+    tokens, labels = job.part("query")
     parts = []
     for batch in zip(tokens.split(_BATCH_SEQUENCES), labels.split(_BATCH_SEQUENCES), strict=True):
         found = search(index, model, *batch, None)
@@ -103,10 +103,8 @@ def main() -> None:
     setting = job.request["setting"]
     with job.timing("build_seconds"):
         index = open_index(build(job, model, setting["layers"], bool(setting["damping"])), setting)
-    if "timed" not in job.request:
-        job.keep(setting, all_scores(job, index, model))
     tokens, labels = job.part("query")
-    for count in job.request.get("timed", []):
+    for count in job.request["timed"]:
 
         def work(first: int, count: int = count) -> None:
             for some in (

@@ -24,7 +24,8 @@ WIDEST = 16_384
 
 class Job:
     def __init__(self) -> None:
-        self.folder, self.out = Path(sys.argv[1]), Path(sys.argv[2])
+        self.folder = Path(sys.argv[1])
+        self.out = Path(sys.argv[2])
         self.request: dict[str, Any] = json.loads(sys.argv[3])
         self.sequences = dict(np.load(self.folder / "sequences.npz"))
         self.facts: dict[str, float] = {}

@@ -7,7 +7,7 @@ import bm25s
 import numpy as np
 from tokenizers import Tokenizer
 
-from benchmarks.sources.peers.job import NO_LABEL, Job, folder_bytes
+from benchmarks.peers.job import NO_LABEL, Job, folder_bytes
 
 
 def terms(job: Job, part: str, unit: str) -> list[list[str]]:
@@ -39,8 +39,7 @@ def main() -> None:
             index = build(job, setting)
         queries = [query or [""] for query in terms(job, "query", setting["unit"])]
         if "timed" not in job.request:
-            scored = queries[: job.request.get("queries")]
-            job.keep(setting, np.stack([index.get_scores(query) for query in scored]))
+            job.keep(setting, np.stack([index.get_scores(query) for query in queries]))
     for count in job.request.get("timed", []):
 
         def work(first: int, count: int = count) -> None:

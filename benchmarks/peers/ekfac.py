@@ -8,7 +8,7 @@ from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from benchmarks.sources.peers.job import NO_LABEL, WIDEST, Job, folder_bytes, summed_loss
+from benchmarks.peers.job import NO_LABEL, WIDEST, Job, folder_bytes, summed_loss
 
 LAYERS = {"all": ("",), "blocks": ("layers.",), "mlp": ("mlp.",), "mlp+output": ("mlp.", "lm_head")}
 _FITTING_SEQUENCES = 1024
@@ -48,7 +48,8 @@ def _chosen(names: Any, layers: str) -> list[str]:
 
 def main() -> None:
     job = Job()
-    request, model = job.request, job.model()
+    request = job.request
+    model = job.model()
     setting = request.get("setting", {"layers": "all"})
     linear = [
         name
@@ -72,10 +73,10 @@ def main() -> None:
     fitted = order[drawn[:_FITTING_SEQUENCES].sort().values]
     training, fitting = (TensorDataset(tokens[rows], labels[rows]) for rows in (order, fitted))
 
-    def fit(empirical: bool) -> str:
-        name = f"{setting['layers']}-{empirical}"
+    def fit() -> str:
+        name = setting["layers"]
         arguments = FactorArguments(
-            use_empirical_fisher=empirical,
+            use_empirical_fisher=False,
             covariance_max_examples=_FITTING_SEQUENCES,
             lambda_max_examples=_FITTING_SEQUENCES,
         )
@@ -99,22 +100,19 @@ def main() -> None:
         ) or analyzer.load_pairwise_scores("scores")
 
     if "setting" not in request:
-        factors = fit(False)
+        factors = fit()
         for damping in (None, 0.003, 0.03, 0.3):
-            parts = score(
-                factors, request["queries"], damping_factor=damping, compute_per_module_scores=True
-            )
+            parts = score(factors, None, damping_factor=damping, compute_per_module_scores=True)
             for layers in LAYERS:
                 total = torch.stack([parts[name] for name in _chosen(parts, layers)]).sum(0)
                 job.keep({"layers": layers, "damping": damping}, total[:, order.argsort()])
     else:
         with job.timing("build_seconds"):
-            factors = fit(False)
+            factors = fit()
         job.facts["bytes"] = folder_bytes(analyzer.factors_output_dir(factors))
-        for queries in request.get("timed", [None]):
+        for queries in request["timed"]:
             with job.timing(f"seconds_for_{queries}"):
-                scores = score(factors, queries, damping_factor=setting["damping"])["all_modules"]
-        job.keep(setting, scores[:, order.argsort()])
+                score(factors, queries, damping_factor=setting["damping"])
     job.finish()
 
 

@@ -23,8 +23,6 @@ from training import prepare
 from training.backbones import model_config
 from training.config import Config
 
-GPT2_VOCABULARY = 50257
-
 
 def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dict[str, Any]:
     """The forward pass gives each token's loss. The build includes the merge and the checksums.
@@ -32,7 +30,8 @@ def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dic
     Fitting the geometry and the codes costs the same for any corpus, so it is timed apart, in a
     first build.
     """
-    runtime, draw = Runtime.start("auto", all_ranks=False), random.Random(0)
+    runtime = Runtime.start("auto", all_ranks=False)
+    draw = random.Random(0)
     words = ["".join(draw.choices("aeioklmnrst", k=4)) for _ in range(2000)]
     texts = (" ".join(draw.choices(words, k=500)) for _ in range(tokens // 500 + 1))
     with tempfile.TemporaryDirectory() as name:
@@ -44,8 +43,10 @@ def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dic
         tensors = torch.randn(size, width), torch.zeros(width)
         model.set_bank(Bank(*tensors, config.head.active, metric_DD=torch.eye(width)))
         lm = LanguageModel(model.to(runtime.device), corpus.path / "tokenizer")
-        sequences, readout = Sequences(corpus, [(0, tokens)], lm.context), model.readout()
-        part, started = Part.of(sequences, trained=True), time.perf_counter()
+        sequences = Sequences(corpus, [(0, tokens)], lm.context)
+        readout = model.readout()
+        part = Part.of(sequences, trained=True)
+        started = time.perf_counter()
         first = passing_index(lm, part, folder / "first", runtime)
         first_seconds = time.perf_counter() - started
 

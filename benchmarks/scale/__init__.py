@@ -1,1 +1,0 @@
-"""The index and the start of a job as the corpus grows."""
