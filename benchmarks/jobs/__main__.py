@@ -6,6 +6,7 @@ Finished parts are kept in --out, so the same command goes on after a stop.
 import argparse
 import logging
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def main() -> None:
     add("--split", choices=("choose", "report"), default="report", help="tune only on the first")
     add("--models", nargs="+", default=["EleutherAI/pythia-14m"], help="models to fine-tune")
     add("--retrain", nargs="+", default=[], help="those to train again after select --drop")
+    add("--items", type=int, help="from each task, to hide the records among (default: 300)")
     add("--encoder", default=MINILM, help="the sentence encoder")
     add("--peers", type=Path, help="a Python that has BM25 (default: skip it)")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")
@@ -37,6 +39,7 @@ def main() -> None:
     show_messages(logging.INFO)
     out = arguments.out.resolve()
     sizes = SMALL if arguments.small else Sizes()
+    sizes = replace(sizes, items=arguments.items or sizes.items)
     claim(out, {"small": arguments.small})
     data = split_dataset(arguments.data, arguments.split, sizes)
     tables: dict[str, Any] = defaultdict(dict)

@@ -16,7 +16,7 @@ _WHOLE = {"data.holdout": 0}
 class Sizes:
     """`items` come from each task file, and a fault has `copies`. `converting` changes a config."""
 
-    items: int = 1500
+    items: int = 300
     copies: int = 10
     epochs: int = 6
     converting: dict[str, Any] = field(default_factory=dict)
