@@ -127,7 +127,7 @@ def _export(run: Run, found: _Findings) -> None:
 
 def _run(run: Run, found: _Findings) -> None:
     manifest = run.manifest()
-    found.expect(run.path, manifest.get("checksums", {}), RETRAIN)
+    found.expect(run.path, manifest["checksums"], RETRAIN)
     if "result" in manifest:
         _model(run.model_path, manifest["model_fingerprint"], found)
     else:
@@ -135,7 +135,7 @@ def _run(run: Run, found: _Findings) -> None:
     records = {run.times_path(number): entry for number, entry in enumerate(manifest["trained"])}
     records |= {run.fitted_path: manifest["fitted"]} if "fitted" in manifest else {}
     for path, entry in records.items():
-        if "checksum" in entry:
+        if entry["checksum"]:
             found.expected[path] = entry["checksum"], RESTORE_RECORD
         else:
             found.unchecked.append(path)
@@ -189,15 +189,15 @@ def _model(folder: Path, fingerprint: str | None, found: _Findings) -> None:
 def _checkpoint(folder: Path, found: _Findings) -> None:
     manifest = read_manifest(folder / "checkpoint.json", "checkpoint")
     remedy = f"Remove {folder}. An unfinished run resumes from the one before"
-    found.expect(folder, manifest.get("checksums", {}), remedy)
-    if "checksums" not in manifest:
+    found.expect(folder, manifest["checksums"], remedy)
+    if not manifest["checksums"]:
         found.unchecked += sorted(folder.glob("*.safetensors"))
 
 
 def _index(run: Run, found: _Findings) -> list[dict[str, Any]]:
     """Returns the pointers to its corpora."""
     manifest = read_manifest(run.index_path / MANIFEST, "index", REBUILD)
-    found.expect(run.index_path, manifest.get("checksums", {}), REBUILD)
+    found.expect(run.index_path, manifest["checksums"], REBUILD)
     files = [*run.index_path.glob("segment-*[0-9]/*"), *run.index_path.glob("*.safetensors")]
     if bare := sorted(set(files) - found.expected.keys()):
         found.unchecked += bare
@@ -207,8 +207,8 @@ def _index(run: Run, found: _Findings) -> list[dict[str, Any]]:
 
 
 def _corpus(corpus: Corpus, found: _Findings) -> None:
-    found.expect(corpus.path, corpus.manifest.get("checksums", {}), PREPARE_AGAIN)
-    if "checksums" not in corpus.manifest:
+    found.expect(corpus.path, corpus.manifest["checksums"], PREPARE_AGAIN)
+    if not corpus.manifest["checksums"]:
         with progress("Verifying a corpus", len(corpus.shard_paths)) as report:
             for number, path in enumerate(corpus.shard_paths):
                 found.attempt(path, partial(corpus.check_shard, number))

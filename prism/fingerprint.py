@@ -46,11 +46,6 @@ def fingerprint(head: str, backbone: dict[str, Any], weights: dict[str, Tensor])
     return digest(start, sorted(weights.items()), torch.bfloat16)
 
 
-def first_fingerprint(head: str, weights: dict[str, Tensor]) -> str:
-    """As model format 1 defined it, and as its runs, indexes and edits record it."""
-    return digest(head, sorted(weights.items()), torch.float32)
-
-
 def weights_checksum(tensors: dict[str, Tensor]) -> str:
     return digest("", sorted(tensors.items()), None)
 

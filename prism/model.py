@@ -27,13 +27,10 @@ from transformers.utils import logging as transformers_logging
 
 from prism.edits.editor import Editor
 from prism.errors import PrismError
-from prism.fingerprint import (
-    fingerprint,
-    first_fingerprint,
-    predictive,
-)
+from prism.fingerprint import fingerprint, predictive
 from prism.head.bank import Bank
 from prism.head.losses import FORMS, PrototypeHead
+from prism.migration import migrate_model
 from prism.readout import OutputLayer, Readout
 from prism.storage import FORMAT_VERSIONS, check_version
 
@@ -179,6 +176,13 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         self._editor: tuple[object, Editor] | None = None
         self.post_init()
 
+    @classmethod
+    def from_pretrained(cls, *arguments: Any, **settings: Any) -> Any:
+        """As transformers', for a model that any release stored."""
+        loaded = super().from_pretrained(*arguments, **settings)
+        migrate_model(loaded[0] if settings.get("output_loading_info") else loaded)
+        return loaded
+
     def _init_weights(self, module: nn.Module) -> None:
         # The head is the last module to draw, so a dense twin starts from the same backbone.
         if isinstance(module, PrototypeHead):
@@ -293,8 +297,6 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         config, weights = self.config, self.state_dict()
         head = f"{config.form} {config.active}" + " no residual" * (not config.residual)
         head += json.dumps(config.output, sort_keys=True) if config.output else ""
-        if config.format_version == 1:
-            return first_fingerprint(head, weights)
         current = fingerprint(head, config.backbone_settings(), weights)
         return config.fingerprints.get(current, current)
 

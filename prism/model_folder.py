@@ -19,7 +19,7 @@ from prism.fingerprint import (
     weights_checksum,
 )
 from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers
-from prism.storage import FORMAT_VERSIONS, check_version, damaged
+from prism.storage import check_version, damaged
 from prism.terminal import progress
 
 RETRAIN = "Restore it from a copy, or train, convert or export it again into a new folder"
@@ -135,9 +135,6 @@ def load_model(folder: Path) -> PrismForCausalLM:
     # transformers would fill a missing tensor with random numbers and carry on.
     if wrong := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
         raise damaged(folder, f"its weights do not fit its config, starting with {wrong[0]}")
-    if model.config.format_version == 1:
-        first, model.config.format_version = model.fingerprint(), FORMAT_VERSIONS["model"]
-        model.config.fingerprints = {model.fingerprint(): first}
     for edit in model.edits:
         from prism.edits.edit import check_fits
 

@@ -139,13 +139,13 @@ class Run:
 
     def times(self, entry: dict[str, Any], path: Path) -> np.ndarray:
         """How often each sequence was read, by the manifest's entry for it."""
-        if "checksum" in entry:
+        if entry["checksum"]:
             check_files({path: entry["checksum"]}, RESTORE_RECORD)
         try:
             times = np.load(path, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
             raise damaged(path, error, RESTORE_RECORD) from None
-        if "checksum" not in entry and times.nbytes <= CHEAP_BYTES and not times.any():
+        if times.nbytes <= CHEAP_BYTES and not times.any():
             raise damaged(path, "it records no training", RESTORE_RECORD)
         return times
 

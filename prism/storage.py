@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prism.errors import PrismError, arg, first_line
+from prism.migration import migrated
 from prism.version import __version__
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def read_manifest(path: Path, kind: str, remedy: str = RESTORE) -> dict[str, Any
     if not isinstance(manifest, dict) or manifest.get("format") != f"prism-{kind}":
         raise PrismError(f"{path} does not describe a PRISM {kind}. Check the path.")
     check_version(kind, manifest.get("version"), path)
-    return manifest
+    return migrated(kind, manifest)
 
 
 def write_manifest(path: Path, kind: str, content: dict[str, Any]) -> None:

@@ -1,0 +1,44 @@
+"""What earlier releases stored, brought to today's formats as it is opened.
+
+All other code knows one format. Nothing here writes, so a read-only copy opens too. An index is
+not migrated but rebuilt, by `attribution.index.migration`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Manifest = dict[str, Any]
+
+
+def migrated(kind: str, manifest: Manifest) -> Manifest:
+    """A manifest of any earlier version, with the keys that today's code reads."""
+    # Release 0.1 recorded no checksums. `verify` lists such files as unchecked.
+    manifest = {"checksums": {}} | manifest
+    return _MANIFESTS[kind](manifest) if kind in _MANIFESTS else manifest
+
+
+def _run(manifest: Manifest) -> Manifest:
+    unchecked = {"checksum": None}
+    if "fitted" in manifest:
+        manifest["fitted"] = unchecked | manifest["fitted"]
+    return manifest | {"trained": [unchecked | entry for entry in manifest["trained"]]}
+
+
+_MANIFESTS: dict[str, Callable[[Manifest], Manifest]] = {"run": _run}
+
+
+def migrate_model(model: Any) -> None:
+    """Format 1 hashed the fp32 weights alone, and its runs and edits know a model by that hash.
+
+    The model keeps that name for as long as its weights and config stay as they are.
+    """
+    config = model.config
+    if config.format_version == 1:
+        import torch
+
+        from prism.fingerprint import digest
+
+        weights = sorted(model.state_dict().items())
+        first = digest(f"{config.form} {config.active}", weights, torch.float32)
+        config.fingerprints = {model.fingerprint(): first}
+        config.format_version = 2
