@@ -18,13 +18,16 @@ from attribution.scorers import Scorer, check_method
 from attribution.scorers.influence import probes_of
 from attribution.scorers.scores import Scope
 from attribution.validation.lds import (
+    POWERS,
     Retrain,
     Trial,
+    chosen_apart,
     draw_trial,
     interval,
     lds,
     noise_ceiling,
     outcome,
+    powered,
     resampled_lds,
     sequence_log_likelihoods,
     unseen_positions,
@@ -175,6 +178,9 @@ def _measure(
 
     scores, (before, after) = runtime.leader(scores_and_losses)
     outcomes_NQ = np.stack(runtime.map(outcomes, range(retrainings)))
+    # BM25's scale is arbitrary, so it is judged at its best power. Ours is judged as users get it.
+    sharpened = [powered(scores["bm25"], power) for power in POWERS]
+    scores["bm25"], _ = chosen_apart(sharpened, trial.subsets_HR, outcomes_NQ)
     return {
         "methods": compare(scores, trial.subsets_HR, outcomes_NQ, BASELINES),
         "ceiling": noise_ceiling(outcomes_NQ, len(trial.subsets_HR)),

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import read  # noqa: F401
 from benchmarks.encoder import MINILM
 from benchmarks.jobs.cleaning import dropped, scanned
 from benchmarks.jobs.finding import Job, compared
