@@ -5,6 +5,10 @@ A page asks for a table with a comment, and the lines below the comment are repl
     <!-- table jobs/planted .2f .0% -->
 
 That is the table "planted" of jobs.json, with a format for each column. The last format repeats.
+A line below the table says at which commit it was measured.
+
+A result with the key "copied" was not written by a benchmark. It holds figures from the manual of
+an earlier commit, too costly to measure again, and that line says so.
 """
 
 import argparse
@@ -22,7 +26,9 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
-_TABLE = re.compile(r"^(<!-- table ([\w.-]+)/([\w-]+) (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_TABLE = re.compile(
+    r"^(<!-- table ([\w.-]+)/([\w-]+) (.+) -->\n)(?:\|.*\n)*(?:\n<sub>.*\n)?", re.MULTILINE
+)
 
 # A figure, or a figure with the two ends of its interval. None is an empty cell.
 Cell = float | Sequence[float] | str | None
@@ -88,11 +94,20 @@ def markdown(table: Table, specs: list[str]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def _caption(name: str, result: dict[str, Any]) -> str:
+    if "copied" in result:
+        origin = f"Copied from the manual of commit {result['commit']}, and not measured since"
+    else:
+        hardware = result["hardware"]
+        origin = f"Measured at commit {result['commit']} on {hardware['gpu'] or hardware['cpu']}"
+    return f"\n<sub>{origin} (`benchmarks/results/{name}.json`).</sub>\n"
+
+
 def rendered(page: str, results: Path = RESULTS) -> str:
     def table(match: re.Match[str]) -> str:
-        comment, result, name, specs = match.groups()
-        tables = json.loads((results / f"{result}.json").read_text(encoding="utf-8"))["tables"]
-        return comment + markdown(tables[name], specs.split())
+        comment, name, key, specs = match.groups()
+        result = json.loads((results / f"{name}.json").read_text(encoding="utf-8"))
+        return comment + markdown(result["tables"][key], specs.split()) + _caption(name, result)
 
     return _TABLE.sub(table, page)
 

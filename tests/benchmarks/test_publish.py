@@ -14,7 +14,7 @@ def test_each_raw_result_says_how_it_was_made_and_is_shown():
     manual = "".join(page.read_text(encoding="utf-8") for page in pages())
     for path in RESULTS.glob("*.json"):
         result = json.loads(path.read_text(encoding="utf-8"))
-        assert result["command"].startswith("python -m benchmarks."), path.name
+        assert result["command"].startswith(("python -m benchmarks.", "prism ")), path.name
         assert result["commit"], path.name
         assert result["hardware"]["cpu"], path.name
         assert f"<!-- table {path.stem}/" in manual, path.name
@@ -25,15 +25,27 @@ def test_a_written_result_replaces_the_table_below_its_comment(tmp_path, monkeyp
     monkeypatch.setattr(sys, "orig_argv", ["python3", "-m", "benchmarks.x", "--out", "/a/b/runs"])
     table = {"ours": {"Loss": 1.234, "Lead": (0.1, -0.05, 0.25)}, "theirs": {"Loss": 2}}
     write_result(tmp_path / "x.json", {"first": table}, seed=3)
+    result = json.loads((tmp_path / "x.json").read_text())
+    device = result["hardware"]["gpu"] or result["hardware"]["cpu"]
     comment = "<!-- table x/first .1f .0% -->\n"
-    assert rendered(f"Before.\n\n{comment}| stale |\n\n| other |\n", tmp_path) == (
+    page = f"Before.\n\n{comment}| stale |\n\n<sub>Stale.</sub>\n\n| other |\n"
+    assert rendered(page, tmp_path) == (
         f"Before.\n\n{comment}"
         "|  | Loss | Lead |\n"
         "| --- | --- | --- |\n"
         "| ours | 1.2 | 10% [\N{MINUS SIGN}5%, 25%] |\n"
         "| theirs | 2.0 |  |\n"
+        f"\n<sub>Measured at commit {result['commit']} on {device} "
+        "(`benchmarks/results/x.json`).</sub>\n"
         "\n| other |\n"
     )
-    result = json.loads((tmp_path / "x.json").read_text())
     assert result["command"] == "python -m benchmarks.x --out runs"
     assert result["details"] == {"seed": 3}
+
+
+def test_copied_figures_are_not_shown_as_measured(tmp_path):
+    result = {"copied": "From the manual.", "commit": "abc1234", "tables": {"t": {"a": {"b": 1}}}}
+    (tmp_path / "x.json").write_text(json.dumps(result))
+    page = rendered("<!-- table x/t d -->\n", tmp_path)
+    assert "Copied from the manual of commit abc1234" in page
+    assert "Measured" not in page
