@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from attribution.cards import typical_contexts
 from attribution.index.search import Index
 from attribution.labels.store import BY_USER, BY_WORDS, LONGEST_LABEL, Label, Labels
-from attribution.labels.writers import Writer, endpoint_writer, local_writer
-from prism.errors import PrismError, arg
+from attribution.labels.writers import Endpoint, LocalModel, NoAnswer
+from prism.errors import JobFailed, PrismError, arg
 from prism.run import Run
 from prism.terminal import log, progress
 
@@ -23,6 +23,8 @@ CATEGORIES = (
 )
 _EXAMPLES = 8
 _SECONDS_BETWEEN_SAVES = 10
+# A filter may refuse a passage now and then, which should cost only that label.
+_MOST_FAILURES_IN_A_ROW = 10
 _FIELD = re.compile(r"^\W*(label|category)\W*:(.*)$", re.IGNORECASE | re.MULTILINE)
 
 
@@ -48,21 +50,16 @@ def label(
         )
     home = Run(run)
     index = Index.open(home)
-    labels, unusable = Labels(home, index), 0
+    labels = Labels(home, index)
     if corrections:
         if any(not texts or texts.keys() - {"label", "category"} for texts in corrections.values()):
             raise PrismError('a correction has a "label", a "category" or both, and nothing else.')
-        labels.change({i: dict(texts) for i, texts in corrections.items()}, BY_USER)
+        labels.change(corrections, BY_USER)
+    unusable = 0
     if model is not None:
-        sizes, by = index.sizes_K, f"model: {model}"
-        wanted = (
-            np.argsort(-sizes, kind="stable").tolist() if prototypes is None else list(prototypes)
-        )
-        labels.check_ids(wanted)
-        known = labels.all()
-        left = [i for i in dict.fromkeys(wanted) if sizes[i] and known[i].by not in (by, BY_USER)]
-        if left:
-            writer = local_writer(model) if endpoint is None else endpoint_writer(endpoint, model)
+        by = f"model: {model}"
+        if left := _left_to_label(labels, index, prototypes, by):
+            writer = LocalModel(model) if endpoint is None else Endpoint(endpoint, model)
             unusable = _write(labels, index, writer, left, list(categories), by)
     known = labels.all()
     return {
@@ -73,27 +70,57 @@ def label(
     }
 
 
+def _left_to_label(
+    labels: Labels, index: Index, prototypes: Iterable[int] | None, by: str
+) -> list[int]:
+    if prototypes is None:
+        prototypes = np.argsort(-index.sizes_K, kind="stable").tolist()
+    wanted = list(dict.fromkeys(prototypes))
+    labels.check_ids(wanted)
+    known = labels.all()
+    # Those that failed before come last, or they would fail in a row and end every later try.
+    reached = max((at for at, one in enumerate(wanted) if known[one].by == by), default=0)
+    wanted = wanted[reached:] + wanted[:reached]
+    return [one for one in wanted if index.sizes_K[one] and known[one].by not in (by, BY_USER)]
+
+
 def _write(
     labels: Labels,
     index: Index,
-    writer: Writer,
+    writer: Callable[[str], str],
     left: list[int],
     categories: list[str],
     by: str,
 ) -> int:
+    """Returns the number of prototypes for which it got no usable answer."""
     log.info(f"Asking for {len(left):,} labels.")
-    known, saved, unusable = labels.all(), time.monotonic(), 0
+    known = labels.all()
     unsaved: dict[int, dict[str, str]] = {}
+    saved_at = time.monotonic()
+    unusable = failures = 0
     try:
         with progress("Labelling", len(left)) as report:
             for done, prototype in enumerate(left, 1):
-                prompt = _prompt(index, prototype, known[prototype], categories)
-                if answer := parse_answer(writer(prompt), categories):
+                try:
+                    text = writer(_prompt(index, prototype, known[prototype], categories))
+                    failures = 0
+                except NoAnswer as cause:
+                    text = ""
+                    failures += 1
+                    if failures == min(_MOST_FAILURES_IN_A_ROW, len(left)):
+                        raise JobFailed(
+                            f"the model gave no answer to {failures} request(s) in a row. At the "
+                            f"last, {cause}. Check {arg('model')}, or choose others with "
+                            f"{arg('prototypes')}."
+                        ) from None
+                if answer := parse_answer(text, categories):
                     unsaved[prototype] = answer
-                unusable += not answer
-                if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                else:
+                    unusable += 1
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     labels.change(unsaved, by)
-                    unsaved, saved = {}, time.monotonic()
+                    unsaved.clear()
+                    saved_at = time.monotonic()
                 report(done, f"{done:,} prototypes")
     finally:
         labels.change(unsaved, by)
@@ -103,9 +130,10 @@ def _write(
 def _prompt(index: Index, prototype: int, known: Label, categories: list[str]) -> str:
     lines = []
     for context in typical_contexts(index, prototype, _EXAMPLES):
-        (start, end), text = context.marks[0], context.text
+        start, end = context.marks[0]
+        text = context.text
         lines.append("- " + " ".join(f"{text[:start]}[[{text[start:end]}]]{text[end:]}".split()))
-    words = f"Typical marked words: {known.label}\n" * (known.by == BY_WORDS)
+    words = f"Typical marked words: {known.label}\n" if known.by == BY_WORDS else ""
     return (
         "One feature of a language model is active at the [[marked]] word in each passage.\n\n"
         + "\n".join(lines)
@@ -116,7 +144,7 @@ def _prompt(index: Index, prototype: int, known: Label, categories: list[str]) -
 
 def parse_answer(answer: str, categories: list[str]) -> dict[str, str]:
     """A category outside the list is left out, so that a category stays a group."""
-    # Some templates open the thought in the prompt, and one that was cut short never closes.
+    # Some templates open the thought in the prompt, and some models never close it.
     answer = answer.rpartition("</think>")[2].partition("<think>")[0]
     fields = {name.lower(): text.strip(' *"`.\r') for name, text in _FIELD.findall(answer)}
     text = fields.get("label") or answer.strip().partition("\n")[0].strip(' *"`.\r')

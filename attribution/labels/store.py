@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -41,7 +40,9 @@ class Labels:
     """Made from the index's words on first use. Changes by other processes are seen and kept."""
 
     def __init__(self, run: Run, index: Index) -> None:
-        self._run, self._index = run, index
+        self._run = run
+        self._index = index
+        self._file_lock = FileLock(run.labels_path.with_name(".labels.lock"))
         self._lock = threading.RLock()
         self._labels: list[Label] = []
         self._stamp: object = None
@@ -53,7 +54,7 @@ class Labels:
             elif not self._labels:
                 self._labels = self._from_words()
                 try:
-                    with self._file_lock():
+                    with self._file_lock:
                         self._read() if self._run.labels_path.exists() else self._write()
                 except OSError as error:
                     log.warning(
@@ -66,14 +67,14 @@ class Labels:
         if stray := [prototype for prototype in prototypes if not 0 <= prototype < size]:
             raise PrismError(f"there is no prototype {stray[0]}. Ids run from 0 to {size - 1}.")
 
-    def change(self, changes: dict[int, dict[str, str]], by: str) -> None:
+    def change(self, changes: Mapping[int, Mapping[str, str]], by: str) -> None:
         """A model never writes over a user. A category keeps the letter case that it has."""
         self.check_ids(list(changes))
-        with self._lock, self._file_lock():
+        with self._lock, self._file_lock:
             labels = list(self.all())
             spelled = {one.category.casefold(): one.category for one in labels}
             for prototype, texts in changes.items():
-                if by == BY_USER or labels[prototype].by != BY_USER:
+                if texts and (by == BY_USER or labels[prototype].by != BY_USER):
                     checked: dict[str, Any] = {
                         key: checked_text(text, key) for key, text in texts.items()
                     }
@@ -84,16 +85,12 @@ class Labels:
             self._write()
 
     def in_category(self, name: str) -> list[int]:
-        labels, wanted = self.all(), name.strip().casefold()
+        labels = self.all()
+        wanted = name.strip().casefold()
         if found := [i for i, label in enumerate(labels) if label.category.casefold() == wanted]:
             return found
         some = "; ".join(map(quoted, sorted({label.category for label in labels})[:30]))
         raise PrismError(f"there is no category {quoted(name)}. Choose from: {some}.")
-
-    @contextmanager
-    def _file_lock(self) -> Iterator[None]:
-        with FileLock(self._run.labels_path.with_name(".labels.lock")):
-            yield
 
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
@@ -123,7 +120,8 @@ class Labels:
         )
         if len(labels) != len(self._index.bank.prototypes_KD) or not is_text:
             raise damaged(path, "it does not have a label for each prototype")
-        self._labels, self._stamp = labels, stamp
+        self._labels = labels
+        self._stamp = stamp
 
     def _write(self) -> None:
         fingerprint = self._index.manifest["model_fingerprint"]

@@ -4,6 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import prism
 from attribution import label
@@ -127,20 +128,47 @@ def test_an_endpoint_is_retried_resumed_marked_and_never_overrides_a_user(
     assert "PRISM_API_KEY" in prism_command(*command, "--model", "other").error
 
 
-def test_an_endpoints_odd_answers_cost_one_label_at_most(endpoint, monkeypatch):
-    write, pauses = writers.endpoint_writer(endpoint.url, "m"), []
+def reply(content, reason="stop"):
+    return 200, {"choices": [{"message": {"content": content}, "finish_reason": reason}]}
+
+
+FAILURES = {
+    "finish_reason .length": reply("Okay, the user wants a label\nLet me look at", "length"),
+    "had no text": reply(None),
+    "answer had no text": (200, {"choices": []}),
+    "content filter": (400, {"error": {"message": "content filter"}}),
+}
+
+
+def test_an_endpoints_odd_answers_cost_one_label_each(
+    copy_of_run, attributor, endpoint, monkeypatch
+):
+    ids, pauses = [card.id for card in attributor.prototypes(top=6)], []
     monkeypatch.setattr(writers.time, "sleep", pauses.append)
     renamed = {"error": {"message": "Use 'max_completion_tokens' instead."}}
-    filtered = (400, {"error": {"message": "content filter"}})
-    endpoint.script += [(400, renamed), 429, 200, (200, {"choices": []}), filtered, 200]
-    assert [bool(write("?")) for _ in range(4)] == [True, False, False, True]
-    assert pauses == [0.25]
+    endpoint.script += [(400, renamed), 429, 200, *FAILURES.values(), 200]
+    summary = label(copy_of_run, model="m", endpoint=endpoint.url, prototypes=ids)
+    assert [stored(copy_of_run)[i]["by"] for i in ids] == ["model: m", *["words"] * 4, "model: m"]
+    assert (summary["unusable_answers"], pauses) == (4, [0.25])
     first, *_, last = (body.keys() - {"model", "messages"} for _, _, body in endpoint.seen)
     assert (first, last) == ({"max_tokens"}, {"max_completion_tokens"})
-    endpoint.script += [filtered] * 5
-    with pytest.raises(prism.PrismError, match=r"5 requests in a row.*content filter"):
-        for _ in range(5):
-            write("?")
+
+
+@pytest.mark.parametrize("cause", FAILURES)
+def test_an_endpoint_that_always_fails_is_given_up(copy_of_run, endpoint, cause):
+    endpoint.script += [200] + [FAILURES[cause]] * 64
+    with pytest.raises(prism.PrismError, match=f"10 request.s. in a row.*{cause}"):
+        label(copy_of_run, model="m", endpoint=endpoint.url)
+    assert len(endpoint.seen) == 11
+    assert [one["by"] for one in stored(copy_of_run)].count("model: m") == 1
+
+
+def test_a_second_try_goes_on_before_it_returns_to_what_failed(copy_of_run, attributor, endpoint):
+    ids = [card.id for card in attributor.prototypes(top=3)]
+    endpoint.script += [reply(None), 200, reply("third"), reply("first")]
+    for some in (ids[:2], ids):
+        label(copy_of_run, model="m", endpoint=endpoint.url, prototypes=some)
+    assert [stored(copy_of_run)[i]["label"] for i in ids] == ["first", "animals' deeds", "third"]
 
 
 def test_a_models_thoughts_are_no_label():
@@ -149,19 +177,60 @@ def test_a_models_thoughts_are_no_label():
     assert parse_answer("<think>Label: cut short", []) == {}
 
 
-def test_a_local_model_writes_labels(copy_of_run, attributor, tmp_path):
-    folder = tmp_path / "labeller"
-    prism.export(copy_of_run, folder, backbone=True)
-    with pytest.raises(prism.PrismError, match="no chat template"):
-        label(copy_of_run, model=str(folder))
-    (folder / "chat_template.jinja").write_text("The capital of Quelm is")
+@pytest.fixture
+def labeller(facts_run, tmp_path):
+    """Makes a model whose weights have it write these pieces, each a token, one after another."""
+
+    def make(template, pieces, controls=()):
+        tokenizer = prism.load(facts_run).tokenizer
+        tokenizer.add_tokens([piece for piece in pieces if piece not in controls])
+        tokenizer.add_tokens(list(controls), special_tokens=True)
+        tokenizer.chat_template = template
+        size = len(tokenizer)
+        config = GPT2Config(
+            vocab_size=size, n_embd=size, n_layer=1, n_head=1, n_positions=100, bos_token_id=0
+        )
+        config.tie_word_embeddings, config.eos_token_id = False, tokenizer.eos_token_id
+        model = GPT2LMHeadModel(config).requires_grad_(False)
+        for weight in model.parameters():
+            weight.zero_()
+        model.transformer.wte.weight.copy_(torch.eye(size))
+        model.transformer.ln_f.weight.fill_(1)
+        script = tokenizer.encode(template or "?")[-1:] + tokenizer.convert_tokens_to_ids(pieces)
+        model.lm_head.weight[script[1:], script[:-1]] = 1
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path / "labeller")
+        return str(tmp_path / "labeller")
+
+    return make
+
+
+END, THOUGHT, ANSWER = "<|endoftext|>", "Okay, a label\n", "wild animals"
+
+
+@pytest.mark.parametrize(
+    ("template", "pieces", "controls"),
+    [
+        ("Answer:", [ANSWER, END], [END]),
+        ("Answer:", [ANSWER, " \n", "And so on", "And so on"], []),
+        ("<think>", [THOUGHT, "</think>", ANSWER, END], [END]),
+        ("[THINK]", [THOUGHT, "[/THINK]", ANSWER, END], ["[/THINK]", END]),
+    ],
+)
+def test_a_local_models_label_is_what_follows_its_reasoning(
+    copy_of_run, attributor, labeller, template, pieces, controls
+):
     busiest = attributor.prototypes(top=1)[0].id
-    summary = label(copy_of_run, model=str(folder), prototypes=[busiest])
-    assert summary["by"].get(f"model: {folder}", 0) + summary["unusable_answers"] == 1
-    # The template has no separator, so the model reads the prompt's tokens alone.
-    lm, prompt = attributor.lm, attributor.lm.tokenizer.encode("The capital of Quelm is")
-    expected = lm.tokenizer.decode([int(lm.model(torch.tensor([prompt])).logits[0, -1].argmax())])
-    assert writers.local_writer(str(folder))("anything").startswith(expected)
+    label(copy_of_run, model=labeller(template, pieces, controls), prototypes=[busiest])
+    assert stored(copy_of_run)[busiest]["label"] == ANSWER
+
+
+def test_a_local_models_reasoning_that_is_cut_off_is_no_label(copy_of_run, labeller):
+    with pytest.raises(prism.PrismError, match="no chat template"):
+        label(copy_of_run, model=labeller(None, [ANSWER]))
+    with pytest.raises(prism.PrismError, match="it was cut off"):
+        label(copy_of_run, model=labeller("<think>", [THOUGHT, THOUGHT]), prototypes=range(4))
+    assert {one["by"] for one in stored(copy_of_run)} == {"words"}
 
 
 def test_an_answer_that_is_no_label_is_not_kept():
