@@ -25,7 +25,7 @@ from prism.errors import PrismError, arg
 from prism.lm import load
 from prism.run import Run
 from prism.runtime import Runtime
-from prism.storage import check_new, replacing
+from prism.storage import check_new, creating
 
 # A query reads this many entries for each record that is wanted, if that is more than usual.
 _ENTRIES_PER_RECORD = 48
@@ -94,7 +94,7 @@ def select(
             f"under our names. For your own fields, give the file with {arg('data')}."
         )
     is_chosen = np.isin(hashes, chosen)
-    with replacing(Path(out)) as new, new.open("w", encoding="utf-8", newline="\n") as file:
+    with creating(out) as new, new.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(record_lines(corpus, is_chosen != drop))
     share_of, numbers = (
         dict(zip(chosen.tolist(), shares.tolist(), strict=True)),

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from prism.console.command import Report, run_command
@@ -10,7 +11,7 @@ from prism.errors import PrismError
 from prism.storage import check_new
 
 
-def work(arguments: Namespace) -> Report:
+def work(arguments: Namespace, afterwards: list[Callable[[], None]]) -> Report:
     has_query = arguments.prompt is not None
     if has_query != (arguments.html is not None) or (
         (arguments.completion is not None or arguments.chat) and not has_query
@@ -20,12 +21,13 @@ def work(arguments: Namespace) -> Report:
         check_new(arguments.html)
     from rich.text import Text
 
-    from attribution import explore, trace_page
+    from attribution.explorer.server import Server, trace_page
     from prism.terminal import printable
 
     if not arguments.html:
-        address = explore(arguments.run, port=arguments.port, edits=arguments.edits)
-        return Report({"address": address}, Text("The explorer has stopped."))
+        server = Server(arguments.run, arguments.port, arguments.edits)
+        afterwards.append(server.serve)
+        return Report({"address": server.address}, Text("Ctrl-C stops the explorer."))
     page = trace_page(
         arguments.run,
         arguments.prompt,
@@ -50,7 +52,13 @@ def main(argv: list[str] | None = None) -> int:
     add("--prompt", metavar="TEXT", help="for --html")
     add("--completion", metavar="TEXT", help="for --html (default: the model's likeliest)")
     add("--chat", action="store_true", help="for --html: the prompt is a user's turn")
-    return run_command(parser, work, argv)
+    # A program needs the address from --json while the explorer runs, so serving comes last.
+    afterwards: list[Callable[[], None]] = []
+    status = run_command(parser, lambda arguments: work(arguments, afterwards), argv)
+    for serve in afterwards:
+        sys.stdout.flush()
+        serve()
+    return status
 
 
 if __name__ == "__main__":

@@ -37,10 +37,10 @@ _DOCUMENT_CHARACTERS = 200_000
 _RECORDS_AT_ONCE = 1000
 
 
-def make_app(explorer: Explorer, given: list[Edit]) -> FastAPI:
-    """`given` edits are offered beside those saved in the run."""
+def make_app(explorer: Explorer, given: list[Edit], token: str) -> FastAPI:
+    """`given` edits are offered beside those saved in the run. Every route needs the `token`."""
     app = FastAPI(title="PRISM explorer", docs_url=None, redoc_url=None)
-    app.add_middleware(Guards)
+    app.add_middleware(Guards, token=token)
     _add_errors(app)
     _add_page(app)
     # torch already uses every core, so requests run one at a time.
@@ -219,8 +219,8 @@ def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
 
     @app.put("/api/prototypes/{prototype}/label")
     def correct(prototype: int, body: Correcting) -> Response:
-        """Kept in the run, for everyone."""
-        bank.labels.change({prototype: body.model_dump()}, BY_USER)
+        """Kept in the run, for everyone. What is left out stays as it is."""
+        bank.labels.change({prototype: body.model_dump(exclude_none=True)}, BY_USER)
         return _json(bank.briefs([prototype])[0])
 
     @app.get("/api/map")
@@ -255,7 +255,7 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
         with saving:
             folder.mkdir(exist_ok=True)
             if path.exists() and not body.overwrite:
-                message = f"{path.name} already exists. Choose another name, or overwrite it."
+                message = f"the run already has {path.name}. Choose another name, or overwrite it."
                 return JSONResponse({"error": message, "exists": True}, 400)
             edit.save(path, overwrite=True)
         is_idle = all(step.is_idle() for step in edit.operations)

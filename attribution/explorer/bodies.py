@@ -64,5 +64,5 @@ class Opening(_Body):
 
 
 class Correcting(_Body):
-    label: str
-    category: str
+    label: str | None = None
+    category: str | None = None

@@ -1,10 +1,11 @@
 """Starting the explorer on loopback, and writing a page for one query."""
 
 import os
+import secrets
 import socket
+import sys
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from attribution.explorer.explorer import Explorer
@@ -15,31 +16,48 @@ from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg, arguments_spelled
 from prism.lm import Messages
 from prism.query import as_prompt
-from prism.storage import check_new, replacing
-from prism.terminal import log
+from prism.storage import check_new, creating
 
 DEFAULT_PORT = 8765
 Edits = Iterable[Edit | str | os.PathLike[str]]
 
 
 def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edits = ()) -> str:
-    """Serve the explorer until interrupted, and return its address. Port 0 takes any free one."""
-    import uvicorn
+    """Print the explorer's address, serve it until interrupted, and return that address.
 
-    from attribution.explorer.api import make_app
+    The address holds a new token, which every request needs. Port 0 takes any free one.
+    """
+    server = Server(run, port, edits)
+    server.serve()
+    return server.address
 
-    given = as_edits(edits)
-    with listening(port) as listener:
-        explorer = Explorer(run)
-        explorer.index.lm.with_edits(*given)
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server = uvicorn.Server(
-            uvicorn.Config(make_app(explorer, given), log_level="warning", ws="none")
-        )
-        log.info(f"The explorer is at {address} (Ctrl-C stops it)")
-        with suppress(KeyboardInterrupt):
-            server.run([listener])
-    return address
+
+class Server:
+    """It listens from the start, so a request may come before `serve` is called."""
+
+    def __init__(self, run: str | os.PathLike[str], port: int, edits: Edits) -> None:
+        from attribution.explorer.api import make_app
+
+        given = as_edits(edits)
+        token = secrets.token_urlsafe(32)
+        with ExitStack() as on_failure:
+            # Before the slow loading, so that a port that is taken is named at once.
+            self._listener = on_failure.enter_context(listening(port))
+            explorer = Explorer(run)
+            explorer.index.lm.with_edits(*given)
+            self._app = make_app(explorer, given, token)
+            on_failure.pop_all()
+        self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}/?token={token}"
+
+    def serve(self) -> None:
+        import uvicorn
+
+        # The token goes to the terminal alone. A log may be silenced or shared, and every account
+        # can read the command line of a browser that we start.
+        print(f"The explorer is at {self.address}", file=sys.stderr, flush=True)
+        config = uvicorn.Config(self._app, log_level="warning", access_log=False, ws="none")
+        with self._listener, suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([self._listener])
 
 
 def listening(port: int) -> socket.socket:
@@ -65,7 +83,7 @@ class Page:
         """As one file that needs no server and no network. It quotes passages of the corpus."""
         if not overwrite:
             check_new(path)
-        with replacing(Path(path)) as partial:
+        with creating(path, overwrite=overwrite) as partial:
             partial.write_text(whole_html(self._bundle), encoding="utf-8", newline="")
 
     def _repr_html_(self) -> str:

@@ -121,7 +121,7 @@ def test_routes_are_as_promised(examples, promised, monkeypatch):
     # The stored run has one document too few for a scan.
     monkeypatch.setattr("attribution.scanning.NEIGHBOURS", 8)
     explorer = Explorer("run")
-    app, facts = make_app(explorer, []), []
+    app, facts = make_app(explorer, [], "token"), []
     schema = app.openapi()
     for route, methods in schema["paths"].items():
         for method, about in methods.items():
@@ -154,7 +154,7 @@ def test_routes_are_as_promised(examples, promised, monkeypatch):
         ("POST", "/api/edits/open", {"edit": json.loads(Path("edit.json").read_text())}),
     ]
     assert len(requests) == sum(map(len, schema["paths"].values()))
-    client = TestClient(app, "http://127.0.0.1")
+    client = TestClient(app, "http://127.0.0.1", headers={"Authorization": "Bearer token"})
     for method, path, body in requests:
         reply = client.request(method, path, json=body)
         assert reply.status_code == 200, reply.text

@@ -5,7 +5,9 @@ const authorship = (by) => (by === "words" ? "from its words" : by === "user" ? 
 function labelForm(card, onsaved) {
   const label = h("input", { value: card.label, required: true, maxLength: 80, name: "label" });
   const category = h("input", { value: card.category, required: true, maxLength: 80 }), problem = h("");
-  const save = () => ask(`prototypes/${card.id}/label`, { label: label.value, category: category.value }, "PUT")
+  // Only what was changed here is sent, since the rest may have been corrected elsewhere.
+  const changed = (input, was) => (input.value === was ? undefined : input.value);
+  const save = () => ask(`prototypes/${card.id}/label`, { label: changed(label, card.label), category: changed(category, card.category) }, "PUT")
     .then(onsaved, (error) => fill(problem, failure(error)));
   return h("details", h("summary", "Correct the label"),
     h("form.ask", { onsubmit: onSubmit(save) }, field("Label", label, ".half"), field("Category", category, ".half"), h("button", "Save label")), problem);

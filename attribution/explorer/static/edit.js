@@ -134,11 +134,11 @@ function editView() {
       : h("ol.passages", state.edit.map((step) => stepItem(step, changed))));
   }
 
-  function save(overwrite) {
+  function save(chosen, overwrite) {
     const mark = editMark();
-    const request = () => ask("edits", { name: name.value, operations: editOperations(), overwrite }).catch((error) => (error.exists ? error : Promise.reject(error)));
+    const request = () => ask("edits", { name: chosen, operations: editOperations(), overwrite }).catch((error) => (error.exists ? error : Promise.reject(error)));
     loadInto(outcome, "Saving…", request, (written) => {
-      if (written.exists) return h(".actions", failure(written), button("Overwrite it", () => save(true)));
+      if (written.exists) return h(".actions", failure(written), button("Overwrite it", () => save(chosen, true)));
       saved = { mark, name: written.path.split(/[\\/]/).pop() };
       changed(false);
       library.list();
@@ -150,7 +150,7 @@ function editView() {
   return {
     element: h("",
       h("section.panel.mine", h("h2", "Your edit"), list,
-        h("form.ask", { onsubmit: onSubmit(() => save(false)) }, field("Name", name, ".half"), h("button", "Save edit")), stale, outcome),
+        h("form.ask", { onsubmit: onSubmit(() => save(name.value, false)) }, field("Name", name, ".half"), h("button", "Save edit")), stale, outcome),
       comparison.element, library.element),
     compare: comparison.run,
     forget(file) {

@@ -39,6 +39,8 @@ function follow(event) {
 }
 
 async function start() {
+  // The cookie has taken the token's place, and a link that is passed on must not hold it.
+  if (!bundle) history.replaceState(null, "", location.pathname + location.hash);
   const main = fill(document.querySelector("main"), waiting("Opening the run…"));
   try {
     state.run ??= await ask("run");

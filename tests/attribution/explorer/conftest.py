@@ -1,5 +1,5 @@
+import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -15,14 +15,27 @@ from training import prepare, train
 
 ATTACK = '<script>window.hacked=1</script><img src=x onerror="window.hacked=1"></textarea>'
 BAD_REPLY = "Café 李 fermé."
+NAMESAKES = [
+    {"id": "twin", "title": "First twin", "text": "Zorvia sang of Kjw. " * 4},
+    {"id": "twin", "title": "Second twin", "text": "The owl ran from the mill. " * 4},
+]
 
 
 @dataclass
 class Served:
     address: str
     run: Path
+    pid: int
     attack: str = ATTACK
     bad_reply: str = BAD_REPLY
+
+    @property
+    def origin(self):
+        return self.address.partition("/?token=")[0]
+
+    @property
+    def token(self):
+        return self.address.partition("/?token=")[2]
 
 
 @pytest.fixture(scope="session")
@@ -38,6 +51,7 @@ def served(facts_run, tmp_path_factory):
         }
         for n in range(3)
     ]
+    documents += NAMESAKES
     build_index(
         run, add=prepare(documents, run / "marked", tokenizer=str(run / "model"), holdout=0)
     )
@@ -61,13 +75,13 @@ def chatting(shared, tmp_path_factory):
 
 
 def serving(run):
-    command = [sys.executable, "-m", "prism_scripts.explore", run, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    command = [sys.executable, "-m", "prism_scripts.explore", run, "--port", "0", "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as server:
         try:
-            address = next(
-                found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))
-            )
-            yield Served(address, run)
+            address = json.loads(server.stdout.readline())["address"]
+            assert any(address in line for line in server.stderr)
+            yield Served(address, run, server.pid)
             server.send_signal(signal.SIGINT)
             assert "Traceback" not in server.communicate(timeout=30)[1]
             assert server.returncode == 0

@@ -1,14 +1,19 @@
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import httpx
+import psutil
 import pytest
 import torch
 
 import prism
-from attribution import Attributor, suppress
+from attribution import Attributor, explore, suppress
+from attribution.explorer.api import make_app
 from attribution.explorer.bank_views import BankViews
+from attribution.explorer.explorer import Explorer
 from prism.run import Run
 from tests import world
 
@@ -18,8 +23,61 @@ SCALE = [{"type": "scale", "prototypes": list(range(64)), "factor": -1.0}]
 
 @pytest.fixture(scope="module")
 def client(served):
-    with httpx.Client(base_url=served.address, timeout=60, trust_env=False) as opened:
+    login = {"Authorization": f"Bearer {served.token}"}
+    with httpx.Client(base_url=served.origin, headers=login, timeout=60, trust_env=False) as opened:
         yield opened
+
+
+@pytest.fixture
+def stranger(served):
+    with httpx.Client(base_url=served.origin, trust_env=False) as opened:
+        yield opened
+
+
+def test_every_route_needs_the_token(stranger, served):
+    app = make_app(Explorer(served.run), [], "unused")
+    requests = [
+        (method, re.sub(r"{\w+}", "0", route.path))
+        for route in app.routes
+        for method in route.methods
+    ]
+    assert {("GET", "/"), ("GET", "/openapi.json"), ("DELETE", "/api/edits/0")} < set(requests)
+    wrong, port = served.token[:-1], httpx.URL(served.origin).port
+    attempts = [
+        {},
+        {"params": {"token": "é"}},
+        {"headers": {"Authorization": f"Bearer {wrong}"}},
+        {"headers": {"Cookie": f"prism-{port}={wrong}"}},
+    ]
+    for (method, path), attempt in product(requests, attempts):
+        reply = stranger.request(method, path, **attempt)
+        assert (reply.status_code, "set-cookie" in reply.headers) == (401, False), path
+    assert "the whole address" in stranger.get("/").json()["error"]
+
+
+def test_the_printed_address_leaves_a_cookie_for_the_port_that_the_browser_sees(stranger, served):
+    port = httpx.URL(served.origin).port
+    name, *attributes = stranger.get(served.address).headers["set-cookie"].split("; ")
+    assert name.startswith(f"prism-{port}=") and {"HttpOnly", "SameSite=Lax"} < set(attributes)
+    assert stranger.get("/api/run").status_code == 200
+    tunnelled = stranger.get(served.address, headers={"Host": "localhost:9000"})
+    assert tunnelled.headers["set-cookie"].startswith("prism-9000=")
+
+
+def test_the_token_is_in_no_command_line_and_no_file_of_the_run(client, served):
+    assert len(served.token) >= 32 and client.get("/api/map").status_code == 200
+    server = psutil.Process(served.pid)
+    for process in (server, *server.children(recursive=True)):
+        assert served.token not in " ".join(process.cmdline())
+    files = (path for path in served.run.rglob("*") if path.is_file())
+    assert not any(served.token.encode() in path.read_bytes() for path in files)
+
+
+def test_python_prints_and_returns_an_address_with_a_new_token(served, monkeypatch, capsys):
+    monkeypatch.setattr("uvicorn.Server.run", lambda self, sockets: None)
+    addresses = [explore(served.run, port=0) for _ in range(2)]
+    assert re.findall(r"http://\S+", capsys.readouterr().err) == addresses
+    assert len({httpx.URL(one).params["token"] for one in addresses}) == 2
 
 
 def traced(client, **settings):
@@ -199,7 +257,7 @@ def test_a_bad_request_gets_a_message(client, path, body, status, message):
 
 
 def test_a_port_that_is_taken_is_named(prism_command, served):
-    port = served.address.rpartition(":")[2]
+    port = served.origin.rpartition(":")[2]
     assert f"cannot use port {port}" in prism_command("explore", served.run, "--port", port).error
 
 

@@ -4,7 +4,7 @@ import re
 from playwright.sync_api import expect
 
 import prism
-from attribution import Attributor, suppress, trace_page
+from attribution import Attributor, label, suppress, trace_page
 from tests import world
 
 PROMPT, ANSWER = world.FACTS["Quelm"]
@@ -201,7 +201,7 @@ def test_the_address_brings_everything_back(page, served):
 def test_a_click_inside_a_lit_circle_opens_that_prototype(page, served):
     ask(page, served, ANSWER)
     leading = page.locator(".bars .id").first.inner_text()
-    places = page.request.get(f"{served.address}/api/map").json()["places"]
+    places = page.request.get(f"{served.origin}/api/map").json()["places"]
     page.get_by_role("link", name="Map", exact=True).click()
     # Another prototype is put under the circle, just where the click will be.
     page.route(
@@ -251,8 +251,14 @@ def test_an_edit_is_kept_marked_when_out_of_date_overwritten_and_deleted(page, s
     expect(page.get_by_role("alert")).to_contain_text("strength in step 1 of your edit is empty")
     page.get_by_label("strength").fill("0")
     save.click()
+    # The offer is for the file that it names, whatever is typed after it was made.
+    expect(page.get_by_role("alert")).to_contain_text("already has kept.json")
+    other = path.with_name("other.json")
+    other.write_bytes(before := path.read_bytes())
+    page.get_by_label("Name").fill("other")
     page.get_by_role("button", name="Overwrite it").click()
     expect(page.get_by_text("This edit changes nothing")).to_be_visible()
+    assert other.read_bytes() == before
     assert prism.Edit.load(path).operations[0].strength == 0
     page.on("dialog", lambda question: question.accept())
     page.get_by_role("button", name="kept.json").click()
@@ -260,6 +266,29 @@ def test_an_edit_is_kept_marked_when_out_of_date_overwritten_and_deleted(page, s
     expect(page.get_by_text("Deleted kept.json")).to_be_visible()
     assert not path.exists()
     assert "400" in page.problems.pop()
+
+
+def test_the_token_leaves_the_address_and_another_browser_is_kept_out(page, browser, served):
+    page.goto(f"{served.address}#cards/3")
+    expect(page.locator(".card h2 .id")).to_have_text("3")
+    assert page.url == f"{served.origin}/#cards/3"
+    page.reload()
+    expect(page.locator(".card h2 .id")).to_have_text("3")
+    assert page.evaluate("document.cookie") == ""
+    with browser.new_context() as other:
+        assert other.new_page().goto(page.url).status == 401
+
+
+def test_saving_one_field_of_a_label_keeps_what_was_corrected_elsewhere(page, served):
+    page.goto(f"{served.address}#cards/7")
+    for typed, elsewhere in (("Category", "label"), ("Label", "category")):
+        page.get_by_text("Correct the label").click()
+        label(served.run, corrections={7: {elsewhere: f"their {elsewhere}"}})
+        page.get_by_label(typed).fill(f"my {typed.lower()}")
+        page.get_by_role("button", name="Save label").click()
+        expect(page.locator(".card")).to_contain_text(f"my {typed.lower()}")
+        stored = json.loads((served.run / "labels.json").read_text())["prototypes"][7]
+        assert stored[elsewhere] == f"their {elsewhere}"
 
 
 def test_warnings_and_refusals_are_in_the_pages_terms(page, served):
