@@ -15,7 +15,7 @@ def work(arguments: Namespace) -> Report:
     from prism.errors import PrismError
     from training.config_file import parse_assignment
     from training.readers.origins import check_paths, named_paths
-    from training.recipes import settled_config
+    from training.recipes import Request
 
     flags = {"tokens": arguments.tokens, "seed": arguments.seed, "hardware.zero": arguments.zero}
     flags |= {f"data.{key}": value for key, value in given_flags(arguments, DataOptions).items()}
@@ -26,13 +26,13 @@ def work(arguments: Namespace) -> Report:
     }
     changes = dict(map(parse_assignment, arguments.set))
     changes |= {key: value for key, value in flags.items() if value is not None}
-    config, parent, settle = settled_config(arguments.config, changes, arguments.parent)
+    request = Request.of(arguments.config, changes, arguments.parent)
     data = named_paths(arguments.data or [])
-    check_paths(data, config.data)
+    check_paths(data, request.config.data)
     if arguments.dry_run:
         from training.planning import plan_on
 
-        planned = plan_on(settle, data, arguments.gpus, parent, arguments.tflops)
+        planned = plan_on(request, data, arguments.gpus, arguments.tflops)
         return Report(planned, plan_view(planned))
     if not data or arguments.out is None:
         raise PrismError("training needs --data and --out. See: prism train --help")

@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from training.preparing.prepare import prepare
     from training.readers.questions import read_messages, read_questions
     from training.readers.tasks import read_task
-    from training.replaying import replayer
-    from training.retraining import retrainer
+    from training.retraining import replayer, retrainer
 
 __all__ = [
     "convert",
@@ -39,7 +38,7 @@ _HOMES = {
     "read_questions": "training.readers.questions",
     "read_task": "training.readers.tasks",
     "read_texts": "training.evaluation.documents",
-    "replayer": "training.replaying",
+    "replayer": "training.retraining",
     "retrainer": "training.retraining",
     "train": "training.job",
 }

@@ -62,7 +62,7 @@ def _files(engine: Engine) -> Iterator[dict[str, Tensor]]:
         yield tensors
 
 
-def save_checkpoint(folder: Path, engine: Engine, step: int, tokens: int, keep: int) -> None:
+def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
     runtime = engine.runtime
     final = folder / f"step-{step:09}"
     unfinished = partial_name(final)
@@ -73,11 +73,8 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, tokens: int, keep: 
         unfinished.mkdir(parents=True)
 
     def finish(files: int) -> None:
-        write_manifest(
-            unfinished / MANIFEST,
-            "checkpoint",
-            {"step": step, "tokens": tokens, "files": files, "checksums": written},
-        )
+        manifest = {"step": step, "files": files, "checksums": written}
+        write_manifest(unfinished / MANIFEST, "checkpoint", manifest)
         unfinished.rename(final)
         for outdated in saved_checkpoints(folder)[:-keep]:
             remove(outdated.rename(partial_name(outdated)))
@@ -134,15 +131,12 @@ def diverged(what: str, step: int) -> JobFailed:
 
 
 @torch.no_grad()
-def load_checkpoint(path: Path, engine: Engine) -> tuple[int, int | None]:
-    """Restore an engine that has taken a step, and so has moments to overwrite.
-
-    It gives the step, and the tokens trained on if the checkpoint says.
-    """
+def load_checkpoint(path: Path, engine: Engine) -> int:
+    """Restore an engine that has taken a step, and so has moments to overwrite. Gives the step."""
     manifest = read_manifest(path / MANIFEST, "checkpoint")
 
     def check_share() -> None:
-        for name, expected in engine.runtime.share(list(manifest.get("checksums", {}).items())):
+        for name, expected in engine.runtime.share(list(manifest["checksums"].items())):
             if fault := fault_in(path / name, expected):
                 raise damaged(path, f"{name}: {fault}", RESUME_EARLIER)
 
@@ -159,4 +153,4 @@ def load_checkpoint(path: Path, engine: Engine) -> tuple[int, int | None]:
     except (OSError, SafetensorError, KeyError) as error:
         raise damaged(path, error, RESUME_EARLIER) from None
     engine.set_steps_taken(manifest["step"])
-    return manifest["step"], manifest.get("tokens")
+    return manifest["step"]

@@ -28,6 +28,7 @@ from prism.states import (
     spread_sequences,
     states_at,
 )
+from training.engine import Engine
 from training.schedule import DataOrder, drawn_positions
 
 _POOL_PER_PROTOTYPE = 4
@@ -134,6 +135,17 @@ class Predictor:
     def of(cls, model: PrismForCausalLM, runtime: Runtime) -> "Predictor":
         bank, mean_D = (model.frozen_bank(), model.head.mean) if model.head else (None, None)
         return cls(model.states, model.readout(), bank, mean_D, runtime)
+
+    @classmethod
+    @torch.no_grad()
+    def of_engine(cls, engine: Engine, batch_size: int) -> "Predictor":
+        """For a model that is being trained, and may be sharded."""
+        model = engine.objective.model
+        readout = model.lm_head.readout(engine.read)
+        if model.head is None:
+            return cls(engine.states, readout, None, None, engine.runtime, batch_size)
+        bank = model.head.bank(*map(engine.read, model.head.parameters()))
+        return cls(engine.states, readout, bank, model.head.mean, engine.runtime, batch_size)
 
     def banks(self, training: Sequences) -> tuple[Bank, Bank] | None:
         """The model's bank, and as many training states, drawn at random and routed alike."""

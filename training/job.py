@@ -1,6 +1,7 @@
 """`train`: from a config and data to a finished run."""
 
 import gc
+import math
 import os
 import signal
 import threading
@@ -14,20 +15,21 @@ import torch
 
 from prism.data.sequences import PositionSet, Sequences
 from prism.data.tokenizer import Tokenizer
-from prism.errors import JobFailed, PrismError, arg
-from prism.model import PrismConfig, PrismForCausalLM, model_from_weights
+from prism.errors import Interrupted, JobFailed, PrismError, arg
+from prism.model import PrismForCausalLM, model_from_weights
 from prism.ranks import is_launched, refuse_unjoined_ranks
 from prism.run import Run
 from prism.runtime import Runtime, uses_bf16
 from prism.terminal import log
 from training.adapters import add_adapter, merged, save_adapter
 from training.backbones import model_config
+from training.checkpoint import diverged, save_checkpoint
 from training.config import Config, HardwareSettings
 from training.held_out import Predictor, measure
 from training.metrics import Metrics, check_trackers, read_metrics
 from training.planning import check_training_fits
 from training.polish import polish, polished_sequences
-from training.recipes import Settle, outgrows_bank, settled_config
+from training.recipes import Request, outgrows_bank
 from training.run_folder import (
     check_folder,
     check_same_shape,
@@ -63,87 +65,146 @@ def train(
     a prepared corpus, or anything that `prepare` takes. With a `parent` run, it starts from that
     one's model.
     """
-    config, parent_run, settle = settled_config(config, changes, parent)
-    check_trackers(config)
-    runtime = start_ranks(config.hardware)
-    return train_on(runtime, config, data, Run(out), parent_run, settle=settle)
+    request = Request.of(config, changes, parent)
+    check_trackers(request.config)
+    return train_on(start_ranks(request.config.hardware), request, data, Run(out))
 
 
 def train_on(
     runtime: Runtime,
-    config: Config,
+    request: Request | Config,
     data: Any,
     run: Run,
-    parent: Run | None = None,
     should_stop: Callable[[Trainer], bool] = lambda trainer: False,
-    settle: Settle | None = None,
 ) -> dict[str, Any]:
+    """`train`, on ranks that have already joined."""
+    asked = Request(request) if isinstance(request, Config) else request
     with ExitStack() as stack:
-        settled = settle or (lambda summary: config)
-        manifest = runtime.leader(lambda: _open_folder(stack, run, settled, data, parent, runtime))
+        manifest = runtime.leader(lambda: _open_folder(stack, run, asked, data, runtime))
         if "result" in manifest:
             log.info(f"{run.path} has already finished.")
             return manifest["result"]
         runtime.each(lambda: check_shared(run))
-        config, order = Config.model_validate(manifest["config"]), data_order(run, manifest)
-        opened: list[Metrics] = []
+        config = Config.model_validate(manifest["config"])
+        order = data_order(run, manifest)
+        parent = asked.parent
 
-        def open_metrics(step: int) -> Metrics | None:
-            runtime.leader(lambda: opened.append(stack.enter_context(Metrics(run, config, step))))
-            return opened[0] if opened else None
-
-        shape, weights, speed = _train(
-            runtime, config, order, run, parent, open_metrics, should_stop
-        )
+        trainer = Trainer(starting_model(config, order, parent, runtime), config, order, runtime)
+        _announce(trainer)
+        with closing(trainer.engine), stop_requests() as is_requested:
+            trainer.resume(run)
+            metrics = stack.enter_context(Metrics(run, config, trainer.step, runtime))
+            _train(trainer, run, metrics, lambda trainer: is_requested() or should_stop(trainer))
+            shape, weights = trainer.model.config, trainer.weights()
+        final: dict[str, Any] = {}
+        if trainer.seconds:
+            final["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
+        last_step = {"step": trainer.step, "tokens": trainer.tokens}
         # The engine's hooks hold it in cycles, and polishing needs the memory that it took.
+        del trainer
         gc.collect()
         torch.cuda.empty_cache()
+
         if parent is None:
             model = model_from_weights(shape, weights)
         else:
             model = _fine_tuned(parent, config, weights, run, runtime)
         del weights
-        measured, working = None, runtime.at(config.hardware.precision)
-        if polish_trained(model, config, order, parent, run.path, working):
-            measured = measure(Predictor.of(model, working), order, config.log.evaluation_tokens)
+        if polish_trained(model, config, order, parent, run.path, runtime):
+            predictor = Predictor.of(model, runtime.at(config.hardware.precision))
+            measured = measure(predictor, order, config.log.evaluation_tokens)
+            metrics.record(last_step | {"polished": True} | measured)
+            final |= measured
+        runtime.leader(metrics.draw)
         record_reading(run, order, order.total(config), runtime)
-        return runtime.leader(
-            lambda: _finish(run, config, order, parent, model, opened[0], speed, measured)
-        )
+        return runtime.leader(lambda: _finish(run, order, parent, model, final))
 
 
-def _train(
-    runtime: Runtime,
-    config: Config,
-    order: DataOrder,
-    run: Run,
-    parent: Run | None,
-    open_metrics: Callable[[int], Metrics | None],
-    should_stop: Callable[[Trainer], bool],
-) -> tuple[PrismConfig, dict[str, torch.Tensor], float | None]:
-    """The model's config, what was trained, and the tokens a second. No engine outlives this."""
-    model = starting_model(config, order, parent, runtime)
+def _open_folder(
+    stack: ExitStack, run: Run, request: Request, data: Any, runtime: Runtime
+) -> dict[str, Any]:
+    """The run's manifest. All that can be refused without the data is refused first."""
+    asked, parent = request.config, request.parent
+    if parent is None:
+        model_config(asked, asked.data.vocabulary, 0)
+        if asked.lora.rank or not asked.head.trained:
+            raise PrismError(
+                "an adapter, or a bank that is not trained, needs a model to start from. Give a "
+                "finished run in place of the config, such as one from prism convert."
+            )
+    else:
+        check_same_shape(parent, asked)
+        if not asked.head.trained:
+            # Polishing will read the text that its bank was fitted on.
+            parent.fitted()
+    config = None
+    if run.manifest_path.is_file():
+        config = request.config_for(run.manifest().get("summary", {}))
+        check_folder(run, config, parent)
+    else:
+        check_folder(run, asked, parent)
+        check_training_fits(asked, parent, runtime)
+    stack.enter_context(held_folder(run))
+    corpus = run_corpus(run, asked, data, Tokenizer.open(parent.model_path) if parent else None)
+    return start_run(run, config or request.config_for(corpus.manifest["summary"]), corpus, parent)
+
+
+def _announce(trainer: Trainer) -> None:
+    config, order, runtime = trainer.config, trainer.order, trainer.runtime
     passes = order.total(config) / len(order)
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    log.info(f"It trains {trained:,} parameters, and makes {passes:.3g} pass(es).")
+    log.info(
+        f"It trains {trainer.trained_parameters:,} parameters, and makes {passes:.3g} pass(es)."
+    )
     if passes > _MANY_PASSES:
         length = arg("epochs" if config.epochs else "tokens")
         log.warning(f"Text that is read so often gets memorised. If not meant, lower {length}.")
-    if len(order.cut):
-        names = ", ".join(order.sequences.corpus.document(one).id for one in order.cut[:3].tolist())
+    if order.cut:
+        names = ", ".join(order.sequences.corpus.document(one).id for one in order.cut[:3])
         log.warning(
             f"{len(order.cut):,} conversation(s), such as {names}, are longer than the context of "
             f"{config.model.context:,} tokens. What lies beyond is not trained on. Raise "
             "model.context, or split them."
         )
-    trainer = Trainer(model, config, order, runtime)
-    with closing(trainer.engine):
-        with stop_requests() as is_requested:
-            trainer.resume(run)
-            metrics = open_metrics(trainer.step)
-            trainer.train(run, metrics, lambda: is_requested() or should_stop(trainer))
-        speed = trainer.tokens_timed / trainer.seconds if trainer.seconds else None
-        return model.config, trainer.weights(), speed
+    sharding = f"{runtime.count} rank(s), ZeRO-{config.hardware.zero}"
+    if runtime.patient_group is None:
+        sharding = "one process, no sharding"
+    log.info(
+        f"Training for {trainer.steps:,} steps on {runtime.device.type} ({sharding}), in "
+        f"{runtime.at(config.hardware.precision).precision}, with {trainer.accumulation} "
+        f"micro-batch(es) of {trainer.micro_batch_rows} sequences."
+    )
+
+
+def _train(
+    trainer: Trainer, run: Run, metrics: Metrics, should_stop: Callable[[Trainer], bool]
+) -> None:
+    """The loop, with what a run adds to it: measuring, logging, saving and stopping."""
+    config, order, runtime = trainer.config, trainer.order, trainer.runtime
+    polishes = polished_sequences(config, order) > 0
+
+    def after_step(line: dict[str, Any]) -> None:
+        step = trainer.step
+        is_last = step == trainer.steps
+        evaluates = is_last or step % config.log.evaluate_every_steps == 0
+        if evaluates:
+            predictor = Predictor.of_engine(trainer.engine, trainer.micro_batch_rows)
+            # With no text held out, one measurement on the training text is enough: the last.
+            tokens = config.log.evaluation_tokens
+            measured = measure(predictor, order, tokens, or_training_text=is_last and not polishes)
+            if not all(map(math.isfinite, measured.values())):
+                raise diverged("the held-out loss", step)
+            line |= measured
+        if evaluates or line.get("reseeded") or step % config.log.every_steps == 0:
+            metrics.record(line)
+        stops = bool(runtime.max(torch.tensor(int(should_stop(trainer)), device=runtime.device)))
+        if stops or step % config.checkpoint.every_steps == 0 or (is_last and polishes):
+            save_checkpoint(run.checkpoints_path, trainer.engine, step, config.checkpoint.keep)
+        if stops:
+            raise Interrupted(
+                f"stopped on request, with step {step} saved. The same command resumes."
+            )
+
+    trainer.train(after_step)
 
 
 def starting_model(
@@ -208,7 +269,8 @@ def polish_trained(
         is_resized = config.head.prototypes != model.config.prototypes
         if is_resized or outgrows_bank(parent, config, order.sequences.corpus.train_tokens):
             model.head = None
-    polish(model.to(runtime.device), config, texts, scratch, runtime, learned)
+    working = runtime.at(config.hardware.precision)
+    polish(model.to(runtime.device), config, texts, scratch, working, learned)
     return True
 
 
@@ -224,58 +286,19 @@ def _earlier_text(parent: Run, order: DataOrder, tokens: int) -> Texts:
 
 
 def _finish(
-    run: Run,
-    config: Config,
-    order: DataOrder,
-    parent: Run | None,
-    model: PrismForCausalLM,
-    metrics: Metrics,
-    speed: float | None,
-    polished: dict[str, float] | None,
+    run: Run, order: DataOrder, parent: Run | None, model: PrismForCausalLM, final: dict[str, Any]
 ) -> dict[str, Any]:
-    last, steps, corpus = (
-        read_metrics(run.metrics_path)[-1],
-        order.steps(config),
-        order.sequences.corpus,
-    )
-    result = {"steps": steps, "loss": None, "parameters": model.num_parameters()}
+    """The result is the last step's line of metrics, with the `final` measurements over it."""
+    corpus = order.sequences.corpus
+    last = [line for line in read_metrics(run.metrics_path) if "polished" not in line][-1]
+    result = {"steps": last["step"], "loss": None, "parameters": model.num_parameters()}
     result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
     if corpus.conversations:
         result["cut_conversations"] = len(order.cut)
-    if speed:
-        result["tokens_per_second"] = speed
-    if polished is not None:
-        metrics.record({"step": steps, "tokens": last["tokens"], "polished": True} | polished)
-        result |= polished
-    metrics.draw()
+    result |= final
     tokenizer = Tokenizer.open(parent.model_path) if parent else corpus.tokenizer
     finish_run(run, model, tokenizer, order, result)
     return result
-
-
-def _open_folder(
-    stack: ExitStack, run: Run, settle: Settle, data: Any, parent: Run | None, runtime: Runtime
-) -> dict[str, Any]:
-    is_new = not run.manifest_path.is_file()
-    config = settle({} if is_new else run.manifest().get("summary", {}))
-    if parent is None:
-        model_config(config, config.data.vocabulary, 0)
-        if config.lora.rank or not config.head.trained:
-            raise PrismError(
-                "an adapter, or a bank that is not trained, needs a model to start from. Give a "
-                "finished run in place of the config, such as one from prism convert."
-            )
-    else:
-        check_same_shape(parent, config)
-        if not config.head.trained:
-            parent.fitted()
-    check_folder(run, config, parent)
-    if is_new:
-        check_training_fits(config, parent, runtime)
-    stack.enter_context(held_folder(run))
-    tokenizer = Tokenizer.open(parent.model_path) if parent else None
-    corpus = run_corpus(run, config, data, tokenizer)
-    return start_run(run, settle(corpus.manifest["summary"]), corpus, parent)
 
 
 def start_ranks(hardware: HardwareSettings) -> Runtime:

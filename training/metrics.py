@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from prism.errors import PrismError
+from prism.ranks import Ranks
 from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
@@ -65,18 +66,31 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 class Metrics:
-    """Kept by the first rank. Lines from after the checkpoint being resumed are dropped."""
+    """Every rank records, and the first one writes. Only that one may `draw`.
 
-    def __init__(self, run: Run, config: Config, resumed_step: int) -> None:
+    Lines from after the checkpoint being resumed are dropped.
+    """
+
+    def __init__(
+        self, run: Run, config: Config, resumed_step: int, ranks: Ranks | None = None
+    ) -> None:
         self._path = run.metrics_path
+        self._ranks = ranks or Ranks()
+        self._trackers: list[Any] = []
+        self._drawn_at = time.monotonic()
+        self._ranks.leader(lambda: self._open(run, config, resumed_step))
+
+    def _open(self, run: Run, config: Config, resumed_step: int) -> None:
         lines = read_metrics(self._path)
         kept = [line for line in lines if line["step"] <= resumed_step and "polished" not in line]
         with replacing(self._path) as partial:
             partial.write_text("".join(json.dumps(line) + "\n" for line in kept))
         self._trackers = [_start_tracker(name, run, config) for name in config.log.trackers]
-        self._drawn_at = time.monotonic()
 
     def record(self, line: dict[str, Any]) -> None:
+        self._ranks.leader(lambda: self._write(line))
+
+    def _write(self, line: dict[str, Any]) -> None:
         with self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         for tracker in self._trackers:

@@ -28,7 +28,7 @@ from training.preparing.prepare import prepare_corpus, prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
 from training.readers.options import DataOptions
 from training.readers.origins import origins_of
-from training.recipes import Settle
+from training.recipes import Request
 from training.run_folder import check_same_shape
 from training.schedule import DataOrder
 from training.zero import BUCKET_ELEMENTS
@@ -50,15 +50,17 @@ _ESTIMATE_SLACK = 1.25
 
 
 def plan_on(
-    settle: Settle, data: Any, gpus: int | None, parent: Run | None, tflops: float | None = None
+    request: Request, data: Any, gpus: int | None, tflops: float | None = None
 ) -> dict[str, Any]:
     """Epochs and conversations depend on the data, so raw data is then prepared, and not kept."""
-    config, corpus = settle({}), prepared_corpus(data)
+    config, parent = request.config, request.parent
+    corpus = prepared_corpus(data)
     with tempfile.TemporaryDirectory() as folder:
         if data and corpus is None and (config.epochs or _starts_with_conversation(data, config)):
             tokenizer = Tokenizer.open(parent.model_path) if parent else None
             corpus = prepare_corpus(data, Path(folder) / "corpus", config.data, tokenizer)
-        config = settle(corpus.manifest["summary"]) if corpus else config
+        if corpus is not None:
+            config = request.config_for(corpus.manifest["summary"])
         return plan(config, corpus, gpus, parent.path if parent else None, tflops)
 
 

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from prism.errors import PrismError, arg
@@ -10,11 +11,9 @@ from prism.run import Run
 from training.config import Config, config_from, is_run, load_config
 from training.settings import flattened
 
-# From a corpus's summary, or from nothing if the corpus is not yet read, to the run's config.
-Settle = Callable[[Mapping[str, Any]], Config]
-
 SEQUENCE_TOKENS = 512
-_USUAL_PROTOTYPES, _FEWEST_TOKENS_PER_PROTOTYPE = 4096, 16
+_USUAL_PROTOTYPES = 4096
+_FEWEST_TOKENS_PER_PROTOTYPE = 16
 CONVERTING = {
     "head.prototypes": _USUAL_PROTOTYPES,
     "polish.tokens": 300_000,
@@ -44,9 +43,11 @@ FINE_TUNING = {
     "head.reseed_every_steps": 0,
 }
 _LONGEST_CONVERSATION = 2048
-_LORA_RATE, _CONVERSATION_RATE = 1e-3, 2e-4
+_LORA_RATE = 1e-3
+_CONVERSATION_RATE = 2e-4
 # A small set gets more epochs, so that it has about this many steps to be learned in.
-_STEPS, _FEWEST_EPOCHS, _MOST_EPOCHS = 125, 2, 10
+_STEPS = 125
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 10
 
 
 def supported_prototypes(config: Config, tokens: int) -> int:
@@ -78,54 +79,83 @@ def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any
     }
 
 
-def settled_config(
-    source: Config | str | os.PathLike[str],
-    changes: Mapping[str, Any] | None,
-    parent: str | os.PathLike[str] | None,
-) -> tuple[Config, Run | None, Settle]:
-    """The config as far as it is known before the data is read, the parent, and the rest."""
-    given = {key: value for key, value in (changes or {}).items() if value is not None}
-    if "tokens" in given and "epochs" in given:
-        raise PrismError(f"give {arg('tokens')} or {arg('epochs')}, not both.")
-    given = dict(changes or {}) | ({"epochs": None} if "tokens" in given else {})
-    if isinstance(source, Config):
-        config = config_from(flattened(source.model_dump()), given) if given else source
-    else:
-        config = load_config(source, given)
-        parent = parent or (source if is_run(source) else None)
-
-    def settle(summary: Mapping[str, Any]) -> Config:
-        if isinstance(source, Config) or not is_run(source):
-            return config
-        recipe = _further_training(config, Run(source), summary)
-        return config_from(flattened(config.model_dump()) | recipe, given)
-
-    return settle({}), None if parent is None else Run(parent), settle
+def _with_defaults(config: Config, recipe: dict[str, Any], changes: Mapping[str, Any]) -> Config:
+    """The recipe replaces the config's values, and the user's own changes replace both."""
+    return config_from(flattened(config.model_dump()) | recipe, changes)
 
 
-def _further_training(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict[str, Any]:
-    """What conversations and adapters change in the parent's config. The user's settings win."""
-    count, is_pretrained = summary.get("conversations"), parent.is_pretrained()
+@dataclass(frozen=True)
+class Request:
+    """A training job as it is known before its data is read.
+
+    `continued` is the run that was given in place of a config. Only then does the data set any
+    keys, and never those in `changes`, which are the user's own.
+    """
+
+    config: Config
+    parent: Run | None = None
+    continued: Run | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        source: Config | str | os.PathLike[str],
+        changes: Mapping[str, Any] | None = None,
+        parent: str | os.PathLike[str] | None = None,
+    ) -> "Request":
+        changes = dict(changes or {})
+        if changes.get("tokens") is not None:
+            if changes.get("epochs") is not None:
+                raise PrismError(f"give {arg('tokens')} or {arg('epochs')}, not both.")
+            changes["epochs"] = None
+        parent_run = None if parent is None else Run(parent)
+        if isinstance(source, Config):
+            return cls(_with_defaults(source, {}, changes), parent_run)
+        config = load_config(source, changes)
+        if not is_run(source):
+            return cls(config, parent_run)
+        continued = Run(source)
+        config = _with_defaults(config, _for_parent(config, continued), changes)
+        return cls(config, parent_run or continued, continued, changes)
+
+    def config_for(self, summary: Mapping[str, Any]) -> Config:
+        """The run's config, given its corpus's summary."""
+        if self.continued is None:
+            return self.config
+        recipe = _for_corpus(self.config, self.continued, summary)
+        return _with_defaults(self.config, recipe, self.changes)
+
+
+def _for_parent(config: Config, parent: Run) -> dict[str, Any]:
     before = Config.model_validate(parent.finished_manifest()["config"])
     recipe: dict[str, Any] = {}
-    if is_pretrained and (before.lora.rank or not before.head.trained):
+    if parent.is_pretrained() and (before.lora.rank or not before.head.trained):
         # The parent's own rate was for an adapter, or for conversations.
         recipe |= FINE_TUNING
-    if count:
+    if config.lora.rank:
+        recipe |= {"optimizer.learning_rate": _LORA_RATE, "optimizer.weight_decay": 0}
+        recipe["head.trained"] = not config.polishes
+    return recipe
+
+
+def _for_corpus(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict[str, Any]:
+    has_conversations = bool(summary.get("conversations"))
+    recipe: dict[str, Any] = {}
+    if has_conversations:
         epochs = math.ceil(_STEPS * config.optimizer.batch_rows / summary["documents"])
         recipe["epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
-    if count and is_pretrained:
+    if has_conversations and parent.is_pretrained():
         from prism.model_folder import read_config
 
         recipe |= for_conversations(summary, read_config(parent.model_path).max_position_embeddings)
-        recipe |= {"optimizer.learning_rate": _CONVERSATION_RATE, "hardware.micro_batch_rows": 4}
-    if config.lora.rank:
-        recipe |= {"optimizer.learning_rate": _LORA_RATE, "optimizer.weight_decay": 0}
-    if (count or config.lora.rank) and config.polishes:
+        recipe["optimizer.learning_rate"] = _LORA_RATE if config.lora.rank else _CONVERSATION_RATE
+        recipe["hardware.micro_batch_rows"] = 4
+    if (has_conversations or config.lora.rank) and config.polishes:
         # The backbone then learns just as it would with no bank, and the bank follows afterwards.
         recipe["head.trained"] = False
         tokens = summary.get("tokens", 0) - summary.get("heldout_tokens", 0)
         if outgrows_bank(parent, config, tokens):
             grown = min(supported_prototypes(config, tokens), _USUAL_PROTOTYPES)
-            recipe["head.prototypes"] = max(before.head.prototypes, grown)
+            recipe["head.prototypes"] = max(config.head.prototypes, grown)
     return recipe

@@ -1,26 +1,31 @@
-"""Training a copy of a model on a few sequences, as validation does many times over."""
+"""Training again, to test attribution: on a few sequences, or a whole run less some text."""
 
 import copy
 import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 
-from prism.data.sequences import Sequences
-from prism.errors import PrismError, arg
+from prism.data.sequences import PositionSet, Sequences
+from prism.errors import JobFailed, PrismError, arg
 from prism.lm import load
 from prism.model import PrismForCausalLM
-from prism.readout import NO_TARGET
 from prism.run import Run
 from prism.runtime import Runtime
-from training.config import Config, HeadSettings, OptimizerSettings, PolishSettings
+from training.config import Config, OptimizerSettings, config_from
+from training.job import polish_trained, starting_model
+from training.planning import check_training_fits
 from training.polish import polish
-from training.schedule import learning_rate_scale, permute, scramble
-from training.settings import validate
+from training.run_folder import data_order
+from training.schedule import DataOrder
+from training.settings import flattened, validate
+from training.trainer import Trainer
 
+# A bank for a model that is trained from scratch on so little text.
 _TOKENS_PER_PROTOTYPE = 64
 _POLISHING_PASSES = 8
 
@@ -35,91 +40,139 @@ def retrainer(
     """For `attribution.validate`: it fine-tunes the run's model, or trains a new one of its shape.
 
     By default it makes 2 passes at a quarter of the run's learning rate, or at a converted run's
-    own rate; from scratch, 4 passes at three quarters.
+    own rate; from scratch, 4 passes at three quarters. The loss is on the same part of a
+    conversation as the run's was.
     """
     config = Config.model_validate(Run(run).finished_manifest()["config"])
-    model = load(run, device="cpu").model.float()
     is_pretrained = config.model.architecture == "pretrained"
     if from_scratch and is_pretrained:
         raise PrismError("a converted run has no recipe for training from scratch. Fine-tune it.")
+    if passes is not None and passes < 1:
+        raise PrismError(f"{arg('passes')} is {passes}. Give 1 or more.")
+    if learning_rate is None:
+        share = 0.75 if from_scratch else 1 if is_pretrained else 0.25
+        learning_rate = share * config.optimizer.learning_rate
+    model = load(run, device="cpu").model.float()
     if from_scratch:
         with torch.random.fork_rng([]):
             torch.manual_seed(config.seed)
             model = PrismForCausalLM(model.config)
-    if learning_rate is None:
-        share = 0.75 if from_scratch else 1 if is_pretrained else 0.25
-        learning_rate = share * config.optimizer.learning_rate
-    if passes is not None and passes < 1:
-        raise PrismError(f"{arg('passes')} is {passes}. Give 1 or more.")
     return Retrainer(
         start=model.eval(),
         passes=passes or (4 if from_scratch else 2),
         settings=validate(OptimizerSettings, {"learning_rate": learning_rate}),
         from_scratch=from_scratch,
+        loss=config.loss,
     )
 
 
 @dataclass(kw_only=True)
 class Retrainer:
-    """AdamW on the cross-entropy alone, from `start`.
+    """Trains copies of `start` on the cross-entropy alone, with no weight decay or dropout.
 
-    The seed decides only the order of sequences.
+    So the seed decides only the order of sequences.
     """
 
     start: PrismForCausalLM
     passes: int
     settings: OptimizerSettings
     from_scratch: bool = False
+    loss: Literal["answers", "all"] = "answers"
+
+    @torch.enable_grad()
+    def __call__(
+        self, sequences: Sequences, numbers: np.ndarray, seed: int, runtime: Runtime
+    ) -> PrismForCausalLM:
+        changes = {
+            "epochs": self.passes,
+            "loss": self.loss,
+            "model.context": sequences.context,
+            "optimizer.weight_decay": 0,
+            "hardware.micro_batch_rows": self.settings.batch_rows,
+            "hardware.precision": runtime.precision,
+        }
+        config = config_from(flattened({"optimizer": self.settings.model_dump()}), changes)
+        model = copy.deepcopy(self.start).to(runtime.device)
+        head = model.head
+        model.head = None
+        trainer = Trainer(model, config, DataOrder(sequences, seed, np.sort(numbers)), runtime)
+        model.eval()
+        try:
+            trainer.train()
+        except JobFailed:
+            raise PrismError(f"retraining diverged. Lower {arg('learning_rate')}.") from None
+        model.head = head
+        if self.from_scratch and not model.config.residual:
+            _fit_new_bank(model, sequences, numbers, runtime)
+        return model
 
     def on_all(self, sequences: Sequences, runtime: Runtime) -> PrismForCausalLM:
         """A fine-tuned model keeps its bank. A new one has a bank fitted on the same sequences."""
         numbers = np.arange(len(sequences))
         model = self(sequences, numbers, 0, runtime)
         if self.from_scratch and model.config.residual:
-            self._fit_bank(model, sequences, numbers, runtime)
+            _fit_new_bank(model, sequences, numbers, runtime)
         return model
 
-    def _fit_bank(
-        self, model: PrismForCausalLM, sequences: Sequences, numbers: np.ndarray, runtime: Runtime
-    ) -> None:
-        shape, most = self.start.config, sequences.token_count(numbers) // _TOKENS_PER_PROTOTYPE
-        size = max(2 * shape.active, min(shape.prototypes, most))
-        head = HeadSettings(active=shape.active, prototypes=size, residual=shape.residual)
-        config = Config(head=head, polish=PolishSettings(passes=_POLISHING_PASSES))
-        model.head = None
-        polish(model, config, [(sequences, numbers)], Path(tempfile.gettempdir()), runtime)
 
-    @torch.enable_grad()
-    def __call__(
-        self, sequences: Sequences, numbers: np.ndarray, seed: int, runtime: Runtime
-    ) -> PrismForCausalLM:
-        model, settings = copy.deepcopy(self.start).to(runtime.device).eval(), self.settings
-        parameters = [p for name, p in model.named_parameters() if not name.startswith("head.")]
-        optimizer = torch.optim.AdamW(
-            parameters,
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.epsilon,
-            weight_decay=0,
-            fused=True,
+def _fit_new_bank(
+    model: PrismForCausalLM, sequences: Sequences, numbers: np.ndarray, runtime: Runtime
+) -> None:
+    shape = model.config
+    supported = sequences.token_count(numbers) // _TOKENS_PER_PROTOTYPE
+    settings = {
+        "head.prototypes": max(2 * shape.active, min(shape.prototypes, supported)),
+        "head.active": shape.active,
+        "head.residual": shape.residual,
+        "polish.passes": _POLISHING_PASSES,
+    }
+    model.head = None
+    scratch = Path(tempfile.gettempdir())
+    polish(model, config_from(settings, {}), [(sequences, numbers)], scratch, runtime)
+
+
+def replayer(
+    run: str | os.PathLike[str], *, parent: str | os.PathLike[str] | None = None
+) -> "Replayer":
+    """For `attribution.prove`: it repeats the run's training, with its start, order and settings.
+
+    `parent` is where the run that it started from is now, if that has moved.
+    """
+    home = Run(run)
+    manifest = home.finished_manifest()
+    if manifest["converted_from"] is not None:
+        raise PrismError(
+            f"{run} was converted, so how it was trained is not known. Train it with prism train, "
+            "or write the data without the sources by prism select and train on that."
         )
-        passes, places = np.divmod(np.arange(self.passes * len(numbers)), len(numbers))
-        order = numbers[permute(places, len(numbers), scramble(passes, seed))]
-        batches = np.array_split(order, -(-len(order) // settings.batch_rows))
-        for step, chosen in enumerate(batches, 1):
-            batch = sequences.read(chosen)
-            inputs, targets = (
-                torch.from_numpy(array).to(model.device)
-                for array in (batch.inputs, np.where(batch.counted, batch.targets, NO_TARGET))
-            )
-            with runtime.autocast():
-                loss = model.lm_head(model.states(inputs).flatten(0, 1), targets.flatten())
-            (loss / batch.counted.sum()).backward()
-            if not torch.nn.utils.clip_grad_norm_(parameters, settings.clip or np.inf).isfinite():
-                raise PrismError(f"retraining diverged. Lower {arg('learning_rate')}.")
-            scale = learning_rate_scale(step, len(batches), settings)
-            optimizer.param_groups[0]["lr"] = scale * settings.learning_rate
-            optimizer.step()
-            optimizer.zero_grad()
-        if self.from_scratch and not model.config.residual:
-            self._fit_bank(model, sequences, numbers, runtime)
+    if (stored := manifest["parent"]) is None and parent is not None:
+        raise PrismError(f"{run} was trained from scratch. Leave out {arg('parent')}.")
+    start = stored and Run(parent or stored["path"])
+    if start and not (
+        start.manifest_path.is_file()
+        and start.manifest().get("model_fingerprint") == stored["model_fingerprint"]
+    ):
+        raise PrismError(
+            f"{start.path} is not the run that {run} started from. Give that with {arg('parent')}."
+        )
+    return Replayer(Config.model_validate(manifest["config"]), data_order(home, manifest), start)
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """On one device. Nothing is kept, and the bank is polished only if predictions need it."""
+
+    config: Config
+    order: DataOrder
+    parent: Run | None
+
+    def __call__(self, left_out: PositionSet, runtime: Runtime) -> PrismForCausalLM:
+        config, order, parent = self.config, self.order, self.parent
+        check_training_fits(config, parent, runtime)
+        model = starting_model(config, order, parent, runtime)
+        Trainer(model, config, order, runtime, left_out).train()
+        model.eval()
+        if not config.head.residual:
+            scratch = Path(tempfile.gettempdir())
+            polish_trained(model, config, order, parent, scratch, runtime, left_out)
         return model

@@ -42,6 +42,8 @@ from training.schedule import DataOrder
 from training.settings import flattened
 
 _OWN_CORPUS = "corpus"
+# So that memory does not grow with the corpus.
+_COUNTED_AT_ONCE = 1 << 18
 # What a recipe reads of the corpus, kept so that resuming settles on the same config.
 _SUMMARY = ("documents", "conversations", "longest_conversation", "tokens", "heldout_tokens")
 _SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
@@ -181,8 +183,9 @@ def record_reading(run: Run, order: DataOrder, sequences_read: int, ranks: Ranks
         return path
 
     def write() -> None:
-        for numbers in ranks.share(order.portions()):
-            write_rows(path, numbers.start, order.times_read(sequences_read, numbers))
+        for first in ranks.share(range(0, len(order.sequences), _COUNTED_AT_ONCE)):
+            numbers = np.arange(first, min(first + _COUNTED_AT_ONCE, len(order.sequences)))
+            write_rows(path, first, order.times_read(sequences_read, numbers))
 
     path = ranks.leader(begin)
     ranks.each(write)

@@ -12,8 +12,9 @@ from prism.head.losses import LossWeights
 from training.config import Config, HeadSettings, OptimizerSettings
 from training.preparing.prepare import check_weights
 
+# A prototype that restarts later than this share of the steps has no time to settle.
+SETTLING_SHARE = 0.8
 _SHARE_RESOLUTION = 1 << 24
-_COUNTED_AT_ONCE = 1 << 18
 
 
 def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> float:
@@ -68,47 +69,60 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray, back: bool = False)
 
 
 class DataOrder:
-    """An endless series of sequences. Each origin gives its share, and is reshuffled each pass.
+    """An endless series of sequences, reshuffled at each pass.
 
-    A corpus with conversations is read by document. Of a conversation that is longer than the
-    context, only the start is read, and only if an answer begins there. `cut` has their numbers.
+    With several `weights`, each span of the sequences gives that share. `usable` has the sorted
+    numbers of the sequences to read, if not all. `cut` has those of conversations that are longer
+    than the context.
     """
 
     def __init__(
         self,
-        corpus: Corpus,
-        context: int,
-        weights: Sequence[float],
+        sequences: Sequences,
         seed: int,
-        start_token: bool = False,
+        usable: np.ndarray | None = None,
+        weights: Sequence[float] = (1.0,),
+        cut: Sequence[int] = (),
     ) -> None:
-        weights = list(weights or corpus.manifest["recipe"]["weights"])
+        self.sequences = sequences
+        self.cut = cut
+        self._seed = seed
+        self._usable = usable
+        self._weights = weights
+        self._sizes = sequences.counts_by_span if len(weights) > 1 else np.array([len(sequences)])
+        if usable is not None:
+            self._sizes = np.diff(usable.searchsorted(self._sizes.cumsum()), prepend=0)
+
+    @classmethod
+    def of(cls, corpus: Corpus, config: Config, start_token: bool = False) -> "DataOrder":
+        """A run's order. A corpus with conversations is read by document.
+
+        Of a conversation that is longer than the context, only the start is read, and only if an
+        answer begins there.
+        """
+        context = config.model.context
+        weights = list(config.data.weights or corpus.manifest["recipe"]["weights"])
         check_weights(weights, len(corpus.origin_spans))
         spans = corpus.origin_spans if weights else [corpus.train_span]
         for (start, end), origin in zip(spans, corpus.manifest["origins"], strict=False):
             if start == end:
                 raise PrismError(f"all of {origin['name']} is held out. Lower {arg('holdout')}.")
-        self.sequences = Sequences(corpus, spans, context, bool(corpus.conversations), start_token)
-        self._weights, self._seed = weights or [1.0], seed
-        self._sizes, self._usable = self.sequences.counts_by_span, None
-        self.cut = np.empty(0, np.int64)
-        if corpus.conversations:
-            starts, ends = self.sequences.bounds(np.arange(len(self.sequences)))
-            documents, offsets = corpus.locate(starts)
-            # A conversation's first token is only read, so its sequences start one token later.
-            is_text = offsets % context == 0
-            is_usable = is_text | ((offsets == 1) & (corpus.predicted[2][documents] < ends))
-            self._usable, self.cut = np.flatnonzero(is_usable), np.unique(documents[~is_usable])
-            self._sizes = np.diff(self._usable.searchsorted(self._sizes.cumsum()), prepend=0)
-            if not self._sizes.all():
-                raise PrismError(
-                    f"no answer begins within the context of {context:,} tokens. Raise "
-                    "model.context, or shorten the prompts."
-                )
-
-    @classmethod
-    def of(cls, corpus: Corpus, config: Config, start_token: bool = False) -> "DataOrder":
-        return cls(corpus, config.model.context, config.data.weights, config.seed, start_token)
+        sequences = Sequences(corpus, spans, context, bool(corpus.conversations), start_token)
+        if not corpus.conversations:
+            return cls(sequences, config.seed, weights=weights or [1.0])
+        starts, ends = sequences.bounds(np.arange(len(sequences)))
+        documents, offsets = corpus.locate(starts)
+        # A conversation's first token is only read, so its sequences start one token later.
+        is_text = offsets % context == 0
+        is_usable = is_text | ((offsets == 1) & (corpus.predicted[2][documents] < ends))
+        cut = np.unique(documents[~is_usable]).tolist()
+        order = cls(sequences, config.seed, np.flatnonzero(is_usable), weights or [1.0], cut)
+        if not order._sizes.all():
+            raise PrismError(
+                f"no answer begins within the context of {context:,} tokens. Raise "
+                "model.context, or shorten the prompts."
+            )
+        return order
 
     def __len__(self) -> int:
         """The sequences in an epoch."""
@@ -125,41 +139,48 @@ class DataOrder:
         return -(-self.total(config) // config.optimizer.batch_rows)
 
     def take(self, start: int, count: int) -> np.ndarray:
-        """Sequences number `start` to `start + count` of the sequence."""
-        sequences = np.empty(count, np.int64)
-        open_slots, turns, first = np.arange(count), np.arange(start, start + count), 0
+        """The numbers of the sequences at places `start` to `start + count` of the series."""
+        numbers = np.empty(count, np.int64)
+        open_slots = np.arange(count)
+        turns = start + open_slots
+        first = 0
         for span, size in enumerate(self._sizes.tolist()):
             share = self._share(span)
             taken = turns * share // _SHARE_RESOLUTION
             mine = (turns + 1) * share // _SHARE_RESOLUTION > taken
             passes, places = np.divmod(taken[mine], size)
-            keys = self._keys(passes, span)
-            sequences[open_slots[mine]] = first + permute(places, size, keys)
-            open_slots, turns, first = (
-                open_slots[~mine],
-                (turns - taken)[~mine],
-                first + size,
-            )
-        return sequences if self._usable is None else self._usable[sequences]
+            numbers[open_slots[mine]] = first + permute(places, size, self._keys(passes, span))
+            open_slots = open_slots[~mine]
+            turns = (turns - taken)[~mine]
+            first += size
+        return numbers if self._usable is None else self._usable[numbers]
 
-    def portions(self) -> list[range]:
-        """Of the sequences' numbers, each few enough for `times_read`."""
-        numbers = range(len(self.sequences))
-        return [numbers[first : first + _COUNTED_AT_ONCE] for first in numbers[::_COUNTED_AT_ONCE]]
+    def tokens_read(self, count: int) -> int:
+        """In the first `count` sequences of the series."""
+        sequences = self.sequences
+        # Only these can be short, so a large corpus of running text is not gone through.
+        lasts = np.unique(sequences.counts_by_span.cumsum() - 1)
+        numbers = np.arange(len(sequences)) if sequences.by_document else lasts
+        starts, ends = sequences.bounds(numbers)
+        padding = self.times_read(count, numbers) @ (sequences.context - (ends - starts))
+        return count * sequences.context - int(padding)
 
-    def times_read(self, count: int, numbers: range) -> np.ndarray:
+    def times_read(self, count: int, numbers: np.ndarray) -> np.ndarray:
         """How often each of these sequences stands among the first `count`."""
-        places, times = np.arange(numbers.start, numbers.stop), np.zeros(len(numbers), np.uint32)
+        places = numbers
+        times = np.zeros(len(numbers), np.uint32)
         if self._usable is not None:
             places = np.where(np.isin(places, self._usable), self._usable.searchsorted(places), -1)
         for span, size in enumerate(self._sizes.tolist()):
             taken = count * self._share(span) // _SHARE_RESOLUTION
-            (passes, rest), mine = divmod(taken, size), (places >= 0) & (places < size)
+            passes, rest = divmod(taken, size)
+            mine = (places >= 0) & (places < size)
             times[mine] = passes
             if rest:
                 keys = self._keys(np.full(mine.sum(), passes), span)
                 times[mine] += permute(places[mine], size, keys, back=True) < rest
-            count, places = count - taken, places - size
+            count -= taken
+            places = places - size
         return times
 
     def _share(self, span: int) -> int:

@@ -24,7 +24,6 @@ from training.checkpoint import saved_checkpoints
 from training.engine import Engine
 from training.job import train_on
 from training.metrics import read_metrics
-from training.schedule import DataOrder
 from training.trainer import Trainer
 
 RESEEDING = {"head.dead_after_tokens": 1, "head.reseed_every_steps": 3, "head.prototypes": 255}
@@ -262,12 +261,12 @@ def test_each_step_but_the_first_is_read_beside_the_one_before(small_corpus, tmp
         by_thread.append(threading.current_thread() is threading.main_thread())
         return read(sequences, numbers)
 
-    def stop_watching(trainer):
+    def stop_watching(*given, **named):
         by_thread.append("end")
         return {}
 
     monkeypatch.setattr(Sequences, "read", watched)
-    monkeypatch.setattr(Trainer, "evaluate", stop_watching)
+    monkeypatch.setattr("training.job.measure", stop_watching)
     result = train(world.small_config(), small_corpus, tmp_path / "run")
     assert result["steps"] > 3 and by_thread[: by_thread.index("end")].count(True) == 1
 
@@ -283,22 +282,8 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(
         assert ("on the CPU, though there are 8 GPU" in said) == bool(count)
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_resuming_goes_through_the_order_again_only_for_an_older_checkpoint(
-    unbroken, small_corpus, tmp_path, monkeypatch, is_older
-):
+def test_a_resumed_run_counts_the_tokens_before_its_checkpoint(unbroken, small_corpus, tmp_path):
     with pytest.raises(Interrupted):
         train_until(5, world.small_config(), small_corpus, tmp_path)
-    if is_older:
-        path = saved_checkpoints(tmp_path / "checkpoints")[-1] / "checkpoint.json"
-        manifest = json.loads(path.read_text())
-        del manifest["tokens"]
-        path.write_text(json.dumps(manifest))
-    times_read, counted = DataOrder.times_read, []
-    monkeypatch.setattr(
-        DataOrder, "times_read", lambda *given: counted.append(given) or times_read(*given)
-    )
     result = train(world.small_config(), small_corpus, tmp_path)
     assert result["tokens"] == Run(unbroken).manifest()["result"]["tokens"]
-    # Once more at the end, for the record of what it read.
-    assert len(counted) == 1 + is_older

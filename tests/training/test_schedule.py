@@ -8,9 +8,14 @@ from hypothesis import strategies as st
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from tests import world
-from training import prepare
+from training import load_config, prepare
 from training.config import HeadSettings, OptimizerSettings
 from training.schedule import DataOrder, learning_rate_scale, loss_weights, permute
+
+
+def order_of(corpus, context, weights, seed):
+    changes = {"model.context": context, "data.weights": weights, "seed": seed}
+    return DataOrder.of(corpus, load_config("tiny", changes))
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63))
@@ -20,24 +25,24 @@ def test_a_shuffle_visits_every_place_once(size, key):
 
 
 def test_each_pass_reads_every_sequence_once_and_in_a_new_order(small_corpus):
-    order = DataOrder(Corpus(small_corpus), 16, [], seed=0)
+    order = order_of(Corpus(small_corpus), 16, [], seed=0)
     size = len(order.sequences)
     first, second = order.take(0, size), order.take(size, size)
     assert sorted(first) == sorted(second) == list(range(size))
     assert (first != second).mean() > 0.9
-    assert (first != DataOrder(Corpus(small_corpus), 16, [], seed=1).take(0, size)).mean() > 0.9
+    assert (first != order_of(Corpus(small_corpus), 16, [], seed=1).take(0, size)).mean() > 0.9
 
 
 @given(st.integers(0, 500), st.integers(1, 50))
 def test_the_order_does_not_depend_on_where_reading_starts(small_corpus, start, count):
-    order = DataOrder(Corpus(small_corpus), 16, [], seed=3)
+    order = order_of(Corpus(small_corpus), 16, [], seed=3)
     assert (order.take(start, count) == order.take(0, start + count)[start:]).all()
 
 
 def test_weights_set_each_origins_share_whatever_its_size(tmp_path):
     data = {"a": world.stories(5), "b": world.stories(60, 1), "c": world.stories(20, 2)}
     corpus = prepare(data, tmp_path / "corpus", vocabulary=300, holdout=0, weights=[5, 2, 3])
-    order = DataOrder(corpus, 16, [], seed=0)
+    order = order_of(corpus, 16, [], seed=0)
     documents, _ = corpus.locate(order.sequences.bounds(order.take(0, 1000))[0])
     origins = [corpus.field(number, "origin") for number in documents.tolist()]
     assert [origins.count(name) for name in "abc"] == pytest.approx([500, 200, 300], abs=1)
@@ -54,9 +59,9 @@ def mixed(tmp_path_factory):
 @given(st.integers(0, 2000), st.booleans(), st.integers(0, 99), st.integers(1, 40))
 def test_the_record_of_reading_counts_the_order(small_corpus, mixed, count, is_mixed, seed, step):
     corpus, weights = (mixed, [5, 2, 3]) if is_mixed else (Corpus(small_corpus), [])
-    order = DataOrder(corpus, 32, weights, seed)
-    with patch("training.schedule._COUNTED_AT_ONCE", 9 * step):
-        times = np.concatenate([order.times_read(count, some) for some in order.portions()])
+    order = order_of(corpus, 32, weights, seed)
+    times = order.times_read(count, np.arange(len(order.sequences)))
+    assert order.tokens_read(count) == order.sequences.token_count(order.take(0, count))
     assert times.tolist() == np.bincount(order.take(0, count), minlength=len(times)).tolist()
     assert len(times) == len(order.sequences)
     with patch("prism.data.sequences._AT_ONCE", step):
