@@ -3,7 +3,7 @@
 Documents with the same text are one group: their scores are that text's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from attribution.fields import Field
 from attribution.index.profiles import passage_tokens
 from attribution.index.search import Index, Segment
 from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
-from attribution.scorers import MEANINGS, Scorer
+from attribution.scorers import MEANINGS, SAMPLED, Scorer
 from attribution.scorers.scores import Match, Scores, Usage
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
@@ -21,7 +21,6 @@ from prism.errors import arg
 from prism.explain import contributions
 from prism.limits import POSITIONS
 from prism.query import Query
-from prism.run import Exposure
 from prism.terminal import quoted
 
 _TOKENS_BEFORE = 16
@@ -52,19 +51,21 @@ def excerpt(
     More of it lies before them, since that is what predicted them. It has all that are `shown`.
     """
     document = corpus.document(number)
-    text, spans = document.text, corpus.character_spans(number, document)
-    offsets = np.sort(marked) - corpus.document_span(number)[0]
+    spans = corpus.character_spans(number, document)
+    first = corpus.document_span(number)[0]
+    offsets = np.sort(marked) - first
     reach = [offsets[0] - _TOKENS_BEFORE, offsets[-1] + _TOKENS_AFTER]
-    reach += [] if shown is None else list(shown - corpus.document_span(number)[0])
-    start, end = int(spans[max(0, min(reach)), 0]), int(spans[min(len(spans) - 1, max(reach)), 1])
-    start, end = _word_start(text, start), _word_end(text, end)
-    marks = _joined(spans[offsets] - start)
-    names = {
+    reach += [] if shown is None else list(shown - first)
+    start = _word_start(document.text, int(spans[max(0, min(reach)), 0]))
+    end = _word_end(document.text, int(spans[min(len(spans) - 1, max(reach)), 1]))
+    return document, {
         "document": document.id,
         "title": document.title,
         "place": (corpus.fingerprint, number),
+        "text": document.text[start:end],
+        "start": start,
+        "marks": _joined(spans[offsets] - start),
     }
-    return document, names | {"text": text[start:end], "start": start, "marks": marks}
 
 
 def _joined(spans: np.ndarray) -> list[tuple[int, int]]:
@@ -77,19 +78,14 @@ def _joined(spans: np.ndarray) -> list[tuple[int, int]]:
     return marks
 
 
-def _with_loss(
-    exposures: list[Exposure],
-    corpus: Corpus,
-    number: int,
-    document: Document,
-    start: int,
-    size: int,
-) -> list[tuple[int, int]]:
-    """The parts of an excerpt that had a loss in any of these training jobs."""
-    spans = corpus.character_spans(number, document) - start
+def _with_loss(segment: Segment, number: int, start: int, size: int) -> list[tuple[int, int]]:
+    """The parts of an excerpt that had a loss in training."""
+    if not segment.exposures:
+        return []
+    spans = segment.corpus.character_spans(number) - start
     offsets = np.flatnonzero((spans[:, 1] > 0) & (spans[:, 0] < size))
-    positions = corpus.document_span(number)[0] + offsets
-    had_loss = np.any([np.zeros(len(offsets)), *(one.had_loss(positions) for one in exposures)], 0)
+    positions = segment.corpus.document_span(number)[0] + offsets
+    had_loss = np.any([job.had_loss(positions) for job in segment.exposures], axis=0)
     return _joined(spans[offsets[had_loss]].clip(0, size))
 
 
@@ -107,7 +103,8 @@ def _word_end(text: str, at: int) -> int:
 
 def _each_span_first(matches: list[Match]) -> list[Match]:
     """The longest first, but every span of the query once before any comes again."""
-    firsts, repeats, covered = list[Match](), list[Match](), set[int]()
+    firsts, repeats = list[Match](), list[Match]()
+    covered = set[int]()
     for match in sorted(matches, key=lambda one: (-one.length, not one.segment.part.trained)):
         places = set(range(match.place, match.place + match.length))
         (repeats if places <= covered else firsts).append(match)
@@ -136,7 +133,6 @@ class Aggregator:
     """`by` is "passage", "document", or the name of `field`."""
 
     index: Index
-    exposures: list[Exposure]
     scorer: Scorer
     by: str
     field: Field | None
@@ -153,6 +149,9 @@ class Aggregator:
         """Of the sources, or of the evidence."""
         segments = [one for one in self.index.segments if one.part.trained == trained]
         pairs = scores.within(segments)
+        if self.field:
+            # A passage or a document holds too few of the drawn entries to be estimated by them.
+            pairs = replace(pairs, values=pairs.values * pairs.counts)
         keys = np.empty(len(pairs.values), np.uint64)
         for segment in segments:
             own = pairs.segments == segment.number
@@ -162,71 +161,59 @@ class Aggregator:
         return Totals(keys, np.bincount(groups, pairs.values, len(keys)), pairs, groups)
 
     def _source(self, totals: Totals, group: int, columns: int) -> Source:
-        score, pairs = float(totals.scores[group]), totals.pairs.take(totals.groups == group)
-        sign, segments = np.sign(score), self.index.segments
-        corpora, trained = (
-            [one.corpus for one in segments],
-            segments[pairs.segments[0]].part.trained,
-        )
+        score = float(totals.scores[group])
+        sign = np.sign(score)
+        pairs = totals.pairs.take(totals.groups == group)
+        corpora = [one.corpus for one in self.index.segments]
         # A passage may lie in two segments of one corpus. Each goes by the first one's number.
         homes = np.array(list(map(corpora.index, corpora)))[pairs.segments]
         sizes = np.array(list(map(passage_tokens, corpora)))[pairs.segments]
         starts = pairs.positions - pairs.offsets % sizes
         _, firsts, passages = np.unique(homes * POSITIONS + starts, True, True)
         best = firsts[np.bincount(passages, sign * pairs.values).argmax()]
-        own, corpus, number = (
-            passages == passages[best],
-            corpora[homes[best]],
-            pairs.documents[best],
-        )
-        segment = segments[pairs.segments[best]]
-        peak, marked, whole = _marked(segment, pairs.take(own), sign)
-        document, shown = excerpt(corpus, int(number), marked, whole)
-        name = document.id + f"#{pairs.offsets[best] // sizes[best]}" * (self.by == "passage")
-        documents = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
-        del documents[homes[best], number]
-        jobs = [
-            one
-            for one in self.exposures
-            if trained and one.corpus.fingerprint == corpus.fingerprint
-        ]
-        times = [int(one.times_at(np.array([peak]))[0]) for one in jobs]
-        is_declared = any(one.is_declared for one in jobs)
-        where = (corpus, int(number), document, shown["start"], len(shown["text"]))
+        segment = self.index.segments[pairs.segments[best]]
+        number = int(pairs.documents[best])
+        peak, marked, whole = _marked(segment, pairs.take(passages == passages[best]), sign)
+        document, shown = excerpt(segment.corpus, number, marked, whole)
+        others = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
+        del others[homes[best], number]
+        name = document.id
+        if self.field:
+            name = self.field.values[int(totals.keys[group])]
+        elif self.by == "passage":
+            name += f"#{pairs.offsets[best] // sizes[best]}"
 
         def touches(match: Match) -> bool:
             near = (starts > match.position - sizes) & (starts < match.position + match.length)
-            near &= (pairs.documents == match.document) & (
-                homes == corpora.index(match.segment.corpus)
-            )
-            return match.segment.part.trained == trained and bool(near.any())
+            near &= pairs.documents == match.document
+            near &= homes == corpora.index(match.segment.corpus)
+            return match.segment.part.trained == segment.part.trained and bool(near.any())
 
         return Source(
-            id=self.field.values[int(totals.keys[group])] if self.field else name,
+            id=name,
             score=score,
             share=abs(score) / float(np.maximum(sign * totals.scores, 0).sum()),
             origin=document.origin,
             metadata=document.metadata,
-            trained=trained,
-            times_trained=sum(times),
-            declared=is_declared,
-            with_loss=None if is_declared else _with_loss(jobs, *where),
+            trained=segment.part.trained,
+            times_trained=sum(int(job.times_at(np.array([peak]))[0]) for job in segment.exposures),
+            declared=any(job.is_declared for job in segment.exposures),
+            with_loss=_with_loss(segment, number, shown["start"], len(shown["text"])),
             by_token=np.bincount(pairs.columns, pairs.values, columns).tolist(),
-            copies=[] if self.field else [corpora[at].document(one).id for at, one in documents],
+            copies=[] if self.field else [corpora[at].document(one).id for at, one in others],
             verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
             prototypes=self._links(pairs.usage, segment, pairs.positions[best]),
             **shown,
         )
 
     def _links(self, usage: Usage | None, segment: Segment, position: int) -> list[Link]:
-        if usage is None or (profiles := segment.profiles) is None:
+        if usage is None:
             return []
-        [passage] = profiles.read(profiles.holding(np.array([position])))
-        ids_P, texts = (
-            passage["prototypes"],
-            self.index.tokenizer.whole_texts(usage.tokens.tolist()),
-        )
-        products_P, links = usage.profile_K[ids_P] * passage["values"], []
+        [passage] = segment.profiles.read(segment.profiles.holding(np.array([position])))
+        ids_P = passage["prototypes"]
+        products_P = usage.profile_K[ids_P] * passage["values"]
+        texts = self.index.tokenizer.whole_texts(usage.tokens.tolist())
+        links = []
         for slot in np.argsort(-products_P)[: min(_LINKS, np.count_nonzero(products_P))]:
             rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
             rows = rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]
@@ -242,6 +229,9 @@ class Aggregator:
             for totals in (self.totals(scores, True), self.totals(scores, False))
             for sign in (1, -1)
         )
+        notes = query.notes + self._notes(query, scores, tokens, bool(sources or evidence))
+        if any(source.declared for source in sources + opposing):
+            notes.append(DECLARED)
         longest = _each_span_first(scores.matches)
         return Attribution(
             method=self.scorer.method,
@@ -255,20 +245,20 @@ class Aggregator:
             evidence=evidence,
             opposing_evidence=opposing_evidence,
             verbatim=[_verbatim(match, query) for match in longest[: self.top]],
+            context=query.tokens[: query.places[0]].tolist(),
             tokens=tokens,
             residual_share=residual_share,
             indexed_share=self.index.indexed_share,
             bounded=scores.is_bounded,
             meaning=MEANINGS[self.scorer.method],
             stands_out=scores.stands_out,
-            notes=query.notes
-            + self.scorer.notes
-            + self._notes(query, scores, tokens, bool(sources or evidence))
-            + [DECLARED] * any(source.declared for source in sources + opposing),
+            notes=notes,
         )
 
     def _tokens(self, query: Query, scores: Scores) -> tuple[list[TokenScore], float]:
-        index, pairs = self.index, scores.within(self.index.basis)
+        index = self.index
+        pairs = scores.within(index.basis)
+        values = pairs.values * pairs.counts
         targets = np.concatenate([side.targets for side in query.sides])
         parts = [contributions(index.bank, index.readout, side) for side in query.sides]
         residuals = np.abs(np.concatenate([part[2].cpu() for part in parts]))
@@ -279,23 +269,31 @@ class Aggregator:
             "against": np.arange(len(targets)) >= len(query.places),
             "probability": np.concatenate([side.reading.probabilities_T for side in query.sides]),
             "residual_share": residuals / wholes.clip(min=1e-12),
-            "support": np.bincount(pairs.columns, pairs.values.clip(min=0), len(targets)) * 1.0,
-            "opposition": np.bincount(pairs.columns, pairs.values.clip(max=0), len(targets)) * 1.0,
+            "support": np.bincount(pairs.columns, values.clip(min=0), len(targets)) * 1.0,
+            "opposition": np.bincount(pairs.columns, values.clip(max=0), len(targets)) * 1.0,
             "occurrences": np.sum([segment.entries_V[targets] for segment in index.basis], axis=0),
         }
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         tokens = [TokenScore(**dict(zip(columns, row, strict=True))) for row in rows]
         return tokens, float(residuals.sum() / max(wholes.sum(), 1e-12))
 
+    def bounded_note(self) -> str:
+        if self.field and self.scorer.method in SAMPLED:
+            cause = "Totals are estimated from the nearest entries and a random sample of the rest."
+        else:
+            cause = "Only part of the index was read, so scores leave out many small terms."
+        return f"{cause} {arg('exhaustive')} reads all."
+
     def _notes(
         self, query: Query, scores: Scores, tokens: list[TokenScore], has_support: bool
     ) -> list[str]:
-        index, notes = self.index, []
+        index = self.index
+        notes = []
         texts = index.tokenizer.whole_texts(token.token_id for token in tokens)
         is_new = (not index.basis_counts_V[token.token_id] for token in tokens)
         if absent := list(dict.fromkeys(compress(texts, is_new))):
             named = ", ".join(map(quoted, absent[:_TOKENS_NAMED]))
-            more = " and others" * (len(absent) > _TOKENS_NAMED)
+            more = " and others" if len(absent) > _TOKENS_NAMED else ""
             text = "training text" if index.has_sources else "text"
             notes.append(f"The indexed {text} never has {named}{more} as the next token.")
         if not has_support:
@@ -304,10 +302,7 @@ class Aggregator:
         elif scores.stands_out is False:
             notes.append(BY_CHANCE)
         if scores.is_bounded:
-            notes.append(
-                "Only the nearest part of the index was read, so totals are understated, most of "
-                f"all for frequent tokens. {arg('exhaustive')} reads all."
-            )
+            notes.append(self.bounded_note())
         if query.readout.editor:
             notes.append(EDITED)
         if index.is_thinned:
@@ -326,7 +321,8 @@ def _marked(
 
     It is marked whole if no token scored by itself, and an answer also if its tokens scored little.
     """
-    size, whole = passage_tokens(segment.corpus), None
+    size = passage_tokens(segment.corpus)
+    whole = None
     start = int(pairs.positions[0] - pairs.offsets[0] % size)
     by_offset = np.bincount(pairs.positions - start, sign * pairs.values * ~pairs.is_whole)
     if pairs.is_whole.any():

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from attribution.aggregate import Aggregator
 from attribution.audit import check_stream, held_out_controls, run_audit
 from attribution.cards import Card, by_words, make_card
-from attribution.fields import Fields
+from attribution.fields import Conditions, Fields
 from attribution.index.search import Index
 from attribution.question import Question, Span, encode_question, encode_questions
 from attribution.results import Attribution, Audit
@@ -29,15 +29,12 @@ from prism.runtime import in_threads
 if TYPE_CHECKING:
     from prism.edits.edit import GivenEdit
 
-Conditions = Mapping[str, Any] | None
-
 
 class Attributor:
     """A run's model and index. Made by `Attributor.open`."""
 
     def __init__(self, run: Run, index: Index) -> None:
         self._index, self._lm = index, index.lm
-        self._exposures = run.exposures()
         self._fields = Fields(self._index)
         self._scorers: dict[str, Scorer] = {}
         self._lock = threading.Lock()
@@ -188,10 +185,11 @@ class Attributor:
                     f"{arg('exhaustive')}."
                 )
         field = None if by in ("passage", "document") else self._fields.field(by, "by")
-        scope = Scope(math.inf if exhaustive else entries, self._fields.filter(where, exclude))
+        only = self._fields.filter(where, exclude)
+        scope = Scope(math.inf if exhaustive else entries, only, for_totals=by != "passage")
         is_filtered = scope.filter is not None
         with self._lock:
             if method not in self._scorers:
                 self._scorers[method] = Scorer(method, self._index)
         scorer = self._scorers[method]
-        return Aggregator(self._index, self._exposures, scorer, by, field, top, is_filtered), scope
+        return Aggregator(self._index, scorer, by, field, top, is_filtered), scope

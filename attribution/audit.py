@@ -32,7 +32,8 @@ from prism.storage import check_new
 from prism.terminal import progress
 from prism.uncertainty import FEWEST_FOR_INTERVALS
 
-_FEWEST_CONTROLS, _MOST_CONTROLS = 200, 1000
+_FEWEST_CONTROLS = 200
+_MOST_CONTROLS = 1000
 _FEWEST_CONTROL_DOCUMENTS = 30
 _RESAMPLES = 1000
 
@@ -93,6 +94,13 @@ def run_audit(
         summarise(ours, theirs, aggregator, trained)
         for ours, theirs, trained in zip(asked, usual, (True, False), strict=True)
     )
+    notes = _notes(aggregator.index, queries, controls, are_ours)
+    if is_bounded:
+        notes.append(aggregator.bounded_note())
+    if queries[0].readout.editor:
+        notes.append(EDITED)
+    if any(job.is_declared for segment in aggregator.index.segments for job in segment.exposures):
+        notes.append(DECLARED)
     return Audit(
         method=aggregator.scorer.method,
         by=aggregator.by,
@@ -103,10 +111,7 @@ def run_audit(
         evidence=evidence,
         bounded=is_bounded,
         meaning=MEANINGS[aggregator.scorer.method],
-        notes=aggregator.scorer.notes
-        + _notes(aggregator.index, queries, controls, are_ours, is_bounded)
-        + [EDITED] * bool(queries[0].readout.editor)
-        + [DECLARED] * any(exposure.is_declared for exposure in aggregator.exposures),
+        notes=notes,
     )
 
 
@@ -125,7 +130,9 @@ def accumulate(
             result = None if out is None else aggregator.result(query, scores)
             yield _Outcome(sums, bool(scores.matches), scores.is_bounded, result)
 
-    accumulators, flagged, is_bounded = [Accumulator(), Accumulator()], 0, False
+    accumulators = [Accumulator(), Accumulator()]
+    flagged = 0
+    is_bounded = False
     with ExitStack() as stack:
         write = None if out is None else stack.enter_context(streaming(out))
         report = stack.enter_context(progress(label, len(queries)))
@@ -158,7 +165,8 @@ def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
     if any(s.corpus is corpus and s.part.positions.within(start, end).size for s in index.segments):
         return []
     count = min(max(len(queries), _FEWEST_CONTROLS), _MOST_CONTROLS)
-    draw, controls = np.random.default_rng(0), []
+    draw = np.random.default_rng(0)
+    controls = []
     if _are_answers(corpus, queries):
         starts, ends, _ = corpus.predicted
         for number in draw.permutation(np.flatnonzero(starts >= start))[:count].tolist():
@@ -175,9 +183,7 @@ def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
     return controls
 
 
-def _notes(
-    index: Index, queries: list[Query], controls: list[Query], are_ours: bool, is_bounded: bool
-) -> list[str]:
+def _notes(index: Index, queries: list[Query], controls: list[Query], are_ours: bool) -> list[str]:
     notes = []
     if noted := [one for one in queries if one.notes]:
         first = f"question {noted[0].id}: {noted[0].notes[0]}"
@@ -199,11 +205,6 @@ def _notes(
         )
     if min(len(queries), len(controls) or len(queries)) < FEWEST_FOR_INTERVALS:
         notes.append(f"An interval needs at least {FEWEST_FOR_INTERVALS} questions, or controls.")
-    if is_bounded:
-        notes.append(
-            "Only the nearest part of the index was read, so scores are understated and lean "
-            f"towards text like the questions. {arg('exhaustive')} reads all."
-        )
     return notes
 
 
@@ -236,7 +237,9 @@ def summarise(
         return []
     scores_QG, shares_QG = accumulator.table(keys)
     control_QG = controls.table(keys)[1]
-    scores, shares, control = map(_resampled_means, (scores_QG, shares_QG, control_QG), (0, 0, 1))
+    scores = _resampled_means(scores_QG, seed=0)
+    shares = _resampled_means(shares_QG, seed=0)
+    control = _resampled_means(control_QG, seed=1)
     ratios = None
     if shares is not None and control is not None:
         ratios = np.divide(shares, control, out=np.where(shares > 0, np.inf, 0), where=control > 0)
@@ -265,9 +268,12 @@ def _describe(
     aggregator: Aggregator, trained: bool, keys: np.ndarray
 ) -> tuple[list[str], np.ndarray]:
     """Each group's name, and the tokens of it that the index covers."""
-    order, names, sizes = keys.argsort(), [""] * len(keys), np.zeros(len(keys), np.int64)
+    order = keys.argsort()
+    names = [""] * len(keys)
+    sizes = np.zeros(len(keys), np.int64)
     for segment in (one for one in aggregator.index.segments if one.part.trained == trained):
-        corpus, first = segment.corpus, 0
+        corpus = segment.corpus
+        first = 0
         for _, edges in corpus.hashes_and_edges():
             covered = np.diff(segment.part.positions.count_before(edges))
             rows = np.flatnonzero(covered)
@@ -294,7 +300,8 @@ def check_stream(path: str | os.PathLike[str] | None) -> None:
 @contextmanager
 def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], None]]:
     """Each result is on disk as soon as it is known, so a stopped audit keeps what it found."""
-    is_csv, text = Path(path).suffix.lower() == ".csv", io.StringIO("", newline="")
+    is_csv = Path(path).suffix.lower() == ".csv"
+    text = io.StringIO("", newline="")
     rows = CsvRows(text, [*_QUESTION_COLUMNS, *COLUMNS]) if is_csv else None
     check_new(path)
     with Path(path).open("xb", buffering=0) as file:

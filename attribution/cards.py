@@ -60,7 +60,8 @@ class Card:
 def make_card(
     index: Index, prototype: int, contexts: int, shortlist: int = _SHORTLIST_PER_CONTEXT
 ) -> Card:
-    bank, sizes, label = index.bank, index.sizes_K, index.tokenizer.label
+    bank = index.bank
+    sizes = index.sizes_K
     if not 0 <= prototype < len(sizes):
         raise PrismError(f"there is no prototype {prototype}. Ids run from 0 to {len(sizes) - 1}.")
     counts_V = np.zeros(len(index.readout), np.int64)
@@ -69,14 +70,13 @@ def make_card(
     seen = np.flatnonzero(counts_V)
     commonest = seen[np.argsort(-counts_V[seen], kind="stable")[:_TOKENS_SHOWN]].tolist()
     state_D = bank.centre_D + bank.prototypes_KD[prototype]
+    [signature] = signature_tokens(bank, index.readout, [prototype], index.tokenizer, _TOKENS_SHOWN)
     return Card(
         id=prototype,
         size=int(sizes[prototype]),
         share=float(sizes[prototype] / sizes.sum()),
-        signature=signature_tokens(
-            bank, index.readout, [prototype], index.tokenizer, _TOKENS_SHOWN
-        )[0],
-        next_tokens=[(label(token), int(counts_V[token])) for token in commonest],
+        signature=signature,
+        next_tokens=[(index.tokenizer.label(token), int(counts_V[token])) for token in commonest],
         contexts=contexts_near(index, prototype, state_D, contexts, shortlist) if contexts else [],
     )
 

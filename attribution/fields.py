@@ -1,7 +1,7 @@
 """Documents' metadata, read once each: for grouping by a field, and for filters."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -13,16 +13,38 @@ from prism.data.fields import NO_VALUE, OUR_FIELDS, field_names, item_texts, val
 from prism.errors import PrismError, arg
 from prism.terminal import quoted
 
-_SAMPLED_POSITIONS = 2000
-_MOST_WIDENING = 256
 _DOCUMENTS_AT_ONCE = 10_000
+
+# Fields with a value or a list of values; or, as on the command line, one or more "FIELD=VALUE".
+Conditions = Mapping[str, Any] | str | Sequence[str] | None
+
+
+def conditions_of(given: Conditions, argument: str) -> dict[str, list[str]]:
+    """Each field's values, as text."""
+    if isinstance(given, Mapping) and all(isinstance(name, str) for name in given):
+        return {name: list(map(value_text, _listed(given[name]))) for name in given}
+    found: dict[str, list[str]] = {}
+    for text in [] if given is None else _listed(given):
+        if not isinstance(text, str) or "=" not in text.lstrip()[1:]:
+            raise PrismError(
+                f"{arg(argument)} has {text!r:.60}. Give FIELD=VALUE, or a mapping from fields' "
+                "names to values."
+            )
+        name, _, value = text.partition("=")
+        found.setdefault(name.strip(), []).append(value)
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    """Arrays and pandas' series count as lists."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    return [value] if is_one else list(value)
 
 
 def sampled_documents(segment: Segment) -> np.ndarray:
     """The documents of evenly spaced positions, so that each counts by its length."""
-    positions = segment.part.positions
-    ranks = np.linspace(0, positions.size - 1, min(positions.size, _SAMPLED_POSITIONS)).astype(int)
-    return segment.corpus.locate(positions.at(ranks))[0]
+    return segment.corpus.locate(segment.spaced)[0]
 
 
 class Field:
@@ -132,15 +154,12 @@ class Fields:
         choices = ", ".join([*ours, *sorted(names)])
         return PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
 
-    def filter(
-        self, where: Mapping[str, Any] | None, exclude: Mapping[str, Any] | None
-    ) -> "Filter | None":
-        conditions = []
-        for argument, given in (("where", where), ("exclude", exclude)):
-            for name, wanted in (given or {}).items():
-                listed = wanted if isinstance(wanted, list | tuple | set) else [wanted]
-                values = list(map(value_text, listed))
-                conditions.append((self.field(name, argument, values), values, argument == "where"))
+    def filter(self, where: Conditions, exclude: Conditions) -> "Filter | None":
+        conditions = [
+            (self.field(name, argument, values), values, argument == "where")
+            for argument, given in (("where", where), ("exclude", exclude))
+            for name, values in conditions_of(given, argument).items()
+        ]
         return Filter(conditions) if conditions else None
 
 
@@ -149,7 +168,9 @@ class Filter:
 
     def __init__(self, conditions: list[tuple[Field, list[str], bool]]) -> None:
         self._conditions = conditions
-        self._widenings: dict[Segment, float] = {}
+
+    def __call__(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
+        return self.passes_at(segment.corpus, positions)
 
     def passes(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray:
         passes = np.ones(len(documents), bool)
@@ -159,10 +180,3 @@ class Filter:
 
     def passes_at(self, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
         return self.passes(corpus, corpus.locate(positions)[0])
-
-    def widening(self, segment: Segment) -> float:
-        """How many times more entries to read, so that as many are left as with no filter."""
-        if segment not in self._widenings:
-            share = self.passes(segment.corpus, sampled_documents(segment)).mean()
-            self._widenings[segment] = 1 / max(share, 1 / _MOST_WIDENING)
-        return self._widenings[segment]

@@ -5,13 +5,12 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, fields
 from html import escape
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from attribution.page import framed_html
-from prism.storage import check_new, replacing
+from prism.storage import check_new, creating
 from prism.terminal import printable, shown
 
 if TYPE_CHECKING:
@@ -44,15 +43,15 @@ class Link:
 class Source:
     """A passage, a document or a metadata value, shown by its best passage.
 
-    `score` is the sum over its tokens, and `by_token` splits it by the result's `tokens`. `share`
-    is its part of all the scores of its sign. `text` is the document's own, from character
-    `start`; `marks` are the [start, end) in `text` of the tokens that scored. `times_trained`
-    counts how often the best one was trained on. `copies` names other documents with the same
-    text, whose scores are included. `verbatim_tokens` is its longest verbatim match, or 0.
-    `place` is the corpus's fingerprint and the document's number in it.
+    `score` sums its tokens, each as often as it had a loss, and `by_token` splits it by the
+    result's `tokens`. `share` is its part of all the scores of its sign. `text` is the document's
+    own, from character `start`; `marks` are the [start, end) in `text` of the tokens that scored.
+    `times_trained` counts how often the best one was trained on. `copies` names other documents
+    with the same text, whose scores are included. `verbatim_tokens` is its longest verbatim match,
+    or 0. `place` is the corpus's fingerprint and the document's number in it.
 
     `with_loss` are the [start, end) in `text` of what had a loss; a prompt is read without one.
-    It is None if the source is `declared`: trained on elsewhere, by the user's word.
+    A `declared` source was trained on elsewhere, by the user's word.
     `prototypes` link it to the query, strongest first. Only the `profile` method gives them.
     """
 
@@ -72,9 +71,9 @@ class Source:
     copies: list[str]
     verbatim_tokens: int
     place: tuple[str, int]
-    declared: bool = False
-    with_loss: list[tuple[int, int]] | None = None
-    prototypes: list[Link] = field(default_factory=list)
+    declared: bool
+    with_loss: list[tuple[int, int]]
+    prototypes: list[Link]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,10 +118,10 @@ class Attribution:
     """`sources` and `opposing` hold only text that the model trained on, strongest first.
 
     Other indexed text is in `evidence` and `opposing_evidence`. `meaning` says how to read the
-    scores. `bounded` says that not everything which could score was read, so that totals are
-    understated. `indexed_share` is the part of the training tokens that the index holds.
-    `stands_out` says that some text is more like the query than chance explains. Only the
-    `profile` method tells.
+    scores. `bounded` says that not everything which could score was read. `indexed_share` is the
+    part of the training tokens that the index holds. `stands_out` says that some text is more like
+    the query than chance explains. Only the `profile` method tells. `context` has the ids of the
+    tokens that were read before the first of `tokens`.
     """
 
     method: str
@@ -136,6 +135,7 @@ class Attribution:
     evidence: list[Source]
     opposing_evidence: list[Source]
     verbatim: list[Verbatim]
+    context: list[int]
     tokens: list[TokenScore]
     residual_share: float
     indexed_share: float | None
@@ -155,7 +155,7 @@ class Attribution:
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """A new file with a row for each result. No cell can be taken for a formula."""
         check_new(path)
-        with replacing(Path(path)) as new, new.open("w", encoding=CSV_ENCODING, newline="") as file:
+        with creating(path) as new, new.open("w", encoding=CSV_ENCODING, newline="") as file:
             CsvRows(file, COLUMNS).write(result_rows(self))
 
     def _repr_html_(self) -> str:
@@ -169,25 +169,20 @@ class Attribution:
             )
             asked = spelled.decode(errors="ignore")
         before = self.completion[: max(0, self.completion.find(asked))]
-        tokens = [
-            {"text": asked},
-            *[{"text": f" (rather than{self.against})"}] * bool(self.against),
-        ]
+        tokens = [{"text": asked}]
+        if self.against:
+            tokens.append({"text": f" (rather than{self.against})"})
         traces = {f"0:{len(tokens)}": {"by": {"passage": self.to_dict()}}}
         shown = {"prompt": self.prompt + before, "tokens": tokens, "traces": traces}
         return framed_html({"run": {"fields": []}, "cards": {}} | shown)
 
 
 def result_rows(result: Attribution) -> list[dict[str, Any]]:
+    listed = result.sources + result.opposing + result.evidence + result.opposing_evidence
     return [
         {"kind": "source" if found.trained else "evidence", "method": result.method}
         | {name: getattr(found, name) for name in _SOURCE_COLUMNS}
-        for found in (
-            *result.sources,
-            *result.opposing,
-            *result.evidence,
-            *result.opposing_evidence,
-        )
+        for found in listed
     ]
 
 
@@ -244,16 +239,13 @@ class Audit:
         def element(tag: str, texts: Iterable[str]) -> str:
             return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)
 
-        parts, data = [], self.to_dict()
+        data = self.to_dict()
+        parts = []
         for heading, totals in audit_sections(data):
             headers, *cells = audit_cells(data, totals)
             rows = [element("th", headers), *(element("td", row) for row in cells)]
-            parts += [
-                element("h4", [heading]),
-                "<table><tr>",
-                "</tr><tr>".join(rows),
-                "</tr></table>",
-            ]
+            table = "".join(f"<tr>{row}</tr>" for row in rows)
+            parts.append(f"{element('h4', [heading])}<table>{table}</table>")
         # Jupyter would read text between dollar signs as mathematics.
         body = "".join(parts) + element("p", [self.meaning, *self.notes])
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

@@ -19,7 +19,7 @@ from attribution.index.coverage import Part
 from attribution.index.search import Index, check_tokenizer
 from attribution.question import encode_questions
 from attribution.scorers import Scorer, check_method
-from attribution.scorers.scores import ENTRIES_PER_QUERY, Scope, growth
+from attribution.scorers.scores import QUICK_ENTRIES, Scope
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.lm import load
@@ -70,12 +70,12 @@ def select(
             like = Index.of(home, lm) if home.index_path.exists() else None
             runtime = Runtime.start(home.precision(), all_ranks=False)
             index = passing_index(lm, part, folder, runtime, like=like)
-        aggregator = Aggregator(index, [], Scorer(method, index), "document", None, count)
+        aggregator = Aggregator(index, Scorer(method, index), "document", None, count)
         wanted = _ENTRIES_PER_RECORD * count
-        scope = Scope(wanted if wanted > growth(index) * ENTRIES_PER_QUERY else None)
+        scope = Scope(wanted if wanted > QUICK_ENTRIES else None, for_totals=True)
         totals, _, _ = accumulate(aggregator, scope, "Ranking", queries, None)
         ranked, shares = totals[not index.has_sources].leading(2**62)
-        notes = aggregator.scorer.notes + _unranked(index, corpus)
+        notes = _unranked(index, corpus)
     hashes = corpus.hashes(np.arange(len(corpus)))
     is_ours = np.isin(ranked, hashes)
     if elsewhere := np.count_nonzero(~is_ours[:count]):

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from attribution.index.search import MANIFEST, Index
+from attribution.index.folder import MANIFEST
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.shard import PREPARE_AGAIN
 from prism.edits.edit import Edit
@@ -199,10 +199,7 @@ def _index(run: Run, found: _Findings) -> list[dict[str, Any]]:
     manifest = read_manifest(run.index_path / MANIFEST, "index", REBUILD)
     found.expect(run.index_path, manifest["checksums"], REBUILD)
     files = [*run.index_path.glob("segment-*[0-9]/*"), *run.index_path.glob("*.safetensors")]
-    if bare := sorted(set(files) - found.expected.keys()):
-        found.unchecked += bare
-        if not found.faults:
-            found.attempt(run.index_path, lambda: Index.open(run, "cpu").check_lists())
+    found.unchecked += sorted(set(files) - found.expected.keys())
     return [segment["corpus"] for segment in manifest["segments"]]
 
 

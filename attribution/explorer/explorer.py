@@ -67,7 +67,7 @@ class Explorer:
         self.fingerprint: str = index.manifest["model_fingerprint"]
         self.bank = BankViews(self.run, index)
         self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
-        self._known_fields, self._exposures = Fields(index), self.run.exposures()
+        self._known_fields = Fields(index)
         self._scorer = Scorer("profile", index)
         self.bank.labels.all()
 
@@ -103,14 +103,14 @@ class Explorer:
                 f"the span is {start}:{end}. Give one within the {len(text.tokens)} tokens."
             )
         query = self._whole(lm, text).only(np.arange(start, end))
-        [(query, scores)] = self._scorer([query], Scope())
+        [(query, scores)] = self._scorer([query], Scope(for_totals=True))
         groupings = {
             "passage": ("passage", None),
             "document": ("document", None),
             "field": (field, self._known_fields.field(field, "field")),
         }
         results = {
-            name: Aggregator(index, self._exposures, self._scorer, *grouping, _SOURCES)
+            name: Aggregator(index, self._scorer, *grouping, _SOURCES)
             .result(query, scores)
             .to_dict()
             for name, grouping in groupings.items()

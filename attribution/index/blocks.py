@@ -15,31 +15,32 @@ import xxhash
 from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
 from attribution.index.geometry import (
-    MOST_PASSAGE_DIMENSIONS,
+    Coding,
     Geometry,
     fit_geometry,
     floored_errors,
+    read_geometry,
     sample_tokens,
 )
-from attribution.index.lists import pack_ids, unpack_ids
-from attribution.index.merge import entry_dtype
+from attribution.index.lists import entry_dtype, pack_ids, unpack_ids
 from attribution.index.ngrams import ngram_keys
-from attribution.index.profiles import KEPT, gathered, joined
-from attribution.index.search import Index
+from attribution.index.profiles import gathered, joined
 from prism.data.corpus import Span
 from prism.lm import LanguageModel
 from prism.runtime import Runtime
 from prism.states import States, in_order, pass_over
-from prism.storage import FORMAT_VERSIONS, checksum, damaged, fault_in, remove, replacing
+from prism.storage import checksum, damaged, fault_in, remove, replacing
 from prism.terminal import log, progress
+from prism.version import __version__
 
-_PLAN = "plan.json"
+PLAN = "plan.json"
 _CODEBOOK = "codebook.faiss"
 _SORTED = ("entries", "ngrams")
 _MAKE_AGAIN = "The same command makes it again"
 # A block is what a rank holds in memory, and what a kill can lose.
 _BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
-_FEWEST_BLOCKS, _MOST_BLOCKS = 16, 16_384
+_FEWEST_BLOCKS = 16
+_MOST_BLOCKS = 16_384
 _SAMPLES_IN_A_SHORT_TEXT = 4
 
 
@@ -55,11 +56,8 @@ class Block:
     path: Path
 
     def file(self, name: str) -> Path:
+        """Of its "entries", sorted by list, or of the sorted keys of its "ngrams"."""
         return self.path.with_suffix(f".{name}.npy")
-
-    def mapped(self, name: str) -> np.ndarray:
-        """Its "entries", by list, or the keys of its "ngrams"."""
-        return np.asarray(np.load(self.file(name), mmap_mode="r"))
 
     def stored(self, name: str) -> np.ndarray:
         try:
@@ -89,6 +87,10 @@ class Block:
                 raise damaged(self.file(name), fault, _MAKE_AGAIN)
 
 
+def has_plan(folder: Path, plan: str) -> bool:
+    return (folder / PLAN).is_file() and (folder / PLAN).read_text() == plan
+
+
 def _block_tokens(tokens: int) -> int:
     least, usual, most = _BLOCK_TOKENS
     return min(max(least, min(usual, tokens // _FEWEST_BLOCKS), tokens // _MOST_BLOCKS), most)
@@ -105,8 +107,12 @@ class Blocks:
         runtime: Runtime,
         batch_size: int | None = None,
     ) -> None:
-        self.folder, self.lm, self.parts, self._batch_size = folder, lm, parts, batch_size
-        self.runtime, self.prototypes = runtime, lm.model.config.prototypes
+        self.folder = folder
+        self.lm = lm
+        self.parts = parts
+        self.runtime = runtime
+        self._batch_size = batch_size
+        self.prototypes = lm.model.config.prototypes
         self.tokens = sum(part.positions.size for part in parts)
         self._sampled: list[States] = []
         self._blocks = []
@@ -118,71 +124,82 @@ class Blocks:
                 for at, span in enumerate(pairwise(edges))
             ]
 
-    def begin(self, code_bytes: int, extended: Index | None) -> None:
-        """Keep what an interrupted attempt at the same job left, or else start afresh."""
-        plan = self._plan(code_bytes, extended)
-        if (self.folder / _PLAN).is_file() and (self.folder / _PLAN).read_text() == plan:
+    def begin(self, coding: Coding | int) -> None:
+        """Keep what an interrupted attempt at the same job left, or else start afresh.
+
+        Given a number of bytes, it fits a coding with such codes to the text.
+        """
+        plan = self._plan(coding)
+        if has_plan(self.folder, plan):
             done = len(self._blocks) - len(self._missing())
             log.info(f"Resuming, with {done:,} of {len(self._blocks):,} blocks done.")
             return
         remove(self.folder)
+        if isinstance(coding, int):
+            model = self.lm.model
+            sample = self._sample()
+            with progress("Fitting the index's geometry", None):
+                coding = fit_geometry(
+                    sample, model.frozen_bank(), model.readout(edited=False), coding
+                )
         with replacing(self.folder) as folder:
             folder.mkdir(parents=True)
-            if extended:
-                geometry, codebook = extended.geometry, extended.codebook
-            else:
-                bank, readout = self.lm.model.frozen_bank(), self.lm.model.readout(edited=False)
-                sample = self._sample()
-                with progress("Fitting the index's geometry", None):
-                    geometry, codebook = fit_geometry(sample, bank, readout, code_bytes)
-            geometry.save(folder)
-            codebook.save(folder / _CODEBOOK)
-            (folder / _PLAN).write_text(plan)
+            coding.geometry.save(folder)
+            coding.codebook.save(folder / _CODEBOOK)
+            (folder / PLAN).write_text(plan)
 
     def encode(self) -> None:
         mine = self.runtime.share(self.runtime.leader(self._missing))
         self.runtime.each(lambda: self._encode([self._blocks[number] for number in mine]))
 
-    def coding(self) -> tuple[Geometry, Codebook]:
-        geometry = Geometry.load(self.folder, self.lm.model.device)
-        return geometry, Codebook.open(self.folder / _CODEBOOK, geometry.shrinkage)
+    def check(self) -> None:
+        def check_mine() -> None:
+            for block in self.runtime.share(self._blocks):
+                block.check()
+
+        self.runtime.each(check_mine)
+
+    def coding(self) -> Coding:
+        geometry = Geometry.of(read_geometry(self.folder, self.lm.model.device))
+        return Coding(geometry, Codebook.open(self.folder / _CODEBOOK, geometry.shrinkage))
 
     def of(self, part: int) -> list[Block]:
         return [block for block in self._blocks if block.part == part]
 
     def passages(self, blocks: list[Block], at: int) -> np.ndarray:
         """Those that begin in one of a part's blocks."""
-        block, corpus = blocks[at], self.parts[blocks[at].part].sequences.corpus
+        corpus = self.parts[blocks[at].part].sequences.corpus
         loose = (blocks[later].stored("loose") for later in range(at, len(blocks)))
         before = blocks[at - 1].stored("loose")["position"][-1:] if at else np.empty(0, int)
-        return joined(corpus, block.stored("passages"), before, loose, self.prototypes)
+        return joined(corpus, blocks[at].stored("passages"), before, loose, self.prototypes)
 
     def _missing(self) -> list[int]:
         return [number for number, block in enumerate(self._blocks) if not block.path.exists()]
 
-    def _plan(self, code_bytes: int, extended: Index | None) -> str:
-        def name(part: Part) -> list[object]:
-            sequences, edges = (
-                part.sequences,
-                xxhash.xxh3_128_hexdigest(np.ascontiguousarray(part.positions.edges).data),
-            )
-            return [sequences.corpus.fingerprint, sequences.entry(), edges]
+    def _plan(self, coding: Coding | int) -> str:
+        def digest(array: np.ndarray) -> str:
+            return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).data)
 
-        plan = {
-            "version": FORMAT_VERSIONS["index"],
-            "model": self.lm.model.fingerprint(),
-            "code_bytes": code_bytes,
-            "sorted": _SORTED,
-            "profile": [KEPT, MOST_PASSAGE_DIMENSIONS],
-            "blocks": [block.span for block in self._blocks],
-            "extends": extended and extended.manifest,
-            "parts": list(map(name, self.parts)),
-        }
-        return json.dumps(plan)
+        if isinstance(coding, Coding):
+            codes: object = [coding.codebook.code_bytes, digest(coding.geometry.reach_V)]
+        else:
+            codes = coding
+        parts = [
+            [
+                part.sequences.corpus.fingerprint,
+                part.sequences.entry(),
+                digest(part.positions.edges),
+            ]
+            for part in self.parts
+        ]
+        spans = [block.span for block in self._blocks]
+        return json.dumps([__version__, self.lm.model.fingerprint(), codes, parts, spans])
 
     def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
-        compute, alone = self.lm.model.states, self.runtime.alone()
-        for states in pass_over(compute, part.sequences, numbers, alone, self._batch_size):
+        alone = self.runtime.alone()
+        for states in pass_over(
+            self.lm.model.states, part.sequences, numbers, alone, self._batch_size
+        ):
             yield states.where(part.positions.contains(states.positions_T))
 
     def _sample(self) -> list[States]:
@@ -214,35 +231,34 @@ class Blocks:
         states = self._sampled[block.part]
         return [states.where(part.positions.contains(states.positions_T))]
 
-    @torch.no_grad()
     def _encode(self, blocks: list[Block]) -> None:
-        ranks = self.runtime.count
-        geometry, codebook = self.coding()
-        bank, readout, device = (
-            self.lm.model.frozen_bank(),
-            self.lm.model.readout(edited=False),
-            self.lm.model.device,
-        )
-        total, done = sum(self._text_of(block).positions.size for block in blocks), 0
+        coding = self.coding()
+        on_each = f" on each of {self.runtime.count} ranks" if self.runtime.count > 1 else ""
+        done = 0
+        total = sum(self._text_of(block).positions.size for block in blocks)
         with progress("Indexing", total) as report:
             for block in blocks:
-                pieces, corpus = [], self.parts[block.part].sequences.corpus
+                part = self.parts[block.part]
+                pieces = []
                 for states in self._block_states(block):
-                    states_TD, targets_T = states.states_TD, states.targets_T
-                    errors_T = floored_errors(readout.log_probabilities(states_TD, targets_T).exp())
-                    directions_TE = geometry.whitening.directions(states_TD).cpu().numpy()
-                    codes = codebook.encode(directions_TE, errors_T.cpu().numpy(), device)
-                    entries = np.empty(len(codes), entry_dtype(codebook.code_bytes))
-                    entries["id"] = pack_ids(targets_T.cpu().numpy(), states.positions_T)
-                    entries["code"] = codes.view(np.int64)
-                    mixture = bank.mixture(states_TD)
-                    entries["list"] = mixture.ids[:, 0].cpu().numpy()
-                    broad_TE = geometry.passage_whitening.directions(states_TD)
-                    profiled = gathered(
-                        corpus, states.positions_T, mixture, broad_TE, self.prototypes
-                    )
-                    pieces.append((entries, *profiled))
-                    done += len(entries)
-                    report(done, f"{done:,} tokens" + f" on each of {ranks} ranks" * (ranks > 1))
-                entries, passages, loose = map(np.concatenate, zip(*pieces, strict=True))
-                block.save(self.parts[block.part], entries, passages, loose)
+                    pieces.append(self._coded(part, states, coding))
+                    done += len(states.positions_T)
+                    report(done, f"{done:,} tokens{on_each}")
+                block.save(part, *map(np.concatenate, zip(*pieces, strict=True)))
+
+    @torch.no_grad()
+    def _coded(self, part: Part, states: States, coding: Coding) -> tuple[np.ndarray, ...]:
+        """The entries, whole passages and loose tokens of one batch."""
+        model = self.lm.model
+        geometry, codebook = coding
+        logs_T = model.readout(edited=False).log_probabilities(states.states_TD, states.targets_T)
+        errors_T = floored_errors(logs_T.exp()).cpu().numpy()
+        directions_TE = geometry.whitening.directions(states.states_TD).cpu().numpy()
+        mixture = model.frozen_bank().mixture(states.states_TD)
+        entries = np.empty(len(errors_T), entry_dtype(codebook.code_bytes))
+        entries["id"] = pack_ids(states.targets_T.cpu().numpy(), states.positions_T)
+        entries["code"] = codebook.encode(directions_TE, errors_T, model.device).view(np.int64)
+        entries["list"] = mixture.ids[:, 0].cpu().numpy()
+        broad_TE = geometry.passage_whitening.directions(states.states_TD)
+        corpus = part.sequences.corpus
+        return entries, *gathered(corpus, states.positions_T, mixture, broad_TE, self.prototypes)

@@ -12,22 +12,24 @@ from typing import Any
 
 from attribution.index import evidence
 from attribution.index.blocks import Blocks
+from attribution.index.budget import parse_size
 from attribution.index.codebook import dimensions_kept
 from attribution.index.coverage import Part, plan_parts
 from attribution.index.evidence import Text
+from attribution.index.folder import Disks, finish_replacing, index_manifest
 from attribution.index.geometry import MOST_PASSAGE_DIMENSIONS, sample_tokens
 from attribution.index.lists import WORD, slice_dtype
+from attribution.index.migration import current_index, is_current
 from attribution.index.ngrams import SPACING
 from attribution.index.profiles import FILED, PASSAGE_TOKENS, passage_bytes, passage_tokens
-from attribution.index.search import Index, check_tokenizer, index_manifest
-from attribution.index.shards import Disks
-from attribution.index.writer import Writer, parse_size
+from attribution.index.search import Index, check_tokenizer
+from attribution.index.writer import Writer
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.ranks import refuse_unjoined_ranks
-from prism.run import Exposure, Run
+from prism.run import Run
 from prism.runtime import Runtime
 from prism.storage import files_in, folder_bytes, locked, remove
 from prism.terminal import log, size_text
@@ -85,8 +87,17 @@ def build_index(
         if dry_run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         else:
+            finish_replacing(home)
+            if add is not None and home.index_path.exists():
+                current_index(home, lm)
             stack.enter_context(locked(home.path))
         return None if given is None else evidence.corpus_of(given, folder, add is not None).path
+
+    def check_shared() -> None:
+        if not home.indexing_path.is_dir():
+            raise PrismError(
+                f"some ranks cannot see {home.indexing_path}. Use a shared file system."
+            )
 
     with ExitStack() as stack:
         path = runtime.leader(take_text)
@@ -94,45 +105,29 @@ def build_index(
         added = [] if drop_added else evidence.added_corpora(home)
         if text is not None:
             check_tokenizer(text, lm)
-            is_new = all(one.fingerprint != text.fingerprint for one in added)
-            added += [text] * (add is not None and is_new)
-        old = Index.of(home, lm) if add is not None and home.index_path.exists() else None
+            if add is not None and all(one.fingerprint != text.fingerprint for one in added):
+                added.append(text)
+        # Only a dry run can meet an older index here, and it estimates a whole new one.
+        extends = add is not None and home.index_path.exists() and is_current(index_manifest(home))
+        old = Index.of(home, lm) if extends else None
         is_default = data is None and old is None
         parts = _parts(home, lm, added if is_default or text is None else [text], old, is_default)
         blocks = Blocks(home.indexing_path, lm, parts, runtime, batch_rows)
         code_bytes = choose_code_bytes(code_bytes, lm, blocks.tokens, old)
-        announce = partial(_announce, home, blocks, code_bytes, most_bytes, disks, dry_run)
-        estimate = runtime.leader(announce)
+        estimate = runtime.leader(
+            partial(_announce, blocks, code_bytes, most_bytes, disks, dry_run)
+        )
         if dry_run:
             return estimate
         if parts:
-            _build(home, blocks, code_bytes, most_bytes, old, added, disks)
+            runtime.leader(partial(blocks.begin, old.coding if old else code_bytes))
+            runtime.each(check_shared)
+            blocks.encode()
+            writer = Writer(blocks, home.pointer_to, old.manifest if old else None, added, disks)
+            writer.write(
+                home.index_path, runtime.leader(lambda: _trained_tokens(home, lm)), most_bytes
+            )
         return runtime.leader(lambda: _finish(home, drop_added, disks))
-
-
-def _build(
-    run: Run,
-    blocks: Blocks,
-    code_bytes: int,
-    budget: int | None,
-    old: Index | None,
-    added: list[Corpus],
-    disks: Disks,
-) -> None:
-    runtime = blocks.runtime
-
-    def check_shared() -> None:
-        if not blocks.folder.is_dir():
-            raise PrismError(f"some ranks cannot see {blocks.folder}. Use a shared file system.")
-
-    def trained_tokens() -> int:
-        return _trained_tokens(run.exposures()) if _is_own_model(run, blocks.lm) else 0
-
-    runtime.leader(lambda: blocks.begin(code_bytes, old))
-    runtime.each(check_shared)
-    blocks.encode()
-    writer = Writer(blocks, run.pointer_to, old, added, disks)
-    writer.write(run.index_path, runtime.leader(trained_tokens), budget)
 
 
 def _is_own_model(run: Run, lm: LanguageModel) -> bool:
@@ -143,8 +138,10 @@ def _parts(
     run: Run, lm: LanguageModel, texts: list[Corpus], old: Index | None, is_default: bool
 ) -> list[Part]:
     """`is_default` includes the run's own text. Each position is in one part at most."""
-    exposures, cut = run.exposures(), partial(whole_text, run, lm)
-    covered, parts = [segment.part for segment in old.segments] if old else [], []
+    exposures = run.exposures()
+    cut = partial(whole_text, run, lm)
+    covered = [segment.part for segment in old.segments] if old else []
+    parts = []
     if is_default and not run.is_export:
         parts = plan_parts(exposures, None, cut, [], True) if exposures else [_fitted(run, texts)]
     for text in texts:
@@ -172,15 +169,15 @@ def _fitted(run: Run, texts: list[Corpus]) -> Part:
     return part
 
 
-def _trained_tokens(exposures: list[Exposure]) -> int:
+def _trained_tokens(run: Run, lm: LanguageModel) -> int:
     by_corpus: dict[str, PositionSet] = defaultdict(PositionSet.of)
-    for exposure in exposures:
+    for exposure in run.exposures() if _is_own_model(run, lm) else []:
         by_corpus[exposure.corpus.fingerprint] |= exposure.positions()
     return sum(positions.size for positions in by_corpus.values())
 
 
 def _announce(
-    run: Run, blocks: Blocks, code_bytes: int, budget: int | None, disks: Disks, dry_run: bool
+    blocks: Blocks, code_bytes: int, budget: int | None, disks: Disks, dry_run: bool
 ) -> dict[str, Any]:
     tokens = blocks.tokens
     size = min(estimated_bytes(blocks.lm, blocks.parts, code_bytes), budget or 2**63)
@@ -202,7 +199,8 @@ def _announce(
 
 def _check_room(blocks: Blocks, working: int, in_lists: int, disks: Disks) -> None:
     """Several folders may be on one disk. What an earlier attempt wrote needs no new room."""
-    home, share = blocks.folder.parent, in_lists // max(1, len(disks.folders))
+    home = blocks.folder.parent
+    share = in_lists // max(1, len(disks.folders))
     needs = [(home, working - share * len(disks.folders)), *((one, share) for one in disks.folders)]
     needs += [(path, -path.stat().st_size) for path in files_in(blocks.folder)]
     by_disk: Counter[int] = Counter()
@@ -250,8 +248,9 @@ def passing_index(
     However little text there is, codes are as short as a large index's, so trials pay for them.
     """
     blocks = Blocks(folder / "blocks", lm, [part], runtime)
-    usual = like.codebook.code_bytes if like else usual_code_bytes(lm.model.config.hidden_size)
-    blocks.begin(code_bytes or usual, like)
+    blocks.begin(
+        like.coding if like else code_bytes or usual_code_bytes(lm.model.config.hidden_size)
+    )
     blocks.encode()
     Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
     return Index(folder / "index", lm, lambda pointer: part.sequences.corpus)
@@ -259,8 +258,10 @@ def passing_index(
 
 def whole_text(run: Run, lm: LanguageModel, text: Corpus) -> Sequences:
     """Both splits, cut as the run would read them."""
-    spans, context = [text.train_span, text.heldout_span], run.context(lm.context)
-    return Sequences(text, spans, context, bool(text.conversations), run.is_pretrained())
+    spans = [text.train_span, text.heldout_span]
+    return Sequences(
+        text, spans, run.context(lm.context), bool(text.conversations), run.is_pretrained()
+    )
 
 
 def usual_code_bytes(width: int) -> int:
@@ -286,7 +287,8 @@ def choose_code_bytes(asked: int | None, lm: LanguageModel, tokens: int, old: In
 
 
 def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> int:
-    bank, vocabulary = lm.model.frozen_bank(), lm.model.config.vocab_size
+    bank = lm.model.frozen_bank()
+    vocabulary = lm.model.config.vocab_size
     lists, width = bank.prototypes_KD.shape
     tokens = [part.positions.size for part in parts]
     # Distinct pairs of token and list grow more slowly than the text does.
@@ -294,8 +296,8 @@ def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> in
     per_segment = 4 * (lists * width + (256 + width) * dimensions_kept(width, code_bytes))
     per_segment += 24 * (lists + vocabulary)
     kept = min(width, MOST_PASSAGE_DIMENSIONS)
-    geometry = 4 * min(sum(tokens), sample_tokens(bank)) * bank.active + 4 * width * (
-        2 * width + kept
+    geometry = 4 * (
+        min(sum(tokens), sample_tokens(bank)) * bank.active + width * (2 * width + kept)
     )
     entries = sum(tokens) * (code_bytes + WORD) + slices * slice_dtype(lists).itemsize
     # Each document's last passage is half empty.

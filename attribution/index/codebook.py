@@ -5,8 +5,6 @@ scale, so an entry with a small error keeps as good a direction as any other.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+
+# isort: split
+# On macOS the two libraries clash over OpenMP unless torch comes first.
+import faiss
 
 from prism.errors import PrismError
 from prism.storage import damaged
@@ -27,21 +29,9 @@ _K_MEANS_POINTS_PER_CENTROID = 64
 _NEIGHBOURS = 10
 # A list is copied to the GPU for each search, which pays only for a long one. FAISS's kernels there
 # take only these lengths of code, and give at most so many neighbours.
-_FEWEST_FOR_A_GPU, _GPU_CODE_BYTES, _MOST_GPU_NEIGHBOURS = 1 << 20, range(8, 49, 8), 2048
-
-
-def _faiss() -> Any:
-    # On macOS the two libraries clash over OpenMP unless torch comes first, as it does above.
-    import faiss
-
-    return faiss
-
-
-@contextmanager
-def _hushed() -> Iterator[None]:
-    """FAISS announces what it does with files on disk, and cannot be asked not to."""
-    with Path(os.devnull).open("w") as nowhere, output_sent_to(nowhere.fileno()):
-        yield
+_FEWEST_FOR_A_GPU = 1 << 20
+_GPU_CODE_BYTES = range(8, 49, 8)
+_MOST_GPU_NEIGHBOURS = 2048
 
 
 def dimensions_kept(width: int, code_bytes: int) -> int:
@@ -49,11 +39,10 @@ def dimensions_kept(width: int, code_bytes: int) -> int:
 
 
 def _exact_index(width: int, metric: int, gpu: int | None) -> Any:
-    return _placed(_faiss().IndexFlat(width, metric), gpu)
+    return _placed(faiss.IndexFlat(width, metric), gpu)
 
 
 def _placed(index: Any, gpu: int | None) -> Any:
-    faiss = _faiss()
     if gpu is None:
         return index
     if gpu >= faiss.get_num_gpus():
@@ -63,11 +52,11 @@ def _placed(index: Any, gpu: int | None) -> Any:
 
 @cache
 def _gpu_resources() -> Any:
-    return _faiss().StandardGpuResources()
+    return faiss.StandardGpuResources()
 
 
 def _gpu_for_faiss(device: torch.device) -> int | None:
-    is_seen = device.type == "cuda" and (device.index or 0) < _faiss().get_num_gpus()
+    is_seen = device.type == "cuda" and (device.index or 0) < faiss.get_num_gpus()
     return device.index or 0 if is_seen else None
 
 
@@ -88,18 +77,18 @@ class Codebook:
     """Decoded directions are shorter than the true ones, by `shrinkage`. Cosines undo that."""
 
     def __init__(self, index: Any, shrinkage: float) -> None:
-        self._owner, self.shrinkage = index, shrinkage
-        # Only a segment of format 2 has a `Filing` around its lists.
-        index = self._index = _faiss().downcast_index(getattr(index, "index_ivf", index))
+        self.shrinkage = shrinkage
+        # A segment's file has a `Filing` around the lists, which owns them and so must be kept.
+        self._owner = index
+        index = self._index = faiss.downcast_index(getattr(index, "index_ivf", index))
         self.code_bytes: int = index.code_size
-        centroids = _faiss().vector_to_array(index.pq.centroids)
+        centroids = faiss.vector_to_array(index.pq.centroids)
         self._centroids_MLs = torch.from_numpy(centroids).view(self.code_bytes, _LEVELS, -1)[:-1]
 
     @classmethod
     def train(
         cls, lists: int, sample_TE: np.ndarray, code_bytes: int, device: torch.device
     ) -> "Codebook":
-        faiss = _faiss()
         step = -(-sample_TE.shape[1] // (code_bytes - 1))
         centroids = np.zeros((code_bytes, _LEVELS, step), np.float32)
         centroids[-1, :, 0] = np.linspace(0, 1, _LEVELS)
@@ -121,7 +110,8 @@ class Codebook:
             centroids[:used] = faiss.vector_to_array(quantiser.centroids).reshape(-1, _LEVELS, step)
         index = _empty_index(code_bytes * step, lists, code_bytes)
         faiss.copy_array_to_vector(centroids.flatten(), index.pq.centroids)
-        codebook, sample_TE = cls(index, 1.0), sample_TE[:: -(-len(sample_TE) // 4096)]
+        codebook = cls(index, 1.0)
+        sample_TE = sample_TE[:: -(-len(sample_TE) // 4096)]
         codes = codebook.encode(sample_TE, np.ones(len(sample_TE)), device)
         decoded_TE = codebook.decode(codes)[:, : sample_TE.shape[1]]
         if (size := float(np.square(sample_TE).sum())) > 0:
@@ -130,9 +120,9 @@ class Codebook:
 
     @classmethod
     def open(cls, path: Path, shrinkage: float) -> "Codebook":
-        faiss = _faiss()
         try:
-            with _hushed():
+            # FAISS announces what it does with files on disk, and cannot be asked not to.
+            with Path(os.devnull).open("w") as nowhere, output_sent_to(nowhere.fileno()):
                 flags = faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY
                 return cls(faiss.read_index(str(path), flags), shrinkage)
         except RuntimeError as error:
@@ -140,7 +130,7 @@ class Codebook:
 
     def save(self, path: Path) -> None:
         """Through Python, so that a full disk is an ordinary OSError."""
-        path.write_bytes(_faiss().serialize_index(self._without_lists()).data)
+        path.write_bytes(faiss.serialize_index(self._without_lists()).data)
 
     def _without_lists(self, lists: int | None = None) -> Any:
         index = _empty_index(self._index.d, lists or self._index.nlist, self.code_bytes)
@@ -149,20 +139,24 @@ class Codebook:
 
     def save_with_lists(self, path: Path, data: Path, sizes_K: np.ndarray, filing: Filing) -> None:
         """As the index of the lists in `data`: each list's codes and then its ids, with no gaps."""
-        faiss, index, width = _faiss(), self._without_lists(), len(filing.centre_D)
+        index = self._without_lists()
+        width = len(filing.centre_D)
         lists = faiss.OnDiskInvertedLists(index.nlist, self.code_bytes, data.name)
         sizes = sizes_K.astype(np.uint64)
         lists.set_all_lists_sizes(faiss.swig_ptr(sizes))
-        lists.totsize, index.ntotal = data.stat().st_size, int(sizes.sum())
+        lists.totsize = data.stat().st_size
+        index.ntotal = int(sizes.sum())
         index.replace_invlists(lists)
-        centring, keys = faiss.CenteringTransform(width), faiss.IndexFlatIP(width)
+        centring = faiss.CenteringTransform(width)
         centring.train(filing.centre_D[None])
+        keys = faiss.IndexFlatIP(width)
         keys.add(filing.keys_KD)
         whitening = faiss.LinearTransform(width, index.d, True)
         matrix_DE = _padded(filing.projection_DE, index.d)
         faiss.copy_array_to_vector(matrix_DE.T.flatten(), whitening.A)
         faiss.copy_array_to_vector(-filing.mean_D @ matrix_DE, whitening.b)
-        whitening.is_trained, quantiser = True, faiss.IndexPreTransform(centring, keys)
+        whitening.is_trained = True
+        quantiser = faiss.IndexPreTransform(centring, keys)
         whole = faiss.IndexIVFIndependentQuantizer(quantiser, index, whitening)
         path.write_bytes(faiss.serialize_index(whole).data)
 
@@ -170,7 +164,8 @@ class Codebook:
         self, number: int, direction_E: np.ndarray, count: int, device: torch.device
     ) -> tuple[np.ndarray, np.ndarray]:
         """FAISS's search of one list: the ids of the nearest codes, and their cosines."""
-        size, gpu = self._index.invlists.list_size(number), _gpu_for_faiss(device)
+        size = self._index.invlists.list_size(number)
+        gpu = _gpu_for_faiss(device)
         if not (count := min(count, size)):
             return np.empty(0, np.int64), np.empty(0, np.float32)
         query = _padded(direction_E[None] / self.shrinkage, self._index.d)
@@ -184,9 +179,11 @@ class Codebook:
 
     def _one_list(self, number: int) -> Any:
         """A GPU takes only codes of residuals, so these are taken from the origin."""
-        index, lists = self._without_lists(1), self._index.invlists
+        index = self._without_lists(1)
+        lists = self._index.invlists
         index.quantizer.add(np.zeros((1, index.d), np.float32))
-        index.by_residual, index.ntotal = True, lists.list_size(number)
+        index.by_residual = True
+        index.ntotal = lists.list_size(number)
         index.invlists.add_entries(0, index.ntotal, lists.get_ids(number), lists.get_codes(number))
         return index
 
@@ -196,7 +193,7 @@ class Codebook:
     def encode(
         self, directions_TE: np.ndarray, errors_T: np.ndarray, device: torch.device
     ) -> np.ndarray:
-        faiss, quantiser = _faiss(), self._index.pq
+        quantiser = self._index.pq
         vectors = _padded(directions_TE, quantiser.d)
         vectors[:, -quantiser.dsub] = errors_T
         if (gpu := _gpu_for_faiss(device)) is None:
@@ -235,10 +232,10 @@ class Codebook:
 
 def _empty_index(width: int, lists: int, code_bytes: int) -> Any:
     """Its own quantiser is empty: lists are chosen from the whole state, which codes leave out."""
-    faiss = _faiss()
     coarse = faiss.IndexFlatIP(width)
     index = faiss.IndexIVFPQ(coarse, width, lists, code_bytes, 8, faiss.METRIC_INNER_PRODUCT)
-    index.by_residual, index.is_trained = False, True
+    index.by_residual = False
+    index.is_trained = True
     return index
 
 
@@ -248,11 +245,11 @@ def _padded(vectors: np.ndarray, width: int) -> np.ndarray:
     return padded
 
 
-def nearest_neighbours(
+def _nearest_neighbours(
     vectors: np.ndarray, queries: np.ndarray, count: int, gpu: int | None
 ) -> np.ndarray:
     """Exact search by inner product, on the CPU or on one GPU."""
-    index = _exact_index(vectors.shape[1], _faiss().METRIC_INNER_PRODUCT, gpu)
+    index = _exact_index(vectors.shape[1], faiss.METRIC_INNER_PRODUCT, gpu)
     index.add(vectors)
     return index.search(queries, count)[1]
 
@@ -264,24 +261,23 @@ def missed_neighbours(gpu: int | None) -> float:
     if gpu is None:
         expected = np.argsort(-(queries @ vectors.T))[:, :_NEIGHBOURS]
     else:
-        expected = nearest_neighbours(vectors, queries, _NEIGHBOURS, None)
-    found = nearest_neighbours(vectors, queries, _NEIGHBOURS, gpu)
+        expected = _nearest_neighbours(vectors, queries, _NEIGHBOURS, None)
+    found = _nearest_neighbours(vectors, queries, _NEIGHBOURS, gpu)
     return 1 - float((found[:, :, None] == expected[:, None, :]).any(-1).mean())
 
 
 def coding_errors(device: torch.device) -> tuple[float, float]:
     """Of codes that FAISS learns and makes on this device: their squared error over that of the
     CPU's; and the largest error in the best cosines that its search of a long list gives."""
-    draw, faiss = np.random.default_rng(0), _faiss()
-    vectors, errors = draw.standard_normal((4096, 120), np.float32) / 11, []
+    draw = np.random.default_rng(0)
+    vectors = draw.standard_normal((4096, 120), np.float32) / 11
+    errors = []
     for place in (torch.device("cpu"), device):
         codebook = Codebook.train(1, vectors, 16, place)
         codes = codebook.encode(vectors, np.ones(len(vectors)), place)
         errors.append(float(np.square(codebook.decode(codes) - vectors).sum()))
-    codes, ids = (
-        draw.integers(_LEVELS, size=(_FEWEST_FOR_A_GPU, 16), dtype="u1"),
-        np.arange(_FEWEST_FOR_A_GPU),
-    )
+    codes = draw.integers(_LEVELS, size=(_FEWEST_FOR_A_GPU, 16), dtype="u1")
+    ids = np.arange(_FEWEST_FOR_A_GPU)
     codebook._index.invlists.add_entries(0, len(ids), faiss.swig_ptr(ids), faiss.swig_ptr(codes))
     best = -np.sort(-codebook.cosines(vectors[:1], 0 * ids, codes))[:_NEIGHBOURS]
     found = codebook.nearest(0, vectors[0], _NEIGHBOURS, device)[1]

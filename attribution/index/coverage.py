@@ -96,7 +96,8 @@ def _copies(corpus: Corpus, marked: PositionSet, text: Corpus) -> tuple[Position
 def _same_documents(corpus: Corpus, text: Corpus) -> Iterator[tuple[int, int]]:
     hashes = np.concatenate([hashes for hashes, _ in text.hashes_and_edges()])
     order = hashes.argsort()
-    hashes, first = hashes[order], 0
+    hashes = hashes[order]
+    first = 0
     for theirs, _ in corpus.hashes_and_edges():
         lows, highs = np.searchsorted(hashes, theirs), np.searchsorted(hashes, theirs, "right")
         for row in np.flatnonzero(highs > lows).tolist():

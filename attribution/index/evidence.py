@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from attribution.index.search import index_manifest
+from attribution.index.folder import index_manifest
+from attribution.index.migration import added_pointers
 from prism.data.corpus import Corpus, is_corpus
 from prism.errors import PrismError, arg
 from prism.run import Run
@@ -14,7 +15,8 @@ from prism.terminal import log
 # A prepared corpus; or, from the command, a function that prepares raw text in a given folder.
 Text = Corpus | str | os.PathLike[str] | Callable[[Path], Corpus]
 # Text that was added, and text that was indexed in the place of the run's own.
-_ADDED, _INSTEAD = "text-", "data-"
+_ADDED = "text-"
+_INSTEAD = "data-"
 
 
 def corpus_of(text: Text, folder: Path, is_added: bool) -> Corpus:
@@ -39,15 +41,8 @@ def added_corpora(run: Run) -> list[Corpus]:
     except PrismError as error:
         log.warning(f"Only the added text in {run.evidence_path} is known, since {error}")
         manifest = {"added": []}
-    pointers = manifest.get("added")
-    if pointers is None:
-        # An index of the first release marks given text by its two spans: training and held out.
-        given = (
-            one for one in manifest["segments"] if not one["trained"] and len(one["spans"]) == 2
-        )
-        pointers = [segment["corpus"] for segment in given]
     try:
-        corpora = list(map(run.follow, pointers))
+        corpora = list(map(run.follow, added_pointers(manifest)))
         corpora += map(Corpus, filter(is_corpus, sorted(run.evidence_path.glob(f"{_ADDED}*"))))
     except PrismError as error:
         raise PrismError(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from attribution.index.codebook import Codebook, Filing, dimensions_kept
 from prism.head.bank import Bank
 from prism.readout import Readout
+from prism.run import REBUILD
 from prism.states import States
 from prism.storage import damaged
 
@@ -93,26 +95,34 @@ class Geometry:
         (folder / GEOMETRY).write_bytes(data)
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device) -> "Geometry":
-        try:
-            stored = {name: t.to(device) for name, t in load_file(folder / GEOMETRY).items()}
-            return cls(
-                Whitening(stored["mean"], stored["projection"]),
-                Whitening(stored["mean"], stored.get("passage_projection", stored["projection"])),
-                float(stored["shrinkage"]),
-                stored["mixture_ids"],
-                stored["mixture_weights"],
-                stored["gradient_covariance"],
-                stored["reach"].cpu().numpy(),
-            )
-        except (OSError, SafetensorError, KeyError) as error:
-            raise damaged(folder / GEOMETRY, error) from None
+    def of(cls, stored: dict[str, Tensor]) -> "Geometry":
+        return cls(
+            Whitening(stored["mean"], stored["projection"]),
+            Whitening(stored["mean"], stored["passage_projection"]),
+            float(stored["shrinkage"]),
+            stored["mixture_ids"],
+            stored["mixture_weights"],
+            stored["gradient_covariance"],
+            stored["reach"].cpu().numpy(),
+        )
+
+
+def read_geometry(folder: Path, device: torch.device) -> dict[str, Tensor]:
+    try:
+        return {name: tensor.to(device) for name, tensor in load_file(folder / GEOMETRY).items()}
+    except (OSError, SafetensorError) as error:
+        raise damaged(folder / GEOMETRY, error, REBUILD) from None
+
+
+class Coding(NamedTuple):
+    """All that it takes to turn a state into an entry."""
+
+    geometry: Geometry
+    codebook: Codebook
 
 
 @torch.no_grad()
-def fit_geometry(
-    sample: list[States], bank: Bank, readout: Readout, code_bytes: int
-) -> tuple[Geometry, Codebook]:
+def fit_geometry(sample: list[States], bank: Bank, readout: Readout, code_bytes: int) -> Coding:
     states_TD = torch.cat([states.states_TD for states in sample])
     targets_T = torch.cat([states.targets_T for states in sample])
     width = states_TD.shape[1]
@@ -126,18 +136,18 @@ def fit_geometry(
     covariance_DD = gradients_TD.T @ gradients_TD / len(gradients_TD)
     reach_V = _reach(readout, covariance_DD, targets_T).cpu().numpy()
     whitenings = whitening, whole.strongest(MOST_PASSAGE_DIMENSIONS)
-    return Geometry(
+    geometry = Geometry(
         *whitenings, codebook.shrinkage, mixture.ids, mixture.weights, covariance_DD, reach_V
-    ), codebook
+    )
+    return Coding(geometry, codebook)
 
 
 def _reach(readout: Readout, covariance_DD: Tensor, targets_T: Tensor) -> Tensor:
     """The squared length of each token's row of `W` under `S⁻¹`, over its mean in the text."""
     variances, axes = torch.linalg.eigh(covariance_DD)
     scales = (variances.clamp(min=0) + _REACH_DAMPING * variances.mean() + 1e-12).rsqrt()
-    squares_V = (
-        ((readout.rows() - readout.rows(targets_T).mean(0)) @ (axes * scales)).square().sum(-1)
-    )
+    centred_VD = readout.rows() - readout.rows(targets_T).mean(0)
+    squares_V = (centred_VD @ (axes * scales)).square().sum(-1)
     return squares_V / squares_V[targets_T].mean().clamp(min=1e-12)
 
 

@@ -5,28 +5,45 @@ it are a slice. A directory names every token's slices. Without it, a rare token
 sought in every list. Only `Index.search` reads the lists.
 """
 
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from attribution.index.codebook import Codebook
-from attribution.index.probes import ByPrototype, ByToken, NearestByToken, Probes
-from attribution.index.shards import shard_folders
+from attribution.index.codebook import Codebook, Filing
+from attribution.index.folder import shard_folders
+from attribution.index.merging import FEWEST_PORTIONS, Merge, in_range, mapped, portions, summed
+from attribution.index.probes import (
+    ByPrototype,
+    NearestByToken,
+    Probes,
+    evenly,
+    quotas,
+    sampled,
+    turns,
+)
 from prism import limits
-from prism.data.sequences import PositionSet
 from prism.paging import at_random, fetch, taken
 from prism.run import REBUILD
-from prism.storage import CHEAP_BYTES, damaged
+from prism.storage import damaged, new_array, new_file, write_at, write_rows
 
 INDEX_FILE = "lists.faiss"
 DATA_FILE = "lists.ivfdata"
 SLICES_FILE = "stretches.npy"
 DIRECTORY_FILE = "directory.npy"
 WORD = 8
-_FEWEST_FOR_A_PROBE = 16
 _SLICES_IN_A_PAGE = 256
+
+
+def entry_dtype(code_bytes: int) -> np.dtype:
+    return np.dtype([("id", "<i8"), ("code", "<i8", (code_bytes // WORD,)), ("list", "<i4")])
+
+
+def errors_of(entries: np.ndarray) -> np.ndarray:
+    return Codebook.errors(np.ascontiguousarray(entries["code"]).view(np.uint8))
 
 
 def pack_ids(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -50,11 +67,27 @@ def slice_dtype(lists: int) -> np.dtype:
     )
 
 
+class Selection(NamedTuple):
+    """The entries to read: each one's probe, list and place there, and how many it stands for."""
+
+    probes: np.ndarray
+    lists: np.ndarray
+    places: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def within(
+        cls, slices: np.ndarray, probes: np.ndarray, ranks: np.ndarray, counts: np.ndarray
+    ) -> "Selection":
+        return cls(probes, slices["list"].astype(np.int64), slices["first"] + ranks, counts)
+
+
 class Layout:
     """Where each list's codes and ids begin in its shard's data file, in words of 8 bytes."""
 
     def __init__(self, sizes_SK: np.ndarray, code_bytes: int) -> None:
-        self.code_words, self.sizes_K = code_bytes // WORD, sizes_SK.sum(0)
+        self.code_words = code_bytes // WORD
+        self.sizes_K = sizes_SK.sum(0)
         self.shard_K = sizes_SK.argmax(0)
         before_K = (sizes_SK.cumsum(1) - sizes_SK)[self.shard_K, np.arange(len(self.sizes_K))]
         self.codes_K = before_K * (self.code_words + 1)
@@ -62,11 +95,89 @@ class Layout:
         self.words_S = sizes_SK.sum(1) * (self.code_words + 1)
 
 
-class SortedLists:
-    """The layout of index formats 1 and 2, memory-mapped."""
+def write_lists(
+    merge: Merge,
+    blocks: Sequence[Path],
+    kept: Callable[[np.ndarray], np.ndarray],
+    codebook: Codebook,
+    filing: Filing,
+    vocabulary: int,
+) -> int:
+    """Of the entries in these blocks that are `kept`. It gives their number."""
+    lists = len(filing.keys_KD)
+    homes = shard_folders(merge.folder)
+    sizes_K = summed(merge.ranks, lambda some: np.bincount(kept(some)["list"], None, lists), blocks)
+    ranges = portions(sizes_K, 1 if len(homes) == 1 else len(homes) * FEWEST_PORTIONS)
+    sizes_SK = np.zeros((len(homes), lists), np.int64)
+    for number, some in enumerate(ranges):
+        sizes_SK[number % len(homes), some] = sizes_K[some]
+    layout = Layout(sizes_SK, codebook.code_bytes)
+    record = np.dtype([("token", "<i4"), ("slice", slice_dtype(lists))])
+
+    def begin() -> None:
+        for home, own_K, words in zip(homes, sizes_SK, layout.words_S, strict=True):
+            new_file(home / DATA_FILE, WORD * max(int(words), layout.code_words))
+            codebook.save_with_lists(home / INDEX_FILE, home / DATA_FILE, own_K, filing)
+
+    def write(some: range) -> np.ndarray:
+        """It gives these lists' slices, sorted by token."""
+        entries = kept(in_range(blocks, "list", some)[1])
+        entries = entries.take(entries["list"].argsort(kind="stable"))
+        words = [np.empty(0, np.int64)]
+        records = [np.empty(0, record)]
+        for number, own in zip(some, np.split(entries, sizes_K[some].cumsum()[:-1]), strict=True):
+            if len(own):
+                order = own["id"].argsort()
+                words += [own["code"].take(order, 0).ravel(), own["id"].take(order)]
+                records.append(_slices(words[-1], number, record))
+        first = some[int((sizes_K[some] > 0).argmax())]
+        path = homes[layout.shard_K[first]] / DATA_FILE
+        write_at(path, WORD * int(layout.codes_K[first]), np.concatenate(words))
+        found = np.concatenate(records)
+        return found[found["token"].argsort(kind="stable")]
+
+    _write_directory(merge, merge.stage("lists", begin, write, ranges), lists, vocabulary)
+    return int(sizes_K.sum())
+
+
+def _slices(ids: np.ndarray, number: int, record: np.dtype) -> np.ndarray:
+    """Of one sorted list."""
+    if (ids[1:] <= ids[:-1]).any() or len(ids) >= 1 << 32:
+        raise RuntimeError(f"list {number} holds a position twice, or is too long")
+    tokens = unpack_ids(ids)[0]
+    firsts = np.flatnonzero(np.diff(tokens, prepend=-1))
+    records = np.empty(len(firsts), record)
+    records["token"] = tokens[firsts]
+    records["slice"]["list"] = number
+    records["slice"]["first"] = firsts
+    records["slice"]["size"] = np.diff(firsts, append=len(ids))
+    return records
+
+
+def _write_directory(merge: Merge, written: list[Path], lists: int, vocabulary: int) -> None:
+    def count(records: np.ndarray) -> np.ndarray:
+        weights = None, records["slice"]["size"]
+        return np.array([np.bincount(records["token"], one, vocabulary) for one in weights], int)
+
+    slices_V, counts_V = summed(merge.ranks, count, written)
+
+    def begin() -> None:
+        np.save(merge.folder / DIRECTORY_FILE, np.stack([slices_V.cumsum() - slices_V, counts_V]))
+        new_array(merge.folder / SLICES_FILE, slice_dtype(lists), int(slices_V.sum()))
+
+    def write(tokens: range) -> None:
+        before, records = in_range(written, "token", tokens)
+        slices = records["slice"][records["token"].argsort(kind="stable")]
+        write_rows(merge.folder / SLICES_FILE, before, slices)
+
+    merge.stage("directory", begin, write, portions(slices_V))
+
+
+class Lists:
+    """Memory-mapped."""
 
     def __init__(self, folder: Path, entries: int, shrinkage: float) -> None:
-        self._homes = homes = shard_folders(folder)
+        homes = shard_folders(folder)
         self._codebooks = [Codebook.open(home / INDEX_FILE, shrinkage) for home in homes]
         self.codebook = self._codebooks[0]
         sizes_SK = np.stack([codebook.list_sizes() for codebook in self._codebooks])
@@ -84,74 +195,39 @@ class SortedLists:
             np.ndarray(len(words) - layout.code_words + 1, code, words, strides=WORD)
             for words in self._words
         ]
-        self._slices = mapped(folder / SLICES_FILE)
+        self._slices = at_random(mapped(folder / SLICES_FILE))
         self._first_slice_V, self.counts_V = np.array(mapped(folder / DIRECTORY_FILE))
         self._end_slice_V = np.append(self._first_slice_V[1:], len(self._slices))
-        self._folder = folder
         if self.counts_V.sum() != entries or (self._end_slice_V < self._first_slice_V).any():
             raise damaged(folder / DIRECTORY_FILE, "it does not fit the lists", REBUILD)
-        if self._slices.nbytes <= CHEAP_BYTES:
-            self._check_slices()
 
-    def _check_slices(self) -> None:
-        if self._slices["size"].sum(dtype=np.int64) != self.sizes.sum():
-            raise damaged(self._folder / SLICES_FILE, "it does not fit the lists", REBUILD)
-
-    def check(self, positions: PositionSet) -> None:
-        self._check_slices()
-        counts_V = np.zeros_like(self.counts_V)
-        for number, shard in enumerate(self._layout.shard_K):
-            ids = self._words[shard][self._layout.ids_K[number] :][: self.sizes[number]]
-            tokens, found = unpack_ids(ids)
-            is_sound = (ids[1:] > ids[:-1]).all() and positions.contains(found).all()
-            if not is_sound or ((tokens < 0) | (tokens >= len(counts_V))).any():
-                path = self._homes[shard] / DATA_FILE
-                raise damaged(path, f"list {number} is out of order", REBUILD)
-            np.add.at(counts_V, tokens, 1)
-        if (counts_V != self.counts_V).any():
-            raise damaged(self._folder / DIRECTORY_FILE, "it does not fit the lists", REBUILD)
-
-    def select(self, probes: Probes) -> tuple[tuple[np.ndarray, ...], bool]:
-        """The entries to read, and whether the limit left any out.
-
-        For each: its probe, its list, its place there, and how many entries it stands for.
-        """
+    def select(self, probes: Probes) -> Selection:
         if isinstance(probes, ByPrototype):
-            slices = np.zeros(len(probes.prototypes), self._slices.dtype)
-            slices["list"], slices["size"] = probes.prototypes, self.sizes[probes.prototypes]
-            owners, available = np.arange(len(slices)), slices["size"].sum()
-            room = np.full(len(slices), probes.limit)
-        else:
-            owners, slices, room = self._token_slices(probes)
-            available = self.counts_V[probes.tokens].sum()
-        sizes = np.minimum(slices["size"], room).astype(np.int64)
-        kept = np.flatnonzero(sizes > 0)
-        selection = _spread_over(owners.take(kept), slices.take(kept), sizes.take(kept))
-        return selection, bool(len(selection[0]) < available)
-
-    def _token_slices(self, probes: ByToken | NearestByToken) -> tuple[np.ndarray, ...]:
-        """Each slice's probe, the slices in the order to read them, and the room left for each."""
-        counts = allowed = self.counts_V[probes.tokens]
+            owners, places, counts = evenly(self.sizes[probes.prototypes], probes.limit)
+            return Selection(owners, probes.prototypes[owners], places, counts)
+        firsts, ends = self._first_slice_V[probes.tokens], self._end_slice_V[probes.tokens]
+        pages = map(np.arange, firsts, ends, repeat(_SLICES_IN_A_PAGE))
+        fetch(self._slices, np.concatenate([[0], *pages]))
+        by_probe = [self._slices[first:end] for first, end in zip(firsts, ends, strict=True)]
         if isinstance(probes, NearestByToken):
-            allowed = quotas(counts, probes.weights, probes.limit)
-        chosen, homes = [np.empty(0, np.int64)], self._slices["list"]
-        bounds = self._first_slice_V[probes.tokens], self._end_slice_V[probes.tokens]
-        fetch(
-            self._slices, np.concatenate([[0], *map(np.arange, *bounds, repeat(_SLICES_IN_A_PAGE))])
-        )
-        for probe, (first, end) in enumerate(zip(*(b.tolist() for b in bounds), strict=True)):
-            if isinstance(probes, NearestByToken) and 0 < allowed[probe] < counts[probe]:
-                cosines = probes.cosines_TK[probes.rows[probe]].take(homes[first:end])
-                chosen.append(first + _nearest(cosines, int(allowed[probe])))
-            else:
-                chosen.append(np.arange(first, end if allowed[probe] else first))
-        lengths = np.fromiter(map(len, chosen[1:]), np.int64)
-        owners = np.arange(len(lengths)).repeat(lengths)
-        slices = self._slices.take(np.concatenate(chosen))
-        if isinstance(probes, ByToken):
-            return owners, slices, np.full(len(slices), probes.limit)
-        before = np.concatenate([[0], slices["size"].cumsum(dtype=np.int64)])
-        return owners, slices, (allowed + before[lengths.cumsum() - lengths])[owners] - before[:-1]
+            return self._nearest_first(probes, by_probe)
+        slices = np.concatenate([self._slices[:0], *by_probe])
+        which, ranks, counts = evenly(slices["size"], probes.limit)
+        owners = turns(ends - firsts)[0].take(which)
+        return Selection.within(slices.take(which), owners, ranks, counts)
+
+    def _nearest_first(self, probes: NearestByToken, by_probe: list[np.ndarray]) -> Selection:
+        available = self.counts_V[probes.tokens]
+        allowed = quotas(available, probes.weights, probes.limit)
+        for probe in np.flatnonzero(allowed < available).tolist():
+            cosines = probes.cosines_TK[probes.rows[probe]].take(by_probe[probe]["list"])
+            by_probe[probe] = by_probe[probe].take(np.argsort(-cosines))
+        owners, ranks, counts = sampled(available, allowed, np.random.default_rng(probes.seed))
+        slices = np.concatenate(by_probe)
+        edges = np.append(0, slices["size"].cumsum(dtype=np.int64))
+        ranks += (available.cumsum() - available).take(owners)
+        which = edges[:-1].searchsorted(ranks, "right") - 1
+        return Selection.within(slices.take(which), owners, ranks - edges.take(which), counts)
 
     def ids(self, lists: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and positions of the entries at these places in the lists."""
@@ -182,42 +258,3 @@ class SortedLists:
             rows = np.flatnonzero(homes == number)
             found[rows] = self._read([shard], lists, words.take(rows))
         return found
-
-
-def quotas(counts: np.ndarray, weights: np.ndarray, entries: float) -> np.ndarray:
-    """In proportion to weight. What a probe has too few entries to use goes to the others."""
-    if counts.sum() <= entries:
-        return counts
-    sizes = np.abs(weights, dtype=np.float64)
-    order = (counts / sizes).argsort()
-    left = entries - (counts[order].cumsum() - counts[order])
-    rates = left / sizes[order][::-1].cumsum()[::-1]
-    shares = np.minimum(counts, (rates.max() * sizes + 1e-6).astype(np.int64))
-    least = np.minimum(counts, _FEWEST_FOR_A_PROBE)
-    return np.where(shares >= least, shares, least * (weights > 0))
-
-
-def _nearest(cosines: np.ndarray, count: int) -> np.ndarray:
-    """The places of the largest, in order. Every slice has an entry, so `count` fill a quota."""
-    if len(cosines) <= 2 * count:
-        return cosines.argsort()[: -count - 1 : -1]
-    near = cosines.argpartition(-count)[-count:]
-    return near[cosines[near].argsort()[::-1]]
-
-
-def _spread_over(
-    owners: np.ndarray, slices: np.ndarray, sizes: np.ndarray
-) -> tuple[np.ndarray, ...]:
-    which = np.repeat(np.arange(len(sizes)), sizes)
-    turns = np.arange(len(which)) - (sizes.cumsum() - sizes).take(which)
-    counts = (slices["size"] / sizes).take(which)
-    lists, first = (slices[name].astype(np.int64).take(which) for name in ("list", "first"))
-    # From the middle of each gap, or thinning would favour the start of the corpus.
-    return owners.take(which), lists, first + ((turns + 0.5) * counts).astype(np.int64), counts
-
-
-def mapped(path: Path) -> np.ndarray:
-    try:
-        return at_random(np.asarray(np.load(path, mmap_mode="r")))
-    except (OSError, ValueError, EOFError) as error:
-        raise damaged(path, error, REBUILD) from None

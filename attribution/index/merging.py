@@ -1,96 +1,85 @@
-"""One segment's merge as stages of tasks, which ranks share and which survive a kill."""
+"""Sorting more than memory holds. Sorted blocks are merged a range of keys at a time.
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+The ranges do not depend on each other, and each is written in one piece. So ranks can share them,
+and a kill loses only those in hand. The lists, the profiles and the n-grams are all merged so.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from attribution.index.blocks import Blocks
-from attribution.index.merge import Merge, in_range, portions
-from attribution.index.ngrams import NgramMerge
-from attribution.index.profiles import ProfileMerge
-from attribution.index.shards import Disks
-from prism.storage import files_in, flush_to_disk, remove, replacing
-from prism.terminal import log, progress
+from prism.ranks import Ranks
+from prism.run import REBUILD
+from prism.storage import damaged, files_in, flush_to_disk, replacing
+from prism.terminal import progress
 
-_PLAN = "plan.json"
+# A portion is what a rank sorts in memory.
+_PORTION_ITEMS = (1 << 11, 1 << 24)
+FEWEST_PORTIONS = 8
 
-Kept = Callable[[np.ndarray], np.ndarray]
-Task = Callable[[], np.ndarray | None]
+Item = TypeVar("Item")
 
 
-class Merging:
-    """It writes into `home`. A finished task leaves its result in a folder beside the blocks."""
+def portion_items(count: int) -> int:
+    least, most = _PORTION_ITEMS
+    return min(max(least, count // FEWEST_PORTIONS), most)
 
-    def __init__(self, blocks: Blocks, part: int, home: Path, disks: Disks) -> None:
-        self._blocks, self._part, self._home, self._disks = blocks, part, home, disks
-        self._own, self._runtime = blocks.of(part), blocks.runtime
-        self._done = blocks.folder / f"merged-{part}"
-        self._geometry, self._codebook = blocks.coding()
 
-    def begin(self, plan: str) -> None:
-        """Keep what an attempt with the same plan left, or else start afresh."""
-        path = self._done / _PLAN
-        if self._home.is_dir() and path.is_file() and path.read_text() == plan:
-            log.info("Resuming the merge.")
-            return
-        for folder in (self._done, self._home):
-            remove(folder)
-            folder.mkdir()
-        self._disks.sweep(self._home.parent)
-        self._disks.link(self._home)
-        with replacing(path) as new:
-            new.write_text(plan)
+def portions(sizes: np.ndarray, fewest: int = 1) -> list[range]:
+    """Ranges of keys with about as many items each. `sizes` counts each key's items."""
+    total = int(sizes.sum())
+    shares = (sizes.cumsum() - sizes) // min(portion_items(total), total // fewest + 1)
+    edges = [*np.unique(shares, return_index=True)[1].tolist(), len(sizes)]
+    return [range(*pair) for pair in pairwise(edges)]
 
-    def lists(self, sizes_K: np.ndarray, kept: Kept) -> None:
-        """`sizes_K` counts the entries that `kept` keeps."""
-        merge = Merge(sizes_K, self._codebook, self._home, len(self._disks.folders) or 1)
-        model = self._blocks.lm.model
 
-        def begin() -> None:
-            merge.begin(self._geometry.filing(model.frozen_bank()))
+def in_range(blocks: Iterable[Path], field: str | None, keys: range) -> tuple[int, np.ndarray]:
+    """Of blocks that are each sorted by a key: how many items come before these, and the items."""
+    before = 0
+    pieces = []
+    for block in map(mapped, blocks):
+        # NumPy's own search would first copy the whole column.
+        column = block[field] if field else block
+        start, stop = (bisect_left(column, edge, key=int) for edge in (keys.start, keys.stop))
+        before += start
+        pieces.append(block[start:stop].copy())
+    return before, np.concatenate(pieces)
 
-        def write(lists: range) -> np.ndarray:
-            return merge.write(lists, kept(in_range(self._mapped("entries"), "list", lists)[1]))
 
-        written = self._stage("lists", begin, [partial(write, some) for some in merge.portions])
-        counts = self._summed(partial(merge.count, vocabulary=model.config.vocab_size), written)
-        tasks: list[Task] = [
-            partial(merge.write_directory, some, _read(written)) for some in portions(counts[0])
-        ]
-        self._stage("directory", partial(merge.begin_directory, *counts), tasks)
+def mapped(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except (OSError, ValueError, EOFError) as error:
+        raise damaged(path, error, REBUILD) from None
 
-    def ngrams(self) -> None:
-        merge = NgramMerge(self._blocks.parts[self._part], self._home)
-        tasks = [partial(merge.write, keys, self._mapped("ngrams")) for keys in merge.portions]
-        self._stage("n-grams", merge.begin, tasks)
 
-    def profiles(self) -> int:
-        """It gives the number of passages."""
-        passages, size = partial(self._blocks.passages, self._own), self._blocks.prototypes
-        numbers = range(len(self._own))
-        counts = self._runtime.map(lambda mine: [len(passages(at)) for at in mine], numbers)
-        width = self._geometry.passage_whitening.projection_DE.shape[1]
-        merge, firsts = ProfileMerge(sum(counts), size, width, self._home), np.cumsum([0, *counts])
+@dataclass(frozen=True)
+class Merge:
+    """It writes into `folder`. A finished task leaves its result in `done`."""
 
-        def write(at: int) -> np.ndarray:
-            return merge.write(int(firsts[at]), passages(at))
+    folder: Path
+    done: Path
+    ranks: Ranks
 
-        written = self._stage("passages", merge.begin, [partial(write, at) for at in numbers])
-        sizes_K = self._summed(lambda some: np.bincount(some["prototype"], minlength=size), written)
-        tasks = [partial(merge.write_postings, some, _read(written)) for some in portions(sizes_K)]
-        self._stage("postings", partial(merge.begin_postings, sizes_K), tasks)
-        return sum(counts)
-
-    def _stage(self, name: str, begin: Callable[[], None], tasks: Sequence[Task]) -> list[Path]:
-        """Do the tasks that are left, and give the files that have all their results."""
-        results = [self._done / f"{name}-{number}.npy" for number in range(len(tasks))]
+    def stage(
+        self,
+        name: str,
+        begin: Callable[[], None],
+        task: Callable[[Item], np.ndarray | None],
+        items: Sequence[Item],
+    ) -> list[Path]:
+        """`begin` once, and do `task` for the items that are left. It gives the results' files."""
+        results = [self.done / f"{name}-{number}.npy" for number in range(len(items))]
 
         def left() -> list[int]:
-            if not (begun := self._done / name).exists():
+            if not (begun := self.done / name).exists():
                 begin()
-                for path in files_in(self._home):
+                for path in files_in(self.folder):
                     flush_to_disk(path)
                 begun.touch()
             return [number for number, path in enumerate(results) if not path.exists()]
@@ -98,22 +87,18 @@ class Merging:
         def work() -> None:
             with progress(f"Merging the {name}", len(mine)) as report:
                 for done, number in enumerate(mine, 1):
-                    result = tasks[number]()
+                    result = task(items[number])
                     with replacing(results[number]) as new, new.open("wb") as file:
                         np.save(file, np.asarray(() if result is None else result))
                     report(done, f"{done:,} portions")
 
-        mine = self._runtime.share(self._runtime.leader(left))
-        self._runtime.each(work)
+        mine = self.ranks.share(self.ranks.leader(left))
+        self.ranks.each(work)
         return results
 
-    def _summed(self, count: Callable[[np.ndarray], np.ndarray], paths: list[Path]) -> np.ndarray:
-        mine = self._runtime.share(paths)
-        return np.asarray(sum(self._runtime.each(lambda: sum(map(count, _read(mine))))))
 
-    def _mapped(self, name: str) -> Iterator[np.ndarray]:
-        return (block.mapped(name) for block in self._own)
-
-
-def _read(paths: Sequence[Path]) -> Iterator[np.ndarray]:
-    return (np.asarray(np.load(path, mmap_mode="r")) for path in paths)
+def summed(
+    ranks: Ranks, count: Callable[[np.ndarray], np.ndarray], paths: Sequence[Path]
+) -> np.ndarray:
+    """What `count` finds in these files: whole numbers, so the same on any number of ranks."""
+    return np.asarray(sum(ranks.each(lambda: sum(map(count, map(mapped, ranks.share(paths)))))))

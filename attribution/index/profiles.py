@@ -7,19 +7,21 @@ Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active p
 E whitened dimensions.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.lib.recfunctions import drop_fields
 from torch import Tensor
 
-from attribution.index.lists import mapped, quotas
-from attribution.index.merge import in_range
+from attribution.index.merging import Merge, in_range, mapped, portions, summed
+from attribution.index.probes import quotas, turns
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
-from prism.paging import taken
+from prism.paging import at_random, taken
 from prism.run import REBUILD
 from prism.storage import damaged, new_array, write_rows
 
@@ -28,13 +30,13 @@ PASSAGE_TOKENS = 48
 CONVERSATION_TOKENS = 3 * PASSAGE_TOKENS
 # Training moves the model by its answers. A prompt only says when.
 PROMPT_WEIGHT = 0.25
-KEPT, FILED = 64, 16
-FILES = STARTS, PROFILES, POSTINGS, EDGES = (
-    "passages.npy",
-    "profiles.npy",
-    "postings.npy",
-    "postings-edges.npy",
-)
+# Of a passage's prototypes: how many its profile has, and under how many it is filed.
+KEPT = 64
+FILED = 16
+STARTS = "passages.npy"
+PROFILES = "profiles.npy"
+POSTINGS = "postings.npy"
+EDGES = "postings-edges.npy"
 LEVELS = 255
 _PASSAGES_AT_ONCE = 1024
 # A mean state's coordinates have four bits each. This has each byte's two values, as one word.
@@ -57,7 +59,8 @@ def profiles_of(
 
     The square root keeps the prototypes of common words from drowning the rest.
     """
-    count, ids, values = int(owners_T[-1]) + 1, [], []
+    count = int(owners_T[-1]) + 1
+    ids, values = [], []
     for first in range(0, count, _PASSAGES_AT_ONCE):
         rows = min(_PASSAGES_AT_ONCE, count - first)
         part = slice(*owners_T.searchsorted([first, first + rows]))
@@ -85,9 +88,8 @@ def _coded(sums_NE: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Each row's bytes, and the length of the vector that they stand for."""
     levels_NE = (_TOP_LEVEL * (F.normalize(sums_NE, p=torch.inf) + 1)).round()
     pairs = F.pad(levels_NE, (0, levels_NE.shape[1] % 2)).unflatten(1, (-1, 2))
-    return (16 * pairs[..., 0] + pairs[..., 1]).numpy(), (levels_NE - _TOP_LEVEL).norm(
-        dim=1
-    ).numpy()
+    lengths_N = (levels_NE - _TOP_LEVEL).norm(dim=1)
+    return (16 * pairs[..., 0] + pairs[..., 1]).numpy(), lengths_N.numpy()
 
 
 def state_cosines(passages: np.ndarray, direction_E: np.ndarray) -> np.ndarray:
@@ -98,7 +100,8 @@ def state_cosines(passages: np.ndarray, direction_E: np.ndarray) -> np.ndarray:
 
 def _passages(corpus: Corpus, tokens: np.ndarray, size: int) -> np.ndarray:
     """`start` is a passage's first indexed position, and `tokens` reaches to its last."""
-    positions, width = tokens["position"], tokens["direction"].shape[1]
+    positions = tokens["position"]
+    width = tokens["direction"].shape[1]
     _, firsts, owners = np.unique(passage_starts(corpus, positions), True, True)
     found = np.zeros(len(firsts), [("start", "<i8", ()), *_profile_fields(size, width)])
     if len(found):
@@ -118,7 +121,8 @@ def gathered(
     active, width = mixture.ids.shape[1:], directions_TE.shape[1:]
     fields = [("ids", "<i4", active), ("weights", "<f4", active), ("direction", "<f4", width)]
     tokens = np.empty(len(positions), [("position", "<i8", ()), *fields])
-    tokens["position"], tokens["ids"] = positions, mixture.ids.cpu().numpy()
+    tokens["position"] = positions
+    tokens["ids"] = mixture.ids.cpu().numpy()
     scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT).astype("f4")[:, None]
     tokens["weights"] = scales * mixture.weights.float().cpu().numpy()
     tokens["direction"] = scales * directions_TE.float().cpu().numpy()
@@ -134,7 +138,8 @@ def joined(
 
     `loose` is for this block and the later ones. `before` has the position before it, if any.
     """
-    own, later = next(loose := iter(loose)), []
+    own = next(loose := iter(loose))
+    later = []
     own = own[~np.isin(passage_starts(corpus, own["position"]), passage_starts(corpus, before))]
     last = passage_starts(corpus, own["position"][-1:])
     for tokens in loose:
@@ -145,37 +150,48 @@ def joined(
     return both[both["start"].argsort()]
 
 
-class ProfileMerge:
-    """`begin`, and `write` each block's passages. Then the same for the postings, by ranges of
-    prototypes. A prototype's postings are sorted by its value in the passage, the largest first."""
+def write_profiles(
+    merge: Merge, passages: Callable[[int], np.ndarray], blocks: int, size: int
+) -> int:
+    """From the `passages` that begin in each block. It gives their number.
 
-    def __init__(self, count: int, size: int, width: int, folder: Path) -> None:
-        self._count, self._fields, self._folder = count, _profile_fields(size, width), folder
-        self._number = np.dtype("<u4" if count < 1 << 32 else "<u8")
+    A prototype's postings are sorted by its value in the passage, the largest first.
+    """
+    folder = merge.folder
+    counts = merge.ranks.map(lambda mine: [len(passages(at)) for at in mine], range(blocks))
+    firsts = [0, *accumulate(counts)]
+    number = np.dtype("<u4" if firsts[-1] < 1 << 32 else "<u8")
+    posting = [("prototype", "<i4"), ("value", "u1"), ("passage", number)]
 
-    def begin(self) -> None:
-        new_array(self._folder / STARTS, np.dtype("<i8"), self._count)
-        new_array(self._folder / PROFILES, np.dtype(self._fields), self._count)
+    def begin() -> None:
+        new_array(folder / STARTS, np.dtype("<i8"), firsts[-1])
+        new_array(folder / PROFILES, drop_fields(passages(0), "start").dtype, firsts[-1])
 
-    def write(self, first: int, passages: np.ndarray) -> np.ndarray:
-        """It gives their postings, sorted by prototype."""
-        write_rows(self._folder / STARTS, first, passages["start"])
-        write_rows(self._folder / PROFILES, first, passages[[name for name, *_ in self._fields]])
-        filed = rows, _ = np.nonzero(passages["values"][:, :FILED])
-        fields = [("prototype", "<i4"), ("value", "u1"), ("passage", self._number)]
-        postings = np.empty(len(rows), fields)
-        postings["prototype"], postings["passage"] = passages["prototypes"][filed], first + rows
-        postings["value"] = passages["values"][filed]
+    def write(at: int) -> np.ndarray:
+        some = passages(at)
+        write_rows(folder / STARTS, firsts[at], some["start"])
+        write_rows(folder / PROFILES, firsts[at], drop_fields(some, "start"))
+        filed = np.nonzero(some["values"][:, :FILED])
+        postings = np.empty(len(filed[0]), posting)
+        postings["prototype"] = some["prototypes"][filed]
+        postings["value"] = some["values"][filed]
+        postings["passage"] = firsts[at] + filed[0]
         return postings[postings["prototype"].argsort(kind="stable")]
 
-    def begin_postings(self, sizes_K: np.ndarray) -> None:
-        np.save(self._folder / EDGES, np.append(0, sizes_K.cumsum()))
-        new_array(self._folder / POSTINGS, self._number, int(sizes_K.sum()))
+    written = merge.stage("passages", begin, write, range(blocks))
+    sizes_K = summed(merge.ranks, lambda some: np.bincount(some["prototype"], None, size), written)
 
-    def write_postings(self, prototypes: range, blocks: Iterable[np.ndarray]) -> None:
-        before, postings = in_range(blocks, "prototype", prototypes)
+    def begin_postings() -> None:
+        np.save(folder / EDGES, np.append(0, sizes_K.cumsum()))
+        new_array(folder / POSTINGS, number, int(sizes_K.sum()))
+
+    def write_postings(prototypes: range) -> None:
+        before, postings = in_range(written, "prototype", prototypes)
         order = np.lexsort([LEVELS - postings["value"], postings["prototype"]])
-        write_rows(self._folder / POSTINGS, before, postings["passage"][order])
+        write_rows(folder / POSTINGS, before, postings["passage"][order])
+
+    merge.stage("postings", begin_postings, write_postings, portions(sizes_K))
+    return firsts[-1]
 
 
 class Profiles:
@@ -183,10 +199,9 @@ class Profiles:
 
     def __init__(self, folder: Path, count: int) -> None:
         self.starts, self._profiles, self._postings, self._edges = (
-            mapped(folder / name) for name in FILES
+            at_random(mapped(folder / name)) for name in (STARTS, PROFILES, POSTINGS, EDGES)
         )
         is_whole = len(self.starts) == len(self._profiles) == count
-        is_whole &= "state" in (self._profiles.dtype.names or ())
         if not is_whole or self._edges[-1] != len(self._postings):
             raise damaged(folder / PROFILES, "it does not fit the passages", REBUILD)
 
@@ -204,6 +219,5 @@ class Profiles:
         """The passages that use these prototypes most. They share the limit by their values."""
         ids_P, values_P = ids_P[values_P > 0], values_P[values_P > 0]
         firsts = self._edges[ids_P]
-        counts = quotas(self._edges[ids_P + 1] - firsts, values_P, limit)
-        places = np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)
-        return taken(self._postings, places).astype(np.int64)
+        groups, ranks = turns(quotas(self._edges[ids_P + 1] - firsts, values_P, limit))
+        return taken(self._postings, firsts[groups] + ranks).astype(np.int64)

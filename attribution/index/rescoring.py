@@ -21,7 +21,8 @@ class Rescorer:
     """`derive` makes tensors with a row for each state. Those of recent sequences are kept."""
 
     def __init__(self, lm: LanguageModel, derive: Callable[[States], tuple[Tensor, ...]]) -> None:
-        self._lm, self._derive = lm, derive
+        self._lm = lm
+        self._derive = derive
         self._kept: OrderedDict[tuple[Part, int], tuple[Tensor, ...]] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -48,9 +49,10 @@ class Rescorer:
     def _fill(self, part: Part, numbers: np.ndarray) -> None:
         if len(numbers) == 0:
             return
-        model, sequences = self._lm.model, part.sequences
-        total, done = sequences.token_count(numbers), 0
-        with progress("Rescoring", total) as report:
+        model = self._lm.model
+        sequences = part.sequences
+        done = 0
+        with progress("Rescoring", sequences.token_count(numbers)) as report:
             for read in pass_over(model.states, sequences, numbers, Runtime(model.device)):
                 states = read.where(part.positions.contains(read.positions_T))
                 owners, sizes = np.unique(

@@ -3,41 +3,47 @@
 It has a frozen geometry and codebook, and a segment for each body of text.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
-from zipfile import BadZipFile
+from typing import Any
 
 import numpy as np
 
 from attribution.index.coverage import Part
-from attribution.index.geometry import Geometry, TokenWeights
-from attribution.index.lists import SortedLists
+from attribution.index.folder import (
+    MANIFEST,
+    index_manifest,
+    read_statistics,
+    segment_path,
+    shard_folders,
+)
+from attribution.index.geometry import Coding, Geometry, TokenWeights, read_geometry
+from attribution.index.lists import Lists, Selection
+from attribution.index.migration import current_index
 from attribution.index.ngrams import Ngrams
-from attribution.index.probes import ByPrototype, NearestByToken, Probes
+from attribution.index.probes import ByPrototype, NearestByToken, Probes, evenly
 from attribution.index.profiles import Profiles
 from attribution.index.rescoring import Rescorer
-from attribution.index.shards import shard_folders
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.run import REBUILD, Run
+from prism.run import REBUILD, Exposure, Run
 from prism.storage import check_files, damaged, read_manifest
 
-MANIFEST = "index.json"
-STATISTICS = "statistics.npz"
-_LISTS_BY_VERSION = {1: SortedLists, 2: SortedLists}
 _ENTRIES_AT_ONCE = 1 << 16
+_SPACED_POSITIONS = 2000
+# However little a filter keeps, it widens a search to no more than memory holds.
+_MOST_WIDENED = 1 << 23
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
     """`entries_V` counts each token's entries. The other two sum over all the part's tokens.
 
-    An older index, or one under a tight budget, has no `profiles` and no `ngrams`.
+    `exposures` are the training jobs that read its text.
     """
 
     number: int
@@ -45,18 +51,33 @@ class Segment:
     entries_V: np.ndarray
     counts_V: np.ndarray
     squared_errors_V: np.ndarray
-    profiles: Profiles | None
-    ngrams: Ngrams | None
+    profiles: Profiles
+    ngrams: Ngrams
+    exposures: list[Exposure]
 
     @property
     def corpus(self) -> Corpus:
         return self.part.sequences.corpus
 
+    @cached_property
+    def spaced(self) -> np.ndarray:
+        """Evenly spaced positions, by which to judge the whole."""
+        size = self.part.positions.size
+        return self.part.positions.at(evenly(np.array([size]), _SPACED_POSITIONS).ranks)
 
-class DocumentFilter(Protocol):
-    def passes(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray: ...
+    def losses(self, positions: np.ndarray) -> np.ndarray:
+        """How often each token had a loss. Other text counts as if it were trained on once."""
+        in_answers = self.corpus.in_answers(positions)
+        if not self.exposures:
+            return in_answers.astype(np.int64)
+        each = [
+            job.times_at(positions) * (in_answers | job.loss_on_prompts) for job in self.exposures
+        ]
+        return np.sum(each, axis=0)
 
-    def widening(self, segment: Segment) -> float: ...
+
+# Which of a segment's positions to keep.
+Keep = Callable[[Segment, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -79,21 +100,6 @@ class Entries:
     is_bounded: bool
 
 
-def segment_path(folder: Path, number: int) -> Path:
-    return folder / f"segment-{number}"
-
-
-def index_manifest(run: Run) -> dict[str, Any]:
-    run.record()
-    if run.is_export and not run.index_path.exists():
-        raise PrismError(
-            f"{run.path} is a model alone. Index your own text for it with prism index."
-        )
-    if not run.index_path.exists():
-        raise PrismError(f"{run.path} has no index. Run: prism index {run.path}")
-    return read_manifest(run.index_path / MANIFEST, "index", REBUILD)
-
-
 class Index:
     """With the model that it was built for. `follow` finds the corpus that a segment points to.
 
@@ -101,31 +107,37 @@ class Index:
     """
 
     def __init__(
-        self, folder: Path, lm: LanguageModel, follow: Callable[[dict[str, Any]], Corpus]
+        self,
+        folder: Path,
+        lm: LanguageModel,
+        follow: Callable[[dict[str, Any]], Corpus],
+        exposures: Sequence[Exposure] = (),
     ) -> None:
-        self.folder, self.lm, self.tokenizer = folder, lm, lm.corpus_tokenizer
-        self.bank, self.readout = lm.model.frozen_bank(), lm.model.readout(edited=False)
+        self.folder = folder
+        self.lm = lm
+        self.tokenizer = lm.corpus_tokenizer
+        self.bank = lm.model.frozen_bank()
+        self.readout = lm.model.readout(edited=False)
         self.manifest = read_manifest(folder / MANIFEST, "index")
+        stored = {segment_path(folder, n): one for n, one in enumerate(self.manifest["segments"])}
         # A disk that is not mounted must not pass for damage, which a rebuild would mend.
-        for number in range(len(self.manifest["segments"])):
-            shard_folders(segment_path(folder, number))
-        recorded = self.manifest.get("checksums", {})
+        for home in stored:
+            shard_folders(home)
+        recorded = self.manifest["checksums"]
         check_files({folder / name: expected for name, expected in recorded.items()}, REBUILD)
-        self.geometry = Geometry.load(folder, lm.model.device)
+        self.geometry = Geometry.of(read_geometry(folder, lm.model.device))
         whitening = self.whitening = self.geometry.whitening
         self.exact_directions = Rescorer(lm, lambda part: (whitening.directions(part.states_TD),))
-        stored, reader = self.manifest["segments"], _LISTS_BY_VERSION[self.manifest["version"]]
         self._lists = [
-            reader(segment_path(folder, number), entry["entries"], self.geometry.shrinkage)
-            for number, entry in enumerate(stored)
+            Lists(home, entry["entries"], self.geometry.shrinkage) for home, entry in stored.items()
         ]
         self.codebook = self._lists[0].codebook
+        self.coding = Coding(self.geometry, self.codebook)
         self.sizes_K: np.ndarray = np.sum([lists.sizes for lists in self._lists], axis=0)
         self.segments = [
-            self._segment(n, entry, follow(entry["corpus"])) for n, entry in enumerate(stored)
+            self._segment(number, entry, follow(entry["corpus"]), exposures)
+            for number, entry in enumerate(stored.values())
         ]
-        for segment in self.segments:
-            check_tokenizer(segment.corpus, lm)
 
     @classmethod
     def open(cls, run: Run, device: str | None = None) -> "Index":
@@ -140,13 +152,13 @@ class Index:
                 f"this index was built for other weights than {run.model_path}. "
                 f"Run: prism index {run.path}"
             )
-        return cls(run.index_path, lm, run.follow)
+        return cls(current_index(run, lm), lm, run.follow, run.exposures())
 
     def search(
         self,
         probes: Probes,
         directions_TE: np.ndarray | None = None,
-        only: DocumentFilter | None = None,
+        only: Keep | None = None,
     ) -> Iterator[Entries]:
         """The entries that the probes ask for: at least one `Entries` for each segment.
 
@@ -156,27 +168,29 @@ class Index:
         for segment, lists in zip(self.segments, self._lists, strict=True):
             own = probes
             if only and isinstance(probes, NearestByToken):
-                own = replace(probes, limit=probes.limit * only.widening(segment))
-            selection, is_bounded = lists.select(own)
-            for start in range(0, max(1, len(selection[0])), _ENTRIES_AT_ONCE):
-                some = [column[start : start + _ENTRIES_AT_ONCE] for column in selection]
-                some += lists.ids(some[1], some[2])
-                order, corpus = _argsort(some[-1]), segment.corpus
-                if only:
-                    order = order[only.passes(corpus, corpus.locate(some[-1][order])[0])]
-                owners, homes, places, counts, tokens, positions = (c.take(order) for c in some)
-                if not isinstance(own, ByPrototype) and (tokens != own.tokens[owners]).any():
+                own = replace(probes, limit=widened(probes.limit, segment, only))
+            selection = lists.select(own)
+            is_bounded = bool(selection.counts.max(initial=1) > 1)
+            for start in range(0, max(1, len(selection.probes)), _ENTRIES_AT_ONCE):
+                some = Selection(
+                    *(column[start : start + _ENTRIES_AT_ONCE] for column in selection)
+                )
+                tokens, positions = lists.ids(some.lists, some.places)
+                if not isinstance(own, ByPrototype) and (tokens != own.tokens[some.probes]).any():
                     folder = segment_path(self.folder, segment.number)
                     raise damaged(folder, "a list is out of order", REBUILD)
+                order = _argsort(positions)
+                if only:
+                    order = order[only(segment, positions[order])]
+                owners, homes, places, counts = (column.take(order) for column in some)
                 cosines = errors = np.empty(0, np.float32)
                 if directions_TE is not None and len(order):
                     rows = own.rows[owners] if isinstance(own, NearestByToken) else owners
                     codes = lists.codes(homes, places)
                     cosines = lists.codebook.cosines(directions_TE, rows, codes)
                     errors = lists.codebook.errors(codes)
-                yield Entries(
-                    segment, owners, homes, tokens, positions, counts, cosines, errors, is_bounded
-                )
+                found = tokens.take(order), positions.take(order), counts, cosines, errors
+                yield Entries(segment, owners, homes, *found, is_bounded)
 
     def nearest(
         self, prototype: int, direction_E: np.ndarray, count: int
@@ -188,11 +202,6 @@ class Index:
                 folder = segment_path(self.folder, segment.number)
                 raise damaged(folder, "a list names text that it does not cover", REBUILD)
             yield segment, positions, cosines
-
-    def check_lists(self) -> None:
-        """Read every list, for an index with no checksums. Damage to codes alone is not seen."""
-        for lists, segment in zip(self._lists, self.segments, strict=True):
-            lists.check(segment.part.positions)
 
     @cached_property
     def basis(self) -> list[Segment]:
@@ -221,10 +230,6 @@ class Index:
         return self.basis[0].part.trained
 
     @property
-    def has_profiles(self) -> bool:
-        return all(segment.profiles is not None for segment in self.basis)
-
-    @property
     def is_thinned(self) -> bool:
         return any(entry["entries"] < entry["tokens"] for entry in self.manifest["segments"])
 
@@ -234,19 +239,31 @@ class Index:
         entries = sum(entry["entries"] for entry in self.manifest["segments"] if entry["trained"])
         return entries / total if (total := self.manifest["trained_tokens"]) else None
 
-    def _segment(self, number: int, entry: dict[str, Any], corpus: Corpus) -> Segment:
+    def _segment(
+        self, number: int, entry: dict[str, Any], corpus: Corpus, exposures: Sequence[Exposure]
+    ) -> Segment:
+        check_tokenizer(corpus, self.lm)
         folder = segment_path(self.folder, number)
+        statistics = read_statistics(folder)
         sequences = Sequences.from_entry(corpus, entry)
-        try:
-            with np.load(folder / STATISTICS) as stored:
-                part = Part(sequences, PositionSet(stored["edges"]), entry["trained"])
-                counts_V, squared_errors_V = stored["counts"], stored["squared_errors"]
-        except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
-            raise damaged(folder / STATISTICS, error, REBUILD) from None
-        profiles = Profiles(folder, entry["passages"]) if "passages" in entry else None
-        ngrams = Ngrams(folder, part) if "passages" in entry else None
-        entries_V = self._lists[number].counts_V
-        return Segment(number, part, entries_V, counts_V, squared_errors_V, profiles, ngrams)
+        part = Part(sequences, PositionSet(statistics["edges"]), entry["trained"])
+        jobs = [job for job in exposures if job.corpus.fingerprint == corpus.fingerprint]
+        return Segment(
+            number=number,
+            part=part,
+            entries_V=self._lists[number].counts_V,
+            counts_V=statistics["counts"],
+            squared_errors_V=statistics["squared_errors"],
+            profiles=Profiles(folder, entry["passages"]),
+            ngrams=Ngrams(folder, part),
+            exposures=jobs if part.trained else [],
+        )
+
+
+def widened(limit: float, segment: Segment, only: Keep) -> float:
+    """How much to read, so that about `limit` is kept."""
+    share = only(segment, segment.spaced).mean()
+    return max(limit, min(limit / share, _MOST_WIDENED) if share else _MOST_WIDENED)
 
 
 def _argsort(positions: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from attribution.index.search import Index
 from attribution.scorers import curvature, influence, profile, similarity
 from attribution.scorers.scores import Match, Scope, Scores
@@ -24,10 +26,8 @@ MEANINGS = {
         "for each token. It shows resemblance, not cause or copying."
     ),
 }
-NO_PROFILES = (
-    "This index has no profiles, so it answers by influence, which finds fewer sources. "
-    "prism index upgrades it."
-)
+# These draw a sample of what they do not read. The others rank a shortlist.
+SAMPLED = ("profile", "influence")
 
 
 def check_method(name: str) -> None:
@@ -36,18 +36,14 @@ def check_method(name: str) -> None:
 
 
 class Scorer:
-    """Keep it for later queries: a method may have factored a matrix.
-
-    `method` is the one that the index can serve, and `notes` says if that is not the one asked for.
-    """
+    """Keep it for later queries: a method may have factored a matrix."""
 
     def __init__(self, method: str, index: Index) -> None:
         check_method(method)
-        is_lacking = method == "profile" and not index.has_profiles
-        self.method, self.notes = "influence" if is_lacking else method, [NO_PROFILES] * is_lacking
+        self.method = method
         self._index = index
         self._score: Callable[[Index, Query, Scope], Scores] = influence.influence
-        if self.method == "profile":
+        if method == "profile":
             self._score = profile.Profile(index)
         elif method == "curvature":
             self._score = curvature.Curvature(index)
@@ -56,29 +52,26 @@ class Scorer:
 
     def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Query, Scores]]:
         """Each query with its states, and its scores. They share the model's passes."""
-        index, before = self._index, profile.CONTEXT_TOKENS if self.method == "profile" else None
+        index = self._index
+        before = profile.CONTEXT_TOKENS if self.method == "profile" else None
         for query in with_readings(index.bank, with_states(index.lm.model, queries, before)):
             yield query, self._scores(query, scope)
 
     def _scores(self, query: Query, scope: Scope) -> Scores:
         """The other completion's scores are negated, and have the columns after the first one's."""
         scores = self._score(self._index, query, scope)
-        matches = scores.matches + self._verbatim(query, scope)
-        if query.against is None:
-            return replace(scores, matches=matches)
-        other = self._score(self._index, query.against, scope)
-        negated = replace(other, columns=other.columns + len(query.places), values=-other.values)
-        return replace(
-            Scores.joined([scores, negated], matches, scores.is_bounded or other.is_bounded),
-            usage=scores.usage,
-            stands_out=scores.stands_out,
-        )
+        if query.against is not None:
+            other = self._score(self._index, query.against, scope)
+            other = replace(other, columns=other.columns + len(query.places), values=-other.values)
+            both = Scores.joined([scores, other], scores.is_bounded or other.is_bounded)
+            scores = replace(both, usage=scores.usage, stands_out=scores.stands_out)
+        return replace(scores, matches=list(self._verbatim(query, scope)))
 
-    def _verbatim(self, query: Query, scope: Scope) -> list[Match]:
-        """In a segment with no table for them, `influence` finds those that it comes across."""
-        asked, matches = range(query.places[0], query.places[-1] + 1), []
+    def _verbatim(self, query: Query, scope: Scope) -> Iterator[Match]:
+        asked = range(query.places[0], query.places[-1] + 1)
         for segment in self._index.segments:
-            if segment.ngrams is not None:
-                passes = partial(scope.filter.passes_at, segment.corpus) if scope.filter else None
-                matches += Match.all_of(segment, segment.ngrams.spans(query.tokens, asked, passes))
-        return matches
+            passes = partial(scope.filter, segment) if scope.filter else None
+            spans = sorted(segment.ngrams.spans(query.tokens, asked, passes))
+            documents = segment.corpus.locate(np.array([span.position for span in spans], int))[0]
+            for document, span in zip(documents.tolist(), spans, strict=True):
+                yield Match(segment, document, *span)

@@ -1,13 +1,11 @@
 """`curvature`: influence in the space of the prototypes, as we read the paper.
 
-    score = (a_q G⁻¹ a_t) · (u_q S⁻¹ u_t)
+    score = losses_t · (a_q G⁻¹ a_t) · (u_q S⁻¹ u_t)
 
 `a` is a mixture and `G` the mean of `a aᵀ`; `u` is the loss gradient at the state and `S` the mean
 of `u uᵀ`. Both matrices are damped. The index stores neither `a` nor `u`, so the sequences that
 `influence` scores most are read again, and all their tokens are scored.
 """
-
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,7 +21,8 @@ from prism.states import States
 from prism.terminal import progress
 
 # As shares of the mean eigenvalue.
-CO_USAGE_DAMPING, GRADIENT_DAMPING = 10.0, 1.0
+CO_USAGE_DAMPING = 10.0
+GRADIENT_DAMPING = 1.0
 SHORTLIST_TOKENS = 8192
 
 
@@ -46,24 +45,25 @@ class Curvature:
     """Factors `G` and `S` once, for all later queries."""
 
     def __init__(self, index: Index) -> None:
-        geometry, bank, readout = index.geometry, index.bank, index.readout
-        size = len(bank.prototypes_KD)
+        geometry = index.geometry
+        size = len(index.sizes_K)
         with progress("Factoring the prototypes' co-usage", None):
             usage_KK = co_usage(geometry.mixture_ids_Sk, geometry.mixture_weights_Sk, size)
             self._usage_KK = _damped_factor(usage_KK, CO_USAGE_DAMPING)
         self._covariance_DD = _damped_factor(geometry.gradient_covariance_DD, GRADIENT_DAMPING)
 
         def derive(states: States) -> tuple[Tensor, ...]:
-            mixture = bank.mixture(states.states_TD)
-            _, gradients_TD = readout.losses_and_gradients(states.states_TD, states.targets_T)
+            mixture = index.bank.mixture(states.states_TD)
+            _, gradients_TD = index.readout.losses_and_gradients(states.states_TD, states.targets_T)
             return mixture.ids, mixture.weights, gradients_TD
 
         self._rescorer = Rescorer(index.lm, derive)
 
     def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:
-        rough = influence(index, query, replace(scope, entries=None))
+        rough = influence(index, query, Scope(filter=scope.filter))
         usage_KT, covariance_DT = self._solved(index, query)
-        parts, is_bounded = [], False
+        parts = []
+        is_bounded = False
         for segment in index.segments:
             part = segment.part
             numbers = part.sequence_numbers() if scope.is_exhaustive else _shortlist(segment, rough)
@@ -77,11 +77,12 @@ class Curvature:
                 )
                 scores_NT = (shared_NT * (gradients_ND @ covariance_DT)).cpu().numpy()
                 parts.append(_every_pair(segment, positions, scores_NT, scope))
-        return Scores.joined(parts, rough.matches, is_bounded)
+        return Scores.joined(parts, is_bounded)
 
     def _solved(self, index: Index, query: Query) -> tuple[Tensor, Tensor]:
         """`G⁻¹ a` and `S⁻¹ u`, with a column for each of the query's tokens."""
-        states_TD, mixture = query.states_TD, query.reading.mixture
+        states_TD = query.states_TD
+        mixture = query.reading.mixture
         weights_TK = states_TD.new_zeros(len(states_TD), len(self._usage_KK))
         weights_TK.scatter_(1, mixture.ids, mixture.weights)
         _, gradients_TD = query.readout.losses_and_gradients(states_TD, query.targets_T)
@@ -97,9 +98,9 @@ def _solve(factor: Tensor, columns: Tensor) -> Tensor:
 def _every_pair(
     segment: Segment, positions: np.ndarray, scores_NT: np.ndarray, scope: Scope
 ) -> Scores:
-    if scope.filter:
-        kept = scope.filter.passes_at(segment.corpus, positions)
-        positions, scores_NT = positions[kept], scores_NT[kept]
+    kept = scope.keeps(segment, positions)
+    positions = positions[kept]
+    scores_NT = scores_NT[kept] * segment.losses(positions)[:, None]
     count, width = scores_NT.shape
     columns = np.tile(np.arange(width), count)
     return Scores.of(segment, positions.repeat(width), columns, scores_NT.ravel())
@@ -107,7 +108,8 @@ def _every_pair(
 
 def _shortlist(segment: Segment, rough: Scores) -> np.ndarray:
     """The sequences that `influence` gives the most, for or against."""
-    mine, sequences = rough.within([segment]), segment.part.sequences
+    mine = rough.within([segment])
+    sequences = segment.part.sequences
     numbers, back = np.unique(sequences.locate(mine.positions)[0], return_inverse=True)
     best = np.argsort(-np.bincount(back, np.abs(mine.values)), kind="stable")
     return np.sort(numbers[best[: max(1, SHORTLIST_TOKENS // sequences.context)]])

@@ -2,9 +2,11 @@
 
 For a token q of the query, and an entry t whose next token is y:
 
-    score = e · error_t · (output_y · (0.5 + 0.35 cos)²
-                           + max(|e|, 0.5) · reach_y · (0.2 (cos₊ + overlap)² + 0.6 input_x · same))
+    score = losses_t · e · error_t
+            · (output_y · (0.5 + 0.35 cos)²
+               + max(|e|, 0.5) · reach_y · (0.2 (cos₊ + overlap)² + 0.6 input_x · same))
 
+`losses_t` is how often t had a loss in training.
 `e` is the model's error if y is q, and `−0.8 p(y)` if y is one of its rivals.
 `same` is 1 if both come straight after the same token x. The three terms imitate a damped
 influence function on the output layer, on the layers between, and on the input embeddings.
@@ -13,15 +15,18 @@ influence function on the output layer, on the layers between, and on the input 
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
-from attribution.index.ngrams import extended
 from attribution.index.probes import NearestByToken
-from attribution.index.search import Entries, Index
-from attribution.scorers.scores import ENTRIES_PER_QUERY, Match, Scope, Scores, growth
+from attribution.index.search import Entries, Index, widened
+from attribution.scorers.scores import (
+    QUICK_ENTRIES,
+    Scope,
+    Scores,
+)
 from prism.query import Query
 
-_ENTRIES_PER_TOKEN = 192
 _LEAST_RIVAL_PROBABILITY = 0.02
 _RIVAL_WEIGHT = 0.8
 # Low, or markup that the model predicts perfectly would drown the rest of a query.
@@ -30,26 +35,19 @@ LEAST_ERROR = 0.01
 _LEAST_ERROR_READ = 0.25
 WINDOW = 12
 _RECENCY = (0.9 ** np.arange(WINDOW)[::-1]).astype(np.float32)
-# An entry is followed up if this many tokens before it are the query's too.
-_SEED_TOKENS = 4
 
 
 def influence(index: Index, query: Query, scope: Scope) -> Scores:
     probes, errors = probes_of(index, query, scope)
     directions_TE = index.whitening.directions(query.states_TD).cpu().numpy()
     overlap = NgramOverlap(query, index.weights.rarity_V, index.tokenizer.separator)
-    parts, matches, is_bounded = [], set(), False
-    for entries in index.search(probes, directions_TE, scope.filter):
-        columns, own_errors = probes.rows.take(entries.probes), errors.take(entries.probes)
-        scores, seeds = _score(index, entries, columns, own_errors, overlap)
-        parts.append(scores)
-        if (segment := entries.segment).ngrams is None:
-            positions, places = entries.positions[seeds], query.places[columns[seeds]]
-            spans = extended(segment.part, query.tokens, positions, places)
-            matches.update(Match.all_of(segment, spans))
+    parts = []
+    is_bounded = False
+    for entries in index.search(probes, directions_TE, scope.keeps):
+        columns = probes.rows.take(entries.probes)
+        parts.append(_score(index, entries, columns, errors.take(entries.probes), overlap))
         is_bounded |= entries.is_bounded
-    in_order = sorted(matches, key=lambda one: (one.segment.number, one.position, one.place))
-    return Scores.joined(parts, in_order, is_bounded)
+    return Scores.joined(parts, is_bounded)
 
 
 def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken, np.ndarray]:
@@ -65,13 +63,19 @@ def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken,
         ]
     )
     weights = np.where(errors > 0, np.maximum(errors, _LEAST_ERROR_READ), errors)
-    count = len(query.places)
+    is_quick = all(
+        segment.entries_V[tokens].sum() <= widened(QUICK_ENTRIES, segment, scope.keeps)
+        for segment in index.segments
+    )
+    limit = scope.limit(index, len(query.places), is_quick)
     return NearestByToken(
         tokens,
-        scope.entries or int(growth(index) * max(ENTRIES_PER_QUERY, _ENTRIES_PER_TOKEN * count)),
+        limit,
         weights * index.weights.typical(tokens),
-        np.concatenate([np.arange(count), rows]),
+        np.concatenate([np.arange(len(query.places)), rows]),
         reading.cosines_TK,
+        # A query gets the same answer each time, and different queries' errors are independent.
+        seed=xxhash.xxh3_64_intdigest(query.tokens.tobytes() + str(limit).encode()),
     ), errors
 
 
@@ -91,9 +95,9 @@ def kernel(
 
 def _score(
     index: Index, entries: Entries, columns: np.ndarray, errors: np.ndarray, overlap: "NgramOverlap"
-) -> tuple[Scores, np.ndarray]:
-    """The entries' scores, and those of them that may lie in a verbatim match."""
-    scores, weights = Scores.of(entries.segment, entries.positions, columns, errors), index.weights
+) -> Scores:
+    weights = index.weights
+    scores = Scores.of(entries.segment, entries.positions, columns, errors)
     windows_NW = entries.segment.corpus.tokens_before(entries.positions, scores.offsets, WINDOW)
     same = windows_NW[:, -1] == overlap.windows_TW[:, -1].take(columns)
     bracket = kernel(
@@ -104,9 +108,8 @@ def _score(
         overlap.overlaps(columns, windows_NW),
         weights.input_V.take(windows_NW[:, -1]) * same,
     )
-    seeds = np.flatnonzero(same & (errors > 0) & (entries.segment.ngrams is None))
-    agree = windows_NW[seeds, -_SEED_TOKENS:] == overlap.windows_TW[columns[seeds], -_SEED_TOKENS:]
-    return replace(scores, values=errors * entries.errors * bracket), seeds[agree.all(1)]
+    values = entries.segment.losses(entries.positions) * errors * entries.errors * bracket
+    return replace(scores, values=values, counts=entries.counts)
 
 
 class NgramOverlap:

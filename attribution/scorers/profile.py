@@ -2,16 +2,18 @@
 
     likeness = 0.55 · cosine of the profiles + 0.15 · (cosine of the mean states)₊²
                + 0.3 · share of the query's words that the passage has
-    bonus    = size · max(z² − (2 z₀)², 0) / 200
+    bonus    = losses · size · max(z² − (2 z₀)², 0) / 200
 
 `z` is the likeness in standard deviations above ordinary passages. `z₀ = √(2 ln N)` is what the
-best of N Gaussian draws reaches. `size` is about the influence of a copy of the query.
+best of N Gaussian draws reaches. `size` is about the influence of a copy of the query, and
+`losses` how often the passage's most trained token had a loss.
 
 Shape suffixes: N passages, P prototypes in a profile, L tokens in a passage, T the query's tokens,
 E whitened dimensions.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,14 +26,13 @@ from attribution.index.profiles import (
     LEVELS,
     PASSAGE_TOKENS,
     PROMPT_WEIGHT,
-    Profiles,
     passage_tokens,
     profiles_of,
     state_cosines,
 )
-from attribution.index.search import Index, Segment
+from attribution.index.search import Index, Segment, widened
 from attribution.scorers.influence import LEAST_ERROR, influence
-from attribution.scorers.scores import Scope, Scores, Usage
+from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage
 from prism.query import Query
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
@@ -48,30 +49,37 @@ SHARES = Shares(0.15, 0.55, 0.3)
 # More would find no more sources, and would cost agreement with retraining.
 BONUS = 1 / 200
 # In units of z₀. Likeness has a heavier tail than a Gaussian: a query with no source gets about 2.
-USUAL_BEST, STANDS_OUT = 2, 3
+USUAL_BEST = 2
+STANDS_OUT = 3
 _ORDINARY_PASSAGES = 256
 # Real sources may be among those, so the likest are left out.
 _TRIMMED_SHARE = 1 / 32
 _LEAST_SPREAD = 0.005
-# Of the passages that are compared: by prototype, by influence, and by the prompt's rare words.
-_POSTINGS, _MOST_INFLUENTIAL, _RARE_ENTRIES = 768, 256, 256
+# A query compares a passage for so many entries of its bound. Of those, a share is chosen by
+# prototype, a share by influence, and a share at random, to stand for all the others.
+_ENTRIES_PER_PASSAGE = 20
+_BY_PROTOTYPE = 0.6
+_BY_INFLUENCE = 0.2
+_AT_RANDOM = 0.2
+# So are the passages with the prompt's rarest words, up to this many places.
+_RARE_ENTRIES = 256
 _PASSAGES_AT_ONCE = 8192
 
 
 class Passages(NamedTuple):
+    """A short passage repeats its last token."""
+
     stored_N: np.ndarray
+    positions_NL: np.ndarray
     tokens_NL: np.ndarray
-    middles_N: np.ndarray
 
     @classmethod
-    def read(cls, segment: Segment, profiles: Profiles, numbers: np.ndarray) -> "Passages":
-        """`numbers` are sorted. A short passage repeats its last token."""
-        starts, stored_N = profiles.starts[numbers], profiles.read(numbers)
+    def read(cls, segment: Segment, numbers: np.ndarray) -> "Passages":
+        stored_N = segment.profiles.read(numbers)
         sizes = stored_N["tokens"]
         steps = np.minimum(np.arange(sizes.max(initial=1), dtype=np.uint8), sizes[:, None] - 1)
-        middles = starts + sizes // 2
-        middles = np.where(segment.part.positions.contains(middles), middles, starts)
-        return cls(stored_N, segment.corpus.tokens(starts[:, None] + steps), middles)
+        positions_NL = segment.profiles.starts[numbers][:, None] + steps
+        return cls(stored_N, positions_NL, segment.corpus.tokens(positions_NL))
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,8 @@ class Window:
     def likeness(self, passages: Passages) -> np.ndarray:
         stored_N = passages.stored_N
         products_NP = self.profile_K.take(stored_N["prototypes"]) * stored_N["values"]
-        count, slots = len(products_NP), len(self.words)
+        count = len(products_NP)
+        slots = len(self.words)
         has = np.zeros(count * slots, np.float32)
         has[self.slot_V.take(passages.tokens_NL) + slots * np.arange(count)[:, None]] = 1
         words_N = np.einsum("ns,s->n", has.reshape(count, slots), self.words)
@@ -107,14 +116,13 @@ class Profile:
     """Reads the ordinary passages once, for all later queries."""
 
     def __init__(self, index: Index) -> None:
-        basis = [(one, one.profiles) for one in index.basis if one.profiles is not None]
-        count = sum(len(profiles) for _, profiles in basis)
+        count = sum(len(segment.profiles) for segment in index.basis)
         self._chance = math.sqrt(2 * math.log(max(count, 2)))
         self._ordinary = []
-        for segment, profiles in basis:
-            taken = min(len(profiles), math.ceil(_ORDINARY_PASSAGES * len(profiles) / count))
-            numbers = np.arange(taken) * len(profiles) // taken
-            self._ordinary.append(Passages.read(segment, profiles, numbers))
+        for segment in index.basis:
+            size = len(segment.profiles)
+            taken = min(size, math.ceil(_ORDINARY_PASSAGES * size / count))
+            self._ordinary.append(Passages.read(segment, np.arange(taken) * size // taken))
         self._counts_V = index.basis_counts_V
         self._rarity_V = rarity(self._counts_V, self._counts_V.sum() / PASSAGE_TOKENS)
 
@@ -122,41 +130,44 @@ class Profile:
         rough = influence(index, query, scope)
         errors_T = np.maximum(1 - query.reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
-        parts, is_bounded, best = [rough], rough.is_bounded, 0.0
         windows, usage = self.windows(index, query)
         usual = USUAL_BEST * self._chance
+        parts = [rough]
+        is_bounded = rough.is_bounded
+        best = 0.0
         for window in windows:
-            mean, spread = self.ordinary(window)
             own = sizes_T[window.columns]
             bonuses_T = BONUS * np.linalg.norm(own) * own / own.sum()
-            for segment, numbers in self._candidates(index, window, rough, scope):
-                assert segment.profiles is not None
-                is_bounded |= not scope.is_exhaustive and len(numbers) < len(segment.profiles)
-                for first in range(0, len(numbers), _PASSAGES_AT_ONCE):
-                    some = numbers[first : first + _PASSAGES_AT_ONCE]
-                    passages = Passages.read(segment, segment.profiles, some)
-                    z_N = ((window.likeness(passages) - mean) / spread).clip(min=0)
-                    rows = np.flatnonzero(z_N > usual)
-                    values_NT = (z_N[rows, None] ** 2 - usual**2) * bonuses_T
-                    # Nothing that was compared depends on the first token but the token itself.
-                    has_first = passages.tokens_NL[rows] == query.targets[window.columns[0]]
-                    values_NT[:, 0] *= has_first.any(1)
-                    if segment in index.basis:
-                        # A passage that got no bonus is not listed for its likeness.
-                        best = z_N[rows[values_NT.any(1)]].max(initial=best)
-                    parts.append(_whole(segment, passages.middles_N[rows], window, values_NT))
-        return replace(
-            Scores.joined(parts, rough.matches, is_bounded),
-            usage=usage,
-            stands_out=bool(best >= STANDS_OUT * self._chance),
-        )
+            first_token = query.targets[window.columns[0]]
+            mean, spread = self.ordinary(window)
+            for segment, numbers, counts, is_all in self._candidates(index, window, rough, scope):
+                is_bounded |= not is_all
+                passages = Passages.read(segment, numbers)
+                z_N = (window.likeness(passages) - mean) / spread
+                rows = np.flatnonzero(z_N > usual)
+                positions_NL = passages.positions_NL[rows]
+                losses_NL = np.zeros(positions_NL.shape)
+                is_indexed = segment.part.positions.contains(positions_NL)
+                losses_NL[is_indexed] = segment.losses(positions_NL[is_indexed])
+                values_NT = np.outer(losses_NL.max(1) * (z_N[rows] ** 2 - usual**2), bonuses_T)
+                # Nothing that was compared depends on the first token but the token itself.
+                values_NT[:, 0] *= (losses_NL * (passages.tokens_NL[rows] == first_token)).any(1)
+                if segment in index.basis:
+                    # A passage that got no bonus is not listed for its likeness.
+                    best = z_N[rows[values_NT.any(1)]].max(initial=best)
+                places = positions_NL[np.arange(len(rows)), losses_NL.argmax(1)]
+                parts.append(_whole(segment, places, counts[rows], window, values_NT))
+        stands_out = bool(best >= STANDS_OUT * self._chance)
+        return replace(Scores.joined(parts, is_bounded), usage=usage, stands_out=stands_out)
 
     def windows(self, index: Index, query: Query) -> tuple[list[Window], Usage]:
         """A long completion is compared in parts, none longer than the longest passage."""
         both = query.reading.before, query.reading.mixture
         ids_Tk = torch.cat([mixture.ids for mixture in both]).cpu().numpy()
         weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
-        before, count, size = len(both[0].ids), len(query.places), len(index.sizes_K)
+        before = len(both[0].ids)
+        count = len(query.places)
+        size = len(index.sizes_K)
         tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
         states_TD = query.states_TD
         states_TD = (
@@ -171,8 +182,9 @@ class Profile:
             [ids_P], [values_P] = profiles_of(
                 np.zeros_like(rows), ids_Tk[rows], scales[:, None] * weights_Tk[rows], size
             )
-            profile_K, slot_V = np.zeros(size, np.float32), np.zeros(len(self._counts_V), np.uint8)
+            profile_K = np.zeros(size, np.float32)
             profile_K[ids_P] = values_P
+            slot_V = np.zeros(len(self._counts_V), np.uint8)
             known, slots = np.unique(tokens[rows], return_inverse=True)
             slot_V[known] = np.arange(1, len(known) + 1)
             words = np.bincount(slots + 1, scales * self._rarity_V[tokens[rows]])
@@ -193,28 +205,44 @@ class Profile:
 
     def _candidates(
         self, index: Index, window: Window, rough: Scores, scope: Scope
-    ) -> list[tuple[Segment, np.ndarray]]:
-        """For each segment, the sorted numbers of the passages to compare."""
-        context, found = np.unique(window.context), []
+    ) -> Iterator[tuple[Segment, np.ndarray, np.ndarray, bool]]:
+        """Some passages to compare, how many each stands for, and whether none is left out."""
+        largest = max(len(segment.profiles) for segment in index.segments)
+        is_quick = largest * _ENTRIES_PER_PASSAGE <= QUICK_ENTRIES
+        limit = scope.limit(index, len(window.columns), is_quick)
+        for segment in index.segments:
+            most = widened(limit, segment, scope.filter) if scope.filter else limit
+            most /= _ENTRIES_PER_PASSAGE
+            if is_all := len(segment.profiles) <= most:
+                numbers = np.arange(len(segment.profiles))
+                counts = np.ones(len(numbers))
+            else:
+                numbers, counts = self._chosen(index, segment, window, rough, most)
+            if scope.filter:
+                kept = scope.filter(segment, segment.profiles.starts[numbers])
+                numbers, counts = numbers[kept], counts[kept]
+            for first in range(0, max(1, len(numbers)), _PASSAGES_AT_ONCE):
+                some = slice(first, first + _PASSAGES_AT_ONCE)
+                yield segment, numbers[some], counts[some], is_all
+
+    def _chosen(
+        self, index: Index, segment: Segment, window: Window, rough: Scores, most: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The sorted numbers of the likeliest passages and of a sample, with their counts."""
+        profiles = segment.profiles
+        context = np.unique(window.context)
         context = context[self._counts_V[context].argsort(kind="stable")]
         rare = context[self._counts_V[context].cumsum() <= _RARE_ENTRIES]
-        having = list(index.search(ByToken(rare, _RARE_ENTRIES))) if len(rare) else []
-        for segment in index.segments:
-            if (profiles := segment.profiles) is None:
-                continue
-            scale = scope.scale(index) * (scope.filter.widening(segment) if scope.filter else 1)
-            if len(profiles) <= scale * (_POSTINGS + _MOST_INFLUENTIAL):
-                numbers = np.arange(len(profiles))
-            else:
-                ids_P = np.flatnonzero(window.profile_K)
-                positions = [one.positions for one in having if one.segment is segment]
-                positions.append(_influential(rough, segment, window, scope.scale(index)))
-                using = profiles.using(ids_P, window.profile_K[ids_P], scale * _POSTINGS)
-                numbers = np.union1d(using, profiles.holding(np.concatenate(positions)))
-            if scope.filter:
-                numbers = numbers[scope.filter.passes_at(segment.corpus, profiles.starts[numbers])]
-            found.append((segment, numbers))
-        return found
+        having = index.search(ByToken(rare, _RARE_ENTRIES))
+        positions = [entries.positions for entries in having if entries.segment is segment]
+        positions.append(_influential(rough, segment, window, math.ceil(most * _BY_INFLUENCE)))
+        ids_P = np.flatnonzero(window.profile_K)
+        using = profiles.using(ids_P, window.profile_K[ids_P], most * _BY_PROTOTYPE)
+        likeliest = np.union1d(using, profiles.holding(np.concatenate(positions)))
+        draw = np.random.default_rng([int(most), *window.context, *ids_P])
+        drawn = draw.choice(len(profiles), math.ceil(most * _AT_RANDOM), replace=False)
+        numbers = np.union1d(likeliest, drawn)
+        return numbers, np.where(np.isin(numbers, likeliest), 1, len(profiles) / len(drawn))
 
 
 def rarity(counts: np.ndarray, passages: float) -> np.ndarray:
@@ -222,7 +250,7 @@ def rarity(counts: np.ndarray, passages: float) -> np.ndarray:
     return np.log1p(passages / (counts + 1)) * (counts > 0)
 
 
-def _influential(rough: Scores, segment: Segment, window: Window, scale: float) -> np.ndarray:
+def _influential(rough: Scores, segment: Segment, window: Window, most: int) -> np.ndarray:
     """A position in each of the passages that the window's tokens give most."""
     rows = np.flatnonzero(
         (rough.segments == segment.number)
@@ -233,19 +261,17 @@ def _influential(rough: Scores, segment: Segment, window: Window, scale: float) 
     positions = rough.positions.take(rows)
     starts = positions - rough.offsets.take(rows) % passage_tokens(segment.corpus)
     firsts = np.flatnonzero(np.diff(starts, prepend=-1))
-    if len(firsts) > (most := math.ceil(scale * _MOST_INFLUENTIAL)):
+    if len(firsts) > most:
         # With the root, several tokens count for more than one rare one.
         sums = np.add.reduceat(np.sqrt(rough.values.take(rows)), firsts)
         firsts = firsts[sums.argpartition(-most)[-most:]]
     return positions[firsts]
 
 
-def _whole(segment: Segment, middles: np.ndarray, window: Window, values_NT: np.ndarray) -> Scores:
+def _whole(
+    segment: Segment, places: np.ndarray, counts: np.ndarray, window: Window, values_NT: np.ndarray
+) -> Scores:
+    """Each passage's bonus stands at one place in it."""
     rows, columns = np.nonzero(values_NT)
-    scores = Scores.of(segment, middles, middles, middles).take(rows)
-    return replace(
-        scores,
-        columns=window.columns[columns],
-        values=values_NT[rows, columns],
-        is_whole=np.ones(len(rows), bool),
-    )
+    scores = Scores.of(segment, places[rows], window.columns[columns], values_NT[rows, columns])
+    return replace(scores, counts=counts[rows], is_whole=np.ones(len(rows), bool))

@@ -1,19 +1,26 @@
 """What a scorer may read, and what it finds: scored tokens of the indexed text."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from attribution.fields import Filter
-from attribution.index.ngrams import Span
 from attribution.index.search import Index, Segment
 
-_ARRAYS = ("segments", "positions", "documents", "offsets", "columns", "values", "is_whole")
-ENTRIES_PER_QUERY = 12_288
+_ARRAYS = (
+    *("segments", "positions", "documents", "offsets"),
+    *("columns", "values", "counts", "is_whole"),
+)
+# About a third of a second's work. A query that has no more entries than this reads them all.
+QUICK_ENTRIES = 1_000_000
+# One that has more, and asks only for the best passages, finds them among far fewer.
+ENTRIES_PER_QUERY = 24_576
+_ENTRIES_PER_TOKEN = 384
 # In more text, more entries come close to the best. So the usual bound grows, up to a limit.
-_GROWS_FROM, _GROWTH, _MOST_GROWTH = 1_000_000, 0.6, 6
+_GROWS_FROM = 1_000_000
+_GROWTH = 0.6
+_MOST_GROWTH = 6
 
 
 def growth(index: Index) -> float:
@@ -24,18 +31,28 @@ def growth(index: Index) -> float:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a query may read. `entries` is its bound in each segment; None is the usual one."""
+    """What a query may read. `entries` is its bound in each segment; None is the usual one.
+
+    `for_totals` says that the scores will be summed by document or by field.
+    """
 
     entries: float | None = None
     filter: Filter | None = None
+    for_totals: bool = False
 
     @property
     def is_exhaustive(self) -> bool:
         return self.entries == np.inf
 
-    def scale(self, index: Index) -> float:
-        """How many times the least usual bound it is."""
-        return self.entries / ENTRIES_PER_QUERY if self.entries else growth(index)
+    def limit(self, index: Index, length: int, is_quick: bool) -> float:
+        """The entries for a query of `length` tokens. `is_quick` says that all are few enough."""
+        few = int(growth(index) * max(ENTRIES_PER_QUERY, _ENTRIES_PER_TOKEN * length))
+        return self.entries or (max(few, QUICK_ENTRIES) if is_quick or self.for_totals else few)
+
+    def keeps(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
+        """Only a token that had a loss can have taught the model anything."""
+        kept = segment.losses(positions) > 0
+        return kept & self.filter(segment, positions) if self.filter else kept
 
 
 @dataclass(frozen=True)
@@ -47,13 +64,6 @@ class Match:
     position: int
     place: int
     length: int
-
-    @classmethod
-    def all_of(cls, segment: Segment, spans: Iterable[Span]) -> list["Match"]:
-        ordered = sorted(set(spans))
-        positions = np.array([span.position for span in ordered], np.int64)
-        documents = segment.corpus.locate(positions)[0].tolist() if ordered else []
-        return [cls(segment, one, *span) for one, span in zip(documents, ordered, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,8 @@ class Usage:
 class Scores:
     """A value for each of some pairs: a position in a segment, and the query's token in `columns`.
 
-    `offsets` count tokens into `documents`. Where `is_whole`, the value is for the position's
+    `offsets` count tokens into `documents`. `counts` is above 1 for a pair that was drawn to stand
+    for so many that were not read. Where `is_whole`, the value is for the position's
     whole passage. `matches` are verbatim. `is_bounded` says that only some of the text that could
     score was read. The last two are from the `profile` method alone.
     """
@@ -81,6 +92,7 @@ class Scores:
     offsets: np.ndarray
     columns: np.ndarray
     values: np.ndarray
+    counts: np.ndarray
     is_whole: np.ndarray
     matches: list[Match] = field(default_factory=list)
     is_bounded: bool = False
@@ -91,18 +103,19 @@ class Scores:
     def of(
         cls, segment: Segment, positions: np.ndarray, columns: np.ndarray, values: np.ndarray
     ) -> "Scores":
-        numbers, is_whole = np.full(len(positions), segment.number), np.zeros(len(positions), bool)
-        return cls(numbers, positions, *segment.corpus.locate(positions), columns, values, is_whole)
+        size = len(positions)
+        places = np.full(size, segment.number), positions, *segment.corpus.locate(positions)
+        return cls(*places, columns, values, np.ones(size), np.zeros(size, bool))
 
     @classmethod
-    def joined(cls, parts: list["Scores"], matches: list[Match], is_bounded: bool) -> "Scores":
+    def joined(cls, parts: list["Scores"], is_bounded: bool) -> "Scores":
         if len(parts) == 1:
-            return replace(parts[0], matches=matches, is_bounded=is_bounded)
+            return replace(parts[0], is_bounded=is_bounded)
         arrays: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts] or [np.empty(0, int)])
             for name in _ARRAYS
         }
-        return cls(**arrays, matches=matches, is_bounded=is_bounded)
+        return cls(**arrays, is_bounded=is_bounded)
 
     def take(self, chosen: np.ndarray) -> "Scores":
         return replace(self, **{name: getattr(self, name)[chosen] for name in _ARRAYS})

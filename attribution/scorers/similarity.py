@@ -10,10 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from attribution.fields import Filter
 from attribution.index.probes import ByPrototype
-from attribution.index.search import Index, Segment
-from attribution.scorers.influence import influence
+from attribution.index.search import Index, Keep, Segment
 from attribution.scorers.scores import Scope, Scores
 from prism.explain import contributions
 from prism.query import Query
@@ -36,9 +34,13 @@ def similarity(index: Index, query: Query, scope: Scope) -> Scores:
     raising_Tk = contributions_Tk.clamp(min=0)
     columns, slots = raising_Tk.nonzero(as_tuple=True)
     shares = (raising_Tk / raising_Tk.sum(-1, keepdim=True))[columns, slots].tolist()
-    prototypes, states_TD = mixture.ids[columns, slots].tolist(), query.states_TD[columns]
+    prototypes = mixture.ids[columns, slots].tolist()
     shortlist = None if scope.is_exhaustive else _SHORTLIST
-    found, is_bounded = nearest_contexts(index, prototypes, states_TD, shortlist, scope.filter)
+    has_prompts = any(segment.corpus.conversations for segment in index.segments)
+    only = scope.keeps if scope.filter or has_prompts else None
+    found, is_bounded = nearest_contexts(
+        index, prototypes, query.states_TD[columns], shortlist, only
+    )
     parts = []
     for segment, neighbours in found.items():
         for column, share, near in zip(columns.tolist(), shares, neighbours, strict=True):
@@ -48,7 +50,7 @@ def similarity(index: Index, query: Query, scope: Scope) -> Scores:
                 parts.append(
                     Scores.of(segment, near.positions[:count], np.full(count, column), values)
                 )
-    return Scores.joined(parts, influence(index, query, scope).matches, is_bounded)
+    return Scores.joined(parts, is_bounded)
 
 
 def nearest_contexts(
@@ -56,7 +58,7 @@ def nearest_contexts(
     prototypes: list[int],
     states_TD: Tensor,
     count: int | None,
-    only: Filter | None = None,
+    only: Keep | None = None,
 ) -> tuple[dict[Segment, list[Neighbours]], bool]:
     """For each prototype, entries of its list, nearest to its paired state first.
 
@@ -72,7 +74,7 @@ def nearest_contexts(
                 shortlists[segment].append(positions)
             is_bounded |= sum(len(s[-1]) for s in shortlists.values()) < index.sizes_K[prototype]
             continue
-        # A filter is on documents, of which FAISS knows nothing.
+        # FAISS knows nothing of documents, or of which tokens had a loss.
         probe = ByPrototype(np.array([prototype]), np.inf if count is None else _MOST_COMPARED)
         found = list(index.search(probe, direction_E[None], only))
         for segment, kept in shortlists.items():
@@ -94,7 +96,8 @@ def _ranked(
     if len(wanted) == 0:
         return [Neighbours(wanted, np.empty(0))] * len(shortlists)
     [exact_NE] = index.exact_directions.at(segment.part, wanted)
-    groups, found = exact_NE.split([len(positions) for positions in shortlists]), []
+    groups = exact_NE.split([len(positions) for positions in shortlists])
+    found = []
     for positions, group_NE, direction_E in zip(shortlists, groups, directions_TE, strict=True):
         cosines = (group_NE @ direction_E).cpu().numpy()
         order = np.argsort(-cosines, kind="stable")

@@ -57,8 +57,8 @@ def prove(
     result, runtime = home.finished_manifest()["result"], Runtime.start("fp32", all_ranks)
     index = Index.open(home, str(runtime.device))
     query = encode_question(index.lm, Question(prompt, completion), None, chat)
-    aggregator = Aggregator(index, home.exposures(), Scorer(method, index), "document", None, top)
-    own = aggregator.exposures[-1]
+    aggregator = Aggregator(index, Scorer(method, index), "document", None, top)
+    own = home.exposures()[-1]
     hashes, notes = runtime.leader(lambda: _sources(aggregator, query, own))
     sets = _left_out(own, hashes, draws, seed)
     tokens = len(sets) * result["tokens"]
@@ -102,13 +102,13 @@ def prove(
 
 def _sources(aggregator: Aggregator, query: Query, own: Exposure) -> tuple[np.ndarray, list[str]]:
     """The hashes of the best documents that the run itself trained on, and any notes."""
-    [(_, scores)] = aggregator.scorer([query], Scope())
+    [(_, scores)] = aggregator.scorer([query], Scope(for_totals=True))
     totals = aggregator.totals(scores, trained=True)
     ranked = totals.keys[totals.best(1, len(totals.keys))]
     is_own = np.isin(ranked, np.concatenate(list(own.text_hashes())))
     if not is_own.any():
         raise PrismError("this completion has no source in the run's own text. Ask about another.")
-    notes = list(aggregator.scorer.notes)
+    notes = []
     if earlier := np.count_nonzero(~is_own[: aggregator.top]):
         notes.append(f"{earlier} of the top sources are an earlier run's, and were not left out.")
     return ranked[is_own][: aggregator.top], notes

@@ -47,15 +47,10 @@ def source_facts(source: Data, by: str) -> str:
         facts.append(f"trained on {source['times_trained']} times")
     if source["declared"]:
         facts.append("declared")
-    elif source["trained"] and not all(
-        any(start < last and first < end for first, last in source["with_loss"]) or start == end
-        for start, end in source["marks"]
-    ):
-        facts.append("matched in text that was read without a loss")
     if source["copies"]:
-        more = len(source["copies"]) - _COPIES_NAMED
         facts.append(f"with its copies {', '.join(source['copies'][:_COPIES_NAMED])}")
-        facts += [f"and {more:,} more"] * (more > 0)
+        if (more := len(source["copies"]) - _COPIES_NAMED) > 0:
+            facts.append(f"and {more:,} more")
     if source["verbatim_tokens"]:
         facts.append(f"{source['verbatim_tokens']} tokens verbatim")
     return ", ".join(facts)
@@ -87,7 +82,7 @@ def audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
             [
                 total["id"],
                 with_interval(total["share"], total["share_interval"], ".1%"),
-                enrichment or "not in controls" * bool(audit["controls"]),
+                enrichment or ("not in controls" if audit["controls"] else ""),
                 f"{total['score']:.3g}",
                 f"{total['indexed_tokens']:,}",
                 f"{1e6 * total['score_per_token']:.3g}",
@@ -100,11 +95,10 @@ def attribution_view(
     result: Data, with_notes: bool = True, per_token: bool = False
 ) -> RenderableType:
     question = query_line(result["prompt"], result["completion"])
+    asked = "".join(token["token"] for token in result["tokens"])
     if result["against"]:
         question.append(" rather than ").append(f"«{shown(result['against'])}»", "bold cyan")
-    elif len(asked := "".join(token["token"] for token in result["tokens"])) < len(
-        result["completion"]
-    ):
+    elif len(asked) < len(result["completion"]):
         question.append(", asking about ").append(f"«{shown(asked)}»", "bold cyan")
     parts: list[RenderableType] = [question]
     if not result["sources"]:
@@ -112,13 +106,8 @@ def attribution_view(
     if result["verbatim"]:
         parts.append(Text("\nVerbatim matches", "bold red"))
     for place, match in enumerate(result["verbatim"], 1):
-        facts = (
-            f"  {match['tokens']} tokens, {match['completion_tokens']} of them in the completion"
-        )
-        facts += "" if match["trained"] else f", {NOT_TRAINED}"
-        name = shown(match["title"] or match["document"])
-        parts.append(Text.assemble(f"{place:>2}. ", (name, "bold"), (facts, "dim")))
-        parts.append(indented(marked(match["text"], match["marks"]), 4))
+        facts = "  {tokens} tokens, {completion_tokens} of them in the completion".format_map(match)
+        parts += _excerpt(place, match, facts)
     for heading, sources in result_sections(result):
         parts.append(Text(f"\n{printable(heading)}", "bold"))
         for place, source in enumerate(sources, 1):
@@ -132,6 +121,14 @@ def attribution_view(
         parts.append(Text(f"\n{result_facts(result)} {result['meaning']}", "dim"))
         parts += note_lines(result["notes"])
     return Group(*parts)
+
+
+def _excerpt(place: int, found: Data, facts: str) -> list[RenderableType]:
+    """Of a verbatim match, or of a card's context."""
+    name = shown(found["title"] or found["document"])
+    facts += "" if found["trained"] else f", {NOT_TRAINED}"
+    heading = Text.assemble(f"{place:>2}. ", (name, "bold"), (facts, "dim"))
+    return [heading, indented(marked(found["text"], found["marks"]), 4)]
 
 
 def _links(prototypes: list[Data]) -> Text:
@@ -153,18 +150,13 @@ def _tokens_table(result: Data) -> RenderableType:
     headers = ["token", "probability", "residual", "entries", "support", "opposition"]
     rows = table(*headers, *(f"from {n + 1}." for n in range(len(leading))), numeric=range(1, 9))
     for column, token in enumerate(result["tokens"]):
-        scores = (
-            token["support"],
-            token["opposition"],
-            *(one["by_token"][column] for one in leading),
-        )
+        scores = [token["support"], token["opposition"]]
+        scores += [one["by_token"][column] for one in leading]
         rows.add_row(
-            Text("not " * token["against"] + quoted(token["token"])),
-            *(
-                f"{token['probability']:.3g}",
-                f"{token['residual_share']:.0%}",
-                f"{token['occurrences']:,}",
-            ),
+            Text(("not " if token["against"] else "") + quoted(token["token"])),
+            f"{token['probability']:.3g}",
+            f"{token['residual_share']:.0%}",
+            f"{token['occurrences']:,}",
             *(f"{score:.3g}" for score in scores),
         )
     return rows
@@ -210,12 +202,11 @@ def validation_view(result: Data) -> RenderableType:
         f"{result['halves']} random halves of the sequences, for {result['queries']} queries. "
         f"Intervals are 95%, over halves and queries, and paired."
     )
-    worse = ["Training made the queries worse. Lower --learning-rate or --passes."] * (
-        after > before
-    )
-    return Group(
-        what, Text(), rows, Text("\n".join(lines)), Text(legend, "dim"), *note_lines(worse)
-    )
+    notes = []
+    if after > before:
+        notes.append("Training made the queries worse. Lower --learning-rate or --passes.")
+    parts = what, Text(), rows, Text("\n".join(lines)), Text(legend, "dim")
+    return Group(*parts, *note_lines(notes))
 
 
 def proof_view(result: Data) -> RenderableType:
@@ -273,22 +264,17 @@ def card_view(card: Data) -> RenderableType:
     if card["contexts"]:
         parts.append(Text("\nNearest contexts", "bold"))
     for place, context in enumerate(card["contexts"], 1):
-        detail = f"  cosine {context['cosine']:.2f}" + (
-            "" if context["trained"] else f", {NOT_TRAINED}"
-        )
-        name = shown(context["title"] or context["document"])
-        parts.append(Text.assemble(f"{place:>2}. ", (name, "bold"), (detail, "dim")))
-        parts.append(indented(marked(context["text"], context["marks"]), 4))
+        parts += _excerpt(place, context, f"  cosine {context['cosine']:.2f}")
     return Group(*parts)
 
 
 def cards_view(cards: list[Data], searched: bool) -> RenderableType:
     if not cards:
         return Text("Those words do not occur in the indexed text.")
-    headers = ["id", "tokens", *["matches"] * searched]
-    rows = table(*headers, "signature", "came next", numeric=range(len(headers)))
+    counts = {"tokens": "size", "matches": "matches"} if searched else {"tokens": "size"}
+    rows = table("id", *counts, "signature", "came next", numeric=range(1 + len(counts)))
     for card in cards:
-        numbers = [str(card["id"]), f"{card['size']:,}", *[f"{card['matches']}"] * searched]
+        numbers = [str(card["id"]), *(f"{card[key]:,}" for key in counts.values())]
         following = token_list(token for token, _ in card["next_tokens"][:4])
         rows.add_row(*numbers, token_list(card["signature"][:5]), following)
     return rows
@@ -299,13 +285,15 @@ def labels_view(summary: Data) -> RenderableType:
     for name, count in summary["categories"].items():
         rows.add_row(f"{count:,}", Text(shown(name)))
     authors = "; ".join(f"{count:,} by {by}" for by, count in summary["by"].items())
-    unusable = summary["unusable_answers"]
-    notes = [f"{unusable:,} answer(s) held no label. The same command asks again."] * bool(unusable)
+    notes = []
+    if unusable := summary["unusable_answers"]:
+        notes.append(f"{unusable:,} answer(s) held no label. The same command asks again.")
     return Group(rows, Text(), Text(printable(f"Labels: {authors}.")), *note_lines(notes))
 
 
 def index_view(summary: Data) -> RenderableType:
-    tokens, size = summary["tokens"], size_text(summary["bytes"])
+    tokens = summary["tokens"]
+    size = size_text(summary["bytes"])
     if summary.get("estimate"):
         working = size_text(summary["working_bytes"])
         return Text(f"{tokens:,} tokens would take about {size}, and {working} while building.")
@@ -321,6 +309,6 @@ def index_view(summary: Data) -> RenderableType:
         text += (
             f"\nTo fit the budget it keeps {summary['entries'] / tokens:.0%} of them, which carry "
             f"{summary['worth_kept']:.0%} of the weight in scores. One token in "
-            f"{summary['anchor_spacing']} is kept whatever its weight, to find verbatim matches."
+            f"{summary['anchor_spacing']} is kept whatever its weight, for memorised text."
         )
     return Text(text)

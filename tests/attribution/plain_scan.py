@@ -1,6 +1,6 @@
-import faiss
-
 """What a search should read, worked out one entry at a time."""
+
+import faiss
 
 
 def evenly(entries, most):
@@ -18,18 +18,7 @@ def shared_limit(counts, weights, limit):
         rate = (low + high) / 2
         is_over = sum(min(count, rate * abs(weight)) for count, weight in pairs) > limit
         low, high = (low, rate) if is_over else (rate, high)
-    shares = [min(count, int(high * abs(weight) + 1e-6)) for count, weight in pairs]
-    return [
-        share if share >= min(count, 16) else min(count, 16) * (weight > 0)
-        for share, (count, weight) in zip(shares, pairs, strict=True)
-    ]
-
-
-def nearest_first(entries_by_list, cosines, most):
-    read = []
-    for number in sorted(entries_by_list, key=lambda number: -cosines[number]):
-        read += evenly(entries_by_list[number], most - len(read))
-    return read
+    return [min(count, max(16, int(high * abs(weight) + 1e-6))) for count, weight in pairs]
 
 
 def stored_lists(segment):

@@ -75,11 +75,6 @@ def test_indexing_other_text_instead_loses_neither_text(run, prism_command):
     assert "--drop-added" in prism_command("index", run).error
 
 
-def test_a_rebuild_keeps_what_was_added_to_an_index_of_the_first_release(tmp_path):
-    run = Path(shutil.copytree(EXAMPLES / "0.1.0", tmp_path / "copy")) / "run"
-    assert build_index(run)["evidence_tokens"] == Corpus(run / "evidence/more").token_count
-
-
 def test_a_second_job_is_refused_and_leaves_the_first_ones_work_alone(
     run, prism_command, monkeypatch
 ):

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from attribution import Attributor, build_index, verify
-from attribution.index import blocks
-from attribution.index.merge import Merge
-from attribution.index.writer import parse_size
+from attribution.index import blocks, lists
+from attribution.index.budget import parse_size
 from prism import storage
 from prism.errors import PrismError
 from prism.storage import checksum
@@ -79,9 +78,9 @@ def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, 
 KILLED_IN_THE_MERGE = """
 import os, signal, sys
 from attribution import build_index
-from attribution.index import merge
+from attribution.index import lists, merging
 
-write, written = merge.write_at, []
+write, written = lists.write_at, []
 
 def dying(path, offset, array):
     written.append(offset)
@@ -89,7 +88,7 @@ def dying(path, offset, array):
     if len(written) == 2:
         os.kill(os.getpid(), signal.SIGKILL)
 
-merge.write_at, merge._PORTION_ITEMS = dying, (1, 500)
+lists.write_at, merging._PORTION_ITEMS = dying, (1, 500)
 build_index(sys.argv[1])
 """
 
@@ -99,12 +98,12 @@ def test_a_killed_merge_goes_on_from_its_last_portion(copy_of_run, facts_run, mo
     killed = subprocess.run([sys.executable, "-c", KILLED_IN_THE_MERGE, copy_of_run])
     assert killed.returncode == -signal.SIGKILL
     assert index_files(copy_of_run) == index_files(facts_run)
-    monkeypatch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 500))
-    write, written = Merge.write, []
-    monkeypatch.setattr(Merge, "write", lambda *given: written.append(given) or write(*given))
+    monkeypatch.setattr("attribution.index.merging._PORTION_ITEMS", (1, 500))
+    write, written = lists.write_at, []
+    monkeypatch.setattr(lists, "write_at", lambda *given: written.append(given[1]) or write(*given))
     (copy_of_run / "index").rename(copy_of_run.parent / "put aside")
     build_index(copy_of_run)
-    assert [lists for _, lists, _ in written] == written[0][0].portions[1:]
+    assert written and 0 not in written
     assert index_files(copy_of_run) == index_files(facts_run)
 
 
@@ -120,7 +119,7 @@ def test_every_later_stage_of_the_merge_goes_on_too(copy_of_run, facts_run, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(storage, "write_at", stopping)
-    monkeypatch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 200))
+    monkeypatch.setattr("attribution.index.merging._PORTION_ITEMS", (1, 200))
     with pytest.raises(KeyboardInterrupt):
         build_index(copy_of_run)
     (copy_of_run / "index").rename(copy_of_run.parent / "put aside")

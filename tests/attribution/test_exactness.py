@@ -1,7 +1,6 @@
 """FAISS's answers against the formulas, computed plainly. Every index here is built in fp32."""
 
 import math
-from collections import defaultdict
 
 import faiss
 import numpy as np
@@ -13,7 +12,7 @@ from attribution import Attributor, build_index
 from attribution.scorers import curvature
 from prism.run import Run
 from tests import world
-from tests.attribution.plain_scan import nearest_first, shared_limit, stored_lists
+from tests.attribution.plain_scan import stored_lists
 
 pytestmark = pytest.mark.usefixtures("fp32")
 
@@ -34,6 +33,8 @@ class Plain:
         self.y = torch.from_numpy(batch.targets[batch.counted])
         self.error = (1 - self.p.gather(1, self.y[:, None])[:, 0]).clamp(min=0.4)
         positions = batch.positions[batch.counted]
+        epochs = np.broadcast_to(exposure.times[exposure.times > 0][:, None], batch.counted.shape)
+        self.epochs = torch.from_numpy(epochs[batch.counted].astype(np.float32))
         numbers, offsets = corpus.locate(positions)
         self.documents = [corpus.document(number).id for number in numbers.tolist()]
         everything = corpus.tokens(np.arange(corpus.token_count)).tolist()
@@ -73,22 +74,7 @@ class Plain:
             for token, error in errors.items():
                 yield z, context, token, float(error), (self.y == token).nonzero()[:, 0].tolist()
 
-    def bounded(self, terms, limit):
-        """Each term keeps its share of the limit, from the lists that are nearest to its state."""
-        bank = self.lm.model.frozen_bank()
-        homes = bank.cosines(self.z).argmax(-1).tolist()
-        weights = [
-            (max(error, 0.25) if error > 0 else error) * self.weights.typical(token)
-            for _, _, token, error, _ in terms
-        ]
-        shares = shared_limit([len(term[-1]) for term in terms], weights, limit)
-        for (z, *rest, entries), most in zip(terms, shares, strict=True):
-            lists = defaultdict(list)
-            for t in entries:
-                lists[homes[t]].append(t)
-            yield z, *rest, nearest_first(lists, bank.cosines(z[None])[0], most)
-
-    def influence(self, prompt, completion, limit=math.inf):
+    def influence(self, prompt, completion):
         size = self.p.shape[1]
         v = torch.zeros(size).index_add(0, self.y, self.error**2)
         v = (v / v.mean() + 0.1).tolist()
@@ -102,8 +88,8 @@ class Plain:
             length = math.hypot(*(weight for _, weight in weights))
             return [(token, weight / length) for token, weight in weights]
 
-        scores, terms = [0.0] * len(self.y), list(self.terms(prompt, completion))
-        for z, context, token, error, entries in self.bounded(terms, limit):
+        scores = [0.0] * len(self.y)
+        for z, context, token, error, entries in self.terms(prompt, completion):
             cosines, ours = self.cosines(z).tolist(), bag(context)
             for t in entries:
                 theirs, cos = bag(self.before[t]), cosines[t]
@@ -113,7 +99,7 @@ class Plain:
                 below *= max(abs(error), 0.5) * self.geometry.reach_V[token]
                 bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + below
                 scores[t] += error * float(self.error[t]) * float(bracket)
-        return self.by_document(torch.tensor(scores))
+        return self.by_document(self.epochs * torch.tensor(scores))
 
 
 class Quantised(Plain):
@@ -176,25 +162,10 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
     plain = Quantised(copy_of_run, attributor)
     whole = attributor.attribute(*QUERY, **INFLUENCE, exhaustive=True)
     assert_is(whole, plain.influence(*QUERY), 5)
-    bounded = attributor.attribute(*QUERY, **INFLUENCE, entries=600)
-    assert_is(bounded, plain.influence(*QUERY, 600), 5)
     exact = Plain(copy_of_run, attributor).influence(*QUERY)
     assert [s.score for s in whole.sources] == pytest.approx(
         [exact[s.id] for s in whole.sources], abs=0.1 * max(map(abs, exact.values()))
     )
-
-
-def test_a_bounded_query_is_the_formula_on_the_nearest_lists_alone(plain, attributor):
-    whole = plain.influence(*QUERY)
-    for entries in (1000, 300, 100):
-        result = attributor.attribute(*QUERY, **INFLUENCE, top=999, entries=entries)
-        listed = {source.id: source.score for source in result.sources + result.opposing}
-        scores, expected = dict.fromkeys(whole, 0.0) | listed, plain.influence(*QUERY, entries)
-        tolerance = 4e-3 * max(map(abs, expected.values()))
-        assert scores == pytest.approx(expected, abs=tolerance)
-        assert result.bounded
-    # A loose bound may leave out nothing that matters. The last leaves out most of the entries.
-    assert scores != pytest.approx(whole, abs=tolerance)
 
 
 def test_whitening_undoes_the_states_covariance_damped_by_a_thousandth(plain):
@@ -253,7 +224,7 @@ def test_curvature_is_its_formula(plain, attributor):
     usage = a_q @ inverse(a_t.T @ a_t / len(a_t), 10) @ a_t.T
     gradients = u_q @ inverse(plain.geometry.gradient_covariance_DD, 1) @ u_t.T
     result = attributor.attribute(*QUERY, by="document", method="curvature", exhaustive=True)
-    assert_is(result, plain.by_document((usage * gradients).sum(0)), 5)
+    assert_is(result, plain.by_document(plain.epochs * (usage * gradients).sum(0)), 5)
     assert not result.bounded
 
 
@@ -321,7 +292,7 @@ def test_bounded_work_says_so_and_still_finds_the_best(attributor):
     whole = attributor.attribute(*query, by="document")
     bounded = attributor.attribute(*query, by="document", entries=10)
     assert (whole.bounded, bounded.bounded) == (False, True)
-    assert "understated" in bounded.notes[-1]
+    assert "Only part of the index" in bounded.notes[-1]
     assert bounded.sources[0].id == whole.sources[0].id
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from attribution import fields as module
 from attribution.fields import Fields, value_text
-from prism.data.sequences import PositionSet
 from prism.data.shard import Shard
 from prism.errors import PrismError
 from tests.world import ROOT
@@ -18,8 +17,8 @@ from training.preparing import shards
 
 def fields_of(corpus):
     """`Fields` asks an index only which positions of which corpora it covers."""
-    part = SimpleNamespace(positions=PositionSet.of([0], [corpus.token_count]))
-    return Fields(SimpleNamespace(segments=[SimpleNamespace(corpus=corpus, part=part)]))
+    spaced = np.linspace(0, corpus.token_count - 1, 10).astype(int)
+    return Fields(SimpleNamespace(segments=[SimpleNamespace(corpus=corpus, spaced=spaced)]))
 
 
 def kept(corpus, where=None, exclude=None):
@@ -48,7 +47,6 @@ def many(tmp_path_factory):
 @pytest.fixture
 def rows_read(monkeypatch):
     counts, read = [], Shard.fields
-    monkeypatch.setattr(module, "_SAMPLED_POSITIONS", 10)
     monkeypatch.setattr(
         Shard, "fields", lambda s, rows, name: counts.append(len(rows)) or read(s, rows, name)
     )
@@ -71,6 +69,20 @@ def test_a_filter_finds_a_value_among_a_lists_items(nested):
     assert kept(nested, where={"tags": '["food"]'}) == ["b"]
     with pytest.raises(PrismError, match='such as "travel", "sea", "food"'):
         kept(nested, where={"tags": "se"})
+
+
+def test_conditions_may_be_written_as_on_the_command_line_or_held_in_any_collection(nested):
+    assert kept(nested, where="meta.source=cookbook") == ["b", "c"]
+    assert kept(nested, exclude=["meta.source=cookbook", "meta.source=log"]) == ["a"]
+    for ids in (np.array(["b", "c"]), {"b": 1, "c": 2}.keys(), iter("bc")):
+        assert kept(nested, where={"id": ids}) == ["b", "c"]
+
+
+@pytest.mark.parametrize("argument", ["where", "exclude"])
+@pytest.mark.parametrize("given", ["kind", "=fact", 3, [("kind", "fact")], {3: "fact"}], ids=str)
+def test_any_other_condition_is_refused_by_name(attributor, argument, given):
+    with pytest.raises(PrismError, match=f"`{argument}` has .* Give FIELD=VALUE"):
+        attributor.attribute("The fox", " ran", **{argument: given})
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
 from attribution.index.codebook import Codebook, Filing
-from attribution.index.lists import SortedLists, pack_ids, quotas, unpack_ids
-from attribution.index.merge import Merge, entry_dtype
-from attribution.index.probes import ByToken, NearestByToken
+from attribution.index.lists import Lists, entry_dtype, pack_ids, unpack_ids, write_lists
+from attribution.index.merging import Merge
+from attribution.index.probes import ByToken, quotas, sampled
 from attribution.index.search import Index
 from prism import limits
 from prism.errors import PrismError
+from prism.ranks import Ranks
 from prism.run import Run
 from tests.world import ROOT
 
@@ -44,26 +45,23 @@ class Built:
         entries = np.empty(ENTRIES, entry_dtype(code_bytes))
         entries["id"], entries["list"] = pack_ids(self.tokens, self.positions), self.homes
         entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
-        with patch("attribution.index.merge._PORTION_ITEMS", (1, 700)):
-            merge = Merge(np.bincount(self.homes, minlength=LISTS), self.codebook, folder)
+        blocks = [folder / f"block-{number}.npy" for number in range(3)]
+        for path, some in zip(blocks, np.array_split(entries, 3), strict=True):
+            np.save(path, some[some["list"].argsort()])
         origin = np.zeros(WIDTH, np.float32)
-        merge.begin(Filing(origin, self.vectors[:LISTS], origin, np.eye(WIDTH)))
-        written = [
-            merge.write(lists, entries[np.isin(self.homes, lists)])
-            for lists in merge.portions[::-1]
-        ]
-        assert len(written) > 3
-        merge.begin_directory(*sum(merge.count(one, 70_001) for one in written))
-        for tokens in (range(3, 70_001), range(3)):
-            merge.write_directory(tokens, written[::-1])
+        filing = Filing(origin, self.vectors[:LISTS], origin, np.eye(WIDTH))
+        with patch("attribution.index.merging._PORTION_ITEMS", (1, 700)):
+            merge = Merge(folder, folder, Ranks())
+            write_lists(merge, blocks, np.asarray, self.codebook, filing, 70_001)
+        assert len(list(folder.glob("lists-*.npy"))) > 3
         self.folder, self.row_of = folder, self.positions.argsort()
 
     def lists(self):
-        return SortedLists(self.folder, ENTRIES, self.codebook.shrinkage)
+        return Lists(self.folder, ENTRIES, self.codebook.shrinkage)
 
     def read(self, token):
         lists = self.lists()
-        (_, numbers, places, _), _ = lists.select(ByToken(np.array([token]), np.inf))
+        _, numbers, places, _ = lists.select(ByToken(np.array([token]), np.inf))
         tokens, positions = lists.ids(numbers, places)
         assert (tokens == token).all()
         codes = lists.codes(numbers, places)
@@ -81,7 +79,7 @@ def test_a_token_has_exactly_its_own_entries_and_their_cosines(tmp_path, code_by
         assert cosines == pytest.approx(exact, abs=error)
         assert np.polyfit(exact, cosines, 1)[0] == pytest.approx(1, abs=0.05)
         assert Codebook.errors(codes) == pytest.approx(built.errors[rows], abs=0.5 / 255 + 1e-6)
-    assert len(built.lists().select(ByToken(np.array([6]), np.inf))[0][0]) == 0
+    assert len(built.lists().select(ByToken(np.array([6]), np.inf)).places) == 0
 
 
 def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
@@ -127,17 +125,15 @@ def test_faiss_finds_the_nearest_of_a_list_as_our_scan_does(tmp_path, monkeypatc
     assert len(placed) == as_on_a_gpu
 
 
-def test_a_bounded_probe_takes_the_nearest_lists_first(tmp_path):
-    built = Built(tmp_path, 16)
-    nearness = np.array([[3, 7, 1, 6, 0, 5, 2, 9]], np.float32)
-    probes = NearestByToken(np.array([5, 0]), 300, np.array([1, -0.5]), np.array([0, 0]), nearness)
-    (owners, lists, places, _), is_bounded = built.lists().select(probes)
-    assert is_bounded
-    assert np.bincount(owners).tolist() == [200, 100]
-    assert len({*zip(lists, places, strict=True)}) == 300
-    in_nearest = ((built.tokens == 5) & (built.homes == 1)).sum()
-    assert lists[owners == 0].tolist() == [1] * in_nearest + [3] * (200 - in_nearest)
-    assert (built.lists().ids(lists, places)[0] == probes.tokens[owners]).all()
+def test_every_item_is_counted_once_on_average():
+    sizes, taken, draws = np.array([50, 0, 7, 23, 1000]), np.array([16, 0, 7, 22, 17]), 2000
+    picks = sampled(np.tile(sizes, draws), np.tile(taken, draws), np.random.default_rng(0))
+    for group, size in enumerate(sizes):
+        own = picks.groups % len(sizes) == group
+        means = np.bincount(picks.ranks[own], picks.counts[own], size) / draws
+        error = ((picks.counts[own].max(initial=1) - 1) / draws) ** 0.5
+        assert means == pytest.approx(np.ones(size), abs=4.5 * error + 1e-9)
+        assert means.sum() == pytest.approx(size)
 
 
 @given(

@@ -13,12 +13,10 @@ from hypothesis import strategies as st
 from attribution import Attributor, build_index
 from attribution.aggregate import BY_CHANCE
 from attribution.index import profiles
-from attribution.scorers import NO_PROFILES, profile
+from attribution.scorers import profile
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
-from prism.run import Run
 from tests import world
-from tests.promises.examples import EXAMPLES, QUESTION
 from training import prepare
 
 pytestmark = pytest.mark.usefixtures("fp32")
@@ -81,11 +79,6 @@ def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
         assert state == pytest.approx(in_four_bits(directions[rows].sum(0).numpy()), abs=0.002)
 
 
-@pytest.fixture(scope="module")
-def attributor(exact_run):
-    return Attributor.open(exact_run)
-
-
 @torch.no_grad()
 def usage(lm, inputs):
     mixture = lm.model.frozen_bank().mixture(lm.model.states(torch.tensor(inputs)).flatten(0, 1))
@@ -98,15 +91,16 @@ def directions(attributor, inputs):
     return attributor._index.geometry.passage_whitening.directions(states).numpy()
 
 
-def plain_bonuses(run, attributor, prompt, completion):
-    """Each passage's bonus, and the products of its profile with the query's."""
-    lm, [exposure] = attributor.lm, Run(run).exposures()
-    batch = exposure.sequences.read(np.flatnonzero(exposure.times))
+def plain_bonuses(attributor, prompt, completion):
+    """Each passage's bonus by the manual, and the products of its profile with the query's."""
+    lm = attributor.lm
+    [segment] = attributor._index.segments
+    batch = segment.part.sequences.read(segment.part.sequence_numbers())
     used, targets = usage(lm, batch.inputs)[batch.counted.ravel()], batch.targets[batch.counted]
     members = defaultdict(list)
-    places = exposure.corpus.locate(batch.positions[batch.counted])
+    places = segment.corpus.locate(batch.positions[batch.counted])
     for row, (number, offset) in enumerate(zip(*places, strict=True)):
-        members[f"{exposure.corpus.document(number).id}#{offset // 48}"].append(row)
+        members[f"{segment.corpus.document(number).id}#{offset // 48}"].append(row)
     tokens, first = lm.tokenizer(prompt + completion).input_ids, len(lm.tokenizer(prompt).input_ids)
     scales = np.where(np.arange(len(tokens)) < first, 0.25, 1)
     ours = plain_profile(scales @ usage(lm, [[lm.tokenizer.eos_token_id, *tokens[:-1]]]))
@@ -123,10 +117,9 @@ def plain_bonuses(run, attributor, prompt, completion):
             for name, rows in members.items()
         ]
     )
-    assert len(likeness) <= 256
-    ordinary = np.sort(likeness)[: int(len(likeness) * 31 / 32)]
+    ordinary = np.sort(likeness[np.arange(256) * len(likeness) // 256])[:-8]
     z = ((likeness - ordinary.mean()) / ordinary.std()).clip(min=0)
-    excess = (z**2 - profile.USUAL_BEST**2 * 2 * math.log(len(z))).clip(min=0)
+    excess = (z**2 - (2 * math.sqrt(2 * math.log(len(z)))) ** 2).clip(min=0)
     errors = [max(1 - one.probability, 0.01) for one in lm.explain(prompt, completion).tokens]
     sizes = errors * attributor._index.weights.typical(np.array(tokens[first:]))
     lacking = np.array([tokens[first] not in targets[rows] for rows in members.values()])
@@ -135,19 +128,21 @@ def plain_bonuses(run, attributor, prompt, completion):
 
 
 def scores(result):
-    return defaultdict(float, {s.id: s.score for s in (*result.sources, *result.opposing)})
+    return defaultdict(float, {s.id: s.score for s in result.evidence + result.opposing_evidence})
 
 
-def test_the_default_is_influence_and_the_bonus_of_its_formula(exact_run, attributor, monkeypatch):
-    # This text repeats itself, so at the real threshold too few passages would have a bonus.
-    monkeypatch.setattr(profile, "USUAL_BEST", 0.3)
-    expected, products = plain_bonuses(exact_run, attributor, *QUERY)
-    result = attributor.attribute(*QUERY, **WHOLE)
-    ours, rough = scores(result), scores(attributor.attribute(*QUERY, method="influence", **WHOLE))
-    assert 5 < np.count_nonzero(list(expected.values())) < len(expected) / 2
+def test_the_default_is_influence_and_the_bonus_of_its_formula(haystack):
+    query = "Traders from Tuvane sell", " Velvet and Marble."
+    expected, products = plain_bonuses(haystack, *query)
+    result = haystack.attribute(*query, **WHOLE)
+    ours, rough = scores(result), scores(haystack.attribute(*query, method="influence", **WHOLE))
+    assert expected["odd#0"] > 0
     found = {name: ours[name] - rough[name] for name in expected}
     assert found == pytest.approx(expected, abs=0.02 * max(expected.values()))
-    best = result.sources[0]
+    # The threshold is a small part of a large bonus. Those that are near it show where it lies.
+    for name in ("near#0", "nearer#0"):
+        assert found[name] == pytest.approx(expected[name], rel=0.1, abs=1e-4)
+    best = result.evidence[0]
     assert sum(best.by_token) == pytest.approx(best.score)
     shares = products[best.id] / products[best.id].sum()
     assert [link.share for link in best.prototypes] == pytest.approx(
@@ -155,18 +150,20 @@ def test_the_default_is_influence_and_the_bonus_of_its_formula(exact_run, attrib
     )
     for link in best.prototypes:
         assert link.share == pytest.approx(shares[link.id], abs=0.01)
-        assert link.tokens and all(token in "".join(QUERY) for token in link.tokens)
+        assert link.tokens and all(token in "".join(query) for token in link.tokens)
 
 
 @pytest.fixture(scope="module")
 def haystack(shared, exact_run):
-    """One odd passage among many more than a query compares. One story has a rare token."""
+    """One odd passage among many. One story has a rare token."""
 
     def build(out):
         shutil.copytree(exact_run, out / "run")
         odd = {"id": "odd", "text": "Traders from Tuvane sell Velvet and Marble. Traders sell."}
         rare = {"id": "rare", "text": "The fox ran from the river. The owl sang in the ~ forest."}
-        texts = [*world.stories(1100, 7), odd, rare]
+        near = {"id": "near", "text": "The fox ran from Tuvane. The owl sang in the forest."}
+        nearer = {"id": "nearer", "text": "The fox ran from the river. Traders sang in Tuvane."}
+        texts = [*world.stories(1100, 7), odd, rare, near, nearer]
         build_index(
             out / "run", data=prepare(texts, out / "text", tokenizer=str(exact_run), holdout=0)
         )
@@ -176,12 +173,9 @@ def haystack(shared, exact_run):
 
 def test_one_rare_token_does_not_decide_and_a_bound_finds_what_stands_out(haystack):
     query = "Traders from Tuvane sell", " Velvet and ~ Marble."
-    bounded, whole = (haystack.attribute(*query, top=1, exhaustive=one) for one in (False, True))
-    assert (bounded.evidence[0].document, bounded.stands_out, bounded.bounded) == (
-        "odd",
-        True,
-        True,
-    )
+    bounded, whole = (haystack.attribute(*query, top=1, entries=one) for one in (2000, None))
+    assert (bounded.bounded, whole.bounded) == (True, False)
+    assert (bounded.evidence[0].document, bounded.stands_out) == ("odd", True)
     assert bounded.evidence[0].score == pytest.approx(whole.evidence[0].score, rel=0.01)
     assert BY_CHANCE not in bounded.notes
 
@@ -223,28 +217,6 @@ def test_a_long_completion_is_compared_in_parts(haystack):
     result = haystack.attribute("So.", f" {stories} Traders from Tuvane sell Velvet and Marble.")
     assert len(result.tokens) > 2 * profiles.CONVERSATION_TOKENS
     assert result.evidence[0].document == "odd"
-
-
-def test_an_index_of_the_first_release_answers_by_influence_until_it_is_rebuilt(tmp_path):
-    run = shutil.copytree(EXAMPLES / "0.1.0", tmp_path / "copy") / "run"
-    old = Attributor.open(run)
-    result = old.attribute(*QUESTION)
-    assert (result.method, result.stands_out) == ("influence", None)
-    assert result.sources == old.attribute(*QUESTION, method="influence").sources
-    assert NO_PROFILES in result.notes and NO_PROFILES in old.audit([QUESTION]).notes
-    build_index(run)
-    result = Attributor.open(run).attribute(*QUESTION)
-    assert result.method == "profile" and result.sources[0].prototypes
-
-
-def test_a_budget_with_no_room_for_profiles_says_so_and_still_answers(copy_of_run, prism_command):
-    whole = build_index(copy_of_run, code_bytes=8)
-    tables = sum(p.stat().st_size for p in copy_of_run.glob("index/*/[pn]*.npy"))
-    lists = sum(p.stat().st_size for p in copy_of_run.glob("index/*/*") if p.stem == "stretches")
-    budget = whole["bytes"] - 16 * whole["tokens"] - lists + tables // 2
-    outcome = prism_command("index", copy_of_run, "--code-bytes", 8, "--budget", budget, "--json")
-    assert outcome.json["bytes"] <= budget and "no room for the passages' profiles" in outcome.err
-    assert Attributor.open(copy_of_run).attribute(*QUERY).method == "influence"
 
 
 def test_totals_and_filters_by_folder(copy_of_run, prism_command, tmp_path):

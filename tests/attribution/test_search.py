@@ -17,7 +17,7 @@ from attribution.scorers.scores import growth
 from prism.errors import PrismError
 from prism.run import Run
 from tests import world
-from tests.attribution.plain_scan import evenly, nearest_first, shared_limit, stored_lists
+from tests.attribution.plain_scan import evenly, shared_limit, stored_lists
 from training import prepare
 
 Entry = namedtuple("Entry", "prototype token position direction error")
@@ -110,43 +110,45 @@ def test_a_probe_by_token_reads_its_slice_of_every_list_evenly(index, scanned, t
         assert assert_reads(batches, number, expected, sizes, range(64)) == pytest.approx(sizes)
 
 
-class OddDocuments:
-    def passes(self, corpus, documents):
-        return documents % 2 == 1
-
-    def widening(self, segment):
-        return 2
-
-
 @pytest.mark.parametrize("limit", [np.inf, 400, 90, 5])
-def test_probes_that_share_a_limit_read_the_nearest_lists_first(index, scanned, tokens, limit):
+def test_probes_that_share_a_limit_read_the_nearest_entries_and_one_of_each_further_part(
+    index, scanned, tokens, limit
+):
     weights, rows = np.array([1, -0.7, 0.3, -0.02, 0.5]), np.array([2, 0, 1, 1, 2])
     cosines = np.random.default_rng(1).random((3, 64), np.float32)
     batches = list(index.search(NearestByToken(tokens, limit, weights, rows, cosines), DIRECTIONS))
     for number, entries in enumerate(scanned):
         sizes = [sum(entry.token == token for entry in entries) for token in tokens]
-        expected = [
-            nearest_first(by_list(entries, token), cosines[row], most)
-            for token, row, most in zip(
-                tokens, rows, shared_limit(sizes, weights, limit), strict=True
+        counts = {
+            (probe, position): count
+            for batch in batches
+            for probe, position, count in zip(
+                batch.probes, batch.positions, batch.counts, strict=True
             )
-        ]
-        assert_reads(batches, number, expected, sizes, rows)
+            if batch.segment.number == number
+        }
+        expected = []
+        for probe, most in enumerate(shared_limit(sizes, weights, limit)):
+            own = [entry for entry in entries if entry.token == tokens[probe]]
+            own.sort(key=lambda entry: -cosines[rows[probe], entry.prototype])
+            ranks = [rank for rank, entry in enumerate(own) if (probe, entry.position) in counts]
+            assert (len(ranks), ranks[: most // 2]) == (most, list(range(most // 2)))
+            parts = [counts[probe, own[rank].position] for rank in ranks]
+            assert np.cumsum(parts).searchsorted(ranks, "right").tolist() == list(range(most))
+            expected.append([own[rank] for rank in ranks])
+        assert assert_reads(batches, number, expected, sizes, rows) == pytest.approx(sizes)
 
 
-def test_a_filter_widens_a_shared_limit_and_keeps_its_own_documents(index, tokens):
-    def found(limit, only):
+def test_a_filter_widens_a_shared_limit_and_keeps_its_own_positions(index, tokens):
+    def found(only):
         cosines = np.random.default_rng(1).random((1, 64), np.float32)
-        probes = NearestByToken(tokens, limit, np.ones(5), np.zeros(5, int), cosines)
-        return sorted(
-            (batch.segment.number, *pair)
-            for batch in index.search(probes, only=only)
-            for pair in zip(
-                batch.positions, batch.segment.corpus.locate(batch.positions)[0], strict=True
-            )
-        )
+        probes = NearestByToken(tokens, 200, np.ones(5), np.zeros(5, int), cosines)
+        batches = index.search(probes, only=only)
+        return np.concatenate([one.positions for one in batches if one.segment.number == 0])
 
-    assert found(100, OddDocuments()) == [one for one in found(200, None) if one[2] % 2] != []
+    kept = found(lambda segment, positions: positions // 7 % 3 == 0)
+    assert (kept // 7 % 3 == 0).all()
+    assert len(kept) == pytest.approx(len(found(None)), rel=0.25)
 
 
 def test_a_list_out_of_order_is_noticed(copy_of_run):
@@ -156,7 +158,7 @@ def test_a_list_out_of_order_is_noticed(copy_of_run):
     del stored
     ids, data = max(lists, key=lambda ids: len(set(ids >> 40))), folder / "lists.ivfdata"
     data.write_bytes(data.read_bytes().replace(ids.tobytes(), ids[::-1].tobytes()))
-    # As in an index of the first release, or one too large to check on opening.
+    # As in an index that is too large to check on opening.
     manifest = copy_of_run / "index/index.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
     with pytest.raises(PrismError, match="out of order"):

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from attribution.index import ngrams
 from attribution.index.coverage import Part
+from attribution.index.merging import Merge
 from prism.data.sequences import PositionSet, Sequences
+from prism.ranks import Ranks
 from tests import world
 from training import prepare
 
@@ -57,12 +59,13 @@ def test_every_span_is_found_and_none_is_invented(corpus, seed, first_read):
     asked = range(*np.sort(draw.choice(len(tokens) + 1, 2, replace=False)))
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(ngrams, "_FIRST_READ", first_read)
-        patch.setattr("attribution.index.merge._PORTION_ITEMS", (1, 100))
-        merge = ngrams.NgramMerge(part, Path(folder))
-        blocks = np.array_split(part.positions.at(np.arange(part.positions.size)), 3)
-        merge.begin()
-        for keys in merge.portions[::-1]:
-            merge.write(keys, [ngrams.ngram_keys(part, positions) for positions in blocks])
+        patch.setattr("attribution.index.merging._PORTION_ITEMS", (1, 100))
+        patch.setattr("os.fsync", lambda file: None)
+        blocks = [Path(folder, f"block-{number}.npy") for number in range(3)]
+        everywhere = part.positions.at(np.arange(part.positions.size))
+        for path, positions in zip(blocks, np.array_split(everywhere, 3), strict=True):
+            np.save(path, ngrams.ngram_keys(part, positions))
+        ngrams.write_ngrams(Merge(Path(folder), Path(folder), Ranks()), blocks, part)
         found = ngrams.Ngrams(Path(folder), part).spans(tokens, asked, None)
     expected = every_span(part, tokens, asked)
     assert found <= expected

@@ -151,15 +151,7 @@ def test_a_corpus_too_large_to_check_gives_its_own_text_or_a_message(run, start,
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "run/model/model.safetensors",
-        "corpus/shards/000000-train.arrow",
-        *(
-            f"run/index/segment-0/{name}"
-            for name in ("directory.npy", "stretches.npy", "lists.ivfdata")
-        ),
-    ],
+    "name", ["run/model/model.safetensors", "corpus/shards/000000-train.arrow"]
 )
 def test_damage_is_found_in_a_run_from_before_checksums(name, tmp_path):
     copy = Path(shutil.copytree(EXAMPLES / "0.1.0", tmp_path / "copy"))

@@ -4,10 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import prism
 import training
+from attribution.index.search import Segment
 from prism.data.corpus import Corpus
 from prism.storage import FORMAT_VERSIONS
 from tests.promises.examples import EXAMPLES, readings
@@ -35,7 +37,9 @@ def roughly(value):
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path):
+def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path, monkeypatch):
+    # Their scores are from before a token counted as often as it had a loss.
+    monkeypatch.setattr(Segment, "losses", lambda self, positions: np.ones(len(positions), int))
     found = readings(Path(shutil.copytree(folder, tmp_path / "copy")))
     for key, expected in json.loads((folder / "readings.json").read_text()).items():
         assert found[key] == roughly(expected), key

@@ -1,14 +1,59 @@
-"""Lists that lie on other disks. A segment then has a link, `shard-N`, to a folder on each."""
+"""An index's folder: the names of its files, and the shards that lie on other disks.
+
+A segment with shards has a link, `shard-N`, to a folder on each disk.
+"""
 
 import os
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
+import numpy as np
 import xxhash
+from filelock import FileLock
 
 from prism.errors import PrismError, arg
-from prism.storage import damaged, remove
+from prism.run import REBUILD, Run
+from prism.storage import LOCK, damaged, partial_name, read_manifest, remove
+
+MANIFEST = "index.json"
+STATISTICS = "statistics.npz"
+
+
+def segment_path(folder: Path, number: int) -> Path:
+    return folder / f"segment-{number}"
+
+
+def index_manifest(run: Run) -> dict[str, Any]:
+    run.record()
+    finish_replacing(run)
+    if run.is_export and not run.index_path.exists():
+        raise PrismError(
+            f"{run.path} is a model alone. Index your own text for it with prism index."
+        )
+    if not run.index_path.exists():
+        raise PrismError(f"{run.path} has no index. Run: prism index {run.path}")
+    return read_manifest(run.index_path / MANIFEST, "index", REBUILD)
+
+
+def finish_replacing(run: Run) -> None:
+    """Replacing a folder takes two renames. A job may be between them, or have died there."""
+    whole = partial_name(run.index_path)
+    if not run.index_path.exists() and whole.exists():
+        with FileLock(run.path / LOCK):
+            if not run.index_path.exists():
+                whole.rename(run.index_path)
+                remove(run.indexing_path)
+
+
+def read_statistics(segment: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(segment / STATISTICS) as stored:
+            return {name: stored[name] for name in ("edges", "counts", "squared_errors")}
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+        raise damaged(segment / STATISTICS, error, REBUILD) from None
 
 
 def shard_folders(segment: Path) -> list[Path]:
@@ -31,7 +76,8 @@ class Disks:
     def __init__(self, folders: Iterable[str | os.PathLike[str]], index: Path) -> None:
         if isinstance(folders, str | os.PathLike):
             raise PrismError(f"give {arg('shards')} as a list of folders.")
-        self.folders, self._index = [Path(folder).resolve() for folder in folders], index
+        self.folders = [Path(folder).resolve() for folder in folders]
+        self._index = index
         self._prefix = f"prism-shard-{xxhash.xxh3_64_hexdigest(os.fsencode(index.resolve()))}-"
         self._places = {*self.folders, *(shard.parent for shard in self._linked(index))}
 

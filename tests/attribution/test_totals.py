@@ -1,0 +1,133 @@
+"""Totals are whole where that is quick and unbiased beyond, and count each token's losses."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from attribution import Attributor, build_index
+from attribution.index.search import Index
+from attribution.scorers import Scorer, scores
+from prism.query import Query
+from prism.run import Run
+from tests import world
+from tests.promises.examples import EXAMPLES, QUESTION
+from training import prepare
+
+METHODS = ["profile", "influence", "curvature", "similarity"]
+
+
+@pytest.fixture(scope="module")
+def many(shared):
+    """A stored model, with 10,000 short records as evidence. One in twenty is of another kind."""
+
+    def build(out):
+        run = shutil.copytree(EXAMPLES / "0.2.0", out) / "run"
+        records = [
+            {"id": one["id"], "text": one["text"][:40], "kind": f"kind {number % 5 % 3}"}
+            for number, one in enumerate(world.stories(10_000, 3))
+        ]
+        for record in records[::20]:
+            record |= {"text": f"Quick! {record['text'][:9]} jumps 1234567890", "kind": "odd"}
+        build_index(
+            run, data=prepare(records, out / "many", tokenizer=run, holdout=0), code_bytes=8
+        )
+
+    return Attributor.open(shared("many records", build) / "run")
+
+
+def totals(result):
+    listed = result.sources + result.opposing + result.evidence + result.opposing_evidence
+    return {one.id: one.score for one in listed}
+
+
+@pytest.mark.parametrize("by", ["kind", "document", "passage"])
+def test_at_ten_thousand_records_a_default_result_is_the_exhaustive_one(many, by):
+    result = many.attribute(*QUESTION, by=by, top=10)
+    assert sum(token.occurrences for token in result.tokens) > scores.ENTRIES_PER_QUERY
+    assert not result.bounded
+    assert result == many.attribute(*QUESTION, by=by, top=10, exhaustive=True)
+
+
+def assert_unbiased(estimates, truth):
+    """Within four standard errors of the mean, which are far less than the old fault of 25%."""
+    table = np.array([[one.get(name, 0) for name in truth] for one in estimates])
+    errors = table.std(0, ddof=1) / len(table) ** 0.5
+    expected = np.array(list(truth.values()))
+    assert (np.abs(table.mean(0) - expected) <= 4 * errors + 1e-6).all()
+    assert errors.sum() < 0.03 * np.abs(expected).sum()
+
+
+@pytest.mark.parametrize(
+    ("question", "settings"),
+    [
+        (QUESTION, {"method": "influence"}),
+        (QUESTION, {"method": "influence", "exclude": "kind=kind 0"}),
+        # Most of this one's total is the bonus, of more passages than are compared.
+        (("Quick! The fox r jumps", " 1234567890"), {}),
+    ],
+)
+def test_beyond_that_totals_by_field_are_unbiased(many, question, settings):
+    # Each bound draws a sample of its own.
+    results = [
+        many.attribute(*question, by="kind", entries=n, **settings) for n in range(2000, 2100)
+    ]
+    whole = many.attribute(*question, by="kind", exhaustive=True, **settings)
+    assert all(result.bounded for result in results)
+    assert_unbiased(map(totals, results), totals(whole))
+    supports = [dict(enumerate(one.support for one in r.tokens)) for r in (whole, *results)]
+    assert_unbiased(supports[1:], supports[0])
+
+
+def test_an_audits_totals_are_unbiased_too(many):
+    def audited(**settings):
+        audit = many.audit([QUESTION, ("The owl", " sang")], controls=[], by="kind", **settings)
+        return {total.id: total.score for total in audit.evidence}
+
+    assert_unbiased([audited(entries=n) for n in range(2000, 2030)], audited(exhaustive=True))
+
+
+@pytest.fixture
+def chat(tmp_path):
+    """A stored run that was tuned on conversations, with a loss on their answers."""
+    return shutil.copytree(EXAMPLES / "0.2.0", tmp_path / "copy") / "chat"
+
+
+def retold(monkeypatch, **changes):
+    """As if the run's record of its last job said otherwise."""
+    exposures = Run.exposures
+
+    def changed(run):
+        *earlier, last = exposures(run)
+        return [*earlier, replace(last, **{key: how(last) for key, how in changes.items()})]
+
+    monkeypatch.setattr(Run, "exposures", changed)
+
+
+@pytest.mark.parametrize("method", METHODS[:3])
+def test_a_score_is_in_proportion_to_the_epochs(chat, monkeypatch, method):
+    def scored():
+        asked = Attributor.open(chat)
+        return totals(asked.attribute("The owl?", "It ran.", chat=True, method=method, top=999))
+
+    before = scored()
+    retold(monkeypatch, times=lambda job: 3 * job.times)
+    expected = {name: s * (3 if name.startswith("documents") else 1) for name, s in before.items()}
+    assert before != expected
+    assert scored() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_prompt_supports_nothing_unless_it_had_a_loss(chat, monkeypatch, method):
+    def scored_in_prompts():
+        index = Index.open(Run(chat))
+        tokens = index.segments[1].corpus.tokens(np.arange(12)).tolist()
+        query = Query.of_tokens(index.readout, tokens[:1], tokens[1:])
+        [(_, found)] = Scorer(method, index)([query], scores.Scope(np.inf))
+        tuned = found.within(index.segments[1:])
+        return np.count_nonzero(~index.segments[1].corpus.in_answers(tuned.positions))
+
+    assert scored_in_prompts() == 0
+    retold(monkeypatch, loss_on_prompts=lambda job: True)
+    assert scored_in_prompts() > 0
