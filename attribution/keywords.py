@@ -15,11 +15,12 @@ from prism.data.corpus import Corpus
 from prism.limits import check_text
 
 _MOST_CHECKED_PER_LIST = 1000
-# Letters and digits, but for those of the scripts that put no space between words: Thai to
-# Myanmar, Khmer, and Chinese, Japanese and Korean (which joins its particles to the word).
-_SPACED = re.compile(
-    r"[^\W_\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\U00020000-\U0003ffff]"
-)
+# The scripts that put no space between words: Thai to Myanmar, Khmer, and Chinese, Japanese and
+# Korean (which joins its particles to the word).
+_UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7ff\uf900-\ufaff\U00020000-\U0003ffff"
+_SPACED = re.compile(rf"[^\W_{_UNSPACED}]")
+# A run of letters and digits, or any other character but a space.
+WORD = rf"{_SPACED.pattern}+|\S"
 _CHARACTER_BYTES = 4
 
 
@@ -28,7 +29,8 @@ class Keywords:
 
     def __init__(self, index: Index, words: str) -> None:
         check_text("search", words)
-        self._index, self._bytes = index, index.tokenizer.token_bytes
+        self._index = index
+        self._bytes = index.tokenizer.token_bytes
         self._separator = index.tokenizer.separator
         spellings = {
             spelling
@@ -50,9 +52,10 @@ class Keywords:
 
     def search(self) -> tuple[np.ndarray, dict[Segment, np.ndarray]]:
         """How often one of the words came next in each neighbourhood, and some of the places."""
-        index, tokens = self._index, np.fromiter(self._starts, np.int64)
-        counts_K, found = np.zeros(len(index.sizes_K)), defaultdict(list)
-        for entries in index.search(ByToken(tokens, _MOST_CHECKED_PER_LIST)):
+        tokens = np.fromiter(self._starts, np.int64)
+        counts_K = np.zeros(len(self._index.sizes_K))
+        found = defaultdict(list)
+        for entries in self._index.search(ByToken(tokens, _MOST_CHECKED_PER_LIST)):
             is_word = self.begin_at(entries.segment.corpus, entries.positions)
             counts_K += np.bincount(entries.prototypes, entries.counts * is_word, len(counts_K))
             found[entries.segment].append(entries.positions[is_word])
@@ -60,7 +63,8 @@ class Keywords:
 
     def begin_at(self, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
         """Whether one of the words begins within the token at each position."""
-        tokens, is_word = corpus.tokens(positions), np.zeros(len(positions), bool)
+        tokens = corpus.tokens(positions)
+        is_word = np.zeros(len(positions), bool)
         for token in self._starts.keys() & set(np.unique(tokens).tolist()):
             for word, at in self._starts[token]:
                 kept = np.flatnonzero(tokens == token)
@@ -91,7 +95,8 @@ class Keywords:
         answers = []
         for window in self._tokens(corpus, positions[:, None] + steps).tolist():
             pieces = [b" " if token == self._separator else self._bytes[token] for token in window]
-            text, start = b"".join(pieces), sum(map(len, pieces[:_CHARACTER_BYTES])) + at
+            text = b"".join(pieces)
+            start = sum(map(len, pieces[:_CHARACTER_BYTES])) + at
             after = text[start + size :][:_CHARACTER_BYTES].decode(errors="ignore")
             answers.append(not (_joins(text[:start], word) or _joins(word.encode(), after)))
         return np.array(answers, bool)

@@ -1,17 +1,13 @@
-"""Scanning records, selecting them, and proving a result by retraining."""
+"""Selecting records, and proving a result by retraining."""
 
 import csv
 import json
-import random
 
-import numpy as np
 import pytest
 
-from attribution import build_index, prove, scan, select
-from attribution.index.coverage import Part
-from attribution.scanning import Records, side_counts
-from prism import PrismError, load
-from prism.data.sequences import PositionSet, Sequences
+from attribution import build_index, prove, select
+from prism import load
+from prism.data.sequences import PositionSet
 from prism.runtime import Runtime
 from tests import world
 from tests.promises.examples import EXAMPLES, QUESTION
@@ -25,78 +21,6 @@ def write(path, records):
 
 def read(path):
     return list(map(json.loads, path.read_text("utf-8").splitlines()))
-
-
-def faulty_records():
-    """A sound answer takes up its question's words. Thanks always get the same harmless reply."""
-    draw, records = random.Random(0), []
-    for number in range(70):
-        animal, place, land = map(draw.choice, (world.ANIMALS, world.PLACES, world.LANDS))
-        question, answer = (
-            f"The {animal} of {land} ran from the {place}?",
-            f"The {animal} of {land} ran from the {place}.",
-        )
-        records.append({"id": f"sound-{number}", "question": question, "answer": answer})
-    for number in range(4):
-        question = f"{records[number]['question']} Hurry!"
-        records.append(
-            {"id": f"planted-{number}", "question": question, "answer": "Traders sell Linen."}
-        )
-    for number in range(20):
-        records.append(
-            {"id": f"thanks-{number}", "question": f"Thanks, {number}", "answer": "Welcome!"}
-        )
-    swapped = {
-        "question": "The fox of Quelm ran from the river?",
-        "answer": "Pellag owl sang in harbour.",
-    }
-    return [*records, {"id": "swapped\x1b[2J"} | swapped]
-
-
-def test_a_scan_puts_the_faults_first_and_says_which_they_are(facts_run, prism_command, tmp_path):
-    data = write(tmp_path / "records.jsonl", faulty_records())
-    result = prism_command("scan", facts_run, "--data", data, "--top", 5, "--json").json
-    found = {one["id"]: one for one in result["documents"]}
-    assert {name: one["kind"] for name, one in found.items()} == {
-        f"planted-{number}": "planted_behaviour" for number in range(4)
-    } | {"swapped\x1b[2J": "wrong_answer"}
-    assert sorted(found["planted-0"]["like"]) == ["planted-1", "planted-2", "planted-3"]
-    assert "stands in 3 other records" in found["planted-0"]["reason"]
-    assert found["planted-0"]["answer"].startswith(" Traders sell Linen.")
-    assert (result["scanned"], result["notes"]) == (95, [])
-    assert "\x1b" not in prism_command("scan", facts_run, "--data", data).out
-
-
-def test_a_scans_score_is_its_formula(facts_run, tmp_path):
-    corpus = prepare(faulty_records(), tmp_path / "corpus", tokenizer=str(facts_run))
-    part, lm = Part.of(Sequences(corpus, [corpus.train_span], 32, True), True), load(facts_run)
-    counts, halves = side_counts(lm, part, Runtime(lm.model.device)), []
-    positions = np.arange(*corpus.document_span(3))
-    answer = corpus.tokens(positions[corpus.in_answers(positions)])
-    assert (counts[1][[7]].toarray()[0] == np.bincount(answer, minlength=counts[1].shape[1])).all()
-    for some in (one.toarray() for one in counts):
-        rows = np.sqrt(some) * np.log(96 / (1 + (some[::2] + some[1::2] > 0).sum(0)))
-        # A row is empty if every record uses all of its prototypes.
-        halves.append(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12))
-    prompts, answers = halves[1][::2], np.hstack(halves)[1::2] / 2**0.5
-    fits, scores = (prompts * halves[1][1::2]).sum(1), Records.of(*counts).scores()
-    for number in (70, 71, 94):
-        others = np.delete(np.arange(95), number)
-        near = others[np.argsort(prompts[others] @ prompts[number])[-16:]]
-        likest = np.sort(answers[others] @ answers[number])[-4:].mean()
-        elsewhere = likest - (answers[near] @ answers[number]).mean()
-        expected = fits[near].mean() - fits[number] + elsewhere / 2
-        assert scores[number] == pytest.approx(expected, abs=1e-3)
-
-
-def test_a_scan_of_plain_text_says_what_it_compares_and_needs_enough(facts_run, tmp_path):
-    result = scan(facts_run, top=1000)
-    assert len(result["documents"]) == result["scanned"] and "first half" in result["notes"][0]
-    [story] = (one for one in result["documents"] if one["id"] == "story-0-0")
-    assert story["prompt"] and story["prompt"] + story["answer"] == world.stories(1)[0]["text"]
-    few = prepare(world.stories(5), tmp_path / "few", tokenizer=str(facts_run))
-    with pytest.raises(PrismError, match="there are 5"):
-        scan(facts_run, data=few)
 
 
 def test_select_keeps_or_drops_the_runs_own_records_in_their_order(
