@@ -96,7 +96,7 @@ def markdown(table: Table, specs: list[str]) -> str:
 
 def _caption(name: str, result: dict[str, Any]) -> str:
     if "copied" in result:
-        origin = f"Copied from the manual of commit {result['commit']}, and not measured since"
+        origin = f"Copied from the manual, which recorded it at {result['commit']}. Not run since"
     else:
         hardware = result["hardware"]
         origin = f"Measured at commit {result['commit']} on {hardware['gpu'] or hardware['cpu']}"

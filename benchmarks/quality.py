@@ -33,6 +33,7 @@ _HEADINGS = {
 _FAITHFULNESS = {
     "prototype_kl": "KL without the residual",
     "top1_agreement": "Top-1 agreement",
+    "random_bank_top1_agreement": "A random bank's",
     "r1": "R1",
     "r2": "R2",
     "coherence": "Coherence",

@@ -73,7 +73,7 @@ class Problem:
     def scores(self, method: str) -> np.ndarray:
         if method == "no-context":
             return no_context_scores(self.index, self.queries)
-        return method_scores(self.index, method, self.queries, Scope())
+        return method_scores(self.index, method, self.queries, Scope(for_totals=True))
 
     def all_scores(self, python: Path | None, peers: list[str]) -> dict[str, dict[str, np.ndarray]]:
         """By method, and then by setting. Ours have no settings."""

@@ -1,4 +1,4 @@
-"""Times, side by side on the same cores, and what the bound on a query's work loses.
+"""Times, side by side on the same cores.
 
 Nothing here is extrapolated. Run nothing beside it.
 """
@@ -40,20 +40,6 @@ def _first_documents(corpus: Corpus, tokens: int, out: Path) -> Corpus:
     return prepare(texts, out, tokenizer=str(corpus.path / "tokenizer"), holdout=0)
 
 
-def _recall(attributor: Attributor, questions: list[tuple[str, str]]) -> float:
-    """The share of the best ten passages, by reading everything, that the default finds too."""
-    # The model has not trained on this text, so its passages are evidence and not sources.
-    bounded, whole = (
-        [{(one.place, one.start) for one in found.evidence} for found in results]
-        for results in (
-            attributor.attribute_many(questions, top=_TOP),
-            attributor.attribute_many(questions, top=_TOP, exhaustive=True),
-        )
-    )
-    shared = sum(len(ours & best) for ours, best in zip(bounded, whole, strict=True))
-    return shared / sum(map(len, whole))
-
-
 def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes) -> dict[str, Any]:
     """Ours is the public call, from text to passages. A peer gives only places and scores.
 
@@ -83,8 +69,8 @@ def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes
     def ask(some: list[tuple[str, str]]) -> object:
         return list(attributor.attribute_many(some, top=_TOP))
 
-    # This also brings the index into memory.
-    recall = _recall(attributor, questions[: sizes.single_queries])
+    # This brings the index into memory.
+    ask(questions[: sizes.single_queries])
     singles = [_seconds(partial(ask, [one])) for one in questions[: sizes.single_queries]]
     batches = [_seconds(partial(ask, questions)) for _ in range(_ROUNDS)]
     many = f"seconds_for_{sizes.batch_queries}"
@@ -111,4 +97,4 @@ def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes
         }
         for name, cost in costs.items()
     }
-    return {"table": table, "tokens": corpus.token_count, "recall": recall}
+    return {"table": table, "tokens": corpus.token_count}

@@ -172,8 +172,6 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
     assert all(0 < row["Mean reciprocal rank"] <= 1 for row in tables["facts"].values())
     assert list(tables["speed"]) == [OURS, *peers]
     assert all(cost > 0 for row in tables["speed"].values() for cost in row.values())
-    # Whatever the model learned, an index this small is read almost whole.
-    assert 0.5 <= result["details"]["speed"]["recall"] <= 1
 
 
 def save_random_models(folder, records):
