@@ -121,11 +121,25 @@ class Totals(NamedTuple):
     groups: np.ndarray
 
     def best(self, sign: int, top: int) -> np.ndarray:
-        """The groups that score most, for or against."""
+        """The groups that score most, for or against.
+
+        They are chosen by their scores less a standard error, or among very many groups the
+        winners would be those that the sample happened to hit.
+        """
         scores = sign * self.scores
-        least = np.partition(scores, -top)[-top] if len(scores) > top else 0
-        groups = np.flatnonzero(scores >= least if least > 0 else scores > 0)
+        groups = np.flatnonzero(scores > 0)
+        assured = (scores - self.standard_errors())[groups]
+        if len(groups) > top:
+            groups = groups[assured >= np.partition(assured, -top)[-top]]
         return groups[np.argsort(-scores[groups], kind="stable")[:top]]
+
+    def standard_errors(self) -> np.ndarray:
+        """Of the sampling. A passage's bonus is one draw, though it has a pair for each token."""
+        is_drawn = self.pairs.counts > 1
+        drawn = self.pairs.take(is_drawn)
+        firsts = np.flatnonzero(np.diff(drawn.positions, prepend=-1))
+        variances = np.add.reduceat(drawn.weighted, firsts) ** 2 * (1 - 1 / drawn.counts[firsts])
+        return np.sqrt(np.bincount(self.groups[is_drawn][firsts], variances, len(self.keys)))
 
 
 @dataclass(frozen=True)
@@ -149,16 +163,16 @@ class Aggregator:
         """Of the sources, or of the evidence."""
         segments = [one for one in self.index.segments if one.part.trained == trained]
         pairs = scores.within(segments)
-        if self.field:
-            # A passage or a document holds too few of the drawn entries to be estimated by them.
-            pairs = replace(pairs, values=pairs.values * pairs.counts)
+        if self.by == "passage":
+            # A passage holds too few entries to be estimated from a sample of them.
+            pairs = replace(pairs, counts=np.ones_like(pairs.counts))
         keys = np.empty(len(pairs.values), np.uint64)
         for segment in segments:
             own = pairs.segments == segment.number
             passages = pairs.offsets[own] // passage_tokens(segment.corpus)
             keys[own] = self.keys(segment.corpus, pairs.documents[own], passages)
         keys, groups = np.unique(keys, return_inverse=True)
-        return Totals(keys, np.bincount(groups, pairs.values, len(keys)), pairs, groups)
+        return Totals(keys, np.bincount(groups, pairs.weighted, len(keys)), pairs, groups)
 
     def _source(self, totals: Totals, group: int, columns: int) -> Source:
         score = float(totals.scores[group])
@@ -199,7 +213,7 @@ class Aggregator:
             times_trained=sum(int(job.times_at(np.array([peak]))[0]) for job in segment.exposures),
             declared=any(job.is_declared for job in segment.exposures),
             with_loss=_with_loss(segment, number, shown["start"], len(shown["text"])),
-            by_token=np.bincount(pairs.columns, pairs.values, columns).tolist(),
+            by_token=np.bincount(pairs.columns, pairs.weighted, columns).tolist(),
             copies=[] if self.field else [corpora[at].document(one).id for at, one in others],
             verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
             prototypes=self._links(pairs.usage, segment, pairs.positions[best]),
@@ -258,7 +272,7 @@ class Aggregator:
     def _tokens(self, query: Query, scores: Scores) -> tuple[list[TokenScore], float]:
         index = self.index
         pairs = scores.within(index.basis)
-        values = pairs.values * pairs.counts
+        values = pairs.weighted
         targets = np.concatenate([side.targets for side in query.sides])
         parts = [contributions(index.bank, index.readout, side) for side in query.sides]
         residuals = np.abs(np.concatenate([part[2].cpu() for part in parts]))
@@ -278,7 +292,7 @@ class Aggregator:
         return tokens, float(residuals.sum() / max(wholes.sum(), 1e-12))
 
     def bounded_note(self) -> str:
-        if self.field and self.scorer.method in SAMPLED:
+        if self.by != "passage" and self.scorer.method in SAMPLED:
             cause = "Totals are estimated from the nearest entries and a random sample of the rest."
         else:
             cause = "Only part of the index was read, so scores leave out many small terms."

@@ -28,7 +28,7 @@ from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.query import Query
 from prism.runtime import in_threads
-from prism.storage import check_new
+from prism.storage import check_new, creating
 from prism.terminal import progress
 from prism.uncertainty import FEWEST_FOR_INTERVALS
 
@@ -36,6 +36,9 @@ _FEWEST_CONTROLS = 200
 _MOST_CONTROLS = 1000
 _FEWEST_CONTROL_DOCUMENTS = 30
 _RESAMPLES = 1000
+# The totals that an audit keeps, at 12 bytes each: in all, and at least for each question.
+_KEPT_TOTALS = 1 << 25
+_FEWEST_KEPT = 1 << 14
 
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
 
@@ -77,6 +80,17 @@ class Accumulator:
             _, theirs, ours = np.intersect1d(keys, wanted, True, return_indices=True)
             table[:, row, ours] = scores[theirs], _shares(scores)[theirs]
         return table
+
+
+def _thinned(keys: np.ndarray, scores: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Priority sampling: large totals stay as they are, and a sample stands for the small ones."""
+    if len(keys) <= most:
+        return keys, scores
+    draw = np.random.default_rng(scores[:most].view(np.uint64).sum())
+    priorities = np.abs(scores) / (1 - draw.random(len(scores)))
+    threshold = np.partition(priorities, -most - 1)[-most - 1]
+    kept = priorities > threshold
+    return keys[kept], np.sign(scores[kept]) * np.abs(scores[kept]).clip(min=threshold)
 
 
 def run_audit(
@@ -124,11 +138,17 @@ def accumulate(
 ) -> tuple[list[Accumulator], int, bool]:
     """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
 
+    most = max(_FEWEST_KEPT, _KEPT_TOTALS // max(1, len(queries)))
+
     def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
         for query, scores in aggregator.scorer(batch, scope):
             sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
+            is_bounded = scores.is_bounded
+            if not scope.is_exhaustive and any(len(keys) > most for keys, _ in sums):
+                sums = [_thinned(*pair, most) for pair in sums]
+                is_bounded = True
             result = None if out is None else aggregator.result(query, scores)
-            yield _Outcome(sums, bool(scores.matches), scores.is_bounded, result)
+            yield _Outcome(sums, bool(scores.matches), is_bounded, result)
 
     accumulators = [Accumulator(), Accumulator()]
     flagged = 0
@@ -303,8 +323,9 @@ def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], 
     is_csv = Path(path).suffix.lower() == ".csv"
     text = io.StringIO("", newline="")
     rows = CsvRows(text, [*_QUESTION_COLUMNS, *COLUMNS]) if is_csv else None
-    check_new(path)
-    with Path(path).open("xb", buffering=0) as file:
+    with creating(path) as new:
+        new.touch()
+    with Path(path).open("wb", buffering=0) as file:
 
         def append() -> None:
             """All of `text` or, on a full disk, none of it."""

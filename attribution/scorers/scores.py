@@ -1,6 +1,6 @@
 """What a scorer may read, and what it finds: scored tokens of the indexed text."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,6 @@ import numpy as np
 from attribution.fields import Filter
 from attribution.index.search import Index, Segment
 
-_ARRAYS = (
-    *("segments", "positions", "documents", "offsets"),
-    *("columns", "values", "counts", "is_whole"),
-)
 # About a third of a second's work. A query that has no more entries than this reads them all.
 QUICK_ENTRIES = 1_000_000
 # One that has more, and asks only for the best passages, finds them among far fewer.
@@ -117,9 +113,17 @@ class Scores:
         }
         return cls(**arrays, is_bounded=is_bounded)
 
+    @property
+    def weighted(self) -> np.ndarray:
+        """The values whose sums are unbiased."""
+        return self.values * self.counts
+
     def take(self, chosen: np.ndarray) -> "Scores":
         return replace(self, **{name: getattr(self, name)[chosen] for name in _ARRAYS})
 
     def within(self, segments: list[Segment]) -> "Scores":
         is_kept = np.isin(self.segments, [segment.number for segment in segments])
         return self if is_kept.all() else self.take(is_kept)
+
+
+_ARRAYS = [one.name for one in fields(Scores) if one.type is np.ndarray]

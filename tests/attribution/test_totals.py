@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attribution import Attributor, build_index
+from attribution import Attributor, audit, build_index
+from attribution.aggregate import Aggregator, Totals
 from attribution.index.search import Index
+from attribution.question import Question, encode_question
 from attribution.scorers import Scorer, scores
 from prism.query import Query
 from prism.run import Run
@@ -80,10 +82,49 @@ def test_beyond_that_totals_by_field_are_unbiased(many, question, settings):
     assert_unbiased(supports[1:], supports[0])
 
 
+def test_beyond_that_totals_by_document_are_unbiased(many):
+    aggregator = Aggregator(many._index, Scorer("influence", many._index), "document", None, 10)
+    query = encode_question(many.lm, Question(*QUESTION), None, False)
+
+    def found(entries):
+        [(_, pairs)] = aggregator.scorer([query], scores.Scope(entries))
+        return aggregator.totals(pairs, trained=False)
+
+    def sums(some):
+        """Of documents in four arbitrary lots, since one alone is seldom drawn."""
+        return dict(enumerate(np.bincount((some.keys % 4).astype(int), some.scores)))
+
+    assert_unbiased([sums(found(n)) for n in range(2000, 2100)], sums(found(np.inf)))
+
+
+def test_a_document_that_one_draw_happened_to_hit_is_not_listed():
+    # The first has one term that was read for sure. The second has a small bonus, drawn once.
+    positions, values = np.array([5, 90, 90, 90]), np.array([2, 0.1, 0.1, 0.1])
+    counts, groups = np.array([1, 100, 100, 100]), np.array([0, 1, 1, 1])
+    pairs = scores.Scores(0 * groups, positions, groups, groups, groups, values, counts, groups > 0)
+    assert Totals(np.arange(2), np.array([2, 30]), pairs, groups).best(1, 1).tolist() == [0]
+
+
+def test_an_audit_too_large_for_memory_keeps_the_large_totals_and_the_sum_of_the_small(
+    many, monkeypatch
+):
+    draw = np.random.default_rng(0)
+    kept = [audit._thinned(np.arange(5000), s, 500) for s in draw.exponential(size=(200, 5000))]
+    assert {len(keys) for keys, _ in kept} == {500}
+    assert np.mean([some.sum() for _, some in kept]) == pytest.approx(5000, rel=0.01)
+
+    whole = many.audit([QUESTION], controls=[], top=3)
+    monkeypatch.setattr(audit, "_KEPT_TOTALS", 2000)
+    monkeypatch.setattr(audit, "_FEWEST_KEPT", 1)
+    thinned = many.audit([QUESTION], controls=[], top=3)
+    assert (whole.bounded, thinned.bounded) == (False, True)
+    assert [(t.id, t.score) for t in thinned.evidence] == [(t.id, t.score) for t in whole.evidence]
+
+
 def test_an_audits_totals_are_unbiased_too(many):
     def audited(**settings):
-        audit = many.audit([QUESTION, ("The owl", " sang")], controls=[], by="kind", **settings)
-        return {total.id: total.score for total in audit.evidence}
+        found = many.audit([QUESTION, ("The owl", " sang")], controls=[], by="kind", **settings)
+        return {total.id: total.score for total in found.evidence}
 
     assert_unbiased([audited(entries=n) for n in range(2000, 2030)], audited(exhaustive=True))
 
