@@ -32,6 +32,7 @@ from prism.storage import check_new, creating
 from prism.terminal import progress
 from prism.uncertainty import FEWEST_FOR_INTERVALS
 
+# An enrichment divides by the controls' share, so even one question gets many of them.
 _FEWEST_CONTROLS = 200
 _MOST_CONTROLS = 1000
 _FEWEST_CONTROL_DOCUMENTS = 30
@@ -266,7 +267,8 @@ def summarise(
     names, sizes = _describe(aggregator, trained, keys)
     totals = []
     for column, (name, size) in enumerate(zip(names, sizes.tolist(), strict=True)):
-        score, share = float(scores_QG[:, column].mean()), float(shares_QG[:, column].mean())
+        score = float(scores_QG[:, column].mean())
+        share = float(shares_QG[:, column].mean())
         usual = float(control_QG[:, column].mean()) if len(controls) else None
         total = Total(
             id=name,

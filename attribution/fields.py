@@ -150,8 +150,8 @@ class Fields:
             for number in np.unique(sampled_documents(segment))[:200].tolist()
             for name in field_names(segment.corpus.document(number).metadata)
         }
-        ours = ["passage"] * (argument == "by") + ["document", *OUR_FIELDS[1:]]
-        choices = ", ".join([*ours, *sorted(names)])
+        ours = ["passage", "document"] if argument == "by" else ["document"]
+        choices = ", ".join([*ours, *OUR_FIELDS[1:], *sorted(names)])
         return PrismError(f'no document has a "{name}" field. {arg(argument)} takes: {choices}.')
 
     def filter(self, where: Conditions, exclude: Conditions) -> "Filter | None":
@@ -172,11 +172,9 @@ class Filter:
     def __call__(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
         return self.passes_at(segment.corpus, positions)
 
-    def passes(self, corpus: Corpus, documents: np.ndarray) -> np.ndarray:
+    def passes_at(self, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
+        documents = corpus.locate(positions)[0]
         passes = np.ones(len(documents), bool)
         for field, values, is_wanted in self._conditions:
             passes &= field.is_among(values, corpus, documents) == is_wanted
         return passes
-
-    def passes_at(self, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
-        return self.passes(corpus, corpus.locate(positions)[0])

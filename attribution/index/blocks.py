@@ -37,10 +37,12 @@ PLAN = "plan.json"
 _CODEBOOK = "codebook.faiss"
 _SORTED = ("entries", "ngrams")
 _MAKE_AGAIN = "The same command makes it again"
-# A block is what a rank holds in memory, and what a kill can lose.
+# A block is what a rank holds in memory, and what a kill can lose: its least, usual and most.
 _BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
+# Enough for ranks to share, and few enough for a merge to open them all.
 _FEWEST_BLOCKS = 16
 _MOST_BLOCKS = 16_384
+# A text of up to this many samples is short: its states fit in memory.
 _SAMPLES_IN_A_SHORT_TEXT = 4
 
 

@@ -17,6 +17,7 @@ from attribution.index.merging import summed
 from prism.errors import PrismError, arg
 from prism.ranks import Ranks
 
+# So a memorised sentence keeps two or three entries.
 ANCHOR_SPACING = 8
 _GRADES = 1 << 16
 

@@ -23,7 +23,9 @@ from prism.storage import damaged
 from prism.terminal import output_sent_to
 
 _LEVELS = 256
+# A byte tells little about more dimensions than this, so the weakest are dropped.
 _MOST_DIMENSIONS_PER_BYTE = 8
+# A quarter to a third of FAISS's defaults, to keep a small index quick to build.
 _K_MEANS_ROUNDS = 8
 _K_MEANS_POINTS_PER_CENTROID = 64
 _NEIGHBOURS = 10

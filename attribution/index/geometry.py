@@ -19,9 +19,11 @@ from prism.states import States
 from prism.storage import damaged
 
 GEOMETRY = "geometry.safetensors"
+# Or a direction in which states hardly vary would be blown up to noise.
 _WHITENING_DAMPING = 1e-3
 # A passage's mean state loses what tells it apart if it keeps only as many as a code does.
 MOST_PASSAGE_DIMENSIONS = 1024
+# The sizes of the samples: enough to meet each prototype, and to estimate a full covariance.
 _MIXTURES_PER_PROTOTYPE = 4
 _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+# A probe with a tiny weight still needs a sample, or its entries would be missing from totals.
 _FEWEST_FOR_A_PROBE = 16
 
 

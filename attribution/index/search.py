@@ -34,6 +34,7 @@ from prism.run import REBUILD, Exposure, Run
 from prism.storage import check_files, damaged, read_manifest
 
 _ENTRIES_AT_ONCE = 1 << 16
+# Enough to tell, within a few percent, how much of a segment a filter keeps.
 _SPACED_POSITIONS = 2000
 # However little a filter keeps, it widens a search to no more than memory holds.
 _MOST_WIDENED = 1 << 23

@@ -34,6 +34,7 @@ from prism.terminal import log, progress, size_text
 
 # Left for the manifest, which is written last, and grows with the parts' spans.
 _MANIFEST_BYTES = 4096
+# Each try at a budget aims a little low, so that the tries end.
 _SAFETY = 0.99
 _ERROR_LEVELS = 255
 

@@ -20,28 +20,27 @@ from prism.terminal import printable, quoted, shown, size_text
 _SOURCES_BY_TOKEN = 3
 _COPIES_NAMED = 3
 _CHOSEN_SHOWN = 10
+_HEADINGS = {
+    "sources": "Sources in the training text",
+    "opposing": "Opposing sources",
+    "evidence": f"Evidence, {NOT_TRAINED}",
+    "opposing_evidence": f"Opposing evidence, {NOT_TRAINED}",
+}
 
 
-def result_sections(result: Data) -> list[tuple[str, list[Data]]]:
-    how = f"({result['method']}, by {result['by']})"
-    sections = [
-        (f"Sources in the training text {how}", result["sources"]),
-        (f"Opposing sources {how}", result["opposing"]),
-        (f"Evidence, {NOT_TRAINED} {how}", result["evidence"]),
-        (f"Opposing evidence, {NOT_TRAINED} {how}", result["opposing_evidence"]),
-    ]
-    return [section for section in sections if section[1]]
+def _sections(result: Data, how: str) -> list[tuple[str, list[Data]]]:
+    return [(f"{name} ({how})", result[key]) for key, name in _HEADINGS.items() if result.get(key)]
 
 
-def source_name(source: Data, by: str) -> str:
+def _name(source: Data, by: str) -> str:
     return source["title"] or source["id"] if by in ("passage", "document") else source["id"]
 
 
-def source_facts(source: Data, by: str) -> str:
+def _source_facts(source: Data, by: str) -> str:
     facts = [f"score {source['score']:.3g}"]
     if by not in ("passage", "document"):
         facts.append(f"best passage in {source['title'] or source['document']}")
-    elif source_name(source, by) != source["id"]:
+    elif _name(source, by) != source["id"]:
         facts.append(source["id"])
     if source["times_trained"] > 1:
         facts.append(f"trained on {source['times_trained']} times")
@@ -56,7 +55,7 @@ def source_facts(source: Data, by: str) -> str:
     return ", ".join(facts)
 
 
-def result_facts(result: Data) -> str:
+def _result_facts(result: Data) -> str:
     residual = f"The residual carried {result['residual_share']:.0%} of this prediction."
     if result["indexed_share"] is None:
         return f"{residual} The model's training text is not known."
@@ -65,12 +64,8 @@ def result_facts(result: Data) -> str:
 
 
 def audit_sections(audit: Data) -> list[tuple[str, list[Data]]]:
-    how = f"({audit['method']}, {audit['questions']:,} questions, {audit['controls']:,} controls)"
-    sections = [
-        (f"Sources in the training text {how}", audit["sources"]),
-        (f"Evidence, {NOT_TRAINED} {how}", audit["evidence"]),
-    ]
-    return [section for section in sections if section[1]]
+    how = "{method}, {questions:,} questions, {controls:,} controls".format_map(audit)
+    return _sections(audit, how)
 
 
 def audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
@@ -108,7 +103,7 @@ def attribution_view(
     for place, match in enumerate(result["verbatim"], 1):
         facts = "  {tokens} tokens, {completion_tokens} of them in the completion".format_map(match)
         parts += _excerpt(place, match, facts)
-    for heading, sources in result_sections(result):
+    for heading, sources in _sections(result, "{method}, by {by}".format_map(result)):
         parts.append(Text(f"\n{printable(heading)}", "bold"))
         for place, source in enumerate(sources, 1):
             parts.append(_heading(place, source, result["by"]))
@@ -118,7 +113,7 @@ def attribution_view(
     if per_token:
         parts += [Text("\nBy token", "bold"), indented(_tokens_table(result))]
     if with_notes:
-        parts.append(Text(f"\n{result_facts(result)} {result['meaning']}", "dim"))
+        parts.append(Text(f"\n{_result_facts(result)} {result['meaning']}", "dim"))
         parts += note_lines(result["notes"])
     return Group(*parts)
 
@@ -139,9 +134,9 @@ def _links(prototypes: list[Data]) -> Text:
 def _heading(place: int, source: Data, by: str) -> Text:
     return Text.assemble(
         f"{place:>2}. ",
-        (shown(source_name(source, by)), "bold"),
+        (shown(_name(source, by)), "bold"),
         (f"  {source['share']:.1%}  ", "green" if source["score"] > 0 else "red"),
-        (shown(source_facts(source, by)), "dim"),
+        (shown(_source_facts(source, by)), "dim"),
     )
 
 

@@ -22,7 +22,7 @@ def fields_of(corpus):
 
 
 def kept(corpus, where=None, exclude=None):
-    passes = fields_of(corpus).filter(where, exclude).passes(corpus, np.arange(len(corpus)))
+    passes = fields_of(corpus).filter(where, exclude).passes_at(corpus, corpus.predicted[0])
     return [corpus.document(number).id for number in np.flatnonzero(passes).tolist()]
 
 
