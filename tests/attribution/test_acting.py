@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 
@@ -100,7 +101,8 @@ def test_select_gives_a_tables_own_columns(facts_run, prism_command, tmp_path):
 
 
 def test_select_on_a_corpus_of_the_first_release_says_that_it_lacks_the_records(tmp_path):
-    result = select(EXAMPLES / "0.1.0/run", [QUESTION], tmp_path / "out.jsonl", top=3)
+    run = shutil.copytree(EXAMPLES / "0.1.0", tmp_path / "copy") / "run"
+    result = select(run, [QUESTION], tmp_path / "out.jsonl", top=3)
     assert "from before records were kept" in result["notes"][-1]
     assert all(one in world.stories(16) for one in read(tmp_path / "out.jsonl"))
     assert result["kept"] == 3
