@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism import limits
-from prism.data.chat import Conversation, Rendered, chat_of, conversation_of
+from prism.data.chat import Rendered, chat_of
 from prism.data.tokenizer import Tokenizer
+from prism.data.turns import Conversation, conversation_of
 from prism.errors import PrismError, arg
 from prism.generate import Sampling, steps
 from prism.head.bank import Bank, Mixture
@@ -133,7 +134,7 @@ def _rendered(
         rendered = chat.render(conversation, to_answer)
     except PrismError as error:
         raise PrismError(f"the conversation: {error}") from None
-    return rendered, chat.notes(conversation) + [note] * (not tokenizer.chat_template)
+    return rendered, rendered.notes + [note] * (not tokenizer.chat_template)
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> tuple[list[int], list[str]]:

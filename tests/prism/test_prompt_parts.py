@@ -6,8 +6,9 @@ import torch
 
 import prism
 from prism import prompt_parts
-from prism.data.chat import chat_of, conversation_of
+from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
+from prism.data.turns import conversation_of
 from tests import chat_world
 from training import convert
 

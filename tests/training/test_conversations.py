@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prism.data.chat import Chat, conversation_of
+from prism.data.chat import Chat
 from prism.data.corpus import Corpus
+from prism.data.turns import conversation_of
 from prism.errors import PrismError
 from tests import chat_world, world
 from tests.chat_world import turns
@@ -103,7 +104,7 @@ def test_a_tool_call_is_an_answer_and_the_tools_reply_is_not(name):
     assert "Rainy" not in call + answer
     assert "Rainy" in rendered.text
     assert "At the sky" in rendered.text
-    assert bool(chat.notes(conversation)) == (name is None)
+    assert bool(rendered.notes) == (name is None)
 
 
 PIECES = st.sampled_from(
@@ -154,10 +155,45 @@ def test_a_template_that_fails_or_drops_a_turn_is_refused(tmp_path, template, ca
         prepare(chat_world.records(), tmp_path / "corpus", tokenizer=tmp_path / "tokenizer")
 
 
-def test_a_template_that_drops_a_tool_call_is_refused():
-    own = chat_world.tokenizer((PUBLISHED / "deepseek_r1_distill.jinja").read_text())
-    with pytest.raises(PrismError, match="leaves out the tool call in turn 2"):
-        Chat(original_tokenizer(own)).render(conversation_of(CALLING))
+def test_a_turn_that_is_marked_as_having_no_loss_has_none(own, tmp_path):
+    own.save_pretrained(tmp_path / "own")
+    data = CASES / "turn-marked-no-loss.jsonl"
+    corpus = Corpus(prepare(data, tmp_path / "corpus", tokenizer=tmp_path / "own").path)
+    assert set(learned(corpus)) == {"Four.<|end|>"}
+    assert "Five." in corpus.document(0).text
+
+
+def test_a_key_of_a_turn_is_used_or_noted(chat):
+    asked, answer = turns("Who?", "Me.")
+    rendered = chat.render(conversation_of([asked | {"constraints": "None"}, answer]))
+    assert rendered.notes == ['A turn\'s "constraints" is not used: the chat template ignores it.']
+    naming = Chat(original_tokenizer(chat_world.tokenizer("{{ messages }}")))
+    assert naming.render(conversation_of([asked | {"name": "A"}]), to_answer=True).notes == []
+
+
+def test_parts_and_calls_under_other_keys_keep_their_contents(tmp_path):
+    corpus = prepare(CASES / "parts-content-key.jsonl", tmp_path / "corpus")
+    assert corpus.document(0).conversation == {"messages": turns("Name a fruit.", "A pear.")}
+    for key in ("arguments", "parameters", "args", "input"):
+        calling = {"role": "assistant", "tool_calls": [{"name": "look", key: {"at": 1}}]}
+        [call] = conversation_of([CALLING[0], calling])["messages"][1]["tool_calls"]
+        assert call["function"] == {"name": "look", "arguments": {"at": 1}}
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        ({"content": "a", "loss_mask": 0}, 'a "loss_mask" whose meaning'),
+        ({"content": "a", "weight": 0.5}, 'a "weight" whose meaning'),
+        ({"content": "a", "weight": 1, "masked": True}, "both with and without a loss"),
+        ({"content": "a", "value": "b"}, 'both "content" and "value"'),
+        ({"content": [{"type": "text", "body": "a"}]}, "a part with no text"),
+        ({"tool_calls": [{"name": "look", "kwargs": {"at": 1}}]}, 'a tool call with "kwargs"'),
+    ],
+)
+def test_a_turn_that_could_be_misread_is_refused(turn, cause):
+    with pytest.raises(PrismError, match=f"turn 2 .*{cause}"):
+        conversation_of([CALLING[0], {"role": "assistant"} | turn])
 
 
 def test_a_side_that_is_null_is_named(tmp_path):

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from prism.data.chat import Conversation, chat_of
+from prism.data.chat import chat_of
 from prism.data.corpus import Corpus
 from prism.data.shard import Document, text_hash
 from prism.data.tokenizer import Tokenizer
+from prism.data.turns import Conversation
 from prism.errors import PrismError
 from prism.run import Exposure
 from training.preparing.prepare import prepared_corpus

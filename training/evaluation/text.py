@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prism.data.chat import answer_text, chat_of
+from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
+from prism.data.turns import answer_text
 from prism.errors import PrismError
 from prism.head.bank import Bank, repeats
 from prism.lm import LanguageModel

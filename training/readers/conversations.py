@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from prism.data.chat import Conversation, answer_text, conversation_of
 from prism.data.fields import field_key, field_names, field_of, value_text
+from prism.data.turns import Conversation, answer_text, conversation_of
 from prism.errors import PrismError, arg
 from training.readers.options import ReadOptions
 from training.readers.records import BrokenRecord, names, plain, text_of

@@ -13,10 +13,11 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prism.data.chat import Rendered, chat_of, plain_text
+from prism.data.chat import Rendered, chat_of
 from prism.data.corpus import Corpus
 from prism.data.shard import Document, packed_record
 from prism.data.tokenizer import Tokenizer
+from prism.data.turns import plain_text
 from prism.errors import PrismError, arg
 from training.readers import data_sets
 from training.readers.conversations import broken, check_answered, take_conversation
@@ -239,7 +240,7 @@ class Origin:
             rendered = chat.render(document.conversation)
         except PrismError as error:
             raise broken(error) from None
-        for note in chat.notes(document.conversation):
+        for note in rendered.notes:
             statistics.note(note)
         return RenderedDocument(**vars(document) | {"text": rendered.text, "rendered": rendered})
 
