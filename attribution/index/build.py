@@ -19,7 +19,7 @@ from attribution.index.evidence import Text
 from attribution.index.folder import Disks, finish_replacing, index_manifest
 from attribution.index.geometry import MOST_PASSAGE_DIMENSIONS, sample_tokens
 from attribution.index.lists import WORD, slice_dtype
-from attribution.index.migration import current_index, is_current
+from attribution.index.migration import MIGRATING, current_index, is_current
 from attribution.index.ngrams import SPACING
 from attribution.index.profiles import FILED, PASSAGE_TOKENS, passage_bytes, passage_tokens
 from attribution.index.search import Index, check_tokenizer
@@ -217,6 +217,7 @@ def _check_room(blocks: Blocks, working: int, in_lists: int, disks: Disks) -> No
 
 def _finish(run: Run, drop_added: bool, disks: Disks) -> dict[str, Any]:
     remove(run.indexing_path)
+    remove(run.path / MIGRATING)
     disks.sweep()
     segments = index_manifest(run)["segments"]
     if drop_added:

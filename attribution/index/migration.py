@@ -5,7 +5,6 @@ segments to such an index, and left the profiles and n-grams out under a tight b
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +29,11 @@ from prism.data.sequences import PositionSet, Sequences
 from prism.lm import LanguageModel
 from prism.run import Run
 from prism.runtime import Runtime
-from prism.storage import LOCK, checksum, read_manifest, remove
+from prism.storage import LOCK, PARTIAL, checksum, read_manifest, remove
 from prism.terminal import log, progress
+
+# Its blocks lie apart from those of a build that was stopped, which may still be resumed.
+MIGRATING = f"migrating{PARTIAL}"
 
 
 def is_current(manifest: dict[str, Any]) -> bool:
@@ -82,8 +84,7 @@ def _rebuild(run: Run, lm: LanguageModel, folder: Path) -> None:
     disks = Disks(
         [one.resolve().parent for one in homes if is_in_place and one.is_symlink()], folder
     )
-    # Beside the blocks of any build that was stopped, which may still be resumed.
-    work = folder.with_name(run.indexing_path.name) / "migration"
+    work = folder.with_name(MIGRATING)
     blocks = Blocks(work, lm, parts, Runtime(lm.model.device).at(run.precision()))
     blocks.begin(Coding(geometry, Codebook.open(homes[0] / INDEX_FILE, geometry.shrinkage)))
     blocks.encode()
@@ -91,6 +92,4 @@ def _rebuild(run: Run, lm: LanguageModel, folder: Path) -> None:
     entries = sum(entry["entries"] for entry in old["segments"])
     writer.write(folder, old["trained_tokens"], None, entries)
     remove(work)
-    with suppress(OSError):
-        work.parent.rmdir()
     disks.sweep()

@@ -42,7 +42,7 @@ def test_it_is_rebuilt_once_with_its_added_text(run):
     before = world.snapshot(run)
     assert_answers(run)
     assert world.snapshot(run) == before
-    assert not (run / "indexing").exists()
+    assert not (run / migration.MIGRATING).exists()
     assert build_index(run)["evidence_tokens"] == Corpus(run / "evidence/more").token_count
 
 
@@ -77,21 +77,21 @@ def test_one_with_no_room_for_profiles_gets_them_and_keeps_its_entries_and_disks
     assert len(list(disk.iterdir())) == len(list(run.glob("index/*/shard-0"))) == 2
 
 
-@pytest.mark.parametrize("step", ["a block", "the first rename"])
-def test_a_stop_loses_nothing(run, monkeypatch, step):
-    owner, name = (Block, "save") if step == "a block" else (Path, "rename")
+@pytest.mark.parametrize(("owner", "name"), [(Block, "save"), (Path, "rename"), (Path, "replace")])
+def test_a_stop_loses_nothing(run, monkeypatch, owner, name):
+    """After a block, after the old index has made way, or after the new one is in its place."""
     original = getattr(owner, name)
 
-    def stopping(self, *arguments):
-        result = original(self, *arguments)
-        if owner is Block or self == run / "index":
+    def stopping(*arguments):
+        result = original(*arguments)
+        if owner is Block or run / "index" in arguments:
             raise KeyboardInterrupt
         return result
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(owner, name, stopping)
         Attributor.open(run)
-    assert (run / "index").exists() == (step == "a block")
+    assert (run / "index").exists() == (name != "rename")
     assert_answers(run)
     assert verify(run)["passed"]
 
