@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from prism.data.chat import stop_at_turn_ends
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
@@ -76,6 +77,7 @@ def export(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
             f"Leave out {arg('backbone')}, or pass {arg('drop_edits')}."
         )
+    stop_at_turn_ends(lm.model.generation_config, lm.corpus_tokenizer)
     kept = [] if backbone else [_without_text(edit) for edit in lm.edits]
     # Before the weights are cast to the precision in which they are stored.
     card = _model_card(Path(run), lm, kept, backbone)

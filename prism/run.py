@@ -24,7 +24,7 @@ RESTORE_RECORD = "Restore it from a copy, or train the run again into a new fold
 class Exposure:
     """How often one training job read each sequence of its corpus.
 
-    A declared one rests on the user's word, and counts each sequence once.
+    A declared one rests on the user's word, and counts each sequence once for each epoch.
     """
 
     run_name: str

@@ -31,7 +31,7 @@ def work(arguments: Namespace) -> Report:
         arguments.out,
         changes=changes,
         all_ranks=True,
-        **named(arguments, "trained_on", "base", "budget"),
+        **named(arguments, "trained_on", "epochs", "chat_template", "base", "budget"),
     )
     return Report(result, conversion_view(result, arguments.out))
 
@@ -47,6 +47,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_data(required=True)
     add("--out", required=True, metavar="RUN", type=Path, help="a new folder")
     add("--trained-on", action="store_true", help="your word that it was trained on --data")
+    add("--epochs", metavar="N", type=float, help="how often (default: its Trainer's count, or 1)")
+    add("--chat-template", metavar="FILE", type=Path, help="Jinja, in place of the tokenizer's")
     add("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
     add("--tokenizer", metavar="NAME", default=SUPPRESS, help="for a model saved without its own")
     add(

@@ -1,6 +1,7 @@
 """LoRA adapters, through peft: training one here, and merging one that was trained elsewhere."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +19,18 @@ from prism.storage import damaged, replacing
 if TYPE_CHECKING:
     from training.config import LoraSettings
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+# Two sequences that start alike, on which models are compared.
 PROBE = torch.tensor([[1, 2, 3, 4, 5], [1, 2, 3, 6, 7]])
+# Ways to start an adapter that leave its base as it is, or change it alike at every load. The
+# others change it by a random draw or by data, and the adapter's files do not hold that change.
+_REPEATABLE_STARTS = {
+    *("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"),
+    *("pissa", "olora", "loftq"),
+}
+# Of a resized embedding that was trained whole, peft saves two copies that it does not load.
+_SPARE = (".modules_to_save.weight", ".original_module.weight")
 
 
 @contextmanager
@@ -34,11 +45,21 @@ def add_adapter(model: PrismForCausalLM, settings: "LoraSettings") -> Any:
     """The model's backbone gains the adapter, and its own weights freeze. Returns peft's view."""
     from peft import LoraConfig, get_peft_model
 
+    # A mixture of experts stacks its experts' matrices in parameters, which are not layers.
+    stacks = [
+        name
+        for name, weight in model.backbone.named_parameters()
+        if weight.ndim == 3 and ".experts." in name
+    ]
+    if settings.modules:
+        endings = tuple(f".{name}" for name in settings.modules)
+        stacks = [name for name in stacks if name.endswith(endings)]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         target_modules=settings.modules or "all-linear",
+        target_parameters=stacks or None,
     )
     try:
         with quiet_peft():
@@ -93,7 +114,40 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
             f"{folder} is a {settings.get('peft_type')} adapter, which adds tokens and changes no "
             "weight. Give one that peft can merge, such as LoRA."
         )
+    start = settings.get("init_lora_weights", True)
+    if str(start).lower() not in _REPEATABLE_STARTS:
+        raise PrismError(
+            f'{folder} began by changing its base ("{start}"), and that change cannot be repeated. '
+            "Where you train it, save what merge_and_unload() returns, and convert that."
+        )
     return settings
+
+
+def adapter_shapes(folder: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise damaged(folder / WEIGHTS, error) from None
+
+
+@torch.no_grad()
+def _resize_for(base: Any, shapes: dict[str, list[int]], trained_tokens: list[int]) -> None:
+    """Give the base the vocabulary that the adapter has. New rows are NaN until it fills them."""
+    names = {module: name for name, module in base.named_modules()}
+    ends = [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
+    of_an_end = re.compile(rf"\.({'|'.join(ends)})\.(token_adapter\.)?(base_layer\.)?weight$")
+    rows = len(base.get_input_embeddings().weight)
+    saved = (shape[0] for name, shape in shapes.items() if of_an_end.search(name))
+    size = next(saved, max([rows - 1, *trained_tokens]) + 1)
+    if size != rows:
+        base.resize_token_embeddings(size, mean_resizing=False)
+        base.get_input_embeddings().weight[rows:] = torch.nan
+        base.get_output_embeddings().weight[rows:] = torch.nan
+
+
+def _untie(output: Any) -> None:
+    output.weight = nn.Parameter(output.weight.detach().clone())
 
 
 def with_adapter(base: Any, folder: Path, base_name: str) -> Any:
@@ -107,24 +161,22 @@ def with_adapter(base: Any, folder: Path, base_name: str) -> Any:
         )
 
     try:
-        with safe_open(folder / WEIGHTS, "pt") as file:
-            shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
-    except SafetensorError as error:
-        raise damaged(folder / WEIGHTS, error) from None
-    rows, width = base.get_input_embeddings().weight.shape
-    try:
         with quiet_peft():
-            # If tokens were added, the adapter holds the whole of the larger embeddings.
-            if sizes := {s[0] for s in shapes if s[1:] == [width] and rows < s[0] < 1.5 * rows}:
-                base.resize_token_embeddings(max(sizes), mean_resizing=False)
             config = PeftConfig.from_pretrained(str(folder))
             # With this set, peft imports a module that the config names.
             config.megatron_config = None
+            tokens = getattr(config, "trainable_token_indices", None) or []
+            tokens = next(iter(tokens.values())) if isinstance(tokens, dict) else tokens
+            _resize_for(base, adapter_shapes(folder), tokens)
+            if tokens and "lm_head" in (config.modules_to_save or ()):
+                # TRL's recipe. peft can run it only on a model whose output layer is its own.
+                _untie(base.get_output_embeddings())
+                base.config.tie_word_embeddings = False
             adapted = get_peft_model(base, config)
             report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
-    except (RuntimeError, ValueError, TypeError, KeyError) as error:
+    except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise misfit(" ".join(str(error).split())[:250].rstrip(".")) from None
-    if stray := report.unexpected_keys:
+    if stray := [name for name in report.unexpected_keys if not name.endswith(_SPARE)]:
         raise misfit(f"the model has no place for {stray[0]}")
     if missing := report.missing_keys:
         raise misfit(f"the adapter has no {missing[0]}")
@@ -139,7 +191,7 @@ def merged(adapted: Any, name: str) -> Any:
     inputs, output = (getattr(one, "base_layer", one) for one in ends)
     if inputs.weight is output.weight and (inputs, output) != ends:
         # Merging into one of two tied matrices would change the other too.
-        output.weight = nn.Parameter(output.weight.clone())
+        _untie(output)
     try:
         with quiet_peft():
             plain = adapted.merge_and_unload()
@@ -147,6 +199,11 @@ def merged(adapted: Any, name: str) -> Any:
         raise PrismError(
             f"{name} cannot be merged ({first_line(error)}). Give one that can, such as LoRA."
         ) from None
+    if plain.get_input_embeddings().weight.isnan().any() or expected.isnan().any():
+        raise PrismError(
+            f"{name} adds tokens, and does not hold all their embeddings. Save it again with "
+            "save_embedding_layers=True."
+        )
     error_size = (plain(input_ids=PROBE).logits.float() - expected).norm() / expected.norm()
     if not error_size < (1e-3 if plain.dtype == torch.float32 else 0.05):
         raise PrismError(

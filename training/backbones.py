@@ -1,6 +1,7 @@
 """A backbone: a new one from a run's settings, or a pretrained one from elsewhere."""
 
 import copy
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,20 +9,37 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GPT2Config,
+    LlamaConfig,
+)
 
 from prism.errors import PrismError, arg, first_line
 from prism.model import PrismConfig, PrismForCausalLM, quiet_transformers
 from prism.model_folder import working_dtype
+from prism.storage import damaged
 from prism.terminal import log, progress
 from training.adapters import CONFIG as ADAPTER_CONFIG
-from training.adapters import PROBE, adapter_folder, adapter_settings, file_of, merged, with_adapter
+from training.adapters import (
+    PROBE,
+    adapter_folder,
+    adapter_settings,
+    adapter_shapes,
+    file_of,
+    merged,
+    with_adapter,
+)
 
 if TYPE_CHECKING:
     from training.config import Config
 
 # For a model whose positions have no limit of their own.
 _ASSUMED_CONTEXT = 2048
+_CHECKPOINT = "checkpoint-*[0-9]"
 
 
 def model_config(config: "Config", vocabulary: int, separator: int) -> PrismConfig:
@@ -73,11 +91,13 @@ class Pretrained:
     """A dense PRISM model with a source's weights, and where that source's tokenizer is.
 
     `base` is what an adapter for it would name; None if it is not stored anywhere as it is.
+    `epochs` is how long a Trainer says that it trained the source.
     """
 
     model: PrismForCausalLM
     tokenizer: str | None
-    base: str | None
+    base: str | None = None
+    epochs: float | None = None
 
 
 def source_name(source: Any) -> str:
@@ -90,13 +110,17 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
     name = source_name(source)
     if not isinstance(source, str | os.PathLike):
         plain = _from_memory(source)
-        return Pretrained(_as_prism(plain, name), plain.config.name_or_path or None, None)
+        return Pretrained(_as_prism(plain, name), plain.config.name_or_path or None)
     place = _latest_output(os.path.expanduser(name))  # noqa: PTH111
     if (adapter := adapter_folder(place)) is None:
         if base is not None:
             raise PrismError(f"{name} is no adapter. Leave out {arg('base')}.")
+        plain = _download(place)
         stored = str(Path(place).resolve()) if Path(place).is_dir() else place
-        return Pretrained(_as_prism(_download(place), name), place, stored)
+        # An adapter for the text model alone would not fit the wrapper that is stored there.
+        base = None if _is_wrapper(plain.config) else stored
+        tokenizer = _tokenizer_with(place) or place
+        return Pretrained(_as_prism(plain, name), tokenizer, base, _trainers_epochs(place))
     settings = adapter_settings(adapter)
     named = os.fspath(base or settings.get("base_model_name_or_path") or "")
     remedy = f"Name the model that it was trained on, with plain weights, by {arg('base')}."
@@ -107,17 +131,43 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
     except PrismError as error:
         cause = str(error).rpartition(". ")[0]
         raise PrismError(f"{name} is an adapter, and its base {cause}. {remedy}") from None
+    if not any("language_model" in tensor for tensor in adapter_shapes(adapter)):
+        plain = _text_model(plain, named)
     plain = merged(with_adapter(plain, adapter, named), name)
-    has_tokenizer = file_of(place, "tokenizer.json") is not None
-    return Pretrained(_as_prism(plain, name), place if has_tokenizer else named, None)
+    tokenizer = _tokenizer_with(place) or named
+    return Pretrained(_as_prism(plain, name), tokenizer, epochs=_trainers_epochs(place))
+
+
+def _tokenizer_with(place: str) -> str | None:
+    """Where a model's tokenizer was saved: beside it, or in the folder above its checkpoint."""
+    places = [place]
+    if Path(place).is_dir() and Path(place).resolve().match(_CHECKPOINT):
+        places.append(str(Path(place).resolve().parent))
+    files = ("tokenizer.json", "tokenizer_config.json")
+    return next((one for one in places if any(file_of(one, file) for file in files)), None)
+
+
+def _trainers_epochs(place: str) -> float | None:
+    """A Trainer keeps its state in each checkpoint, and not always beside the final model."""
+    for folder in filter(None, (Path(place), _last_checkpoint(Path(place)))):
+        if (path := folder / "trainer_state.json").is_file():
+            try:
+                return float(json.loads(path.read_bytes()).get("epoch") or 0) or None
+            except (ValueError, TypeError, AttributeError) as error:
+                raise damaged(path, error, "Restore it, or remove it") from None
+    return None
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    saved = filter(_holds_model, folder.glob(_CHECKPOINT))
+    return max(saved, key=lambda path: (len(path.name), path.name), default=None)
 
 
 def _latest_output(name: str) -> str:
     """A Trainer's folder may hold nothing but its checkpoints."""
     if not Path(name).is_dir() or _holds_model(Path(name)):
         return name
-    saved = filter(_holds_model, Path(name).glob("checkpoint-*[0-9]"))
-    if last := max(saved, key=lambda path: (len(path.name), path.name), default=None):
+    if last := _last_checkpoint(Path(name)):
         log.info(f"Converting its last checkpoint, {last}.")
         return str(last)
     raise PrismError(
@@ -156,9 +206,40 @@ def _from_memory(source: Any) -> Any:
 
 def _without_dropout(config: Any) -> None:
     """Dropout does not change a prediction, but would blur the states in later training."""
+    config = config.get_text_config()
     for key, value in config.to_dict().items():
         if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
             setattr(config, key, 0.0)
+
+
+def _is_wrapper(config: Any) -> bool:
+    """Whether it joins a text model to encoders of images or sound."""
+    return config.get_text_config() is not config
+
+
+@torch.no_grad()
+def _text_model(source: Any, name: str) -> Any:
+    """The causal model inside a wrapper, on the same weights, if it predicts text alike."""
+    if not _is_wrapper(source.config):
+        return source
+    refusal = PrismError(
+        f"{name} ({type(source).__name__}) is made of several models, and its text model does not "
+        "predict the same alone. Choose one that does, such as Gemma 3 or Mistral Small."
+    )
+    try:
+        with torch.device("meta"), quiet_transformers():
+            config = source.config.get_text_config()
+            plain = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ValueError:
+        raise refusal from None
+    setattr(plain, plain.base_model_prefix, source.get_decoder())
+    plain.set_output_embeddings(source.get_output_embeddings())
+    plain.generation_config = source.generation_config
+    expected, found = (model(input_ids=PROBE).logits for model in (source, plain.eval()))
+    if found.shape != expected.shape or not found.allclose(expected, atol=1e-5):
+        raise refusal
+    log.info(f"Only the text model of {name} is kept.")
+    return plain
 
 
 def _as_prism(source: Any, name: str) -> PrismForCausalLM:
@@ -166,10 +247,11 @@ def _as_prism(source: Any, name: str) -> PrismForCausalLM:
         raise PrismError(
             f"{name} is a PRISM model already. To give it a new bank, export its backbone."
         )
+    source = _text_model(source, name)
     if isinstance(output := _output_settings(source), str):
         raise PrismError(
             f"{name} ({type(source).__name__}) cannot be converted: {output}. Choose a causal "
-            "model of text alone, such as one of the Llama, Qwen, Gemma or GPT-2 families."
+            "model, such as one of the Llama, Qwen, Gemma or GPT-2 families."
         )
     layer = source.get_output_embeddings()
     is_tied = layer.weight is source.get_input_embeddings().weight
@@ -180,8 +262,10 @@ def _as_prism(source: Any, name: str) -> PrismForCausalLM:
     )
     with torch.device("meta"), quiet_transformers():
         model = PrismForCausalLM(config)
-    model.backbone, model.generation_config = source.base_model, source.generation_config
-    model.lm_head.weight, model.lm_head.bias = layer.weight, layer.bias
+    model.backbone = source.base_model
+    model.generation_config = source.generation_config
+    model.lm_head.weight = layer.weight
+    model.lm_head.bias = layer.bias
     return model.requires_grad_().eval()
 
 
@@ -196,11 +280,12 @@ def _download(name: str, revision: str | None = None) -> Any:
                 kind = "an encoder-decoder" if config.is_encoder_decoder else "quantized"
                 raise PrismError(f"{name} is {kind}. Give a causal model with plain weights.")
             _without_dropout(config)
+            auto: Any = AutoModelForCausalLM
+            if _is_wrapper(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                auto = AutoModelForImageTextToText
             with torch.device("meta"):
-                shape = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(config), trust_remote_code=False
-                )
-            source, report = AutoModelForCausalLM.from_pretrained(
+                shape = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+            source, report = auto.from_pretrained(
                 name,
                 config=config,
                 revision=revision,
@@ -228,8 +313,6 @@ def _output_settings(source: Any) -> dict[str, Any] | str:
     Families name these settings differently, so they are found by a probe.
     """
     layer = source.get_output_embeddings()
-    if source.config.get_text_config() is not source.config:
-        return "it is made of several models"
     if type(layer) is not nn.Linear or source.base_model is source:
         return "its output layer is not one matrix"
     given: list[Tensor] = []

@@ -1,13 +1,16 @@
 """`convert`: give a trained model a bank, with its backbone frozen and its logits unchanged."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from prism.data.chat import REASONING_AS_TEXT, TOOLS_AS_TEXT, chat_of
+from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError, arg
+from prism.errors import PrismError, arg, first_line
 from prism.model import PrismForCausalLM
 from prism.model_folder import devices_for, place
 from prism.run import Run
@@ -44,6 +47,9 @@ from training.run_folder import (
 )
 from training.settings import flattened
 
+# Far more than any training, and few enough for a count of 32 bits.
+_MOST_EPOCHS = 1_000_000
+
 
 def convert(
     model: str | os.PathLike[str] | Any,
@@ -53,20 +59,28 @@ def convert(
     changes: Mapping[str, Any] | None = None,
     all_ranks: bool = False,
     trained_on: bool = False,
+    epochs: float | None = None,
     tokenizer: Any = None,
+    chat_template: str | os.PathLike[str] | None = None,
     base: str | None = None,
     budget: str = "quick",
 ) -> dict[str, Any]:
     """Make a run at `out` from a causal model, a PEFT adapter, a Trainer's folder or a dense run.
 
     A model or an adapter is a name on the hub, a folder, or one in memory, which is not changed.
-    `tokenizer` and an adapter's `base` are needed only if it does not name its own. `trained_on`
-    is your word that it was trained on `data`, which is then listed as sources.
+    `tokenizer` and an adapter's `base` are needed only if it does not name its own.
+    `chat_template` is a Jinja file that takes the place of the tokenizer's template.
+
+    `trained_on` is your word that it was trained on `data`, which is then listed as sources.
+    `epochs` says how often: by default, what its trainer_state.json says, or else once.
+
     The `budget` "thorough" takes longer, for a larger bank that carries more content words.
     `data` is as for `train`. `changes` maps dotted config keys, like "polish.tokens", to values.
     With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
-    name, run, changes = source_name(model), Run(out), dict(changes or {})
+    name = source_name(model)
+    run = Run(out)
+    changes = dict(changes or {})
     if budget not in BUDGETS:
         raise PrismError(f"{arg('budget')} is {budget!r}. Give {' or '.join(BUDGETS)}.")
     asked = config_from(CONVERTING | BUDGETS[budget], changes)
@@ -74,23 +88,33 @@ def convert(
         raise PrismError(f"{fixed[0]} cannot be set: a converted model keeps its shape.")
     if asked.head.form != "margin" or not asked.polish.tokens:
         raise PrismError('converting needs head.form "margin", and polish.tokens above 0.')
+    if epochs is not None and not (trained_on and 0 < epochs <= _MOST_EPOCHS):
+        raise PrismError(
+            f"{arg('epochs')} says how often the model was trained on {arg('data')}. Give a number "
+            f"above 0 and up to {_MOST_EPOCHS:,}, with {arg('trained_on', True)}."
+        )
+    template = None if chat_template is None else _read_template(Path(chat_template))
     if prepared_corpus(data) is None:
         for given in origins_of(data, asked.data):
             given.check()
     runtime = Runtime.start(asked.hardware.precision, all_ranks)
     runtime.leader(lambda: _check_out(run, asked, name))
     parent = Run(name) if is_run(name) else None
-    if parent is not None and (trained_on or tokenizer or base):
+    if parent is not None and (trained_on or tokenizer or base or template):
         raise PrismError(
             f"{name} is a run, which knows its tokenizer and its training text. Leave out "
-            f"{arg('trained_on', True)}, {arg('tokenizer')} and {arg('base')}."
+            f"{arg('trained_on', True)}, {arg('tokenizer')}, {arg('chat_template')} and "
+            f"{arg('base')}."
         )
     origin: dict[str, Any] = {"converted_from": name, "trained_on": trained_on}
     if parent is None:
         source = load_pretrained(model, base)
-        converted, origin["base_model"] = source.model, source.base
+        converted = source.model
         own, settings = _open_pretrained(source, name, tokenizer or asked.data.tokenizer)
-        origin["source_fingerprint"] = converted.fingerprint()
+        own = own.with_template(template) if template else own
+        origin |= {"base_model": source.base, "source_fingerprint": converted.fingerprint()}
+        if trained_on:
+            origin["declared_epochs"] = _whole_epochs(epochs or source.epochs or 1)
     else:
         converted, own, settings = _open_run(parent)
     settings |= BUDGETS[budget]
@@ -104,6 +128,8 @@ def convert(
     def start() -> dict[str, Any]:
         stack.enter_context(held_folder(run))
         corpus = run_corpus(run, config, data, own)
+        if trained_on:
+            _check_format(run, corpus, own, name)
         supported = supported_prototypes(config, corpus.train_tokens)
         recipe = {"head.prototypes": min(config.head.prototypes, supported)}
         if corpus.conversations and parent is None:
@@ -121,6 +147,45 @@ def convert(
         return _fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
 
 
+def _read_template(path: Path) -> str:
+    remedy = f"Give {arg('chat_template')} a file with a Jinja template that loops over messages."
+    try:
+        template = path.expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise PrismError(f"{path} cannot be read ({first_line(error)}). {remedy}") from None
+    if "messages" not in template:
+        raise PrismError(f"{path} is not a chat template. {remedy}")
+    return template
+
+
+def _whole_epochs(epochs: float) -> int:
+    """Which records a part of an epoch read is not known, so all count alike."""
+    whole = max(1, round(epochs))
+    log.info(f"Each record counts as trained on {whole:,} time(s), for {epochs:g} epoch(s).")
+    return whole
+
+
+def _check_format(run: Run, corpus: Corpus, tokenizer: Tokenizer, name: str) -> None:
+    """Declared text must be what the model read, so PRISM may not choose how it is written."""
+    if not corpus.conversations:
+        return
+    notes = " ".join(corpus.manifest["summary"]["notes"])
+    is_guessed = not tokenizer.chat_template and chat_of(corpus.tokenizer).is_plain
+    if is_guessed and any("messages" in (one.conversation or ()) for one in corpus):
+        cause = f"{name} has no chat template"
+    elif REASONING_AS_TEXT in notes or TOOLS_AS_TEXT in notes:
+        cause = f"the chat template of {name} drops these records' reasoning or tools"
+    else:
+        return
+    if corpus.path.is_relative_to(run.path) and not run.manifest_path.exists():
+        shutil.rmtree(corpus.path)
+    raise PrismError(
+        f"{cause}, so the text that it was trained on is not known. Give the template that you "
+        f'trained with, as {arg("chat_template")}, or give each record a "prompt" and a '
+        '"completion" that are written exactly as the model read them.'
+    )
+
+
 def _check_out(run: Run, asked: Config, name: str) -> None:
     """Before the slow loading of the model."""
     if not run.manifest_path.is_file():
@@ -130,7 +195,8 @@ def _check_out(run: Run, asked: Config, name: str) -> None:
 
 
 def _open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokenizer, dict[str, Any]]:
-    shape, place = source.model.config.text_config, source.tokenizer
+    shape = source.model.config.text_config
+    place = source.tokenizer
     if given is None and (
         not place or (Path(place).is_dir() and not file_of(place, "tokenizer.json"))
     ):
@@ -172,7 +238,8 @@ def _fit(
     manifest: dict[str, Any],
     runtime: Runtime,
 ) -> dict[str, Any]:
-    config, order = Config.model_validate(manifest["config"]), data_order(run, manifest)
+    config = Config.model_validate(manifest["config"])
+    order = data_order(run, manifest)
     count = min(len(order), -(-config.polish.tokens // order.sequences.usual_length))
     place(model, devices_for(model, runtime.device) if runtime.count == 1 else [runtime.device])
     tokens = polish(model, config, [(order.sequences, order.take(0, count))], run.path, runtime)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from prism.data.chat import chat_of, stop_at_turn_ends
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Sequences
 from prism.data.shard import Document, packed_record
@@ -207,8 +208,11 @@ def finish_run(
     manifest, corpus = run.manifest(), order.sequences.corpus
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise diverged("a weight", result.get("steps", 0))
-    if corpus.conversations and not tokenizer.chat_template:
+    # A model that was trained elsewhere never saw the plain template.
+    is_unseen = manifest.get("trained_on") and chat_of(corpus.tokenizer).is_plain
+    if corpus.conversations and not tokenizer.chat_template and not is_unseen:
         tokenizer = tokenizer.with_template(corpus.tokenizer.chat_template)
+    stop_at_turn_ends(model.generation_config, tokenizer)
     with replacing(run.model_path) as partial:
         save_model(model, partial)
         tokenizer.save(partial)
@@ -227,7 +231,7 @@ def finish_run(
         whole = order.sequences.but(spans=[corpus.train_span, corpus.heldout_span])
         path = run.times_path(len(manifest["trained"]))
         with replacing(path) as partial, partial.open("wb") as file:
-            np.save(file, np.ones(len(whole), np.uint32))
+            np.save(file, np.full(len(whole), manifest.get("declared_epochs", 1), np.uint32))
         manifest["trained"].append(entry(whole, path) | {"declared": True})
     manifest["checksums"] = checksums(
         run.path, [*run.model_path.glob("tokenizer*"), *run.adapter_path.glob("*")]

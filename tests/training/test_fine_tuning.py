@@ -284,9 +284,8 @@ def test_two_ranks_under_zero_fine_tune_as_one_process_does(
         return
     assert prism_command(*exporting).status == 0
     adapted = PeftModel.from_pretrained(original(base / "source")[0], tmp_path / "adapter")
-    assert adapted.peft_config["default"].base_model_name_or_path == str(
-        (base / "source").resolve()
-    )
+    assert str(base.resolve()) not in (tmp_path / "adapter/adapter_config.json").read_text()
+    assert not adapted.peft_config["default"].base_model_name_or_path
     assert_close(adapted(input_ids=TOKENS).logits, two, atol=1e-4, rtol=0)
 
 
@@ -322,7 +321,11 @@ def test_an_adapter_from_plain_peft_is_traced_to_its_declared_records(
     assert prism_command("index", run, "--json").json["evidence_tokens"] == 0
     results = list(Attributor.open(run).attribute_many(records()[:8], by="document"))
     assert [result.sources[0].id for result in results] == world.LANDS
-    assert (results[0].sources[0].declared, results[0].sources[0].with_loss) == (True, None)
+    best = results[0].sources[0]
+    assert best.declared
+    assert [best.text[slice(*span)] for span in best.with_loss] == [
+        records()[0]["messages"][1]["content"] + "<|end|>"
+    ]
     assert "rests on the user's word" in results[0].notes[-1]
 
     convert(theirs, records(), tmp_path / "from memory", changes=QUICK)
