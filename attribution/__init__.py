@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from attribution.explorer.server import explore, trace_page
     from attribution.index.build import build_index
     from attribution.labels.label import label
-    from attribution.question import Question
     from attribution.results import Attribution, Audit, FoundEdit, Source
     from attribution.scanning import scan
     from attribution.selection import select
     from attribution.validation.proof import prove
     from attribution.validation.validate import validate
     from attribution.verification import verify
+    from prism.query import Question
 
 __all__ = [
     "Attribution",
@@ -49,7 +49,7 @@ _HOMES = {
     "Audit": "attribution.results",
     "Card": "attribution.cards",
     "FoundEdit": "attribution.results",
-    "Question": "attribution.question",
+    "Question": "prism.query",
     "Source": "attribution.results",
     "build_index": "attribution.index.build",
     "calibrate": "attribution.editing.calibrate",

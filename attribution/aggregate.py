@@ -21,6 +21,7 @@ from prism.errors import arg
 from prism.explain import contributions
 from prism.limits import POSITIONS
 from prism.query import Query
+from prism.reading import Reading
 from prism.terminal import quoted
 
 _TOKENS_BEFORE = 16
@@ -236,8 +237,9 @@ class Aggregator:
             links.append(Link(id=int(ids_P[slot]), share=share, tokens=labels))
         return links
 
-    def result(self, query: Query, scores: Scores) -> Attribution:
-        tokens, residual_share = self._tokens(query, scores)
+    def result(self, reading: Reading, scores: Scores) -> Attribution:
+        query = reading.query
+        tokens, residual_share = self._tokens(reading, scores)
         sources, opposing, evidence, opposing_evidence = (
             [self._source(totals, group, len(tokens)) for group in totals.best(sign, self.top)]
             for totals in (self.totals(scores, True), self.totals(scores, False))
@@ -269,19 +271,20 @@ class Aggregator:
             notes=notes,
         )
 
-    def _tokens(self, query: Query, scores: Scores) -> tuple[list[TokenScore], float]:
+    def _tokens(self, reading: Reading, scores: Scores) -> tuple[list[TokenScore], float]:
         index = self.index
         pairs = scores.within(index.basis)
         values = pairs.weighted
+        query = reading.query
         targets = np.concatenate([side.targets for side in query.sides])
-        parts = [contributions(index.bank, index.readout, side) for side in query.sides]
+        parts = [contributions(index.bank, index.readout, side) for side in reading.sides]
         residuals = np.abs(np.concatenate([part[2].cpu() for part in parts]))
         wholes = residuals + np.abs(np.concatenate([part[1].sum(-1).cpu() for part in parts]))
         columns = {
             "token": np.array(list(map(index.tokenizer.label, targets.tolist())), object),
             "token_id": targets,
             "against": np.arange(len(targets)) >= len(query.places),
-            "probability": np.concatenate([side.reading.probabilities_T for side in query.sides]),
+            "probability": np.concatenate([side.probabilities_T for side in reading.sides]),
             "residual_share": residuals / wholes.clip(min=1e-12),
             "support": np.bincount(pairs.columns, values.clip(min=0), len(targets)) * 1.0,
             "opposition": np.bincount(pairs.columns, values.clip(max=0), len(targets)) * 1.0,

@@ -1,4 +1,7 @@
-"""A run's model and index, opened together for queries."""
+"""A run's model and index, opened together for queries.
+
+The commands, the explorer, `select` and the proof all ask through it.
+"""
 
 import copy
 import math
@@ -15,14 +18,13 @@ from attribution.audit import check_stream, held_out_controls, run_audit
 from attribution.cards import Card, by_words, make_card
 from attribution.fields import Conditions, Fields
 from attribution.index.search import Index
-from attribution.question import Question, Span, encode_question, encode_questions
 from attribution.results import Attribution, Audit
 from attribution.scorers import Scorer, check_method
 from attribution.scorers.scores import Scope
 from prism import limits
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel, Messages
-from prism.query import Query
+from prism.lm import LanguageModel
+from prism.query import Messages, Query, Question, Span, as_queries, as_query
 from prism.run import Run
 from prism.runtime import in_threads
 
@@ -34,8 +36,10 @@ class Attributor:
     """A run's model and index. Made by `Attributor.open`."""
 
     def __init__(self, run: Run, index: Index) -> None:
-        self._index, self._lm = index, index.lm
-        self._fields = Fields(self._index)
+        self.run = run
+        self.index = index
+        self.fields = Fields(index)
+        self._lm = index.lm
         self._scorers: dict[str, Scorer] = {}
         self._lock = threading.Lock()
 
@@ -75,17 +79,21 @@ class Attributor:
     ) -> Attribution:
         """The text behind a completion; by default, behind the model's own likeliest one.
 
-        `prompt`, `span` and `against` are as in `Question`. With `chat`, a text is a user's turn.
+        `prompt` is a text or a list of messages. If those end with an answer, that is the
+        completion. With `chat`, a text is a user's turn.
+        `span` narrows the query to part of the completion: some of its text, one token's number,
+        or a (start, end) of token numbers, counted from 0 and without the end.
+        `against` is another completion, and asks why the model prefers one to the other.
         `by` is "passage", "document", "origin", "subfolder", "folder", "file" or a metadata field.
         `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
         A score is an estimate from the last layer, not proof of copying.
         """
-        aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
+        aggregator, scope = self.search(by, top, method, where, exclude, entries, exhaustive)
         question = Question(prompt, completion, against, span)
-        query = encode_question(self._lm, question, max_new_tokens, chat)
-        [(query, scores)] = aggregator.scorer([query], scope)
-        return aggregator.result(query, scores)
+        query = as_query(self.lm.model, self.lm.corpus_tokenizer, question, chat, max_new_tokens)
+        [(reading, scores)] = aggregator.scorer([query], scope)
+        return aggregator.result(reading, scores)
 
     def attribute_many(
         self,
@@ -93,26 +101,19 @@ class Attributor:
         *,
         chat: bool = False,
         max_new_tokens: int | None = None,
-        by: str = "passage",
-        top: int = 5,
-        method: str = "profile",
-        where: Conditions = None,
-        exclude: Conditions = None,
-        entries: int | None = None,
-        exhaustive: bool = False,
+        **settings: Any,
     ) -> Iterator[Attribution]:
         """As `attribute`, for `Question`s, prompts, (prompt, completion) pairs or mappings.
 
         All are checked first. The results come in order, as they are found.
+        `settings` are those of `attribute`, from `by` to `exhaustive`.
         """
-        aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
+        aggregator, scope = self.search(**settings)
 
         def results(batch: list[Query]) -> Iterator[Attribution]:
             return (aggregator.result(*scored) for scored in aggregator.scorer(batch, scope))
 
-        return in_threads(
-            results, encode_questions(self._lm, questions, max_new_tokens, chat, "question")
-        )
+        return in_threads(results, self.queries(questions, chat, max_new_tokens))
 
     def audit(
         self,
@@ -124,57 +125,59 @@ class Attributor:
         max_new_tokens: int | None = None,
         by: str = "document",
         top: int = 20,
-        method: str = "profile",
-        where: Conditions = None,
-        exclude: Conditions = None,
-        entries: int | None = None,
-        exhaustive: bool = False,
+        **settings: Any,
     ) -> Audit:
         """Total many questions by document or by a field. `out` gets each one's own result.
 
         `controls` are ordinary questions to compare with; by default, from held-out text.
-        `out` is a new .jsonl or .csv file.
+        `out` is a new .jsonl or .csv file. `settings` are `attribute`'s, from `method` on.
         """
         if by == "passage":
             raise PrismError(
                 f"an audit totals by document or by a field. Choose another {arg('by')}."
             )
         check_stream(out)
-        aggregator, scope = self._settings(by, top, method, where, exclude, entries, exhaustive)
-        queries = encode_questions(self._lm, questions, max_new_tokens, chat, "question")
+        aggregator, scope = self.search(by, top, **settings)
+        queries = self.queries(questions, chat, max_new_tokens)
         if not queries:
             raise PrismError("there are no questions. Give at least one.")
         if controls is None:
-            usual = held_out_controls(self._index, queries)
+            usual = held_out_controls(self.index, queries)
         else:
-            usual = encode_questions(self._lm, controls, max_new_tokens, chat, "control")
+            usual = self.queries(controls, chat, max_new_tokens, "control")
         return run_audit(aggregator, scope, queries, usual, controls is None, out)
 
     def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
         limits.check_count("top", contexts, limits.RESULTS)
-        return make_card(self._index, prototype, contexts)
+        return make_card(self.index, prototype, contexts)
 
     def prototypes(self, search: str | None = None, *, top: int = 20) -> list[Card]:
         """Cards without contexts: the most used, or those under which these words were written."""
         limits.check_count("top", top, limits.RESULTS)
-        sizes = self._index.sizes_K
+        sizes = self.index.sizes_K
         if search is None:
             largest = np.argsort(-sizes, kind="stable")[:top].tolist()
-            return [make_card(self._index, prototype, 0) for prototype in largest]
-        found = by_words(self._index, search, top).items()
-        return [replace(make_card(self._index, one, 0), matches=count) for one, count in found]
+            return [make_card(self.index, prototype, 0) for prototype in largest]
+        found = by_words(self.index, search, top).items()
+        return [replace(make_card(self.index, one, 0), matches=count) for one, count in found]
 
-    def _settings(
+    def queries(
+        self, given: Iterable[Any], chat: bool, new_tokens: int | None, kind: str = "question"
+    ) -> list[Query]:
+        return as_queries(self.lm.model, self.lm.corpus_tokenizer, given, chat, new_tokens, kind)
+
+    def search(
         self,
-        by: str,
-        top: int,
-        method: str,
-        where: Conditions,
-        exclude: Conditions,
-        entries: int | None,
-        exhaustive: bool,
+        by: str = "passage",
+        top: int = 5,
+        method: str = "profile",
+        where: Conditions = None,
+        exclude: Conditions = None,
+        entries: int | None = None,
+        exhaustive: bool = False,
     ) -> tuple[Aggregator, Scope]:
+        """What scores and totals queries under these settings, and what it may read."""
         limits.check_count("top", top, limits.RESULTS)
         check_method(method)
         if entries is not None:
@@ -184,12 +187,12 @@ class Attributor:
                     f"{arg('entries')} bounds profile and influence alone, and not with "
                     f"{arg('exhaustive')}."
                 )
-        field = None if by in ("passage", "document") else self._fields.field(by, "by")
-        only = self._fields.filter(where, exclude)
+        field = None if by in ("passage", "document") else self.fields.field(by, "by")
+        only = self.fields.filter(where, exclude)
         scope = Scope(math.inf if exhaustive else entries, only, for_totals=by != "passage")
-        is_filtered = scope.filter is not None
         with self._lock:
             if method not in self._scorers:
-                self._scorers[method] = Scorer(method, self._index)
-        scorer = self._scorers[method]
-        return Aggregator(self._index, scorer, by, field, top, is_filtered), scope
+                self._scorers[method] = Scorer(method, self.index)
+        return Aggregator(
+            self.index, self._scorers[method], by, field, top, only is not None
+        ), scope

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -142,13 +142,13 @@ def accumulate(
     most = max(_FEWEST_KEPT, _KEPT_TOTALS // max(1, len(queries)))
 
     def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
-        for query, scores in aggregator.scorer(batch, scope):
+        for reading, scores in aggregator.scorer(batch, scope):
             sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
             is_bounded = scores.is_bounded
             if not scope.is_exhaustive and any(len(keys) > most for keys, _ in sums):
                 sums = [_thinned(*pair, most) for pair in sums]
                 is_bounded = True
-            result = None if out is None else aggregator.result(query, scores)
+            result = None if out is None else aggregator.result(reading, scores)
             yield _Outcome(sums, bool(scores.matches), is_bounded, result)
 
     accumulators = [Accumulator(), Accumulator()]
@@ -192,7 +192,7 @@ def held_out_controls(index: Index, queries: list[Query]) -> list[Query]:
         starts, ends, _ = corpus.predicted
         for number in draw.permutation(np.flatnonzero(starts >= start))[:count].tolist():
             if turns := corpus.answer_near(number, ends[number]):
-                controls.append(replace(Query.of_tokens(queries[0].readout, *turns), is_chat=True))
+                controls.append(Query.of_tokens(queries[0].readout, *turns, is_chat=True))
         return controls
     for like in (queries[number % len(queries)] for number in range(count)):
         if (length := len(like.tokens) - 1) < end - start:

@@ -7,20 +7,7 @@ import json
 from importlib.resources import files
 from typing import Any
 
-_SCRIPTS = (
-    "dom",
-    "api",
-    "address",
-    "sources",
-    "records",
-    "why",
-    "trace",
-    "cards",
-    "map",
-    "edit",
-    "compare",
-    "main",
-)
+_SCRIPTS = "dom api address sources records why trace cards map edit compare main"
 _FRAME_HEIGHT = 760
 
 
@@ -29,7 +16,7 @@ def _static(name: str) -> str:
 
 
 def script() -> str:
-    return '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS)
+    return '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS.split())
 
 
 def style() -> str:

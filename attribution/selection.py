@@ -4,25 +4,26 @@ import json
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from attribution.aggregate import Aggregator
+from attribution.attributor import Attributor
 from attribution.audit import accumulate
 from attribution.index.build import passing_index, whole_text
 from attribution.index.coverage import Part
 from attribution.index.search import Index, check_tokenizer
-from attribution.question import encode_questions
-from attribution.scorers import Scorer, check_method
-from attribution.scorers.scores import QUICK_ENTRIES, Scope
+from attribution.scorers import check_method
+from attribution.scorers.scores import QUICK_ENTRIES
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.lm import load
+from prism.lm import LanguageModel, load
+from prism.query import as_queries
 from prism.run import Run
 from prism.runtime import Runtime
 from prism.storage import check_new, creating
@@ -53,28 +54,20 @@ def select(
     check_method(method)
     count_of(top, 1)
     home = Run(run)
-    if data is None:
-        index = Index.open(home)
-        lm, corpus = index.lm, home.corpus()
-    else:
-        home.record()
-        lm, corpus = load(home.path), home.corpus(data)
-        check_tokenizer(corpus, lm)
-    if not (queries := encode_questions(lm, questions, max_new_tokens, chat, "question")):
-        raise PrismError("there are no questions. Give at least one.")
+    home.record()
+    corpus = home.corpus(data)
     count = count_of(top, len(corpus))
-    with ExitStack() as stack:
-        if data is not None:
-            part = Part.of(whole_text(home, lm, corpus), trained=False)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            like = Index.of(home, lm) if home.index_path.exists() else None
-            runtime = Runtime.start(home.precision(), all_ranks=False)
-            index = passing_index(lm, part, folder, runtime, like=like)
-        aggregator = Aggregator(index, Scorer(method, index), "document", None, count)
-        wanted = _ENTRIES_PER_RECORD * count
-        scope = Scope(wanted if wanted > QUICK_ENTRIES else None, for_totals=True)
-        totals, _, _ = accumulate(aggregator, scope, "Ranking", queries, None)
-        ranked, shares = totals[not index.has_sources].leading(2**62)
+    lm = load(home.path)
+    queries = as_queries(lm.model, lm.corpus_tokenizer, questions, chat, max_new_tokens)
+    if not queries:
+        raise PrismError("there are no questions. Give at least one.")
+    with tempfile.TemporaryDirectory() as folder:
+        index = Index.of(home, lm) if data is None else _index_of(home, lm, corpus, Path(folder))
+        aggregator, scope = Attributor(home, index).search("document", method=method)
+        if _ENTRIES_PER_RECORD * count > QUICK_ENTRIES:
+            scope = replace(scope, entries=_ENTRIES_PER_RECORD * count)
+        (sources, evidence), _, _ = accumulate(aggregator, scope, "Ranking", queries, None)
+        ranked, shares = (sources if index.has_sources else evidence).leading(sys.maxsize)
         notes = _unranked(index, corpus)
     hashes = corpus.hashes(np.arange(len(corpus)))
     is_ours = np.isin(ranked, hashes)
@@ -83,7 +76,8 @@ def select(
             f"{elsewhere:,} of the top {count:,} documents are in other text, such as an earlier "
             "run's. They were passed over."
         )
-    chosen, shares = ranked[is_ours][:count], shares[is_ours][:count]
+    chosen = ranked[is_ours][:count]
+    share_of = dict(zip(chosen.tolist(), shares[is_ours].tolist(), strict=False))
     if len(chosen) == 0:
         raise PrismError("no record supports these completions, so nothing was written.")
     if len(chosen) < count:
@@ -96,13 +90,9 @@ def select(
     is_chosen = np.isin(hashes, chosen)
     with creating(out) as new, new.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(record_lines(corpus, is_chosen != drop))
-    share_of, numbers = (
-        dict(zip(chosen.tolist(), shares.tolist(), strict=True)),
-        is_chosen.nonzero(),
-    )
     documents: list[dict[str, Any]] = [
         {"id": corpus.document(number).id, "share": share_of[int(hashes[number])]}
-        for number in numbers[0].tolist()
+        for number in np.flatnonzero(is_chosen).tolist()
     ]
     kept = int(np.count_nonzero(is_chosen != drop))
     return {
@@ -113,6 +103,14 @@ def select(
         "documents": sorted(documents, key=lambda one: -one["share"]),
         "notes": notes,
     }
+
+
+def _index_of(run: Run, lm: LanguageModel, corpus: Corpus, folder: Path) -> Index:
+    check_tokenizer(corpus, lm)
+    part = Part.of(whole_text(run, lm, corpus), trained=False)
+    like = Index.of(run, lm) if run.index_path.exists() else None
+    runtime = Runtime.start(run.precision(), all_ranks=False)
+    return passing_index(lm, part, folder, runtime, like=like)
 
 
 def record_lines(corpus: Corpus, is_kept: np.ndarray) -> Iterator[str]:
@@ -141,8 +139,9 @@ def _unranked(index: Index, corpus: Corpus) -> list[str]:
     for _, edges in corpus.hashes_and_edges():
         touched = [part.positions.touches(edges[:-1], edges[1:]) for part in parts]
         count += int(np.sum(~np.any([np.zeros(len(edges) - 1), *touched], axis=0)))
-    note = (
+    if not count:
+        return []
+    return [
         f"{count:,} record(s) were held out or never reached, and so were not ranked. To rank "
         f"all, give their file with {arg('data')}."
-    )
-    return [note] * bool(count)
+    ]

@@ -11,11 +11,12 @@ from prism.edits.editor import Edited, Editor
 from prism.head.bank import Bank, Mixture
 from prism.head.kernels import dots, largest
 from prism.query import Query
+from prism.reading import Reading
 from prism.readout import Readout
 from prism.runtime import chunks
 
+# As many as fit on a line of the terminal beside a prototype's numbers.
 _SIGNATURE_TOKENS = 5
-_CARRIED_FROM = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,13 +98,14 @@ def signature_tokens(
     return [[tokenizer.label(token) for token in tokens] for tokens in raised]
 
 
-def contributions(bank: Bank, readout: Readout, query: Query) -> tuple[Mixture, Tensor, Tensor]:
+def contributions(bank: Bank, readout: Readout, reading: Reading) -> tuple[Mixture, Tensor, Tensor]:
     """Before any edit: the mixture, and what its prototypes and the residual add to the logit."""
-    mixture, rows_TD = query.reading.mixture, readout.rows(query.targets_T)
+    mixture = reading.mixture
+    rows_TD = readout.rows(reading.targets_T)
     contributions_Tk = mixture.weights * dots(rows_TD, bank.prototypes_KD, mixture.ids)
     if not bank.has_residual:
         return mixture, contributions_Tk, torch.zeros_like(contributions_Tk[:, 0])
-    above_baseline_T = ((query.states_TD - bank.centre_D) * rows_TD).sum(-1)
+    above_baseline_T = ((reading.states_TD - bank.centre_D) * rows_TD).sum(-1)
     return mixture, contributions_Tk, above_baseline_T - contributions_Tk.sum(-1)
 
 
@@ -111,7 +113,9 @@ class Explainer:
     """A signature takes a pass over the whole output layer, so each is remembered."""
 
     def __init__(self, bank: Bank, readout: Readout, tokenizer: Tokenizer) -> None:
-        self.bank, self.readout, self._tokenizer = bank, readout.direct(), tokenizer
+        self.bank = bank
+        self.readout = readout.direct()
+        self._tokenizer = tokenizer
         self._signatures: dict[int, list[str]] = {}
 
     def signatures(self, prototypes: list[int]) -> list[list[str]]:
@@ -123,42 +127,35 @@ class Explainer:
         return [list(self._signatures[prototype]) for prototype in prototypes]
 
     @torch.no_grad()
-    def explain(
-        self, query: Query, logits_TV: Tensor | None = None, with_signatures: bool = True
-    ) -> Explanation:
-        """`logits_TV` are the edited model's, if they are at hand."""
-        editor, tokens = query.readout.editor or Editor(self.bank, ()), []
-        for part in chunks(len(query.places), len(self.readout), query.states_TD.device, least=256):
-            logits = None if logits_TV is None else logits_TV[part]
-            tokens += self._tokens(
-                query.states_TD[part], query.targets_T[part], editor, logits, with_signatures
-            )
-        notes = query.notes + ["The parts are as the edits leave them."] * bool(
-            query.readout.editor
-        )
+    def explain(self, query: Query, states_TD: Tensor, with_signatures: bool = True) -> Explanation:
+        editor = query.readout.editor or Editor(self.bank, ())
+        targets_T = torch.from_numpy(query.targets).to(states_TD.device)
+        tokens = []
+        for part in chunks(len(states_TD), len(self.readout), states_TD.device, least=256):
+            tokens += self._tokens(states_TD[part], targets_T[part], editor, with_signatures)
+        notes = list(query.notes)
+        if query.readout.editor:
+            notes.append("The parts are as the edits leave them.")
         return Explanation(
             prompt=query.prompt, completion=query.completion, tokens=tokens, notes=notes
         )
 
     def _tokens(
-        self,
-        states_TD: Tensor,
-        targets_T: Tensor,
-        editor: Editor,
-        logits_TV: Tensor | None,
-        with_signatures: bool,
+        self, states_TD: Tensor, targets_T: Tensor, editor: Editor, with_signatures: bool
     ) -> list[TokenExplanation]:
-        edited, readout = editor.weights(states_TD), self.readout
-        moved_TD, carried_TD = editor.moved(states_TD, edited), editor.without_residual(edited)
+        readout = self.readout
+        edited = editor.weights(states_TD)
+        moved_TD = editor.moved(states_TD, edited)
+        carried_TD = editor.without_residual(edited)
         rows_TD = readout.rows(targets_T)
-        if logits_TV is None:
-            logits_TV = editor.penalised(states_TD, readout.logits(moved_TD))
+        logits_TV = editor.penalised(states_TD, readout.logits(moved_TD))
         penalties_TV = editor.penalised(states_TD, logits_TV.new_zeros(()).expand_as(logits_TV))
 
         def at_targets(values_TV: Tensor) -> Tensor:
             return values_TV.gather(1, targets_T[:, None])[:, 0]
 
-        offsets_T, shrunk_T = logits_TV.mean(-1), torch.ones_like(states_TD[:, 0])
+        offsets_T = logits_TV.mean(-1)
+        shrunk_T = torch.ones_like(offsets_T)
         if readout.cap is not None:
             # A cap shrinks the whole logit, and so each of its parts by the same factor.
             raw_TV = readout.uncapped(moved_TD)
@@ -183,7 +180,7 @@ class Explainer:
         by_token = torch.stack(list(numbers.values()), 1).tolist()
         # In logarithms, since both probabilities of an unlikely token may round to 0.
         kept_T = (without_residual_T - at_targets(logits_TV.log_softmax(-1))).exp()
-        carried = (kept_T >= _CARRIED_FROM).tolist()
+        carried = (kept_T >= 0.5).tolist()
         parts = self._parts(edited, rows_TD, with_signatures)
         return [
             TokenExplanation(

@@ -1,28 +1,29 @@
-"""Sampling tokens one at a time, with the state that each came from.
+"""Sampling with transformers' `generate`: its settings, its seeds, batches and a stream."""
 
-Top-p and stop strings are transformers' own. The loop is ours: it is faster than `generate` on a
-small model (docs/results.md), hands over the states that an explanation needs, and gives each seed
-its own generator, so that threads do not disturb each other.
-"""
-
+import copy
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache, RepetitionPenaltyLogitsProcessor, StoppingCriteria, TopPLogitsWarper
+from transformers import GenerationConfig, TopPLogitsWarper
 
 from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM, unpadded_positions
+from prism.model import PrismForCausalLM
 
+# It bounds the KV cache. Seeded samples depend on it, and on the step between batches' seeds.
 _SAMPLES_AT_ONCE = 32
 _SEED_STEP = 2_654_435_761
+
+# Given each sequence's new tokens, it says which sequences are finished.
+Stop = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,80 +58,76 @@ class Sampling:
         known = tuple(end for end in (*ends, *chat_of(tokenizer).turn_ends) if end is not None)
         return replace(self, ends=known, repetition_penalty=float(own.repetition_penalty or 1))
 
-    def is_end(self, token: int, tokenizer: Tokenizer) -> bool:
-        return token in tokenizer.ends or token in self.ends
-
-
-@dataclass(frozen=True)
-class Step:
-    """One token for each sequence. The states are as before any edit, and the logits as after."""
-
-    tokens_B: Tensor
-    states_BD: Tensor
-    logits_BV: Tensor
-
 
 def room_after(model: PrismForCausalLM, context: list[int]) -> int:
     """The last new token is only predicted, so it takes no place."""
     return model.config.max_position_embeddings - len(context) + 1
 
 
-def room_notes(model: PrismForCausalLM, context: list[int], asked: int | None) -> list[str]:
-    most, room = model.config.max_position_embeddings, room_after(model, context)
-    note = f"The context of {most} tokens leaves room for {room} new ones."
-    return [note] * (asked is not None and asked > room)
-
-
-def check_room(model: PrismForCausalLM, context: list[int]) -> None:
-    if room_after(model, context) < 1:
+def check_room(model: PrismForCausalLM, context: list[int], asked: int | None) -> list[str]:
+    """Refuses a prompt that is too long. Gives a note if fewer new tokens fit than were `asked`."""
+    most = model.config.max_position_embeddings
+    room = room_after(model, context)
+    if room < 1:
         raise PrismError(
             f"the prompt has {len(context) - 1:,} tokens, and this model's context allows "
-            f"{model.config.max_position_embeddings - 1:,}. Shorten the text."
+            f"{most - 1:,}. Shorten the text."
         )
+    if asked is not None and asked > room:
+        return [f"The context of {most} tokens leaves room for {room} new ones."]
+    return []
 
 
-@torch.no_grad()
-def steps(model: PrismForCausalLM, contexts: list[list[int]], sampling: Sampling) -> Iterator[Step]:
-    """Up to `max_new_tokens`, or until the longest context has filled the model's."""
-    device, seed, finished = model.device, sampling.seed, model.finishing()
+def _chooser(sampling: Sampling, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+    """A logits processor that draws the token, and leaves it as the only choice.
+
+    `generate` itself would draw from torch's global generator, which all threads share.
+    """
+    seed = sampling.seed
     generator = None if seed is None else torch.Generator(device).manual_seed(seed)
-    padded_BL = pad_sequence(list(map(torch.tensor, contexts)), True, -1, "left")
-    mask_BL = (padded_BL >= 0).to(device) if padded_BL.min() < 0 else None
-    unread_BL = padded_BL.clamp(min=0).to(device)
-    nucleus = TopPLogitsWarper(sampling.top_p) if sampling.top_p < 1 else None
-    penalty = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)
-    # Padding stands as the row's own last token, so that it adds none to those that are penalised.
-    seen_BL = torch.where(padded_BL < 0, padded_BL[:, -1:], padded_BL).to(device)
-    caches: dict[str, Any] = {}
-    for _ in range(min(sampling.max_new_tokens, room_after(model, max(contexts, key=len)))):
-        padding = {}
-        if mask_BL is not None:
-            positions_BL = unpadded_positions(mask_BL)[:, -unread_BL.shape[1] :]
-            padding = {"attention_mask": mask_BL, "position_ids": positions_BL}
-            mask_BL = torch.cat([mask_BL, mask_BL[:, -1:]], 1)
-        output = model.backbone(input_ids=unread_BL, use_cache=True, **padding, **caches)
-        # By keyword, under the name that this transformers gives it.
-        caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        states_BD = output.last_hidden_state[:, -1]
-        logits_BV = finished(states_BD).float()
-        scores_BV = logits_BV if penalty.penalty == 1 else penalty(seen_BL, logits_BV)
-        if sampling.temperature:
-            scores_BV = scores_BV / sampling.temperature
-            scores_BV = nucleus(unread_BL, scores_BV) if nucleus else scores_BV
-            tokens_B1 = scores_BV.softmax(-1).multinomial(1, generator=generator)
-        else:
-            tokens_B1 = scores_BV.argmax(-1, keepdim=True)
-        seen_BL = seen_BL if penalty.penalty == 1 else torch.cat([seen_BL, tokens_B1], 1)
-        yield Step(tokens_B1[:, 0], states_BD.float(), logits_BV)
-        unread_BL = tokens_B1 if caches else torch.cat([unread_BL, tokens_B1], 1)
+
+    def choose(tokens_BL: Tensor, logits_BV: Tensor) -> Tensor:
+        logits_BV = logits_BV / sampling.temperature
+        if sampling.top_p < 1:
+            logits_BV = TopPLogitsWarper(sampling.top_p)(tokens_BL, logits_BV)
+        chosen_B1 = logits_BV.softmax(-1).multinomial(1, generator=generator)
+        return torch.zeros_like(logits_BV).scatter_(1, chosen_B1, 1.0)
+
+    return choose
 
 
-def stream(
-    model: PrismForCausalLM, tokenizer: Tokenizer, context: list[int], sampling: Sampling
-) -> Iterator[int]:
-    """One continuation's tokens, as they are drawn."""
-    tokens = (int(step.tokens_B) for step in steps(model, [context], sampling))
-    return takewhile(lambda token: not sampling.is_end(token, tokenizer), tokens)
+def draw(
+    model: PrismForCausalLM,
+    contexts: list[list[int]],
+    sampling: Sampling,
+    ends: Sequence[int] = (),
+    stop: Stop | None = None,
+) -> list[list[int]]:
+    """One batch's new tokens, until each has met one of `ends` or the longest fills the context.
+
+    A sequence that finishes early is filled up with the first of `ends`.
+    """
+    padded_BL = pad_sequence(list(map(torch.tensor, contexts)), True, -1, "left").to(model.device)
+    start = padded_BL.shape[1]
+    # A twin on the same weights. The model's own settings would fill in whatever we leave unset,
+    # and it would compare its whole bank for changes at every token.
+    twin = copy.copy(model)
+    finished = model.finishing()
+    twin.finishing = lambda: finished  # type: ignore[method-assign]
+    twin.generation_config = GenerationConfig(
+        max_new_tokens=min(sampling.max_new_tokens, room_after(model, max(contexts, key=len))),
+        repetition_penalty=sampling.repetition_penalty,
+        eos_token_id=list(ends) or None,
+        pad_token_id=ends[0] if ends else None,
+    )
+    tokens_BL = twin.generate(
+        # Padding stands as the row's own last token, so that it adds none to those penalised.
+        torch.where(padded_BL < 0, padded_BL[:, -1:], padded_BL),
+        attention_mask=(padded_BL >= 0).long(),
+        logits_processor=[_chooser(sampling, model.device)] if sampling.temperature else [],
+        stopping_criteria=[lambda all_BL, scores: stop(all_BL[:, start:])] if stop else [],
+    )
+    return tokens_BL[:, start:].tolist()
 
 
 def continuations(
@@ -138,9 +135,10 @@ def continuations(
     tokenizer: Tokenizer,
     contexts: list[list[int]],
     sampling: Sampling,
-    stop: StoppingCriteria | None = None,
+    stop: Stop | None = None,
 ) -> list[list[int]]:
     """Each ends with its document, or where `stop` says. Each batch starts from its own seed."""
+    ends = [*tokenizer.ends, *sampling.ends]
     # A context with little room left must not cut the others short.
     by_room = defaultdict(list)
     for number, context in enumerate(contexts):
@@ -148,18 +146,43 @@ def continuations(
     found: list[list[int]] = [[] for _ in contexts]
     for numbers in by_room.values():
         for start in range(0, len(numbers), _SAMPLES_AT_ONCE):
-            batch, own = numbers[start : start + _SAMPLES_AT_ONCE], sampling
-            if sampling.seed is not None:
-                own = replace(sampling, seed=(sampling.seed + batch[0] * _SEED_STEP) % 2**63)
-            going = set(batch)
-            for step in steps(model, [contexts[number] for number in batch], own):
-                for number, token in zip(batch, step.tokens_B.tolist(), strict=True):
-                    if sampling.is_end(token, tokenizer):
-                        going.discard(number)
-                    elif number in going:
-                        found[number].append(token)
-                        if stop and stop(torch.tensor([found[number]]), None):
-                            going.discard(number)
-                if not going:
-                    break
+            batch = numbers[start : start + _SAMPLES_AT_ONCE]
+            seed = None if sampling.seed is None else sampling.seed + batch[0] * _SEED_STEP
+            seeded = replace(sampling, seed=seed and seed % 2**63)
+            rows = draw(model, [contexts[number] for number in batch], seeded, ends, stop)
+            for number, row in zip(batch, rows, strict=True):
+                found[number] = list(takewhile(lambda token: token not in ends, row))
     return found
+
+
+def stream(
+    model: PrismForCausalLM, tokenizer: Tokenizer, context: list[int], sampling: Sampling
+) -> Iterator[int]:
+    """One continuation's tokens. The model runs only while the reader waits for the next.
+
+    `generate` cannot yield, so it has a thread of its own, which pauses after each token.
+    """
+    ends = [*tokenizer.ends, *sampling.ends]
+    tokens: SimpleQueue[int | Exception] = SimpleQueue()
+    must_stop: SimpleQueue[bool] = SimpleQueue()
+
+    def hand_over(new_BL: Tensor) -> Tensor:
+        tokens.put(int(new_BL[0, -1]))
+        return torch.tensor([must_stop.get()], device=new_BL.device)
+
+    def write() -> None:
+        try:
+            draw(model, [context], sampling, stop=hand_over)
+            tokens.put(ends[0])
+        except Exception as error:  # the reader raises it
+            tokens.put(error)
+
+    threading.Thread(target=write, daemon=True).start()
+    try:
+        while (token := tokens.get()) not in ends:
+            if isinstance(token, Exception):
+                raise token
+            yield token
+            must_stop.put(False)
+    finally:
+        must_stop.put(True)

@@ -4,7 +4,8 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -16,20 +17,12 @@ from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
-from prism.generate import Sampling, check_room, continuations, room_notes
+from prism.generate import Sampling, check_room, continuations
 from prism.model import PrismForCausalLM, quiet_transformers
 from prism.model_folder import devices_for, load_model, place
 from prism.prompt_parts import with_prompt_parts
-from prism.query import (
-    Prompt,
-    as_prompt,
-    complete,
-    completion_tokens,
-    encode_prompt,
-    encode_query,
-    has_answer,
-    with_states,
-)
+from prism.query import Messages, Prompt, as_prompt, encode_prompt, encode_query, has_answer
+from prism.reading import states_of
 from prism.runtime import default_device
 from prism.terminal import log
 
@@ -37,9 +30,8 @@ from prism.terminal import log
 if TYPE_CHECKING:
     from prism.edits.edit import Edit, GivenEdit
 
-NEW_TOKENS, ANSWER_TOKENS = 40, 256
-Messages = list[dict[str, Any]] | dict[str, Any]
-Stops = str | Sequence[str]
+NEW_TOKENS = 40
+ANSWER_TOKENS = 256
 
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "LanguageModel":
@@ -134,7 +126,7 @@ class LanguageModel:
         max_new_tokens: int | None = None,
         temperature: float = 0.8,
         top_p: float = 1.0,
-        stop: Stops = (),
+        stop: str | Sequence[str] = (),
         seed: int | None = None,
     ) -> str | list[str]:
         """The text that follows a prompt, or a list of texts for a list of prompts.
@@ -145,34 +137,35 @@ class LanguageModel:
         """
         is_batch = isinstance(prompt, list) and not any(map(_is_message, prompt))
         prompts = [as_prompt(one, chat) for one in (prompt if is_batch else [prompt])]
-        texts = self._continue(
-            prompts, 1, max_new_tokens, stop, temperature=temperature, top_p=top_p, seed=seed
-        )
+        is_chat = any(isinstance(one, dict) for one in prompts)
+        if is_chat and any(isinstance(one, str) for one in prompts):
+            raise PrismError(
+                f"some prompts are texts, and some messages. Pass {arg('chat', True)}."
+            )
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(one, str) and one for one in stops):
+            raise PrismError(f"{arg('stop')} has an empty string, or something else. Give text.")
+        usual = ANSWER_TOKENS if is_chat else NEW_TOKENS
+        length = usual if max_new_tokens is None else max_new_tokens
+        sampling = Sampling(max_new_tokens=length, temperature=temperature, top_p=top_p, seed=seed)
+        tokenizer = self.corpus_tokenizer
+        if is_chat:
+            sampling = sampling.for_chat(self.model, tokenizer)
+        contexts = self._contexts(prompts, max_new_tokens)
+        ends = partial(StopStringCriteria(self.tokenizer, stops), scores=None) if stops else None
+        found = continuations(self.model, tokenizer, contexts, sampling, ends)
+        texts = []
+        for text in map(tokenizer.continuation, contexts, found):
+            if is_chat and chat_of(tokenizer).is_plain:
+                text = text.removeprefix(" ")
+            texts.append(text[: min((text.find(s) for s in stops if s in text), default=None)])
         return texts if is_batch else texts[0]
 
-    def sample(
-        self,
-        prompt: str | Messages,
-        samples: int,
-        *,
-        chat: bool = False,
-        max_new_tokens: int | None = None,
-        temperature: float = 0.8,
-        top_p: float = 1.0,
-        stop: Stops = (),
-        seed: int | None = None,
-    ) -> list[str]:
-        """Several continuations. Each ends with its document, its tokens or the model's context."""
+    def sample(self, prompt: str | Messages, samples: int, **settings: Any) -> list[str]:
+        """Several continuations of one prompt, with the `settings` of `generate`."""
         limits.check_count("samples", samples, limits.SAMPLES)
-        return self._continue(
-            [as_prompt(prompt, chat)],
-            samples,
-            max_new_tokens,
-            stop,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-        )
+        prompts: list[Any] = [as_prompt(prompt, settings.get("chat", False))] * samples
+        return self.generate(prompts, **settings)
 
     def explain(
         self,
@@ -193,60 +186,39 @@ class LanguageModel:
         With `from_prompt`, also the parts of the prompt that each token and each weight rests on.
         That runs the model once for each part.
         """
-        model, tokenizer, explainer = self.model, self.corpus_tokenizer, self._current_explainer()
-        given, logits_TV = as_prompt(prompt, chat), None
-        if completion is None and not has_answer(given):
-            length = completion_tokens(given, max_new_tokens)
-            sampling = Sampling(
-                max_new_tokens=length, temperature=temperature, top_p=top_p, seed=seed
-            )
-            query, logits_TV = complete(model, tokenizer, given, sampling)
-        elif (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
+        model, tokenizer = self.model, self.corpus_tokenizer
+        explainer = self._current_explainer()
+        given = as_prompt(prompt, chat)
+        is_given = completion is not None or has_answer(given)
+        if is_given and (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
             names = ", ".join(map(arg, ("max_new_tokens", "temperature", "top_p")))
             raise PrismError(
                 f"{names} and {arg('seed')} are for a completion that the model writes. Leave "
                 f"them out, or leave out {arg('completion')}."
             )
-        else:
-            [query] = with_states(model, [encode_query(model, tokenizer, given, completion)])
-        found = explainer.explain(query, logits_TV)
+        sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed}
+        query = encode_query(
+            model, tokenizer, given, completion, max_new_tokens=max_new_tokens, **sampling
+        )
+        [states_TD] = states_of(model, [query])
+        found = explainer.explain(query, states_TD)
         return with_prompt_parts(model, tokenizer, given, query, found) if from_prompt else found
 
-    def _continue(
-        self, prompts: list[Prompt], samples: int, length: int | None, stop: Stops, **settings: Any
-    ) -> list[str]:
-        is_chat = any(isinstance(prompt, dict) for prompt in prompts)
-        if is_chat and any(isinstance(prompt, str) for prompt in prompts):
-            raise PrismError(
-                f"some prompts are texts, and some messages. Pass {arg('chat', True)}."
-            )
-        usual = ANSWER_TOKENS if is_chat else NEW_TOKENS
-        sampling = Sampling(max_new_tokens=usual if length is None else length, **settings)
-        sampling = sampling.for_chat(self.model, self.corpus_tokenizer) if is_chat else sampling
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(one, str) and one for one in stops):
-            raise PrismError(f"{arg('stop')} has an empty string, or something else. Give text.")
-        tokenizer, contexts = self.corpus_tokenizer, []
-        for prompt in prompts:
-            context, notes = encode_prompt(tokenizer, prompt)
-            check_room(self.model, context)
-            for note in notes + room_notes(self.model, context, length):
+    def _contexts(self, prompts: list[Prompt], new_tokens: int | None) -> list[list[int]]:
+        """A prompt that is repeated is encoded, and warned of, once."""
+        contexts = []
+        for prompt, repeats in groupby(prompts):
+            context, notes = encode_prompt(self.corpus_tokenizer, prompt)
+            for note in notes + check_room(self.model, context, new_tokens):
                 log.warning(note)
-            contexts += [context] * samples
-        criteria = StopStringCriteria(self.tokenizer, stops) if stops else None
-        found = continuations(self.model, tokenizer, contexts, sampling, criteria)
-        texts = list(map(tokenizer.continuation, contexts, found))
-        if is_chat and chat_of(tokenizer).is_plain:
-            texts = [text.removeprefix(" ") for text in texts]
-        return [
-            text[: min((text.find(one) for one in stops if one in text), default=None)]
-            for text in texts
-        ]
+            contexts += [context for _ in repeats]
+        return contexts
 
     def _current_explainer(self) -> Explainer:
         """Kept until the weights change, since it remembers prototypes' signatures."""
         explainer = Explainer(self.model.frozen_bank(), self.model.readout(), self.corpus_tokenizer)
-        kept, mean_row_D = self._explainer, explainer.readout.mean_row_D
+        kept = self._explainer
+        mean_row_D = explainer.readout.mean_row_D
         if kept and kept.bank is explainer.bank and kept.readout.mean_row_D.equal(mean_row_D):
             return kept
         self._explainer = explainer

@@ -3,7 +3,8 @@
 Deleting is exact for each part alone, and one pass serves every token and prototype at once.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,8 @@ from prism.data.tokenizer import Tokenizer
 from prism.edits.editor import Editor
 from prism.explain import Explanation, PromptPart, TokenExplanation
 from prism.model import PrismForCausalLM
-from prism.query import Prompt, Query, with_states, without_answer
+from prism.query import Prompt, Query, without_answer
+from prism.reading import states_of
 from prism.terminal import progress
 
 # Each costs a pass of the model. A longer prompt is deleted in spans of several tokens.
@@ -23,40 +25,30 @@ _PARTS_KEPT = 5
 _PASSES_TOGETHER = 8
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """For each of N deletions and T tokens: its log-probability, and its k prototypes' weights."""
-
-    logs_NT: np.ndarray
-    weights_NTk: np.ndarray
-
-
-@torch.no_grad()
 def after_deleting(
-    model: PrismForCausalLM, query: Query, deletions: list[np.ndarray], ids_Tk: Tensor
-) -> Outcomes:
-    """Each deletion is some places in the prompt. Any edits are in force."""
-    editor, logs, weights = query.readout.editor or Editor(model.frozen_bank(), ()), [], []
+    model: PrismForCausalLM, query: Query, deletions: list[np.ndarray]
+) -> Iterator[tuple[Tensor, np.ndarray]]:
+    """For each deletion of some places in the prompt: the states, and the log-probabilities."""
 
     def without(places: np.ndarray) -> Query:
-        before = np.delete(query.tokens[: query.start], places)
-        return Query.of_tokens(query.readout, before.tolist(), query.targets.tolist())
+        context = np.delete(query.tokens[: query.start], places)
+        return Query.of_tokens(query.readout, context.tolist(), query.targets.tolist())
 
     with progress("Deleting parts of the prompt", len(deletions)) as report:
         for first in range(0, len(deletions), _PASSES_TOGETHER):
-            for one in with_states(model, map(without, deletions[first:][:_PASSES_TOGETHER])):
-                logs.append(one.readout.log_probabilities(one.states_TD, one.targets_T))
-                weights.append(editor.weights(one.states_TD).after_TK.gather(1, ids_Tk))
-            report(len(logs), f"{len(logs):,} parts")
-    return Outcomes(torch.stack(logs).cpu().numpy(), torch.stack(weights).cpu().numpy())
+            some = deletions[first : first + _PASSES_TOGETHER]
+            for states_TD in states_of(model, list(map(without, some))):
+                targets_T = torch.from_numpy(query.targets).to(states_TD.device)
+                yield states_TD, query.readout.log_probabilities(states_TD, targets_T).cpu().numpy()
+            report(first + len(some), f"{first + len(some):,} parts")
 
 
-def own_places(tokenizer: Tokenizer, prompt: Prompt, query: Query) -> np.ndarray:
-    """Those that the user wrote. The separator and a chat's template are never deleted."""
+def own_places(tokenizer: Tokenizer, prompt: Prompt, start: int) -> np.ndarray:
+    """Those before `start` that the user wrote: not the separator, nor a chat's template."""
     if isinstance(prompt, str):
-        return np.arange(1, query.start)
+        return np.arange(1, start)
     places = chat_of(tokenizer).said(without_answer(prompt))
-    return places[(places > 0) & (places < query.start)]
+    return places[(places > 0) & (places < start)]
 
 
 def spans_of(places: np.ndarray) -> list[np.ndarray]:
@@ -64,6 +56,7 @@ def spans_of(places: np.ndarray) -> list[np.ndarray]:
     return np.array_split(places, min(len(places), MOST_PARTS)) if len(places) else []
 
 
+@torch.no_grad()
 def with_prompt_parts(
     model: PrismForCausalLM,
     tokenizer: Tokenizer,
@@ -71,7 +64,7 @@ def with_prompt_parts(
     query: Query,
     explanation: Explanation,
 ) -> Explanation:
-    places = own_places(tokenizer, prompt, query)
+    places = own_places(tokenizer, prompt, query.start)
     if not len(places):
         return replace(explanation, notes=[*explanation.notes, "The prompt has no text to delete."])
     spans = spans_of(places)
@@ -82,11 +75,13 @@ def with_prompt_parts(
         {_word(token.token) for token in explanation.tokens} & {*words.tolist()} - {""}
     )
     copies = {word: places[words == word] for word in written}
-    ids = [
-        torch.tensor([one.id for one in t.prototypes], dtype=torch.long) for t in explanation.tokens
-    ]
-    ids_Tk = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True).to(query.states_TD.device)
-    found = after_deleting(model, query, [places[:0], *spans, *copies.values()], ids_Tk)
+    editor = query.readout.editor or Editor(model.frozen_bank(), ())
+    ids = [[part.id for part in token.prototypes] for token in explanation.tokens]
+    logs, weights = [], []
+    for states_TD, logs_T in after_deleting(model, query, [places[:0], *spans, *copies.values()]):
+        weights_TK = editor.weights(states_TD).after_TK.cpu().numpy()
+        weights.append([row[some] for row, some in zip(weights_TK, ids, strict=True)])
+        logs.append(logs_T)
 
     def largest(values_N: np.ndarray) -> list[PromptPart]:
         falls = values_N[0] - values_N[1 : 1 + len(spans)]
@@ -102,9 +97,10 @@ def with_prompt_parts(
         ]
 
     def filled(column: int, token: TokenExplanation) -> TokenExplanation:
-        logs_N, weights_kN = found.logs_NT[:, column], found.weights_NTk[:, column].T
+        logs_N = np.array([one[column] for one in logs])
+        weights_kN = np.stack([one[column] for one in weights], 1)
         uncopied = dict(zip(copies, np.exp(logs_N[1 + len(spans) :]).tolist(), strict=True))
-        pairs = zip(token.prototypes, weights_kN, strict=False)
+        pairs = zip(token.prototypes, weights_kN, strict=True)
         return replace(
             token,
             rests_on=largest(logs_N),

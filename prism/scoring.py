@@ -14,7 +14,8 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
 from prism.lm import LanguageModel
 from prism.model import PrismForCausalLM
-from prism.query import Query, encode_pair, with_states
+from prism.query import Query, encode_pair
+from prism.reading import states_of
 from prism.runtime import Runtime, batch_tokens
 from prism.tasks import Task
 from prism.tasks import requests as task_requests
@@ -71,7 +72,8 @@ def continuation_states(
     model: PrismForCausalLM, requests: list[Request], runtime: Runtime
 ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
     """This rank's batches: the requests' numbers, and their continuations' states and tokens."""
-    batches, done = runtime.share(list(_batches(requests, batch_tokens(runtime.device)))), 0
+    batches = runtime.share(list(_batches(requests, batch_tokens(runtime.device))))
+    done = 0
     with runtime.tf32(), progress("Scoring", sum(map(len, batches))) as report:
         for numbers in batches:
             batch = [requests[number] for number in numbers]
@@ -87,7 +89,8 @@ def log_likelihoods(
     model: PrismForCausalLM, requests: list[Request], runtime: Runtime
 ) -> np.ndarray:
     def my_scores() -> np.ndarray:
-        scores, readout = np.zeros(len(requests)), model.readout()
+        scores = np.zeros(len(requests))
+        readout = model.readout()
         for numbers, states_TD, targets_T in continuation_states(model, requests, runtime):
             per_token = readout.log_probabilities(states_TD, targets_T)
             parts = per_token.double().split([len(requests[n].continuation) for n in numbers])
@@ -131,11 +134,12 @@ def _batches(requests: list[Request], most_tokens: int) -> Iterator[list[int]]:
 
 def _states(model: PrismForCausalLM, batch: list[Request]) -> Tensor:
     """The state before each token of each continuation, in order."""
-    device, context = model.device, model.config.max_position_embeddings
+    device = model.device
+    context = model.config.max_position_embeddings
     if any(len(one.prompt) + len(one.continuation) > context + 1 for one in batch):
         readout = model.readout()
         queries = [Query.of_tokens(readout, list(r.prompt), list(r.continuation)) for r in batch]
-        return torch.cat([query.states_TD for query in with_states(model, queries)])
+        return torch.cat(states_of(model, queries))
     row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in batch))}
     rows = torch.tensor([row_of[request.prompt] for request in batch], device=device)
     prompts = torch.tensor(list(row_of), device=device)

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution.question import as_question, encode_question
 from prism.data.corpus import Corpus
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
 from prism.head.bank import Bank
 from prism.lm import LanguageModel
+from prism.query import as_query
 from prism.readout import Readout
 from prism.run import Run
 from prism.runtime import Runtime
@@ -184,7 +184,7 @@ def text_sequences(
     ]
     with progress("Reading conversations", count := min(len(others), tokens // 32)) as report:
         for done, one in enumerate(spread(others, count), 1):
-            query = encode_question(lm, as_question(one), chat=isinstance(one, str))
+            query = as_query(lm.model, lm.corpus_tokenizer, one, chat=isinstance(one, str))
             sequences.append(
                 Answer(query.tokens[: query.start].tolist(), query.targets.tolist(), length)
             )

@@ -4,37 +4,90 @@ import json
 import threading
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from fastapi.responses import HTMLResponse, Response, StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
 
 from attribution import page
 from attribution.explorer.bank_views import CONTEXTS
-from attribution.explorer.bodies import (
-    Correcting,
-    Dropping,
-    Edited,
-    Generating,
-    Opening,
-    Reading,
-    Saving,
-    Suppressing,
-    Tracing,
-)
-from attribution.explorer.explorer import Explorer, Written, head_of
+from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import Guards
 from attribution.labels.store import BY_USER
-from prism.edits.edit import Edit, check_fits
-from prism.errors import PrismError
-from prism.generate import Sampling, check_room, room_notes, stream
-from prism.lm import ANSWER_TOKENS, LanguageModel
+from prism.edits.edit import Edit
+from prism.errors import PrismError, arg
+from prism.generate import Sampling, check_room, stream
+from prism.lm import ANSWER_TOKENS
 from prism.query import as_prompt, encode_prompt, encode_query
 
+# A browser lays out this much at once with no delay.
 _DOCUMENT_CHARACTERS = 200_000
 _RECORDS_AT_ONCE = 1000
+
+Number = Annotated[int, Field(ge=0)]
+Numbers = Annotated[list[Number], Field(min_length=1, max_length=100_000)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Edited(_Body):
+    operations: list[dict[str, Any]] = Field(default=[], max_length=200)
+
+
+class Generating(Edited):
+    prompt: str | list[dict[str, Any]]
+    completion: str | None = None
+    tokens: Numbers | None = None
+    max_new_tokens: int = Field(default=24, ge=1, le=512)
+    temperature: float = 0.8
+    seed: int = 0
+
+
+class Reading(Edited):
+    context: Numbers
+    tokens: Numbers
+    own: list[Number] | None = None
+    chat: bool = False
+
+    def own_places(self) -> np.ndarray:
+        places = range(1, len(self.context))
+        if not all(place in places for place in self.own or ()):
+            raise PrismError(f"{arg('own')} has a place outside the prompt. Generate again.")
+        return np.unique(np.array(places if self.own is None else self.own, int))
+
+
+class Tracing(Reading):
+    span: tuple[int, int]
+    field: str = Field(default="origin", max_length=200)
+
+
+class Dropping(_Body):
+    without: Numbers
+
+
+class Saving(Edited):
+    name: str = Field(pattern=r"^\w[\w .-]{0,63}$")
+    overwrite: bool = False
+
+
+class Suppressing(_Body):
+    prototypes: list[Number] | None = Field(default=None, min_length=1)
+    where: dict[str, list[str]] | None = None
+    remove: float | None = None
+
+
+class Opening(_Body):
+    edit: dict[str, Any]
+
+
+class Correcting(_Body):
+    label: str | None = None
+    category: str | None = None
 
 
 def make_app(explorer: Explorer, given: list[Edit], token: str) -> FastAPI:
@@ -55,11 +108,11 @@ def make_app(explorer: Explorer, given: list[Edit], token: str) -> FastAPI:
 def _add_errors(app: FastAPI) -> None:
     @app.exception_handler(PrismError)
     def refused(request: Request, error: PrismError) -> Response:
-        return Response(json.dumps({"error": str(error)}), 400, media_type="application/json")
+        return _json({"error": str(error)}, 400)
 
     @app.exception_handler(OSError)
     def failed(request: Request, error: OSError) -> Response:
-        return JSONResponse({"error": f"{error.strerror}. Check the run's rights and space."}, 500)
+        return _json({"error": f"{error.strerror}. Check the run's rights and space."}, 500)
 
     @app.exception_handler(RequestValidationError)
     def malformed(request: Request, error: RequestValidationError) -> Response:
@@ -67,10 +120,8 @@ def _add_errors(app: FastAPI) -> None:
         problem = (
             "use letters, digits, spaces and dashes" if "pattern" in first["type"] else first["msg"]
         )
-        return refused(
-            request,
-            PrismError(f"{'.'.join(map(str, first['loc'][1:])) or 'the request'}: {problem}."),
-        )
+        place = ".".join(map(str, first["loc"][1:])) or "the request"
+        return _json({"error": f"{place}: {problem}."}, 400)
 
 
 def _add_page(app: FastAPI) -> None:
@@ -87,23 +138,11 @@ def _add_page(app: FastAPI) -> None:
         return Response(page.style(), media_type="text/css")
 
 
-def _edit(explorer: Explorer, operations: list[dict[str, Any]]) -> Edit:
-    stored = {"format": "prism-edit", "version": 1, "model": explorer.fingerprint}
-    edit = Edit.from_dict(stored | {"operations": operations, "made": {"by": "explore"}})
-    check_fits(edit, explorer.index.lm.model.config, explorer.fingerprint)
-    return edit
-
-
-def _model(explorer: Explorer, body: Edited) -> LanguageModel:
-    if not body.operations:
-        return explorer.index.lm
-    # Checked against the index's fingerprint, which spares each request a pass over the weights.
-    lm = explorer.index.lm.with_edits()
-    lm.model.edits += (_edit(explorer, body.operations),)
-    return lm
-
-
 def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
+    def query_of(body: Reading) -> Any:
+        lm = explorer.edited(body.operations)
+        return explorer.query(lm, body.context, body.tokens, body.chat)
+
     @app.get("/api/run")
     def run() -> Any:
         """The run's name and sizes, and the fields that sources can be totalled by."""
@@ -112,30 +151,26 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        lm, tokenizer, prompt = (
-            _model(explorer, body),
-            explorer.index.tokenizer,
-            as_prompt(body.prompt),
-        )
+        model = explorer.edited(body.operations).model
+        tokenizer = explorer.index.tokenizer
+        prompt = as_prompt(body.prompt)
         if body.completion is not None:
-            query = encode_query(lm.model, tokenizer, prompt, body.completion)
-            context, notes = query.tokens[: query.start].tolist(), query.notes
-            tokens = iter(query.targets.tolist())
+            query = encode_query(model, tokenizer, prompt, body.completion)
+            context = query.tokens[: query.start].tolist()
+            notes = query.notes
+            tokens = query.targets.tolist()
         else:
             context, notes = encode_prompt(tokenizer, prompt)
-            check_room(lm.model, context)
+            asked = None if body.max_new_tokens == ANSWER_TOKENS else body.max_new_tokens
+            notes += check_room(model, context, asked)
             sampling = Sampling(
-                **body.model_dump(include={"max_new_tokens", "temperature", "seed"})
+                max_new_tokens=body.max_new_tokens, temperature=body.temperature, seed=body.seed
             )
-            sampling = (
-                sampling if isinstance(prompt, str) else sampling.for_chat(lm.model, tokenizer)
-            )
-            if max(body.tokens or [0]) >= tokenizer.size:
-                raise PrismError("these tokens are not this model's. Generate again.")
-            tokens = iter(body.tokens or stream(lm.model, tokenizer, context, sampling))
-            if body.max_new_tokens != ANSWER_TOKENS:
-                notes += room_notes(lm.model, context, body.max_new_tokens)
-        head = head_of(tokenizer, prompt, Written.of(lm, prompt, context, []), notes)
+            if not isinstance(prompt, str):
+                sampling = sampling.for_chat(model, tokenizer)
+            explorer.check_tokens(body.tokens or [])
+            tokens = body.tokens or stream(model, tokenizer, context, sampling)
+        head = explorer.head(prompt, context, notes)
 
         def lines() -> Iterator[str]:
             views = explorer.token_views(tokens)
@@ -151,14 +186,13 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     def trace(body: Tracing) -> Response:
         """A span's logit in parts, and its sources by passage, by document and by a field."""
         with turn:
-            lm = _model(explorer, body)
-            return _json(explorer.trace(lm, body.written(), body.span, body.field))
+            return _json(explorer.trace(query_of(body), body.own_places(), body.span, body.field))
 
     @app.post("/api/prompt-parts")
     def prompt_parts(body: Reading) -> Response:
         """What each token rests on in its prompt. The model runs once for each part."""
         with turn:
-            return _json(explorer.prompt_parts(_model(explorer, body), body.written()))
+            return _json({"parts": explorer.prompt_parts(query_of(body), body.own_places())})
 
 
 def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
@@ -183,20 +217,9 @@ def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None
         start = max(
             0, min(around - _DOCUMENT_CHARACTERS // 2, len(found.text) - _DOCUMENT_CHARACTERS)
         )
-        part = {
-            "text": found.text[start : start + _DOCUMENT_CHARACTERS],
-            "start": start,
-            "length": len(found.text),
-        }
-        return _json(
-            {
-                "id": found.id,
-                "title": found.title,
-                "origin": found.origin,
-                "metadata": found.metadata,
-            }
-            | part
-        )
+        part = found.text[start : start + _DOCUMENT_CHARACTERS]
+        about = {name: getattr(found, name) for name in ("id", "title", "origin", "metadata")}
+        return _json(about | {"text": part, "start": start, "length": len(found.text)})
 
 
 def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
@@ -230,10 +253,8 @@ def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
 
 
 def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: list[Edit]) -> None:
-    folder, saving = explorer.run.edits_path, threading.Lock()
-
-    def path_of(name: str) -> Path:
-        return folder / f"{name.removesuffix('.json')}.json"
+    folder = explorer.run.edits_path
+    saving = threading.Lock()
 
     @app.get("/api/edits")
     def edits() -> Response:
@@ -251,15 +272,16 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
         """As a new file in the run's `edits` folder."""
         if not body.operations:
             raise PrismError("the edit is empty. Suppress or boost a prototype first.")
-        edit, path = _edit(explorer, body.operations), path_of(body.name)
+        edit = explorer.edit_of(body.operations)
+        path = folder / f"{body.name.removesuffix('.json')}.json"
         with saving:
             folder.mkdir(exist_ok=True)
             if path.exists() and not body.overwrite:
                 message = f"the run already has {path.name}. Choose another name, or overwrite it."
-                return JSONResponse({"error": message, "exists": True}, 400)
+                return _json({"error": message, "exists": True}, 400)
             edit.save(path, overwrite=True)
         is_idle = all(step.is_idle() for step in edit.operations)
-        warnings = ["This edit changes nothing."] * is_idle
+        warnings = ["This edit changes nothing."] if is_idle else []
         return _json({"path": str(path), "text": edit.to_json(), "warnings": warnings})
 
     @app.delete("/api/edits/{name}")
@@ -282,13 +304,12 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
     @app.post("/api/edits/open")
     def open_edit(body: Opening) -> Response:
         """Check an edit file's content, and give the prototypes that matter most in it."""
-        edit = Edit.from_dict(body.edit)
-        check_fits(edit, explorer.index.lm.model.config, explorer.fingerprint)
+        edit = explorer.edit(body.edit)
         with turn:
             shown = {"changes": explorer.bank.changes(edit), "outline": explorer.bank.outline(edit)}
         return _json(edit.to_dict() | shown)
 
 
-def _json(content: Any) -> Response:
+def _json(content: Any, status: int = 200) -> Response:
     """In ASCII, which can carry a lone surrogate, and faster than FastAPI's own."""
-    return Response(json.dumps(content), media_type="application/json")
+    return Response(json.dumps(content), status, media_type="application/json")

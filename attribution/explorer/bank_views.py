@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import islice
@@ -12,11 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from attribution.cards import (
-    by_words,
-    make_card,
-    typical_contexts,
-)
+from attribution.cards import by_words, make_card, typical_contexts
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index
 from attribution.labels.store import Labels
@@ -31,18 +28,22 @@ from prism.terminal import log
 
 # As many as the command shows, since the shortlist grows with the count.
 CONTEXTS = 10
-_RELATED, _FOUND, _CHANGED, _NAMED, _WORDS = 8, 40, 12, 8, 8
-_SAMPLED, _SAMPLED_WORDS = 1000, 200
+# How many items fit in a row of the page, in its list of results, and in an opened edit.
+_ROW = 8
+_FOUND = 40
+_CHANGED = 12
+# A card's shares come from samples of its neighbourhood. Words cost more, since they are decoded.
+_SAMPLED = 1000
+_SAMPLED_WORDS = 200
 
 
 class BankViews:
     def __init__(self, run: Run, index: Index) -> None:
-        self._run, self._index = run, index
+        self._index = index
         self.labels = Labels(run, index)
         self._sizes_K = index.sizes_K
         self._largest: tuple[object, dict[str, int]] = None, {}
         self._map_lock = threading.Lock()
-        self._places_K2: np.ndarray | None = None
 
     def briefs(self, prototypes: list[int]) -> list[dict[str, Any]]:
         """`same_as` is a larger prototype with the same label, if there is one."""
@@ -59,11 +60,12 @@ class BankViews:
 
     def card(self, prototype: int, contexts: int = CONTEXTS) -> dict[str, Any]:
         """As `prism prototypes` gives it, and more. Only its nearest contexts run the model."""
-        index, keys_KD = self._index, self._index.bank.keys_KD
+        index = self._index
+        keys_KD = index.bank.keys_KD
         card = make_card(index, prototype, contexts).to_dict()
         cosines_K = keys_KD @ keys_KD[prototype]
-        nearest = cosines_K.topk(min(2 * _RELATED + 1, len(keys_KD))).indices.tolist()
-        related = self._sunk([one for one in nearest if one != prototype])[:_RELATED]
+        nearest = cosines_K.topk(min(2 * _ROW + 1, len(keys_KD))).indices.tolist()
+        related = self._sunk([one for one in nearest if one != prototype])[:_ROW]
         [sample] = sampled_contexts(index, np.array([prototype]), _SAMPLED_WORDS)
         phrases = [
             pair for pair in sample.phrases.most_common() if len(pair[0]) == 2 and pair[1] > 1
@@ -74,8 +76,8 @@ class BankViews:
             | self._sources(prototype)
             | {
                 "typical": list(map(asdict, typical_contexts(index, prototype, CONTEXTS))),
-                "words": [(w, n / sample.count) for w, n in sample.following.most_common(_WORDS)],
-                "phrases": [("".join(p).strip(), n / sample.count) for p, n in phrases[:_WORDS]],
+                "words": [(w, n / sample.count) for w, n in sample.following.most_common(_ROW)],
+                "phrases": [("".join(p).strip(), n / sample.count) for p, n in phrases[:_ROW]],
                 "mean_weight": float(self._usage_K[prototype]),
                 "related": [one | {"cosine": float(cosines_K[one["id"]])} for one in related],
             }
@@ -110,7 +112,9 @@ class BankViews:
         )
 
     def map(self) -> dict[str, Any]:
-        labels, places_K2 = self.labels.all(), self._places()
+        with self._map_lock:
+            places_K2 = self._places_K2
+        labels = self.labels.all()
         names = [name for name, _ in Counter(one.category for one in labels).most_common()]
         number_of = {name: number for number, name in enumerate(names)}
         return {
@@ -122,7 +126,8 @@ class BankViews:
 
     def outline(self, edit: Edit) -> list[dict[str, Any]]:
         """For each operation: how many prototypes it names, and its first ones and words."""
-        counts_V, found = self._index.counts_V, []
+        counts_V = self._index.counts_V
+        found = []
         for step in edit.operations:
             tokens = sorted(getattr(step, "tokens", []), key=lambda token: -counts_V[token])
             words = (self._index.tokenizer.label(token) for token in tokens)
@@ -132,8 +137,8 @@ class BankViews:
                     "count": len(named),
                     "prototypes": []
                     if isinstance(step, Gains | Links)
-                    else self.briefs(named[:_NAMED]),
-                    "words": list(islice((w for w in words if "\\x" not in w), 2 * _NAMED)),
+                    else self.briefs(named[:_ROW]),
+                    "words": list(islice((w for w in words if "\\x" not in w), 2 * _ROW)),
                 }
             )
         return found
@@ -148,7 +153,8 @@ class BankViews:
         linked = None
         for step in edit.operations:
             if isinstance(step, Gains):
-                gains, boosts = gains | step.gains, boosts | step.boosts
+                gains |= step.gains
+                boosts |= step.boosts
             elif isinstance(step, Links) and step.sources:
                 linked = np.bincount(step.sources, np.abs(step.amounts), len(self._usage_K))
 
@@ -169,24 +175,20 @@ class BankViews:
 
     @cached_property
     def _usage_K(self) -> np.ndarray:
-        geometry = self._index.geometry
-        ids, weights = (
-            t.flatten().cpu().numpy()
-            for t in (geometry.mixture_ids_Sk, geometry.mixture_weights_Sk)
-        )
-        return np.bincount(ids, weights, len(self._sizes_K)) / len(geometry.mixture_ids_Sk)
+        ids_Sk = self._index.geometry.mixture_ids_Sk
+        return self._summed(ids_Sk, self._index.geometry.mixture_weights_Sk) / len(ids_Sk)
+
+    def _summed(self, ids_Tk: torch.Tensor, weights_Tk: torch.Tensor) -> np.ndarray:
+        ids, weights = (one.flatten().cpu().numpy() for one in (ids_Tk, weights_Tk))
+        return np.bincount(ids, weights, len(self._sizes_K))
 
     def _sources(self, prototype: int) -> dict[str, Any]:
         documents: Counter[tuple[Any, int]] = Counter()
         for entries in self._index.search(ByPrototype(np.array([prototype]), _SAMPLED)):
-            corpus, shares = (
-                entries.segment.corpus,
-                entries.counts / max(1, self._sizes_K[prototype]),
-            )
-            for number, share in zip(
-                corpus.locate(entries.positions)[0].tolist(), shares.tolist(), strict=True
-            ):
-                documents[corpus, number] += share
+            corpus = entries.segment.corpus
+            numbers = corpus.locate(entries.positions)[0].tolist()
+            for number, count in zip(numbers, entries.counts.tolist(), strict=True):
+                documents[corpus, number] += count / max(1, int(self._sizes_K[prototype]))
         origins: Counter[str] = Counter()
         for (corpus, number), share in documents.items():
             origins[corpus.origin(number)] += share
@@ -209,8 +211,8 @@ class BankViews:
 
     def _by_meaning(self, text: str) -> np.ndarray:
         """Prototypes that raise tokens like these, whether or not the corpus has the words."""
-        lm, (basis_DD, signatures_KD) = self._index.lm, self._signatures
-        tokens = lm.corpus_tokenizer.encode(" " + " ".join(text.split()))
+        basis_DD, signatures_KD = self._signatures
+        tokens = self._index.tokenizer.encode(" " + " ".join(text.split()))
         rows_TD = F.normalize(self._index.readout.rows(tokens) @ basis_DD, dim=-1)
         rarity_T = rows_TD.new_tensor(self._index.weights.rarity_V[tokens])
         return (signatures_KD @ (rarity_T @ rows_TD)).cpu().numpy() * (self._sizes_K > 0)
@@ -224,33 +226,25 @@ class BankViews:
                 f"the example has {len(tokens):,} tokens, and the model reads "
                 f"{lm.context:,}. Shorten it."
             )
-        mixture = self._index.bank.mixture(
-            lm.model.states(torch.tensor([tokens], device=lm.model.device))[0, 1:]
-        )
-        ids, weights = (t.flatten().cpu().numpy() for t in (mixture.ids, mixture.weights))
-        return np.bincount(ids, weights, len(self._sizes_K)) / np.sqrt(
-            self._usage_K + self._usage_K.mean()
-        )
+        states_TD = lm.model.states(torch.tensor([tokens], device=lm.model.device))[0, 1:]
+        mixture = self._index.bank.mixture(states_TD)
+        usual_K = np.sqrt(self._usage_K + self._usage_K.mean())
+        return self._summed(mixture.ids, mixture.weights) / usual_K
 
-    def _places(self) -> np.ndarray:
+    @cached_property
+    def _places_K2(self) -> np.ndarray:
         """t-SNE, from 0 to 1. It is kept with the index, and so is made again when that is."""
         path = self._index.folder / "map.npz"
-        with self._map_lock:
-            if self._places_K2 is None:
-                try:
-                    # The archive carries a checksum, which reading tests.
-                    with np.load(path) as stored:
-                        self._places_K2 = stored["places"].reshape(len(self._sizes_K), 2)
-                except (OSError, ValueError, EOFError, KeyError, BadZipFile):
-                    self._places_K2 = _laid_out(Signatures.of(self._index).features())
-                    try:
-                        with replacing(path) as partial, partial.open("wb") as file:
-                            np.savez(file, places=self._places_K2)
-                    except OSError as error:
-                        log.warning(
-                            f"The map could not be kept in {path.parent}: {error.strerror}."
-                        )
-            return self._places_K2
+        # The archive carries a checksum, which reading tests.
+        with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(path) as stored:
+            return stored["places"].reshape(len(self._sizes_K), 2)
+        places_K2 = _laid_out(Signatures.of(self._index).features())
+        try:
+            with replacing(path) as partial, partial.open("wb") as file:
+                np.savez(file, places=places_K2)
+        except OSError as error:
+            log.warning(f"The map could not be kept in {path.parent}: {error.strerror}.")
+        return places_K2
 
 
 def _laid_out(features_KF: np.ndarray) -> np.ndarray:

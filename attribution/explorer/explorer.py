@@ -3,35 +3,30 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise, tee
 from typing import Any
 
 import numpy as np
-import torch
 
-from attribution.aggregate import Aggregator
+from attribution.attributor import Attributor
 from attribution.editing.behaviours import from_documents, from_prototypes
 from attribution.editing.suppress import Wish, find_suppression
 from attribution.explorer.bank_views import CONTEXTS, BankViews
-from attribution.fields import Fields, sampled_documents
-from attribution.index.search import Index
+from attribution.fields import sampled_documents
 from attribution.results import FoundEdit
 from attribution.scanning import check_size, suspects
-from attribution.scorers import Scorer
-from attribution.scorers.scores import Scope
 from attribution.selection import record_lines
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
-from prism.data.tokenizer import Tokenizer
+from prism.edits.edit import Edit, check_fits
 from prism.errors import PrismError, arg
 from prism.explain import Explainer, TokenExplanation
 from prism.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
 from prism.prompt_parts import after_deleting, own_places, spans_of
 from prism.query import Prompt, Query, without_answer
-from prism.run import Run
 
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6
@@ -42,34 +37,50 @@ _MOST_TOKENS_TO_DOWNLOAD = 100_000_000
 _MOST_VALUES_TO_OFFER_FIRST = 40
 
 
-@dataclass(frozen=True)
-class Written:
-    """A prompt's tokens and a completion's. `own` are the places that the user wrote."""
-
-    context: list[int]
-    tokens: list[int]
-    own: list[int]
-    is_chat: bool
-
-    @classmethod
-    def of(
-        cls, lm: LanguageModel, prompt: Prompt, context: list[int], tokens: list[int]
-    ) -> "Written":
-        query = Query.of_tokens(lm.model.readout(), context, tokens)
-        own = own_places(lm.corpus_tokenizer, prompt, query).tolist()
-        return cls(context, tokens, own, not isinstance(prompt, str))
-
-
 class Explorer:
+    """In its methods, `own` are the places in a query's prompt that the user wrote."""
+
     def __init__(self, run: str | os.PathLike[str]) -> None:
-        self.run = Run(run)
-        self.index = index = Index.open(self.run)
+        self.attributor = Attributor.open(run)
+        self.run = self.attributor.run
+        self.index = index = self.attributor.index
         self.fingerprint: str = index.manifest["model_fingerprint"]
         self.bank = BankViews(self.run, index)
         self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
-        self._known_fields = Fields(index)
-        self._scorer = Scorer("profile", index)
         self.bank.labels.all()
+
+    def edit(self, stored: dict[str, Any]) -> Edit:
+        """Checked against the index's fingerprint, which spares a pass over the weights."""
+        edit = Edit.from_dict(stored)
+        check_fits(edit, self.index.lm.model.config, self.fingerprint)
+        return edit
+
+    def edit_of(self, operations: list[dict[str, Any]]) -> Edit:
+        head = {"format": "prism-edit", "version": 1, "model": self.fingerprint}
+        return self.edit(head | {"operations": operations, "made": {"by": "explore"}})
+
+    def edited(self, operations: list[dict[str, Any]]) -> LanguageModel:
+        if not operations:
+            return self.index.lm
+        lm = self.index.lm.with_edits()
+        lm.model.edits += (self.edit_of(operations),)
+        return lm
+
+    def head(self, prompt: Prompt, context: list[int], notes: list[str]) -> dict[str, Any]:
+        """What the page shows before a completion, and sends back to trace it."""
+        is_chat = not isinstance(prompt, str)
+        return {
+            "context": context,
+            "own": own_places(self.index.tokenizer, prompt, len(context)).tolist(),
+            "chat": is_chat,
+            "notes": notes,
+            "prompt": self._prompt_text(context, is_chat),
+            "turns": without_answer(prompt)["messages"] if is_chat else None,
+        }
+
+    def _prompt_text(self, context: list[int], is_chat: bool) -> str:
+        """A text's separator is left out."""
+        return self.index.tokenizer.decode(context if is_chat else context[1:])
 
     def token_views(self, tokens: Iterable[int]) -> Iterator[dict[str, Any]]:
         """One that is `unfinished` ends within a character, which is in a later one's `text`."""
@@ -77,49 +88,45 @@ class Explorer:
         for token, (text, is_unfinished) in zip(ids, self.index.tokenizer.texts(read), strict=True):
             yield {"id": token, "text": text} | ({"unfinished": True} if is_unfinished else {})
 
-    def _whole(self, lm: LanguageModel, text: Written) -> Query:
-        tokenizer = self.index.tokenizer
-        if (
-            max(*text.context, *text.tokens) >= tokenizer.size
-            or len(text.tokens) > limits.QUERY_TOKENS
-        ):
-            raise PrismError("these tokens are not this model's, or are too many. Generate again.")
-        if not all(0 < place < len(text.context) for place in text.own):
-            raise PrismError(f"{arg('own')} has a place outside the prompt. Generate again.")
-        return replace(
-            Query.of_tokens(lm.model.readout(), text.context, text.tokens),
-            prompt=tokenizer.decode(text.context[not text.is_chat :]),
-            completion=tokenizer.continuation(text.context, text.tokens),
-            is_chat=text.is_chat,
+    def check_tokens(self, tokens: list[int]) -> None:
+        if max(tokens, default=0) >= self.index.tokenizer.size:
+            raise PrismError("these tokens are not this model's. Generate again.")
+
+    def query(
+        self, lm: LanguageModel, context: list[int], tokens: list[int], is_chat: bool
+    ) -> Query:
+        self.check_tokens(context + tokens)
+        if len(tokens) > limits.QUERY_TOKENS:
+            raise PrismError(f"{limits.QUERY_TOKENS:,} tokens can be traced. Ask for fewer.")
+        return Query.of_tokens(
+            lm.model.readout(),
+            context,
+            tokens,
+            prompt=self._prompt_text(context, is_chat),
+            completion=self.index.tokenizer.continuation(context, tokens),
+            is_chat=is_chat,
         )
 
     def trace(
-        self, lm: LanguageModel, text: Written, span: tuple[int, int], field: str
+        self, whole: Query, own: np.ndarray, span: tuple[int, int], field: str
     ) -> dict[str, Any]:
-        """`lm` is the index's model, with any edits."""
-        index, (start, end) = self.index, span
-        if not 0 <= start < end <= len(text.tokens):
+        start, end = span
+        if not 0 <= start < end <= len(whole.places):
             raise PrismError(
-                f"the span is {start}:{end}. Give one within the {len(text.tokens)} tokens."
+                f"the span is {start}:{end}. Give one within the {len(whole.places)} tokens."
             )
-        query = self._whole(lm, text).only(np.arange(start, end))
-        [(query, scores)] = self._scorer([query], Scope(for_totals=True))
-        groupings = {
-            "passage": ("passage", None),
-            "document": ("document", None),
-            "field": (field, self._known_fields.field(field, "field")),
-        }
-        results = {
-            name: Aggregator(index, self._scorer, *grouping, _SOURCES)
-            .result(query, scores)
-            .to_dict()
-            for name, grouping in groupings.items()
-        }
-        tokens = self._explainer.explain(query, with_signatures=False).tokens
-        texts = index.tokenizer.whole_texts(text.tokens)[start:end]
-        [logs_T] = self._without(
-            lm, replace(text, tokens=text.tokens[:end]), [np.array(text.own, int)]
-        )
+        self.attributor.fields.field(field, "field")
+        query = replace(whole, places=whole.places[start:end])
+        aggregator, scope = self.attributor.search("document")
+        [(reading, scores)] = aggregator.scorer([query], scope)
+        results = {}
+        for name, by in (("passage", "passage"), ("document", "document"), ("field", field)):
+            aggregator, _ = self.attributor.search(by, _SOURCES)
+            results[name] = aggregator.result(reading, scores).to_dict()
+        tokens = self._explainer.explain(query, reading.states_TD, with_signatures=False).tokens
+        texts = self.index.tokenizer.whole_texts(whole.targets.tolist())[start:end]
+        up_to_end = replace(whole, places=whole.places[:end])
+        [(_, logs_T)] = after_deleting(self.index.lm.model, up_to_end, [own])
         whole_T = np.array([token.probability for token in tokens]).clip(min=1e-300)
         carried_T = np.array([token.prototype_probability for token in tokens]) / whole_T
         shares = {
@@ -132,24 +139,17 @@ class Explorer:
         labels = {one["id"]: one["label"] for one in linked}
         return {"logit": self._logit(tokens) | shares, "by": results, "labels": labels}
 
-    def prompt_parts(self, lm: LanguageModel, text: Written) -> dict[str, Any]:
+    def prompt_parts(self, query: Query, own: np.ndarray) -> list[dict[str, Any]]:
         """For each part of the prompt: the fall in each token's log-probability without it."""
-        spans = spans_of(np.array(text.own, int))
-        logs_NT = self._without(lm, text, [np.empty(0, int), *spans])
-        own = [piece for piece, _ in self.index.tokenizer.texts(text.context)]
-        return {
-            "parts": [
-                {
-                    "text": "".join(own[place] for place in some),
-                    "falls": (logs_NT[0] - logs_T).tolist(),
-                }
-                for some, logs_T in zip(spans, logs_NT[1:], strict=True)
-            ]
-        }
-
-    def _without(self, lm: LanguageModel, text: Written, deletions: list[np.ndarray]) -> np.ndarray:
-        no_ids = torch.zeros(len(text.tokens), 0, dtype=torch.long, device=lm.model.device)
-        return after_deleting(lm.model, self._whole(lm, text), deletions, no_ids).logs_NT
+        spans = spans_of(own)
+        found = after_deleting(self.index.lm.model, query, [own[:0], *spans])
+        whole_T, *without = (logs_T for _, logs_T in found)
+        context = query.tokens[: query.start].tolist()
+        pieces = [piece for piece, _ in self.index.tokenizer.texts(context)]
+        return [
+            {"text": "".join(pieces[place] for place in some), "falls": (whole_T - logs_T).tolist()}
+            for some, logs_T in zip(spans, without, strict=True)
+        ]
 
     def _logit(self, tokens: list[TokenExplanation]) -> dict[str, Any]:
         """Summed over the span."""
@@ -222,14 +222,17 @@ class Explorer:
             "new_tokens": {"text": NEW_TOKENS, "chat": ANSWER_TOKENS},
         }
 
-    def bundle(self, lm: LanguageModel, prompt: Prompt, query: Query) -> dict[str, Any]:
+    def bundle(self, prompt: Prompt, query: Query) -> dict[str, Any]:
         """One query's answers, for a page with no server: each token's, and the whole's."""
         summary = self.summary()
-        text = Written.of(lm, prompt, query.tokens[: query.start].tolist(), query.targets.tolist())
-        views = list(self.token_views(text.tokens))
+        head = self.head(prompt, query.tokens[: query.start].tolist(), query.notes)
+        own = np.array(head["own"], int)
+        views = list(self.token_views(query.targets.tolist()))
         ends = [at for at, view in enumerate(views, 1) if "unfinished" not in view]
         traces = {
-            f"{start}:{end}": self.trace(lm, text, (start, end), summary["fields"][0])
+            f"{start}:{end}": self.trace(
+                replace(query, notes=[]), own, (start, end), summary["fields"][0]
+            )
             for start, end in dict.fromkeys(
                 [(0, len(views)), *pairwise(sorted({0, *ends, len(views)}))]
             )
@@ -241,7 +244,7 @@ class Explorer:
         )
         return {
             "run": summary,
-            **head_of(self.index.tokenizer, prompt, text, query.notes),
+            **head,
             "tokens": views,
             "traces": traces,
             "cards": {
@@ -252,29 +255,18 @@ class Explorer:
 
     def _fields(self) -> list[str]:
         """Those that sort the documents into a few groups come first."""
-        values: dict[str, set[str]] = {"origin": set(), "file": set()}
+        values: dict[str, set[str]] = defaultdict(set, origin=set(), file=set())
         documents = [
             segment.corpus.document(number)
             for segment in self.index.segments
             for number in np.unique(sampled_documents(segment)[::10]).tolist()
         ]
-        for document in documents:
-            for name, value in (
-                {"origin": document.origin, "file": document.file} | document.metadata
-            ).items():
+        for one in documents:
+            for name, value in ({"origin": one.origin, "file": one.file} | one.metadata).items():
                 if value is not None:
-                    values.setdefault(name, set()).add(str(value))
+                    values[name].add(str(value))
         most = min(_MOST_VALUES_TO_OFFER_FIRST, len(documents) // 2)
         return sorted(
             values.keys() - {"passage", "document"},
             key=lambda n: (not 1 < len(values[n]) <= most, n != "origin", n),
         )
-
-
-def head_of(
-    tokenizer: Tokenizer, prompt: Prompt, text: Written, notes: list[str]
-) -> dict[str, Any]:
-    """What the page shows before a completion, and sends back to trace it."""
-    head = {"context": text.context, "own": text.own, "chat": text.is_chat, "notes": notes}
-    turns = None if isinstance(prompt, str) else without_answer(prompt)["messages"]
-    return head | {"prompt": tokenizer.decode(text.context[not text.is_chat :]), "turns": turns}

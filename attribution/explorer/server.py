@@ -11,11 +11,9 @@ from typing import Any
 from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import as_field
 from attribution.page import framed_html, whole_html
-from attribution.question import Question, encode_question
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg, arguments_spelled
-from prism.lm import Messages
-from prism.query import as_prompt
+from prism.query import Messages, as_prompt, encode_query
 from prism.storage import check_new, creating
 
 DEFAULT_PORT = 8765
@@ -102,8 +100,9 @@ def trace_page(
 
     A prompt is a text or a list of messages. With `chat`, a text is a user's turn.
     """
-    asked, given, explorer = as_prompt(prompt, chat), as_edits(edits), Explorer(run)
-    lm = explorer.index.lm.with_edits(*given)
-    query = encode_question(lm, Question(asked, completion))
+    asked = as_prompt(prompt, chat)
+    explorer = Explorer(run)
+    lm = explorer.index.lm.with_edits(*edits)
+    query = encode_query(lm.model, lm.corpus_tokenizer, asked, completion)
     with arguments_spelled(as_field):
-        return Page(explorer.bundle(lm, asked, query))
+        return Page(explorer.bundle(asked, query))

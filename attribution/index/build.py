@@ -29,7 +29,7 @@ from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.ranks import refuse_unjoined_ranks
-from prism.run import Run
+from prism.run import Exposure, Run
 from prism.runtime import Runtime
 from prism.storage import files_in, folder_bytes, locked, remove
 from prism.terminal import log, size_text
@@ -243,6 +243,7 @@ def passing_index(
     code_bytes: int | None = None,
     budget: int | None = None,
     like: Index | None = None,
+    exposures: tuple[Exposure, ...] = (),
 ) -> Index:
     """An index that no run keeps. With `like`, it has that one's geometry and codes.
 
@@ -254,7 +255,7 @@ def passing_index(
     )
     blocks.encode()
     Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
-    return Index(folder / "index", lm, lambda pointer: part.sequences.corpus)
+    return Index(folder / "index", lm, lambda pointer: part.sequences.corpus, exposures)
 
 
 def whole_text(run: Run, lm: LanguageModel, text: Corpus) -> Sequences:

@@ -19,7 +19,7 @@ LONGEST_LABEL = 80
 BY_WORDS, BY_USER = "words", "user"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Label:
     """`by` is "words", "user", or "model: NAME". `topics` are the words around it."""
 
@@ -95,12 +95,7 @@ class Labels:
     def _from_words(self) -> list[Label]:
         log.info("Labelling the prototypes by their words.")
         return [
-            Label(
-                label=label[:LONGEST_LABEL],
-                category=category[:LONGEST_LABEL],
-                by=BY_WORDS,
-                topics=topics,
-            )
+            Label(label[:LONGEST_LABEL], category[:LONGEST_LABEL], BY_WORDS, topics)
             for label, topics, category in zip(*described(self._index), strict=True)
         ]
 

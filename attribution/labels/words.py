@@ -13,20 +13,26 @@ from attribution.index.probes import ByPrototype
 from attribution.index.search import Index
 from prism.terminal import shown
 
+# Every prototype is labelled at once, so each gets a small sample of short contexts.
 _SAMPLED = 40
-_BEFORE, _AFTER = 12, 6
+_BEFORE = 12
+_AFTER = 6
 _WORD = re.compile(r"[^\W\d_]{3,}")
 # Some scripts have no spaces, so a word's length is bounded.
-_WORD_END, _WORD_START = re.compile(r"\w{0,16}\Z"), re.compile(r"\w{1,16}")
+_WORD_END = re.compile(r"\w{0,16}\Z")
+_WORD_START = re.compile(r"\w{1,16}")
 _UNIT = re.compile(r"\s*(?:\w{1,16}|\S)")
+# A word stands out if it is this many times commoner here than everywhere.
 _LEAST_RATIO = 12
 # A phrase, or a word nearby, is named if this share of the contexts have it.
 _SHARED = 0.5
-_LABEL_WORDS, _TOPICS = 3, 6
+_LABEL_WORDS = 3
+_TOPICS = 6
 # With fewer contexts than this, all their words say more than the signature does.
 _FEW_CONTEXTS = 8
 _COMMON_TOKENS = 3000
 _FEATURES = 40
+# More colours than this cannot be told apart on the map.
 _MOST_CATEGORIES = 24
 
 
@@ -46,7 +52,8 @@ class Contexts:
         before = whole[:start].partition(" ")[2]
         units = _UNIT.findall(before.rpartition("\n")[2])[-3:]
         self.count += 1
-        self.following.update([word] * bool(word))
+        if word:
+            self.following[word] += 1
         self.phrases.update(tuple(units[first:]) for first in range(len(units)))
         self.around.update(dict.fromkeys(_WORD.findall(before.lower()), 1))
 
@@ -62,7 +69,8 @@ class Contexts:
 
 
 def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED) -> list[Contexts]:
-    found, decode = [Contexts() for _ in prototypes], index.tokenizer.backend.decode_batch
+    found = [Contexts() for _ in prototypes]
+    decode = index.tokenizer.backend.decode_batch
     controls = re.compile("|".join(map(re.escape, index.tokenizer.controls.values())) or "(?!)")
     for entries in index.search(ByPrototype(prototypes, most)):
         corpus = entries.segment.corpus
@@ -89,7 +97,8 @@ def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
         distinctive(_matrix([getattr(one, side) for one in contexts], names))
         for side in ("following", "around")
     )
-    signatures, labels, topics = Signatures.of(index, set(names)), [], []
+    signatures = Signatures.of(index, set(names))
+    labels, topics = [], []
 
     def best(scores_KW: Any, rows: Any, count: int) -> list[str]:
         cells = sparse.coo_array(scores_KW[rows])
@@ -110,12 +119,13 @@ def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
         if sum(one.following[word] for word in set(parts)) <= _SHARED * one.count:
             parts += signatures.top([row], _LABEL_WORDS, or_pieces=not one.following)
         parts = parts or [word for word, _ in one.following.most_common(_LABEL_WORDS)]
-        parts, around = list(dict.fromkeys(parts))[:_LABEL_WORDS], best(around_KW, [row], _TOPICS)
+        parts = list(dict.fromkeys(parts))[:_LABEL_WORDS]
+        around = best(around_KW, [row], _TOPICS)
         if phrase := one.shared_phrase():
             parts.append(f"after “{phrase}”")
         if near := [w for w in around if one.is_shared(one.around[w]) and w not in phrase.lower()]:
             parts.append(f"near “{near[0]}”")
-        labels.append("(unused) " * (not one.count) + " · ".join(parts))
+        labels.append(("" if one.count else "(unused) ") + " · ".join(parts))
         topics.append(around)
     return labels, topics, signatures.categories(name)
 

@@ -10,7 +10,8 @@ from attribution.index.search import Index
 from attribution.scorers import curvature, influence, profile, similarity
 from attribution.scorers.scores import Match, Scope, Scores
 from prism.errors import PrismError
-from prism.query import Query, with_readings, with_states
+from prism.query import Query
+from prism.reading import Reading, read
 
 _SIGNED = (
     "A positive score says that training on the text makes the completion likelier, and a negative "
@@ -42,7 +43,7 @@ class Scorer:
         check_method(method)
         self.method = method
         self._index = index
-        self._score: Callable[[Index, Query, Scope], Scores] = influence.influence
+        self._score: Callable[[Index, Reading, Scope], Scores] = influence.influence
         if method == "profile":
             self._score = profile.Profile(index)
         elif method == "curvature":
@@ -50,18 +51,19 @@ class Scorer:
         elif method == "similarity":
             self._score = similarity.similarity
 
-    def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Query, Scores]]:
-        """Each query with its states, and its scores. They share the model's passes."""
+    def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Reading, Scores]]:
+        """Each query's reading and scores. They share the model's passes."""
         index = self._index
-        before = profile.CONTEXT_TOKENS if self.method == "profile" else None
-        for query in with_readings(index.bank, with_states(index.lm.model, queries, before)):
-            yield query, self._scores(query, scope)
+        before = profile.CONTEXT_TOKENS if self.method == "profile" else 0
+        for reading in read(index.lm.model, index.bank, queries, before):
+            yield reading, self._scores(reading, scope)
 
-    def _scores(self, query: Query, scope: Scope) -> Scores:
+    def _scores(self, reading: Reading, scope: Scope) -> Scores:
         """The other completion's scores are negated, and have the columns after the first one's."""
-        scores = self._score(self._index, query, scope)
-        if query.against is not None:
-            other = self._score(self._index, query.against, scope)
+        query = reading.query
+        scores = self._score(self._index, reading, scope)
+        if reading.against is not None:
+            other = self._score(self._index, reading.against, scope)
             other = replace(other, columns=other.columns + len(query.places), values=-other.values)
             both = Scores.joined([scores, other], scores.is_bounded or other.is_bounded)
             scores = replace(both, usage=scores.usage, stands_out=scores.stands_out)

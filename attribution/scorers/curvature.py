@@ -16,7 +16,7 @@ from attribution.index.rescoring import Rescorer
 from attribution.index.search import Index, Segment
 from attribution.scorers.influence import influence
 from attribution.scorers.scores import Scope, Scores
-from prism.query import Query
+from prism.reading import Reading
 from prism.states import States
 from prism.terminal import progress
 
@@ -59,9 +59,9 @@ class Curvature:
 
         self._rescorer = Rescorer(index.lm, derive)
 
-    def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:
-        rough = influence(index, query, Scope(filter=scope.filter))
-        usage_KT, covariance_DT = self._solved(index, query)
+    def __call__(self, index: Index, reading: Reading, scope: Scope) -> Scores:
+        rough = influence(index, reading, Scope(filter=scope.filter))
+        usage_KT, covariance_DT = self._solved(index, reading)
         parts = []
         is_bounded = False
         for segment in index.segments:
@@ -79,13 +79,13 @@ class Curvature:
                 parts.append(_every_pair(segment, positions, scores_NT, scope))
         return Scores.joined(parts, is_bounded)
 
-    def _solved(self, index: Index, query: Query) -> tuple[Tensor, Tensor]:
+    def _solved(self, index: Index, reading: Reading) -> tuple[Tensor, Tensor]:
         """`G⁻¹ a` and `S⁻¹ u`, with a column for each of the query's tokens."""
-        states_TD = query.states_TD
-        mixture = query.reading.mixture
+        states_TD = reading.states_TD
+        mixture = reading.mixture
         weights_TK = states_TD.new_zeros(len(states_TD), len(self._usage_KK))
         weights_TK.scatter_(1, mixture.ids, mixture.weights)
-        _, gradients_TD = query.readout.losses_and_gradients(states_TD, query.targets_T)
+        _, gradients_TD = reading.query.readout.losses_and_gradients(states_TD, reading.targets_T)
         return _solve(self._usage_KK, weights_TK.T), _solve(self._covariance_DD, gradients_TD.T)
 
 

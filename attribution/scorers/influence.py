@@ -26,6 +26,7 @@ from attribution.scorers.scores import (
     Scores,
 )
 from prism.query import Query
+from prism.reading import Reading
 
 _LEAST_RIVAL_PROBABILITY = 0.02
 _RIVAL_WEIGHT = 0.8
@@ -37,10 +38,10 @@ WINDOW = 12
 _RECENCY = (0.9 ** np.arange(WINDOW)[::-1]).astype(np.float32)
 
 
-def influence(index: Index, query: Query, scope: Scope) -> Scores:
-    probes, errors = probes_of(index, query, scope)
-    directions_TE = index.whitening.directions(query.states_TD).cpu().numpy()
-    overlap = NgramOverlap(query, index.weights.rarity_V, index.tokenizer.separator)
+def influence(index: Index, reading: Reading, scope: Scope) -> Scores:
+    probes, errors = probes_of(index, reading, scope)
+    directions_TE = index.whitening.directions(reading.states_TD).cpu().numpy()
+    overlap = NgramOverlap(reading.query, index.weights.rarity_V, index.tokenizer.separator)
     parts = []
     is_bounded = False
     for entries in index.search(probes, directions_TE, scope.keeps):
@@ -50,9 +51,9 @@ def influence(index: Index, query: Query, scope: Scope) -> Scores:
     return Scores.joined(parts, is_bounded)
 
 
-def probes_of(index: Index, query: Query, scope: Scope) -> tuple[NearestByToken, np.ndarray]:
+def probes_of(index: Index, reading: Reading, scope: Scope) -> tuple[NearestByToken, np.ndarray]:
     """A probe for each of the query's tokens and for each of their rivals, with its error `e`."""
-    reading = query.reading
+    query = reading.query
     rivals_TR, rival_probabilities_TR = reading.rivals_TR, reading.rival_probabilities_TR
     rows, slots = np.nonzero(rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
     tokens = np.concatenate([query.targets, rivals_TR[rows, slots]])

@@ -33,7 +33,7 @@ from attribution.index.profiles import (
 from attribution.index.search import Index, Segment, widened
 from attribution.scorers.influence import LEAST_ERROR, influence
 from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage
-from prism.query import Query
+from prism.reading import Reading
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
 
@@ -126,11 +126,12 @@ class Profile:
         self._counts_V = index.basis_counts_V
         self._rarity_V = rarity(self._counts_V, self._counts_V.sum() / PASSAGE_TOKENS)
 
-    def __call__(self, index: Index, query: Query, scope: Scope) -> Scores:
-        rough = influence(index, query, scope)
-        errors_T = np.maximum(1 - query.reading.probabilities_T, LEAST_ERROR)
+    def __call__(self, index: Index, reading: Reading, scope: Scope) -> Scores:
+        query = reading.query
+        rough = influence(index, reading, scope)
+        errors_T = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
-        windows, usage = self.windows(index, query)
+        windows, usage = self.windows(index, reading)
         usual = USUAL_BEST * self._chance
         parts = [rough]
         is_bounded = rough.is_bounded
@@ -160,19 +161,17 @@ class Profile:
         stands_out = bool(best >= STANDS_OUT * self._chance)
         return replace(Scores.joined(parts, is_bounded), usage=usage, stands_out=stands_out)
 
-    def windows(self, index: Index, query: Query) -> tuple[list[Window], Usage]:
+    def windows(self, index: Index, reading: Reading) -> tuple[list[Window], Usage]:
         """A long completion is compared in parts, none longer than the longest passage."""
-        both = query.reading.before, query.reading.mixture
+        query = reading.query
+        both = reading.before, reading.mixture
         ids_Tk = torch.cat([mixture.ids for mixture in both]).cpu().numpy()
         weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
         before = len(both[0].ids)
         count = len(query.places)
         size = len(index.sizes_K)
         tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
-        states_TD = query.states_TD
-        states_TD = (
-            states_TD if query.before_TD is None else torch.cat([query.before_TD, states_TD])
-        )
+        states_TD = torch.cat([reading.before_TD, reading.states_TD])
         directions_TE = index.geometry.passage_whitening.directions(states_TD).cpu().numpy()
         windows = []
         for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):

@@ -14,7 +14,7 @@ from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Keep, Segment
 from attribution.scorers.scores import Scope, Scores
 from prism.explain import contributions
-from prism.query import Query
+from prism.reading import Reading
 
 CONTEXTS_PER_PROTOTYPE = 3
 _SHORTLIST = 6
@@ -29,8 +29,8 @@ class Neighbours:
     cosines: np.ndarray
 
 
-def similarity(index: Index, query: Query, scope: Scope) -> Scores:
-    mixture, contributions_Tk, _ = contributions(index.bank, index.readout, query)
+def similarity(index: Index, reading: Reading, scope: Scope) -> Scores:
+    mixture, contributions_Tk, _ = contributions(index.bank, index.readout, reading)
     raising_Tk = contributions_Tk.clamp(min=0)
     columns, slots = raising_Tk.nonzero(as_tuple=True)
     shares = (raising_Tk / raising_Tk.sum(-1, keepdim=True))[columns, slots].tolist()
@@ -39,7 +39,7 @@ def similarity(index: Index, query: Query, scope: Scope) -> Scores:
     has_prompts = any(segment.corpus.conversations for segment in index.segments)
     only = scope.keeps if scope.filter or has_prompts else None
     found, is_bounded = nearest_contexts(
-        index, prototypes, query.states_TD[columns], shortlist, only
+        index, prototypes, reading.states_TD[columns], shortlist, only
     )
     parts = []
     for segment, neighbours in found.items():

@@ -5,7 +5,7 @@ then repeats).
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ class Retrain(Protocol):
     start: PrismForCausalLM
     passes: int
     from_scratch: bool
+    loss: Literal["answers", "all"]
 
     def __call__(
         self, sequences: Sequences, numbers: np.ndarray, seed: int, runtime: Runtime

@@ -7,20 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from attribution.aggregate import Aggregator
-from attribution.index.search import Index
-from attribution.question import Question, encode_question
-from attribution.scorers import Scorer
-from attribution.scorers.scores import Scope
+from attribution.attributor import Attributor
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
-from prism.generate import Sampling
-from prism.lm import Messages
 from prism.model import PrismForCausalLM
-from prism.query import Query, as_prompt, complete, with_states, without_answer
+from prism.query import Messages, Prompt, Query, as_prompt, encode_query, without_answer
+from prism.reading import states_of
 from prism.run import Exposure, Run
 from prism.runtime import Runtime
 from prism.terminal import duration_text, log
@@ -54,12 +49,14 @@ def prove(
     limits.check_count("top", top, limits.RESULTS)
     limits.check_count("draws", draws, _MOST_DRAWS)
     home = Run(run)
-    result, runtime = home.finished_manifest()["result"], Runtime.start("fp32", all_ranks)
-    index = Index.open(home, str(runtime.device))
-    query = encode_question(index.lm, Question(prompt, completion), None, chat)
-    aggregator = Aggregator(index, Scorer(method, index), "document", None, top)
+    result = home.finished_manifest()["result"]
+    runtime = Runtime.start("fp32", all_ranks)
+    attributor = Attributor.open(run, device=str(runtime.device))
+    lm = attributor.lm
+    asked = as_prompt(prompt, chat)
+    query = encode_query(lm.model, lm.corpus_tokenizer, asked, completion)
     own = home.exposures()[-1]
-    hashes, notes = runtime.leader(lambda: _sources(aggregator, query, own))
+    hashes, notes = runtime.leader(lambda: _sources(attributor, query, own, top, method))
     sets = _left_out(own, hashes, draws, seed)
     tokens = len(sets) * result["tokens"]
     if speed := result.get("tokens_per_second"):
@@ -79,13 +76,14 @@ def prove(
         return found
 
     def outcome(model: PrismForCausalLM) -> dict[str, Any]:
-        return _outcome(model, index.tokenizer, query, as_prompt(prompt, chat))
+        return _outcome(model, lm.corpus_tokenizer, query, asked)
 
     def outcomes(some: Sequence[np.ndarray]) -> list[dict[str, Any]]:
         spans = (np.reshape([*map(own.corpus.document_span, one)], (-1, 2)).T for one in some)
         return [outcome(replay(PositionSet.of(*span), runtime.alone())) for span in spans]
 
-    kinds, as_run = ["nothing", "sources", *["random"] * draws], outcome(index.lm.model)
+    kinds = ["nothing", "sources", *["random"] * draws]
+    as_run = outcome(lm.model)
     trials: list[dict[str, Any]] = [
         {"without": kind, "documents": _ids(own.corpus, documents)} | measured
         for kind, documents, measured in zip(kinds, sets, runtime.map(outcomes, sets), strict=True)
@@ -100,27 +98,32 @@ def prove(
     return found | as_run | rises | {"trials": trials}
 
 
-def _sources(aggregator: Aggregator, query: Query, own: Exposure) -> tuple[np.ndarray, list[str]]:
+def _sources(
+    attributor: Attributor, query: Query, own: Exposure, top: int, method: str
+) -> tuple[np.ndarray, list[str]]:
     """The hashes of the best documents that the run itself trained on, and any notes."""
-    [(_, scores)] = aggregator.scorer([query], Scope(for_totals=True))
+    aggregator, scope = attributor.search("document", top, method)
+    [(_, scores)] = aggregator.scorer([query], scope)
     totals = aggregator.totals(scores, trained=True)
     ranked = totals.keys[totals.best(1, len(totals.keys))]
     is_own = np.isin(ranked, np.concatenate(list(own.text_hashes())))
     if not is_own.any():
         raise PrismError("this completion has no source in the run's own text. Ask about another.")
     notes = []
-    if earlier := np.count_nonzero(~is_own[: aggregator.top]):
+    if earlier := np.count_nonzero(~is_own[:top]):
         notes.append(f"{earlier} of the top sources are an earlier run's, and were not left out.")
-    return ranked[is_own][: aggregator.top], notes
+    return ranked[is_own][:top], notes
 
 
 def _left_out(own: Exposure, hashes: np.ndarray, draws: int, seed: int) -> list[np.ndarray]:
     """The documents of each retraining: none, the sources with their copies, and random ones."""
-    shards, read = list(own.corpus.hashes_and_edges()), own.positions()
+    shards = list(own.corpus.hashes_and_edges())
+    read = own.positions()
     theirs = np.concatenate([some for some, _ in shards])
     is_read = np.concatenate([read.touches(edges[:-1], edges[1:]) for _, edges in shards])
     is_source = np.isin(theirs, hashes)
-    sources, others = np.flatnonzero(is_source), np.flatnonzero(is_read & ~is_source)
+    others = np.flatnonzero(is_read & ~is_source)
+    sources = np.flatnonzero(is_source)
     sources = sources[np.argsort((theirs[sources, None] == hashes).argmax(1), kind="stable")]
     if len(others) < len(sources):
         raise PrismError("the sources are more than half of the documents. Ask for fewer.")
@@ -134,14 +137,12 @@ def _ids(corpus: Corpus, documents: np.ndarray) -> list[str]:
 
 @torch.no_grad()
 def _outcome(
-    model: PrismForCausalLM, tokenizer: Tokenizer, query: Query, prompt: Any
+    model: PrismForCausalLM, tokenizer: Tokenizer, query: Query, prompt: Prompt
 ) -> dict[str, Any]:
     """The completion's loss, and the model's likeliest answer of a like length."""
-    readout, targets = model.readout(), query.targets.tolist()
-    bare = Query.of_tokens(readout, query.tokens[: query.start].tolist(), targets)
-    [read] = with_states(model, [bare])
-    asked = prompt if isinstance(prompt, str) else without_answer(prompt)
-    count = len(targets) + (8 if isinstance(prompt, str) else 32)
-    written, _ = complete(model, tokenizer, asked, Sampling(max_new_tokens=count))
-    loss = -readout.log_probabilities(read.states_TD, read.targets_T).mean()
+    [states_TD] = states_of(model, [query])
+    targets_T = torch.from_numpy(query.targets).to(states_TD.device)
+    loss = -model.readout().log_probabilities(states_TD, targets_T).mean()
+    count = len(targets_T) + (8 if isinstance(prompt, str) else 32)
+    written = encode_query(model, tokenizer, without_answer(prompt), max_new_tokens=count)
     return {"loss": float(loss), "answer": written.completion}

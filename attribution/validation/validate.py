@@ -36,8 +36,9 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel, load
-from prism.query import Query, with_readings, with_states
-from prism.run import Run
+from prism.query import Query
+from prism.reading import read
+from prism.run import Exposure, Run
 from prism.runtime import Runtime
 from prism.terminal import duration_text, log, progress
 
@@ -45,6 +46,7 @@ BASELINES = ("bm25", "no_context")
 _LEAST = {"rows": 8, "queries": 4, "halves": 8, "row_tokens": 4, "seed": 0}
 _SEQUENCE_TOKENS = 64
 _TIMED_SEQUENCES = 16
+# BM25's usual k1.
 _SATURATION = 1.2
 
 
@@ -74,13 +76,7 @@ def validate(
     lm = load(run, device="cpu")
     lm.model.frozen_bank()
     row_tokens = min(_SEQUENCE_TOKENS, lm.context) if row_tokens is None else row_tokens
-    sizes = {
-        "rows": rows,
-        "queries": queries,
-        "halves": halves,
-        "row_tokens": row_tokens,
-        "seed": seed,
-    }
+    sizes = dict(zip(_LEAST, (rows, queries, halves, row_tokens, seed), strict=True))
     for name, least in _LEAST.items():
         if sizes[name] < least:
             raise PrismError(f"{arg(name)} is {sizes[name]}. Give {least} or more.")
@@ -104,11 +100,9 @@ def validate(
         f"This takes {result['retrainings']} retrainings, on {result['training_tokens']:,} tokens "
         f"in all: about {duration_text(result['estimated_seconds'])} on this machine."
     )
-    return (
-        result
-        if dry_run
-        else result | _measure(lm, trial, retrain, retrainings, list(methods), runtime)
-    )
+    if dry_run:
+        return result
+    return result | _measure(lm, trial, retrain, retrainings, list(methods), runtime)
 
 
 def _what_is_validated(retrain: Retrain, sizes: dict[str, int], is_pretrained: bool) -> str:
@@ -136,12 +130,11 @@ def _cost(trial: Trial, retrain: Retrain, retrainings: int, runtime: Runtime) ->
         retrain(sequences, numbers, 0, runtime.alone())
     seconds = (time.perf_counter() - started) / len(numbers) / retrain.passes
     trained = retrain.passes * (retrainings * (len(sequences) // 2) + len(sequences))
+    work = trained + retrainings * len(trial.queries) / 3
     return {
         "retrainings": retrainings + 1,
         "training_tokens": trained * sequences.context,
-        "estimated_seconds": seconds
-        / runtime.count
-        * (trained + retrainings * len(trial.queries) / 3),
+        "estimated_seconds": seconds * work / runtime.count,
     }
 
 
@@ -153,13 +146,17 @@ def _measure(
     methods: list[str],
     runtime: Runtime,
 ) -> dict[str, Any]:
-    training, alone = trial.training, runtime.alone()
+    training = trial.training
+    alone = runtime.alone()
 
     def scores_and_losses() -> tuple[dict[str, np.ndarray], list[float]]:
         trained = LanguageModel(retrain.on_all(training, alone), lm.folder)
         queries = sequence_queries(trained, trial.queries)
+        part = Part.of(training, trained=True)
+        once = np.ones(len(training), int)
+        job = Exposure("trial", training, once, loss_on_prompts=retrain.loss == "all")
         with tempfile.TemporaryDirectory() as folder:
-            index = passing_index(trained, Part.of(training, trained=True), Path(folder), alone)
+            index = passing_index(trained, part, Path(folder), alone, exposures=(job,))
             scores = {name: method_scores(index, name, queries, Scope()) for name in methods}
             stored = list(training.read(np.arange(len(training))).targets)
             scores["bm25"] = bm25_scores(stored, [query.targets for query in queries])
@@ -235,8 +232,7 @@ def no_context_scores(index: Index, queries: list[Query]) -> np.ndarray:
     for entries in index.search(ByPrototype(np.arange(size), np.inf), no_directions_KE):
         cells = entries.tokens, sequences.locate(entries.positions)[0]
         errors_VR += sparse.csr_array((entries.errors, cells), shape=errors_VR.shape)
-    read = with_readings(index.bank, with_states(index.lm.model, queries))
-    found = (probes_of(index, query, Scope()) for query in read)
+    found = (probes_of(index, one, Scope()) for one in read(index.lm.model, index.bank, queries))
     output_V = index.weights.output_V
     return np.stack(
         [(errors * output_V[one.tokens]) @ errors_VR[one.tokens] for one, errors in found]

@@ -25,7 +25,7 @@ from benchmarks.edits.suppression import SENTIMENT, SUBJECTS, Suppression
 from benchmarks.timing import interleaved_rounds, speed_against
 from benchmarks.workspace import claim, kept, read_documents
 from prism import Edit
-from prism.generate import Sampling, steps
+from prism.generate import Sampling, draw
 from prism.lm import LanguageModel, load
 from prism.query import encode_prompt
 from prism.runtime import Runtime
@@ -40,7 +40,7 @@ _SAMPLING = Sampling(max_new_tokens=32, temperature=0.8, seed=0)
 def generation_speed(lm: LanguageModel, edits: dict[str, Any], rounds: int) -> dict[str, Any]:
     def write(one: LanguageModel) -> None:
         context, _ = encode_prompt(one.corpus_tokenizer, _PROMPT)
-        list(steps(one.model, [context], _SAMPLING))
+        draw(one.model, [context], _SAMPLING)
 
     models = {name: lm.with_edits(Edit.from_dict(edit)) for name, edit in edits.items()}
     writers = {name: partial(write, one) for name, one in ({"unedited": lm} | models).items()}

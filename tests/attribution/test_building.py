@@ -221,7 +221,7 @@ def test_shards_on_other_disks_give_the_same_answers(copy_of_run, attributor, tm
     flags, joined = faiss.IO_FLAG_ONDISK_SAME_DIR, faiss.IndexShards(64, False, False)
     for path in copy_of_run.glob("index/segment-0/shard-*"):
         joined.add_shard(faiss.read_index(str(path / "lists.faiss"), flags))
-    whole = faiss.read_index(str(attributor._index.folder / "segment-0/lists.faiss"), flags)
+    whole = faiss.read_index(str(attributor.index.folder / "segment-0/lists.faiss"), flags)
     states = attributor.lm.model.states(torch.arange(20)[None])[0].detach().numpy()
     assert joined.search(states, 3)[0] == pytest.approx(whole.search(states, 3)[0])
     assert answers(Attributor.open(copy_of_run)) == answers(attributor)

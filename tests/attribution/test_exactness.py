@@ -24,8 +24,8 @@ class Plain:
     """Every trained token's state, error and document, from the model's ordinary forward pass."""
 
     def __init__(self, run, attributor):
-        self.lm, self.geometry = attributor.lm, attributor._index.geometry
-        self.weights = attributor._index.weights
+        self.lm, self.geometry = attributor.lm, attributor.index.geometry
+        self.weights = attributor.index.weights
         self.output = self.lm.model.lm_head.weight.detach()
         [exposure] = Run(run).exposures()
         corpus, batch = exposure.corpus, exposure.sequences.read(np.flatnonzero(exposure.times))

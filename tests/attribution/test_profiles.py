@@ -88,13 +88,13 @@ def usage(lm, inputs):
 @torch.no_grad()
 def directions(attributor, inputs):
     states = attributor.lm.model.states(torch.tensor(inputs)).flatten(0, 1)
-    return attributor._index.geometry.passage_whitening.directions(states).numpy()
+    return attributor.index.geometry.passage_whitening.directions(states).numpy()
 
 
 def plain_bonuses(attributor, prompt, completion):
     """Each passage's bonus by the manual, and the products of its profile with the query's."""
     lm = attributor.lm
-    [segment] = attributor._index.segments
+    [segment] = attributor.index.segments
     batch = segment.part.sequences.read(segment.part.sequence_numbers())
     used, targets = usage(lm, batch.inputs)[batch.counted.ravel()], batch.targets[batch.counted]
     members = defaultdict(list)
@@ -121,7 +121,7 @@ def plain_bonuses(attributor, prompt, completion):
     z = ((likeness - ordinary.mean()) / ordinary.std()).clip(min=0)
     excess = (z**2 - (2 * math.sqrt(2 * math.log(len(z)))) ** 2).clip(min=0)
     errors = [max(1 - one.probability, 0.01) for one in lm.explain(prompt, completion).tokens]
-    sizes = errors * attributor._index.weights.typical(np.array(tokens[first:]))
+    sizes = errors * attributor.index.weights.typical(np.array(tokens[first:]))
     lacking = np.array([tokens[first] not in targets[rows] for rows in members.values()])
     bonuses = np.linalg.norm(sizes) * excess / 200 * (1 - lacking * sizes[0] / sizes.sum())
     return dict(zip(members, bonuses, strict=True)), products
@@ -237,6 +237,6 @@ def test_totals_and_filters_by_folder(copy_of_run, prism_command, tmp_path):
         {".": files["top.txt"], "a": files[names[1]] + files[names[2]], "ab": files[names[3]]}
     )
     assert totals("file", where={"subfolder": "a"}).keys() == set(names[1:3])
-    corpus = asked._index.segments[0].corpus
+    corpus = asked.index.segments[0].corpus
     assert [len(next(corpus.candidates("folder", one))) for one in (".", "ab", "c")] == [1, 1, 0]
     assert len(prepare(tmp_path / "notes", tmp_path / "less", exclude=["subfolder=a"])) == 2

@@ -9,9 +9,8 @@ import pytest
 from attribution import Attributor, audit, build_index
 from attribution.aggregate import Aggregator, Totals
 from attribution.index.search import Index
-from attribution.question import Question, encode_question
 from attribution.scorers import Scorer, scores
-from prism.query import Query
+from prism.query import Query, encode_query
 from prism.run import Run
 from tests import world
 from tests.promises.examples import EXAMPLES, QUESTION
@@ -83,8 +82,8 @@ def test_beyond_that_totals_by_field_are_unbiased(many, question, settings):
 
 
 def test_beyond_that_totals_by_document_are_unbiased(many):
-    aggregator = Aggregator(many._index, Scorer("influence", many._index), "document", None, 10)
-    query = encode_question(many.lm, Question(*QUESTION), None, False)
+    aggregator = Aggregator(many.index, Scorer("influence", many.index), "document", None, 10)
+    query = encode_query(many.lm.model, many.lm.corpus_tokenizer, *QUESTION)
 
     def found(entries):
         [(_, pairs)] = aggregator.scorer([query], scores.Scope(entries))

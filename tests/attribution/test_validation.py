@@ -116,6 +116,9 @@ def test_where_only_context_tells_sequences_apart_influence_beats_its_ablation(
     # At the sizes of the other tests, the interval is as wide as the lead.
     sizes = ["--rows", 32, "--queries", 80, "--halves", 64, "--row-tokens", 16]
     flags = ["--data", shuffled_words, *sizes, "--seed", world.SEED, "--json"]
-    ours = prism_command("validate", facts_run, *flags).json["methods"][0]
-    assert ours["over_no_context"] > 0.15
-    assert ours["over_no_context_interval"][0] > 0
+    table = prism_command("validate", facts_run, *flags, "--method", "influence").json["methods"]
+    ours, _, ablation = table
+    print(table)
+    assert (ours["name"], ablation["name"]) == ("influence", "no_context")
+    assert ours["over_no_context"] == pytest.approx(ours["lds"] - ablation["lds"])
+    assert ours["over_no_context_interval"][0] > 0.1

@@ -1,10 +1,12 @@
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from prism import PrismError
-from prism.generate import Sampling, steps
+from prism.generate import Sampling, continuations, draw, stream
 
 CHANCES = {"a": 0.5, "b": 0.25, "c": 0.15, "d": 0.07, "e": 0.03}
 PROMPTS = ["The", "The fox ran from the river", "An owl", "The fox sang in the"]
@@ -18,7 +20,7 @@ def dictate(lm, chances_by_step):
     def logits(layer, inputs, output):
         chances = torch.zeros_like(output)
         for token, chance in chances_by_step(len(taken)).items():
-            chances[:, token] = chance
+            chances[..., token] = chance
         taken.append(len(output))
         return chances.log()
 
@@ -67,13 +69,55 @@ def test_text_ends_before_a_stop_string_and_no_more_is_computed(drawn_lm, stop, 
 def test_a_padded_batch_has_the_logits_of_each_prompt_alone_and_uncached(drawn_lm):
     tokenizer = drawn_lm.tokenizer
     contexts = [[tokenizer.bos_token_id, *tokenizer.encode(prompt)] for prompt in PROMPTS]
-    drawn = list(steps(drawn_lm.model, contexts, Sampling(max_new_tokens=3, temperature=5, seed=0)))
-    assert len(drawn) == 3
-    for number, context in enumerate(contexts):
-        tokens = context + [int(step.tokens_B[number]) for step in drawn[:-1]]
-        expected = drawn_lm.model(torch.tensor([tokens])).logits[0, -3:]
-        found = torch.stack([step.logits_BV[number] for step in drawn])
+    logits = []
+    hook = drawn_lm.model.lm_head.register_forward_hook(lambda *io: logits.append(io[2][:, -1]))
+    drawn = draw(drawn_lm.model, contexts, Sampling(max_new_tokens=3, temperature=5, seed=0))
+    hook.remove()
+    for context, new, found in zip(contexts, drawn, torch.stack(logits, 1), strict=True):
+        expected = drawn_lm.model(torch.tensor([context + new[:-1]])).logits[0, -3:]
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@one_backbone
+def test_the_models_own_generation_config_changes_no_text(drawn_lm):
+    def texts():
+        return [drawn_lm.generate(PROMPTS, temperature=one, seed=0) for one in (0, 3)]
+
+    before = texts()
+    drawn_lm.model.generation_config.update(
+        do_sample=True, top_k=2, num_beams=2, no_repeat_ngram_size=1, repetition_penalty=9.0
+    )
+    assert texts() == before
+
+
+@one_backbone
+def test_threads_get_the_samples_of_their_own_seeds(drawn_lm):
+    def write(seed):
+        return drawn_lm.generate("The", temperature=3, seed=seed)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(write, range(8))) == list(map(write, range(8)))
+
+
+@one_backbone
+def test_a_stream_has_the_batchs_tokens_and_ends_when_its_reader_leaves(drawn_lm):
+    asked = drawn_lm.model, drawn_lm.corpus_tokenizer
+    sampling = Sampling(max_new_tokens=9, temperature=3, seed=0)
+    assert [list(stream(*asked, [1, 2], sampling))] == continuations(*asked, [[1, 2]], sampling)
+    taken = dictate(drawn_lm, lambda step: {7: 1})
+    others = set(threading.enumerate())
+    tokens = stream(*asked, [1, 2], sampling)
+    assert [next(tokens), next(tokens)] == [7, 7]
+    [writer] = set(threading.enumerate()) - others
+    tokens.close()
+    writer.join(10)
+    assert (writer.is_alive(), len(taken)) == (False, 2)
+
+
+@one_backbone
+def test_a_streams_reader_gets_the_models_error(drawn_lm):
+    with pytest.raises(IndexError):
+        list(stream(drawn_lm.model, drawn_lm.corpus_tokenizer, [10**6], Sampling(max_new_tokens=1)))
 
 
 @pytest.mark.parametrize("length", [3, 12])

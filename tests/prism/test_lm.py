@@ -5,7 +5,8 @@ import prism
 from prism import limits
 from prism.explain import Explainer
 from prism.generate import Sampling, continuations
-from prism.query import Query, encode_query, with_states
+from prism.query import Query, encode_query
+from prism.reading import states_of
 from tests.world import FACTS, small_config
 from training import train
 
@@ -49,7 +50,7 @@ def test_a_seed_repeats_samples_and_leaves_the_global_generator_alone(lm):
 
 
 @pytest.mark.parametrize("temperature", [0, 1.3])
-def test_our_loop_writes_what_transformers_generate_writes(lm, temperature):
+def test_a_seed_draws_what_transformers_own_sampling_draws(lm, temperature):
     context = [lm.tokenizer.bos_token_id, *lm.tokenizer.encode("The fox")]
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     torch.manual_seed(5)
@@ -81,7 +82,7 @@ def test_explaining_while_writing_is_writing_and_then_explaining(lm, boost):
     context = [lm.tokenizer.bos_token_id, *lm.tokenizer.encode("The fox")]
     query = Query.of_tokens(lm.model.readout(), context, [t.token_id for t in written.tokens])
     explainer = Explainer(lm.model.frozen_bank(), lm.model.readout(), lm.corpus_tokenizer)
-    afterwards = explainer.explain(*with_states(lm.model, [query]))
+    afterwards = explainer.explain(query, *states_of(lm.model, [query]))
     assert numbers(written) == pytest.approx(numbers(afterwards), abs=1e-3)
     with pytest.raises(prism.PrismError, match="leave out `completion`"):
         lm.explain("The fox", " sang", seed=1)

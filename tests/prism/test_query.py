@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prism.query import Query, with_states
+from prism.query import Query
+from prism.reading import read
 from tests import world
 
 
@@ -25,12 +26,16 @@ def test_each_token_is_predicted_from_its_own_window_whatever_shares_the_pass(dr
         for pair in sizes
     )
     queries[1] = replace(queries[1], against=other)
-    sides = [side for query in with_states(drawn_lm.model, queries) for side in query.sides]
+    readings = read(drawn_lm.model, drawn_lm.model.frozen_bank(), queries, before=2)
+    sides = [side for reading in readings for side in reading.sides]
     assert len(sides) == len(sizes)
     for side in sides:
-        tokens = side.tokens.tolist()
-        expected = [state_before(drawn_lm, tokens, n) for n in range(side.start, len(tokens))]
-        torch.testing.assert_close(side.states_TD, torch.stack(expected), atol=1e-4, rtol=0)
+        tokens = side.query.tokens.tolist()
+        places = range(max(1, side.query.start - 2), len(tokens))
+        expected = torch.stack([state_before(drawn_lm, tokens, place) for place in places])
+        assert len(side.states_TD) == len(side.query.places)
+        found = torch.cat([side.before_TD, side.states_TD])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_a_long_completion_is_explained_in_windows_and_says_so(drawn_lm):

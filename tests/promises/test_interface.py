@@ -34,6 +34,10 @@ PARTLY_PUBLIC = {
     Corpus: ("__len__", "__iter__"),
     prism.PrismForCausalLM: ("forward", "states", "fingerprint"),
     prism.PrismConfig: (),
+    attribution.Attributor: (
+        *("open", "lm", "with_edits", "attribute", "attribute_many"),
+        *("audit", "card", "prototypes"),
+    ),
 }
 
 

@@ -381,7 +381,7 @@ def test_an_exported_model_is_evaluated_and_indexed_on_the_receivers_text(
 def test_indexed_text_is_read_from_the_start_token_as_a_query_is(base, tmp_path):
     run = shutil.copytree(base / "run", tmp_path / "run")
     build_index(run)
-    [segment] = Attributor.open(run)._index.segments
+    [segment] = Attributor.open(run).index.segments
     sequences = segment.part.sequences
     assert len(sequences) > 1
     assert set(sequences.read(segment.part.sequence_numbers()).inputs[:, 0]) == {0}

@@ -171,7 +171,7 @@ def test_searching_by_meaning_finds_prototypes_that_raise_the_word(client, serve
 
 def test_a_damaged_map_is_laid_out_again(facts_run, tmp_path):
     run = Run(shutil.copytree(facts_run, tmp_path / "run"))
-    index = Attributor.open(run.path)._index
+    index = Attributor.open(run.path).index
     whole = BankViews(run, index).map()
     [path] = run.index_path.glob("map.*")
     stored = path.read_bytes()
@@ -190,7 +190,7 @@ def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active
         for part in token.prototypes
     ]
     assert {one["id"] for one in found} == {part.id for part in parts}
-    geometry = Attributor.open(served.run)._index.geometry
+    geometry = Attributor.open(served.run).index.geometry
     ids, weights = geometry.mixture_ids_Sk, geometry.mixture_weights_Sk
     usual = ids.flatten().long().bincount(weights.flatten().float(), 64) / len(ids)
     scores = [
