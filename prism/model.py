@@ -197,8 +197,11 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     def set_bank(self, bank: Bank) -> None:
         """Give the model a polished bank, in place of any that it has."""
         config = self.config
-        config.prototypes, config.active = len(bank.prototypes_KD), bank.active
-        config.form, config.polished, config.residual = "margin", True, bank.has_residual
+        config.prototypes = len(bank.prototypes_KD)
+        config.active = bank.active
+        config.form = "margin"
+        config.polished = True
+        config.residual = bank.has_residual
         self.head = PrototypeHead(
             config.hidden_size, config.prototypes, bank.active, "margin", True
         )
@@ -226,7 +229,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             raise PrismError(
                 "this is a dense model and has no prototypes. Run prism convert on it."
             )
-        bank, made = replace(self.head.bank(), has_residual=self.config.residual), self._bank
+        bank = replace(self.head.bank(), has_residual=self.config.residual)
+        made = self._bank
         if made is None or not made.equals(bank):
             made = self._bank = bank.frozen()
         return made
@@ -235,7 +239,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         """Made again whenever the edits or the bank change, or move to another device."""
         if not self.edits:
             return None
-        bank, made = self.frozen_bank(), self._editor
+        bank = self.frozen_bank()
+        made = self._editor
         if made is None or made[0] != self.edits or made[1].bank is not bank:
             operations = [operation for edit in self.edits for operation in edit.operations]
             made = self._editor = self.edits, Editor(bank, operations)
@@ -294,9 +299,13 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
 
     def fingerprint(self) -> str:
         """Names this model: its backbone's config, and all its weights as bf16 has them."""
-        config, weights = self.config, self.state_dict()
-        head = f"{config.form} {config.active}" + " no residual" * (not config.residual)
-        head += json.dumps(config.output, sort_keys=True) if config.output else ""
+        config = self.config
+        weights = self.state_dict()
+        head = f"{config.form} {config.active}"
+        if not config.residual:
+            head += " no residual"
+        if config.output:
+            head += json.dumps(config.output, sort_keys=True)
         current = fingerprint(head, config.backbone_settings(), weights)
         return config.fingerprints.get(current, current)
 
@@ -304,10 +313,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """No progress bars or load reports; what matters in them is raised as an error."""
-    bars, verbosity = (
-        transformers_logging.is_progress_bar_enabled(),
-        transformers_logging.get_verbosity(),
-    )
+    bars = transformers_logging.is_progress_bar_enabled()
+    verbosity = transformers_logging.get_verbosity()
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
     try:
@@ -339,7 +346,8 @@ def plain_backbone(model: PrismForCausalLM, is_tied: bool | None = None) -> Any:
     weight = model.lm_head.weight
     if not is_tied and weight is model.get_input_embeddings().weight:
         weight = torch.nn.Parameter(weight.detach().clone())
-    output.weight, output.bias = weight, model.lm_head.bias
+    output.weight = weight
+    output.bias = model.lm_head.bias
     return plain
 
 

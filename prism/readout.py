@@ -18,8 +18,9 @@ from prism.head.bank import Bank
 from prism.head.kernels import largest
 from prism.runtime import chunks, compute_dtype
 
-# Padding, and a token that is read and carries no loss.
-NO_TARGET, NO_LOSS = -100, -1
+# The targets of padding, and of a token that is read and carries no loss.
+NO_TARGET = -100
+NO_LOSS = -1
 # A GPU's fast matrix kernels need aligned sizes, and GPT-2's vocabulary is odd.
 _ROW_MULTIPLES = {"cuda": 64}
 
@@ -106,7 +107,8 @@ class Readout:
     @torch.no_grad()
     def losses_and_gradients(self, states_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's cross-entropy, and `u`, its gradient at the edited state."""
-        losses_T, gradients_TD = states_TD.new_empty(len(states_TD)), torch.empty_like(states_TD)
+        losses_T = states_TD.new_empty(len(states_TD))
+        gradients_TD = torch.empty_like(states_TD)
         for part, logits_TV in self.in_chunks(states_TD):
             logs_TV = logits_TV.log_softmax(-1)
             losses_T[part] = -logs_TV.gather(1, targets_T[part, None])[:, 0]
@@ -123,7 +125,8 @@ class Readout:
         """Each target's probability, and the likeliest other tokens with their probabilities."""
         found = []
         for part, logits_TV in self.in_chunks(states_TD):
-            probabilities_TV, targets_T1 = logits_TV.softmax(-1), targets_T[part, None]
+            probabilities_TV = logits_TV.softmax(-1)
+            targets_T1 = targets_T[part, None]
             own_T = probabilities_TV.gather(1, targets_T1)[:, 0]
             rivals_TR = largest(probabilities_TV.scatter_(1, targets_T1, 0), count)
             found.append((own_T, rivals_TR, probabilities_TV.gather(1, rivals_TR)))
@@ -132,7 +135,8 @@ class Readout:
     @torch.no_grad()
     def fisher(self, states_TD: Tensor) -> Tensor:
         """The covariance of the rows of `W` under each state's prediction, as a mean."""
-        shares_V, means = states_TD.new_zeros(len(self)), []
+        shares_V = states_TD.new_zeros(len(self))
+        means = []
         for _, logits_TV in self.in_chunks(states_TD):
             shares_TV = logits_TV.softmax(-1)
             shares_V += shares_TV.sum(0) / len(states_TD)
@@ -169,12 +173,14 @@ class OutputLayer(nn.Linear):
         self, width: int, size: int, bias: bool, scale: float = 1.0, cap: float | None = None
     ) -> None:
         super().__init__(width, size, bias)
-        self.scale, self.cap = scale, cap
+        self.scale = scale
+        self.cap = cap
 
     def forward(self, states: Tensor, targets_T: Tensor | None = None) -> Tensor:
         bias_V: Tensor | None = self.bias
         if self.scale != 1:
-            states, bias_V = self.scale * states, None if bias_V is None else self.scale * bias_V
+            states = self.scale * states
+            bias_V = None if bias_V is None else self.scale * bias_V
         if targets_T is None:
             return Readout(self.weight, None, bias_V, self.cap).logits(states)
         return _CrossEntropy.apply(states, self.weight, targets_T, bias_V, self.cap)
@@ -184,7 +190,8 @@ class OutputLayer(nn.Linear):
         output_VD = read(self.weight)
         if self.scale != 1 or output_VD.dtype != torch.float32:
             # Every query holds its readout, so they must share one copy.
-            output_VD, kept_VD = self.scale * output_VD.float(), _COPIES.get(id(self))
+            output_VD = self.scale * output_VD.float()
+            kept_VD = _COPIES.get(id(self))
             if kept_VD is not None and kept_VD.device == output_VD.device:
                 output_VD = kept_VD if kept_VD.equal(output_VD) else output_VD
             _COPIES[id(self)] = output_VD
@@ -209,7 +216,8 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         dtype = compute_dtype(states_TD)
         exact = torch.promote_types(dtype, torch.float32)
-        size, cast_VD = len(output_VD), output_VD.to(dtype)
+        size = len(output_VD)
+        cast_VD = output_VD.to(dtype)
         if padding := -size % _ROW_MULTIPLES.get(cast_VD.device.type, 1):
             cast_VD = F.pad(cast_VD, (0, 0, 0, padding))
         grad_TD = torch.empty_like(states_TD)
@@ -237,7 +245,8 @@ class _CrossEntropy(torch.autograd.Function):
                 errors = errors if cap is None else errors.mul_(slopes)
                 if grad_V is not None:
                     grad_V += (errors[:, :size] * counted).sum(0)
-                errors, states = errors.to(dtype), states * counted.to(dtype)
+                errors = errors.to(dtype)
+                states = states * counted.to(dtype)
                 grad_TD[part] = (errors @ cast_VD) * counted
                 if grad_VD is not None and dtype == exact:
                     grad_VD.addmm_(errors.T, states)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from prism.data.corpus import Corpus, Span
 
 NO_SEQUENCE = -1
+# A corpus can have tens of millions of intervals. This many keep a temporary array to 2 MB.
 _AT_ONCE = 1 << 18
 
 
@@ -57,12 +58,14 @@ class PositionSet:
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The set's positions with these ranks, counted from 0."""
-        found, before = np.empty(np.shape(ranks), np.int64), 0
+        found = np.empty(np.shape(ranks), np.int64)
+        before = 0
         for edges in self._in_parts():
             totals = before + np.diff(edges)[::2].cumsum()
             mine = (before <= ranks) & (ranks < totals[-1])
             which = np.searchsorted(totals, ranks[mine], "right")
-            found[mine], before = edges[1::2][which] - (totals[which] - ranks[mine]), totals[-1]
+            found[mine] = edges[1::2][which] - (totals[which] - ranks[mine])
+            before = totals[-1]
         if ((ranks < 0) | (ranks >= before)).any():
             raise IndexError("a rank is outside the set")
         return found
@@ -140,15 +143,18 @@ class Sequences:
         by_document: bool = False,
         start_token: bool = False,
     ) -> None:
-        self.corpus, self.context = corpus, context
-        self.by_document, self.start_token = by_document, start_token
+        self.corpus = corpus
+        self.context = context
+        self.by_document = by_document
+        self.start_token = start_token
         self.spans = [(int(start), int(end)) for start, end in spans]
         given = np.array(self.spans, np.int64).reshape(-1, 2).T
         self._starts, self._ends = given
         if by_document:
             starts, ends, _ = corpus.predicted
             inside = PositionSet.of(*given).contains(starts)
-            self._starts, self._ends = starts[inside], ends[inside]
+            self._starts = starts[inside]
+            self._ends = ends[inside]
         counts = -((self._starts - self._ends) // context)
         self._firsts = np.concatenate([[0], counts.cumsum()])
         self.counts_by_span = counts
@@ -186,9 +192,11 @@ class Sequences:
                 some = np.append(marks[start : start + _AT_ONCE] != 0, False)[:_AT_ONCE]
                 yield start + np.flatnonzero(np.diff(some, prepend=before))
 
-        edges, done = np.empty(sum(map(len, turns())), np.int64), 0
+        edges = np.empty(sum(map(len, turns())), np.int64)
+        done = 0
         for numbers in turns():
-            part, opening = edges[done : done + len(numbers)], done % 2
+            part = edges[done : done + len(numbers)]
+            opening = done % 2
             part[opening::2] = self.bounds(numbers[opening::2])[0]
             part[1 - opening :: 2] = self.bounds(numbers[1 - opening :: 2] - 1)[1]
             done += len(numbers)

@@ -20,7 +20,7 @@ from prism.storage import damaged
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-# All in characters.
+# In characters. A window takes about 50 MB. Where no seam is found it doubles, up to the largest.
 _WINDOW = 500_000
 _LARGEST_WINDOW = 4_000_000
 # Two windows overlap by three margins, and are compared on the middle one, away from their edges.
@@ -29,8 +29,9 @@ _MARGIN = 1000
 _STARTS_TRIED = 256
 # What a text's result costs, however short the text is.
 _COST_OF_A_TEXT = 200
-
+# A stretch with fewer distinct tokens than this is taken for one repeated pattern.
 _FEW_TOKENS = 16
+# So that finding spans takes little memory beside the spans themselves.
 _TOKENS_AT_ONCE = 1 << 18
 
 
@@ -60,7 +61,8 @@ def batches(texts: Sequence[str]) -> Iterator[list[str]]:
     for text in texts:
         if batch and (is_long(text) or is_long(batch[-1]) or size >= _WINDOW * max(1, CORES // 2)):
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
         batch.append(text)
         size += len(text) + _COST_OF_A_TEXT
     if batch:
@@ -95,7 +97,9 @@ class Tokenizer:
         settings: dict[str, Any] | None = None,
         alias: str | None = None,
     ) -> None:
-        self._definition, self.settings, self.alias = definition, settings or {}, alias
+        self._definition = definition
+        self.settings = settings or {}
+        self.alias = alias
         self.separator_text, self.end_text = separator_text, end_text or separator_text
         self.chat_template = self.settings.get("chat_template")
         self.backend = tokenizers.Tokenizer.from_str(definition)
@@ -175,7 +179,7 @@ class Tokenizer:
     @cached_property
     def start(self) -> list[int]:
         """What the tokenizer itself puts before a text: the separator, or nothing."""
-        return [self.separator] * (self.backend.encode("a").ids[:1] == [self.separator])
+        return [self.separator] if self.backend.encode("a").ids[:1] == [self.separator] else []
 
     def encode(self, text: str) -> list[int]:
         if not is_long(text):
@@ -204,7 +208,8 @@ class Tokenizer:
     def _windows(self, text: str) -> Iterator[_Tokens]:
         start, done, size = 0, 0, _WINDOW
         while (end := start + size) < len(text):
-            tokens, seam = self._between(text, start, end), end - 2 * _MARGIN
+            tokens = self._between(text, start, end)
+            seam = end - 2 * _MARGIN
             can_wait = 2 * size <= _LARGEST_WINDOW and self._is_in_a_tie(text, tokens, seam)
             if not can_wait and (restart := self._restart(text, tokens, seam)) is not None:
                 yield tokens.part(done, seam)
@@ -267,7 +272,9 @@ class Tokenizer:
 
     def whole_texts(self, tokens: Iterable[int]) -> list[str]:
         """For each token: its text, or that of all the tokens with which it shares characters."""
-        found, text, count = list[str](), "", 0
+        found = list[str]()
+        text = ""
+        count = 0
         for piece, is_unfinished in self.texts(tokens):
             text, count = text + piece, count + 1
             if not is_unfinished:
@@ -338,5 +345,6 @@ class Tokenizer:
             lengths, begun, is_within = self._token_sizes.take(some, 1, mode="clip")
             ends = characters + begun.cumsum()
             spans[first : first + len(some)] = np.stack([ends - begun - is_within, ends], 1)
-            characters, size = int(ends[-1]), size + int(lengths.sum())
+            characters = int(ends[-1])
+            size = size + int(lengths.sum())
         return 0 < characters == len(text) and size == len(text.encode())

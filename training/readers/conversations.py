@@ -102,7 +102,8 @@ def _checked(turns: Any, fields: dict[str, Any], used: set[str]) -> Conversation
         conversation = conversation_of(turns, fields.get("tools"))
     except PrismError as error:
         raise broken(error) from None
-    messages, system = conversation["messages"], text_of(fields.get("system"), "system")
+    messages = conversation["messages"]
+    system = text_of(fields.get("system"), "system")
     if system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return conversation
