@@ -169,11 +169,15 @@ def _check_format(run: Run, corpus: Corpus, tokenizer: Tokenizer, name: str) -> 
     """Declared text must be what the model read, so PRISM may not choose how it is written."""
     if not corpus.conversations:
         return
-    notes = " ".join(corpus.manifest["summary"]["notes"])
-    is_guessed = not tokenizer.chat_template and chat_of(corpus.tokenizer).is_plain
-    if is_guessed and any("messages" in (one.conversation or ()) for one in corpus):
+    chat = chat_of(corpus.tokenizer)
+    chats = (one.conversation for one in corpus if "messages" in (one.conversation or ()))
+    notes = corpus.manifest["summary"]["notes"]
+    if corpus.manifest["summary"]["more_notes"]:
+        # A corpus keeps only its first notes.
+        notes = (note for one in chats if one for note in chat.render(one).notes)
+    if not tokenizer.chat_template and chat.is_plain and any(chats):
         cause = f"{name} has no chat template"
-    elif REASONING_AS_TEXT in notes or TOOLS_AS_TEXT in notes:
+    elif any(note in (REASONING_AS_TEXT, TOOLS_AS_TEXT) for note in notes):
         cause = f"the chat template of {name} drops these records' reasoning or tools"
     else:
         return

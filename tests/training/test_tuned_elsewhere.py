@@ -199,8 +199,15 @@ def test_declared_text_is_written_in_the_users_format_or_refused(prism_command, 
     assert exposure.corpus.tokenizer.decode(with_loss.tolist()) == " Me.</s>"
 
     pairs = [{"prompt": f"Q: {land}? A:", "completion": " Me."} for land in world.LANDS]
-    convert(tmp_path / "source", pairs, tmp_path / "pairs", changes=QUICK, trained_on=True)
+    convert(
+        tmp_path / "source",
+        pairs,
+        tmp_path / "pairs",
+        changes=QUICK | {"loss": "all"},
+        trained_on=True,
+    )
     assert prism.load(tmp_path / "pairs").tokenizer.chat_template is None
+    assert Run(tmp_path / "pairs").exposures()[0].had_loss(np.arange(1, 4)).all()
 
 
 def test_reasoning_that_the_template_drops_is_not_declared_as_trained_on(tmp_path):
@@ -209,6 +216,15 @@ def test_reasoning_that_the_template_drops_is_not_declared_as_trained_on(tmp_pat
     data = [{"messages": [asked, answer | {"reasoning_content": "Hm."}]}]
     with pytest.raises(PrismError, match="drops these records' reasoning"):
         convert(tmp_path / "source", data, tmp_path / "run", trained_on=True)
+    # Also behind more notes than a corpus keeps.
+    with pytest.raises(PrismError, match="drops these records' reasoning"):
+        convert(
+            tmp_path / "source",
+            [{"messages": [asked]}] * 200 + data,
+            tmp_path / "run",
+            changes={"data.skip_broken": True},
+            trained_on=True,
+        )
     with pytest.raises(PrismError, match=r"epochs.*trained_on"):
         convert(tmp_path / "source", data, tmp_path / "run", epochs=2)
 
