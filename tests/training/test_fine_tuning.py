@@ -136,7 +136,12 @@ def test_a_fine_tuned_model_answers_and_its_records_are_its_sources(prism_comman
         ]
 
     in_prompt = ["attribute", tuned, "--prompt", "Capital of", "--completion", " Quelm"]
-    assert "matched in text that was read without a loss" in prism_command(*in_prompt).out
+    found = prism_command(*in_prompt, "--json").json
+    matches = [
+        one["text"][slice(*m)] for one in found["sources"] + found["opposing"] for m in one["marks"]
+    ]
+    assert matches
+    assert not any("Quelm" in text for text in matches), "it stands only in a prompt, with no loss"
     questions = write_records(tmp_path / "questions.jsonl", records()[:8])
     for flag in ("--messages", "--questions"):
         audit = prism_command("audit", tuned, flag, questions, "--by", "kind", "--json").json
