@@ -44,7 +44,7 @@ def read_entries(preset_or_path: str) -> dict[str, Entry]:
         path = presets()[preset_or_path]
     if path.stat().st_size > limits.CONFIG_BYTES:
         raise PrismError(f"{path} is too large for a config. Text goes after {arg('data')}.")
-    lines = list(TextFile(path, None, log.warning).pieces())
+    lines = list(TextFile(path, None, log.warning).lines())
     for number, line in enumerate(lines, 1):
         if is_undecodable(line):
             raise PrismError(f"{path}, line {number}: {UNDECODABLE}. Use UTF-8.")

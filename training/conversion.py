@@ -95,8 +95,7 @@ def convert(
         )
     template = None if chat_template is None else _read_template(Path(chat_template))
     if prepared_corpus(data) is None:
-        for given in origins_of(data, asked.data):
-            given.check()
+        origins_of(data, asked.data)  # refuses a wrong path before the model is loaded
     runtime = Runtime.start(asked.hardware.precision, all_ranks)
     runtime.leader(lambda: _check_out(run, asked, name))
     parent = Run(name) if is_run(name) else None

@@ -106,7 +106,7 @@ def _users_settings(path: Path) -> dict[str, Any]:
         raise PrismError(f"{path} holds {constant}, which is no setting's value. Mend it.")
 
     try:
-        text = "".join(TextFile(path, None, log.warning).pieces()).removesuffix("\x1a")
+        text = "".join(TextFile(path, None, log.warning).lines())
         settings = json.loads(text, parse_constant=refuse)
     except json.JSONDecodeError as error:
         raise PrismError(f"{path}, line {error.lineno}: {error.msg}. Mend the JSON.") from None

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 
-import httpx
 import numpy as np
 import pytest
 
@@ -13,10 +12,11 @@ from prism import PrismError
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.ranks import Ranks
+from tests import chat_world
 from tests.world import ROOT, snapshot, stories
 from training import prepare
 from training.preparing import pieces, shards
-from training.readers import data_sets, origins
+from training.readers import origins
 
 
 def test_copies_of_a_text_fall_on_one_side_of_the_holdout_and_are_counted(tmp_path, monkeypatch):
@@ -61,6 +61,7 @@ def test_preparing_resumes_after_a_kill_without_tokenizing_again(tmp_path, monke
     program = f"""
 import os, signal, time
 from pathlib import Path
+from prism.storage import PARTIAL
 from tests.world import stories
 from training import prepare
 from training.preparing import shards
@@ -69,7 +70,7 @@ out = Path({str(tmp_path / "killed")!r})
 write = shards.write_pending
 def write_or_die(corpus, pending, tokenizer):
     if pending.number == 5:
-        (out / "shards" / "000005-train.arrow.partial").write_text("half")
+        (out / "pieces/0/shards" / ("000005-train.arrow" + PARTIAL)).write_text("half")
         os.kill(os.getpid(), signal.SIGKILL)
     return write(corpus, pending, tokenizer)
 shards.write_pending = write_or_die
@@ -78,7 +79,7 @@ prepare(stories(100), out, vocabulary=300)
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     with pytest.raises(PrismError, match="not a finished corpus"):
         Corpus(tmp_path / "killed")
-    receipts = [json.loads(p.read_text()) for p in (tmp_path / "killed/shards").glob("*.json")]
+    receipts = [json.loads(p.read_text()) for p in tmp_path.glob("killed/**/shards/*.json")]
     done = sum(r["train"]["documents"] + r["heldout"]["documents"] for r in receipts)
     assert done >= 20
 
@@ -114,6 +115,57 @@ def test_a_finished_corpus_is_recognised_and_never_overwritten(tmp_path):
     with pytest.raises(PrismError, match="holds other files"):
         prepare(stories(20), tmp_path)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "change", [{"exclude": "kind=b"}, {"exclude": []}, {"text_field": "kind"}, {"max_documents": 1}]
+)
+def test_a_finished_corpus_names_the_option_that_was_changed(change, tmp_path):
+    records = [{"text": f"Text {n}", "kind": kind} for n, kind in enumerate("aabbc")]
+    options = {"exclude": "kind=a", "vocabulary": 300}
+    prepare(records, tmp_path / "c", **options)
+    with pytest.raises(PrismError, match=f"another `{next(iter(change))}`"):
+        prepare(records, tmp_path / "c", **options | change)
+
+
+@pytest.fixture(scope="module")
+def chatml(tmp_path_factory):
+    """transformers' own tokenizer, and the folder that it is saved in."""
+    template = chat_world.TEMPLATE.replace("<|", "<|im_")
+    own = chat_world.tokenizer(template, ["<|im_start|>", "<|im_end|>"])
+    own.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
+    return own, folder
+
+
+def test_text_that_was_templated_beforehand_is_read_either_way_once_that_is_said(chatml, tmp_path):
+    (own, folder), path = chatml, ROOT / "tests/cases/preformatted-text.jsonl"
+    with pytest.raises(
+        PrismError, match=r"line 1: .*control_tokens='tokens'.*control_tokens='text'"
+    ):
+        prepare(path, tmp_path / "refused", tokenizer=folder)
+    record = json.loads(path.read_text())
+    end = own.convert_tokens_to_ids("<|im_end|>")
+    as_tokens, as_text = (
+        prepare(path, tmp_path / reading, tokenizer=folder, control_tokens=reading)
+        for reading in ("tokens", "text")
+    )
+    tokens = as_tokens.tokens(np.arange(as_tokens.token_count - 1)).tolist()
+    assert tokens == own(record["text"])["input_ids"]
+    assert tokens.count(end) == 2
+    assert end not in as_text.tokens(np.arange(as_text.token_count))
+    assert as_tokens.record(0) == as_text.record(0) == record
+
+
+def test_a_text_that_only_mentions_a_control_token_needs_no_flag(chatml, tmp_path):
+    own, folder = chatml
+    mentions = [f"HTML ends a strike with {own.eos_token} as usual.", *stories(200), "<|im_end|>"]
+    corpus = prepare(mentions, tmp_path / "c", tokenizer=folder, holdout=0)
+    assert own.convert_tokens_to_ids("<|im_end|>") not in corpus.tokens(
+        np.arange(corpus.token_count)
+    )
+    assert "<|im_end|> in its documents was read as text" in corpus.manifest["summary"]["notes"][0]
+    with pytest.raises(PrismError, match="item 203"):
+        prepare([*stories(200), *[f"Done.{own.eos_token}"] * 9], tmp_path / "d", tokenizer=folder)
 
 
 def test_a_prepared_corpus_can_be_read_as_data(small_corpus, tmp_path):
@@ -180,22 +232,19 @@ def test_two_ranks_share_the_files_and_make_the_corpus_of_one(tmp_path, launch, 
         prepare(data, one.path, **options)
 
 
-@pytest.mark.parametrize("prefix", ["", "hf:"])
-def test_a_resumed_job_does_not_read_the_pieces_that_are_done(
-    small_corpus, tmp_path, monkeypatch, prefix
-):
+def test_a_resumed_job_does_not_read_the_pieces_that_are_done(small_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(origins, "PIECE_BYTES", 1)
-    data, options = f"{prefix}{many_files(tmp_path / 'data')}", {"tokenizer": str(small_corpus)}
-    whole, convert, read = prepare(data, tmp_path / "whole", **options), origins.Origin._convert, []
+    data, options = many_files(tmp_path / "data"), {"tokenizer": str(small_corpus)}
+    whole, read_json, read = prepare(data, tmp_path / "whole", **options), origins.read_json, []
 
-    def reading(self, stream, statistics):
+    def reading(file, *others):
         if len(read) == 5:
             read.append("stopped")
             raise KeyboardInterrupt
-        read.append(stream.file)
-        return convert(self, stream, statistics)
+        read.append(file.path)
+        return read_json(file, *others)
 
-    monkeypatch.setattr(origins.Origin, "_convert", reading)
+    monkeypatch.setattr(origins, "read_json", reading)
     with pytest.raises(KeyboardInterrupt):
         prepare(data, tmp_path / "c", **options)
     prepare(data, tmp_path / "c", **options)
@@ -203,27 +252,6 @@ def test_a_resumed_job_does_not_read_the_pieces_that_are_done(
     assert len(read) == len(set(read)) == 10
     assert stored(tmp_path / "c") == stored(whole.path)
     assert len(whole) == 90
-
-
-def test_a_stream_goes_on_from_its_row_after_a_servers_fault(tmp_path, monkeypatch):
-    import datasets
-
-    def rows(status):
-        for number, story in enumerate(stories(600)):
-            if number == 400 and (tmp_path / status).exists():
-                (tmp_path / status).unlink()
-                httpx.Response(int(status), request=httpx.Request("GET", "/")).raise_for_status()
-            yield story
-
-    def read(status):
-        (tmp_path / status).touch()
-        stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"status": status})
-        return [row.value["text"] for row in data_sets.read_data_set(stream, "rows", print)]
-
-    monkeypatch.setattr(data_sets, "_SECONDS_BETWEEN_TRIES", (0,))
-    assert read("502") == [story["text"] for story in stories(600)]
-    with pytest.raises(PrismError, match="404"):
-        read("404")
 
 
 def test_python_and_the_command_line_store_the_same_corpus_and_notes(prism_command, tmp_path):

@@ -2,74 +2,33 @@ import bz2
 import csv
 import datetime
 import gzip
-import io
 import json
 import lzma
 import re
 
 import datasets
-import pyarrow as pa
-import pyarrow.parquet as parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prism import PrismError, limits
-from prism.console.flags import Parser
-from prism.errors import arguments_spelled
-from tests.world import ROOT
+from tests.training.sample_files import (
+    EXPECTED,
+    RECORDS,
+    as_lines,
+    as_table,
+    read,
+    refusal,
+    texts,
+    write,
+    zstd,
+)
 from training import read_questions
-from training.readers import decoding, tables
 from training.readers.options import ReadOptions
 from training.readers.origins import origins_of
 from training.readers.records import ReadStatistics
 
-RECORDS = [
-    {"id": "007", "title": "Café", "text": 'Señor Müller said: "2,5 €; fine".\nA second line…'},
-    {"id": "8", "title": "2020-01-01", "text": "NA"},
-    {"id": "9", "title": "Zoë’s", "text": "Plain text"},
-]
-EXPECTED = [(r["id"], r["text"], {"title": r["title"]}) for r in RECORDS]
-
-
-CASES = ROOT / "tests/cases"
-
-
-@pytest.fixture(autouse=True)
-def as_flags():
-    """Messages name arguments as they do on the command line."""
-    with arguments_spelled(Parser("prepare", None).spell):
-        yield
-
-
-def read(data, statistics=None, **options):
-    origins = origins_of(data, ReadOptions(**options))
-    documents = [d for origin in origins for d in origin.documents(statistics or ReadStatistics())]
-    return [(d.id, d.text, d.metadata) for d in documents]
-
-
-def write(folder, name, content):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def as_table(delimiter=",", records=RECORDS, **options):
-    text = io.StringIO()
-    writer = csv.DictWriter(text, records[0], delimiter=delimiter, lineterminator="\n", **options)
-    writer.writeheader()
-    writer.writerows(records)
-    return text.getvalue()
-
-
-def as_lines(records=RECORDS):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-def zstd(content):
-    return pa.compress(content, "zstd", asbytes=True)
-
+pytestmark = pytest.mark.usefixtures("as_flags")
 
 FORMATS = {
     "a.jsonl": as_lines(),
@@ -89,6 +48,8 @@ FORMATS = {
     "names.csv": as_table().replace("id,title,text", " ID ,Title, TEXT"),
     "names.jsonl": as_lines().replace('"text"', '"Text "').replace('"id"', '"ID"'),
 }
+
+
 SAVINGS = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -114,67 +75,6 @@ def test_a_file_as_people_save_it_gives_the_same_documents(saving, tmp_path):
         assert read(write(tmp_path / "é [1]", name, SAVINGS[saving](content))) == EXPECTED, name
     text = RECORDS[0]["text"]
     assert read(write(tmp_path, "a.md", SAVINGS[saving](text + "\n"))) == [("a.md", text, {})]
-
-
-def test_formats_with_a_schema_give_the_same_documents(tmp_path):
-    folder, table = tmp_path / "é [1]", pa.Table.from_pylist(RECORDS)
-    folder.mkdir()
-    parquet.write_table(table, folder / "a.parquet")
-    write(folder, "b.parquet.gz", gzip.compress((folder / "a.parquet").read_bytes()))
-    for name, new in (("stream.arrow", pa.ipc.new_stream), ("file.arrow", pa.ipc.new_file)):
-        with new(str(folder / name), table.schema) as writer:
-            writer.write_table(table)
-    data_set = datasets.Dataset.from_list(RECORDS)
-    data_set.save_to_disk(folder / "saved")
-    splits = datasets.DatasetDict(test=data_set.select([0]), train=data_set)
-    splits.save_to_disk(folder / "splits")
-    for data in (
-        *folder.iterdir(),
-        data_set,
-        splits,
-        data_set.to_iterable_dataset(),
-        iter(RECORDS),
-    ):
-        assert read(data) == EXPECTED, data
-
-
-def test_the_documented_hub_commands_stream_files_of_the_real_schemas(prism_command, tmp_path):
-    from prism.data.corpus import Corpus
-
-    fineweb = {
-        "text": "A page.",
-        "id": "<urn:uuid:1>",
-        "dump": "CC-MAIN-2013-20",
-        "url": "http://a",
-        "file_path": "s3://b",
-        "language": "en",
-        "language_score": 0.9,
-        "token_count": 3,
-        "score": 2.5,
-        "int_score": 3,
-    }
-    card = "---\nconfigs:\n- config_name: sample-10BT\n"
-    card += "  data_files:\n  - split: train\n    path: sample/10BT/*\n---\n"
-    write(tmp_path, "fineweb-edu/README.md", card)
-    for name, rows in {
-        "fineweb-edu/sample/10BT/000.parquet": [fineweb] * 5,
-        "TinyStories/data/train-00000-of-00001.parquet": [{"text": "Once."}, {"text": ""}],
-        "TinyStories/data/validation-00000-of-00001.parquet": [{"text": "Not this."}],
-    }.items():
-        parquet.write_table(pa.Table.from_pylist(rows), write(tmp_path, name, ""))
-
-    data = f"hf:{tmp_path}/fineweb-edu:sample-10BT"
-    prism_command("prepare", "--data", data, "--max-documents", 3, "--out", tmp_path / "f")
-    documents = list(Corpus(tmp_path / "f"))
-    assert [(d.id, d.text, d.metadata["int_score"]) for d in documents] == [
-        ("<urn:uuid:1>", "A page.", 3)
-    ] * 3
-    stories = f"hf:{tmp_path}/TinyStories"
-    summary = prism_command("prepare", "--data", stories, "--out", tmp_path / "t", "--json").json
-    assert (summary["documents"], summary["empty"]) == (1, 1)
-    assert [text for _, text, _ in read(f"{stories}::validation")] == ["Not this."]
-    with pytest.raises(PrismError, match="hf:NAME:CONFIG:SPLIT"):
-        read(f"{stories}::nowhere")
 
 
 def test_fields_may_be_missing_null_or_of_changing_type(tmp_path):
@@ -223,6 +123,8 @@ def test_folders_and_globs_are_read_in_order_and_account_for_every_file(tmp_path
 
 
 GOOD = '{"text": "é"}\n'
+
+
 BROKEN = {
     "cut.jsonl": (GOOD + '{"text": "a\n' + GOOD, "line 2: it is not valid JSON"),
     "field.jsonl": (GOOD + '{"body": "a"}\n' + GOOD, "line 2.*--text-field body"),
@@ -290,14 +192,6 @@ def test_the_flags_that_messages_name_settle_the_matter(tmp_path):
     assert read(titled, text_field="main-text", id_field="key", **options) == [("1", "a", {})]
 
 
-def test_a_guessed_encoding_is_reported_and_a_mixed_file_is_not_guessed(tmp_path):
-    statistics = ReadStatistics()
-    read(write(tmp_path, "a.txt", "un café".encode("cp1252")), statistics)
-    assert '"café"' in statistics.notes[0]
-    with pytest.raises(PrismError, match="line 2"):
-        read(write(tmp_path, "b.txt", "café thé ôter île\n".encode("cp1252") + "é".encode()))
-
-
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -314,7 +208,8 @@ def test_a_document_over_the_limit_is_refused(name, content, tmp_path, monkeypat
         read(write(tmp_path, name, content))
 
 
-def test_a_large_json_array_on_one_line_is_streamed_whole(tmp_path):
+def test_a_large_json_array_on_one_line_may_be_longer_than_a_document(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "DOCUMENT_CHARACTERS", 10_000)
     records = [{"id": n, "text": f"é{n} " * (n % 300 + 1)} for n in range(5000)]
     content = json.dumps(records, ensure_ascii=False)
     assert len(content) > 3 << 20
@@ -345,73 +240,7 @@ def test_python_arguments_that_could_mean_two_things_are_refused(tmp_path):
         read(datasets.Dataset.from_list(RECORDS).to_pandas())
 
 
-def texts(data, statistics=None, **options):
-    return [text for _, text, _ in read(data, statistics, **options)]
-
-
-def refusal(data, **options):
-    with pytest.raises(PrismError) as caught:
-        read(data, **options)
-    return str(caught.value)
-
-
-def test_icelandic_in_windows_1252_needs_no_flag():
-    path, statistics = CASES / "corpus-icelandic-cp1252.txt", ReadStatistics()
-    assert texts(path, statistics) == [path.read_bytes().decode("cp1252").strip()]
-    assert 'read as cp1252. If "Þórður"' in statistics.notes[0]
-
-
-def test_a_code_page_that_passes_for_windows_1252_is_reported_with_a_word_to_check(tmp_path):
-    polish = "Mała łąka była piękna, miała źródło"
-    path, statistics = write(tmp_path, "a.txt", polish.encode("cp1250")), ReadStatistics()
-    read(path, statistics)
-    assert 'read as cp1252. If "Ma³a" looks wrong' in statistics.notes[0]
-    assert texts(path, encoding="cp1250") == [polish]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_every_encoding_but_utf8_is_reported(encoding, tmp_path):
-    for saved_as, notes in ((encoding, 1), ("utf-8", 0), ("utf-8-sig", 0)):
-        path, statistics = write(tmp_path, "a.jsonl", as_lines().encode(saved_as)), ReadStatistics()
-        assert read(path, statistics) == EXPECTED
-        assert [f"read as {encoding}" in note for note in statistics.notes] == [True] * notes
-
-
-@pytest.mark.parametrize("text", ["€5", "½ ¼ ¾ °", "ÀÉÎÕÜ ñ", "\x1b[31mred\x1b[0m é", "┌──┐"])
-def test_valid_utf8_is_never_taken_for_another_encoding(text, tmp_path):
-    assert texts(write(tmp_path, "a.txt", text + "\n")) == [text]
-
-
-@pytest.mark.parametrize("block", range(64, 72))
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
-def test_the_encoding_is_found_wherever_the_first_accent_falls(
-    block, encoding, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(decoding, "_BLOCK", block)
-    lines = ["plain words only"] * 11 + ["the café is open", "and so is Zoë’s"]
-    path = write(tmp_path, "a.txt", "\r\n".join(lines).encode(encoding))
-    assert texts(path, separator="line") == lines
-
-
-def test_a_bad_byte_beyond_the_sample_is_refused_at_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_BLOCK", 64)
-    path = write(tmp_path, "a.txt", "café\n".encode() * 99 + "café\n".encode("cp1252"))
-    assert re.search("line 100: .*--encoding.*--skip-broken", refusal(path, separator="line"))
-    assert texts(path, separator="line", skip_broken=True) == ["café"] * 99
-
-
-def test_compression_is_told_by_content_whatever_the_ending_says(tmp_path):
-    plain = as_lines().encode()
-    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0four"
-    for content in (plain, bz2.compress(plain), skippable_frame + zstd(plain)):
-        assert read(write(tmp_path, "a.jsonl.gz", content)) == EXPECTED
-    for content in (bz2.compress(plain), lzma.compress(plain)):
-        assert "cut off" in refusal(write(tmp_path, "a.jsonl", content[:-12]), skip_broken=True)
-
-
-@pytest.mark.parametrize("block", [*range(5, 12), 1 << 20])
-def test_a_json_array_may_hold_what_json_lines_may(block, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_BLOCK", block)
+def test_a_json_array_may_hold_what_json_lines_may(tmp_path):
     content = (
         '[{"text": "NaN,]\tInfinity\n\\\\\\"\\\\", "a": NaN, "b": -Infinity, "c": 1.10},\n'
         '{"text": "\\ud83d"},\n{"text": "a", "text": "b"},\n'
@@ -431,66 +260,6 @@ def test_a_fault_in_a_json_array_is_refused_at_its_line(item, tmp_path):
     assert re.search("a.json, line [34]: .*cannot be skipped", refusal(path, skip_broken=True))
 
 
-def test_a_table_with_no_header_is_read_by_the_flag_that_its_refusal_names():
-    path = CASES / "corpus-no-header.csv"
-    assert "--no-header" in refusal(path)
-    assert re.search('it has "1", "2", "3".*--text-field', refusal(path, no_header=True))
-    documents = read(path, no_header=True, text_field=[2, "3"])
-    assert len(documents) == 3
-    assert documents[0] == (
-        "corpus-no-header.csv:1",
-        "Harbour side wins the regatta\nThe crew came from behind on the last leg.",
-        {"1": "2"},
-    )
-
-
-@pytest.mark.parametrize("delimiter", ",;\t|")
-@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_a_table_with_no_header_shows_its_delimiter(delimiter, quoting, tmp_path):
-    rows = as_table(delimiter, quoting=quoting).partition("\n")[2]
-    documents = read(write(tmp_path, "a.csv", rows), no_header=True, text_field=3, id_field=1)
-    assert documents == [(r["id"], r["text"], {"2": r["title"]}) for r in RECORDS]
-
-
-def test_a_table_with_no_header_that_splits_two_ways_needs_its_delimiter(tmp_path):
-    path = write(tmp_path, "a.csv", "1;one, two\n2;three, four\n")
-    assert "--delimiter" in refusal(path, no_header=True, text_field=2)
-    assert texts(path, no_header=True, text_field=2, delimiter=";") == ["one, two", "three, four"]
-
-
-def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
-    path = CASES / "corpus-value-named-text.csv"
-    assert 'it has "id", "type", "body"' in refusal(path, skip_broken=True)
-    assert texts(path, text_field="body")[0] == "The ferry leaves at noon."
-    for content in (
-        "body\nfirst\ntext\nlast\n",
-        ",type,body\n\n0,text,first\n",
-        "Title\nid;type;body\n1;Text;first\n",
-        'id,body\n1,"first\nsome,text,inside\n"\n',
-    ):
-        assert "--text-field body" in refusal(write(tmp_path, "a.csv", content)), content
-    titled = write(tmp_path, "a.csv", "Exported,today\nid,text\n1,a\n")
-    assert "--header-line 2" in refusal(titled)
-    assert texts(titled, header_line=2) == ["a"]
-
-
-def test_a_first_line_that_names_the_column_but_looks_like_data_is_reported(tmp_path):
-    statistics = ReadStatistics()
-    read(write(tmp_path, "a.csv", "1,text,first\n2,note,second\n"), statistics)
-    assert '"1" looks like data' in statistics.notes[0]
-
-
-@pytest.mark.parametrize("row", ["1,some words\n", "words " * 200_000], ids=["short", "endless"])
-def test_a_table_with_no_text_column_is_refused_from_its_start(row, tmp_path, monkeypatch):
-    path = write(tmp_path, "a.csv", "id,body\n" + row * (20_000_000 // len(row)))
-    sizes, blocks = [], decoding.read_blocks
-    monkeypatch.setattr(
-        decoding, "read_blocks", lambda p: (sizes.append(len(b)) or b for b in blocks(p))
-    )
-    assert "--text-field body" in refusal(path)
-    assert 0 < sum(sizes) < 4 * tables._HEADER_SEARCH_CHARACTERS
-
-
 def test_dotted_names_reach_nested_texts_and_ids(tmp_path):
     records = [{"Page": {"title": "T", "Main Text": "body", "key": 7, "year": 1999}, "a.b": "flat"}]
     before = json.dumps(records)
@@ -508,12 +277,11 @@ def test_joined_fields_must_all_be_there_but_may_be_empty():
     assert 'no "a" field' in refusal([{"b": "x"}], text_field=["a", "b"])
 
 
-def test_skipping_is_suggested_only_where_it_would_leave_something(tmp_path):
+def test_skipping_is_suggested_only_after_a_record_that_could_be_read(tmp_path):
     lacking = '{"body": "a"}\n' * 3
     message = refusal(write(tmp_path, "a.jsonl", lacking))
     assert "--text-field body" in message
     assert "--skip-broken" not in message
-    assert "--skip-broken" in refusal(write(tmp_path, "a.jsonl", lacking + GOOD))
     assert "--skip-broken" in refusal(write(tmp_path, "a.jsonl", GOOD + lacking))
 
 
@@ -531,11 +299,38 @@ def test_questions_may_have_no_header_or_nested_fields(tmp_path):
     assert question == expected[0] | {"id": "a.csv, line 1"}
 
 
-def test_one_nul_does_not_make_a_short_file_binary(tmp_path):
-    assert texts(write(tmp_path, "a.csv", "id,text\n1,café\0\n")) == ["café\0"]
+@pytest.mark.parametrize(
+    ("user", "answer"),
+    [("prompts", "response"), ("Query", "Reply"), ("user_input", "model_output")],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_an_exchange_under_other_names_is_read_by_the_flags_that_its_refusal_gives(
+    name, user, answer, tmp_path
+):
+    records = [{"title": "T", answer: "A pear.", user: "Name a fruit."}]
+    path = write(tmp_path, name, as_table(",", records) if "csv" in name else as_lines(records))
+    message = refusal(path)
+    assert "--text-field" not in message
+    templates = dict(re.findall(r"--(\w+)-template '(.+?)'", message))
+    options = ReadOptions(user_template=templates["user"], answer_template=templates["answer"])
+    [document] = origins_of(path, options)[0].documents(ReadStatistics())
+    assert [turn["content"] for turn in document.conversation["messages"]] == [
+        "Name a fruit.",
+        "A pear.",
+    ]
 
 
-def test_spaces_that_are_left_out_after_a_delimiter_are_reported(tmp_path):
-    statistics = ReadStatistics()
-    assert texts(write(tmp_path, "a.csv", 'id, text\n1, a\n2, " b"\n'), statistics) == ["a", " b"]
-    assert "spaces after each ','" in statistics.notes[0]
+def test_a_record_with_no_text_gets_the_remedies_that_could_apply():
+    assert 'rename it to "messages"' in refusal([{"dialog": [{"role": "user", "content": "a"}]}])
+    assert re.search("--text-field NAME.*--user-template", refusal([{"left": "a", "right": "b"}]))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_metadata_keeps_its_spaces(name, tmp_path):
+    records = [{"text": "a", "prefix": "Answer: ", "joint": " ", "word": " north", "none": ""}]
+    path = write(tmp_path, name, as_table(",", records) if "csv" in name else as_lines(records))
+    assert read(path)[0][2] == {"prefix": "Answer: ", "joint": " ", "word": " north"}
+
+
+def test_no_more_questions_are_read_than_were_asked_for():
+    assert len(read_questions(["One", "Two", "Three"], max_documents=2)) == 2

@@ -2,13 +2,10 @@ import json
 
 import pytest
 
-from prism.console.flags import Parser
-from prism.errors import PrismError, arguments_spelled
+from prism.errors import PrismError
 from prism.terminal import log
 from tests.world import ROOT
 from training import read_task
-from training.readers.options import ReadOptions
-from training.readers.tasks import task_of
 
 EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"], 0)]
 
@@ -16,11 +13,7 @@ EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"],
 CASES = ROOT / "tests/cases"
 
 
-@pytest.fixture(autouse=True)
-def as_flags():
-    """Messages name arguments as they do on the command line."""
-    with arguments_spelled(Parser("prepare", None).spell):
-        yield
+pytestmark = pytest.mark.usefixtures("as_flags")
 
 
 @pytest.fixture
@@ -34,7 +27,7 @@ def read(tmp_path, content, name="quiz.jsonl", labels=None):
     if not isinstance(content, str):
         content = "\n".join(map(json.dumps, content))
     (tmp_path / name).write_text(content, encoding="utf-8")
-    task = task_of(tmp_path / name, ReadOptions(), labels)
+    task = read_task(tmp_path / name, labels=labels)
     return [(item.context, item.choices, item.label) for item in task.items]
 
 

@@ -26,10 +26,6 @@ def _said(document: Document) -> Text:
     return document.conversation or document.text
 
 
-def held_out_texts(corpus: Corpus) -> Iterator[Text]:
-    return texts_from(corpus, corpus.train_tokens)
-
-
 def texts_from(corpus: Corpus, position: int) -> Iterator[Text]:
     """In a fixed, shuffled order, so that the first few stand for all origins."""
     if position < corpus.token_count:
@@ -38,16 +34,21 @@ def texts_from(corpus: Corpus, position: int) -> Iterator[Text]:
             yield _said(corpus.document(number))
 
 
-def given_texts(data: Any, options: ReadOptions, statistics: ReadStatistics) -> Iterator[Text]:
-    """Of a prepared corpus, the held-out documents if it has any. Of other text, all."""
+def given_texts(
+    data: Any, options: ReadOptions, statistics: ReadStatistics, tokenizer: Tokenizer | None = None
+) -> Iterator[Text]:
+    """Of a prepared corpus, the held-out documents if it has any. Of other text, all.
+
+    With the model's `tokenizer`, text that may have been templated beforehand is refused.
+    """
     corpus = prepared_corpus(data)
     if corpus is not None and corpus.train_tokens < corpus.token_count:
         statistics.note(f"{corpus.path} is a prepared corpus, so its held-out documents were used.")
-        yield from held_out_texts(corpus)
+        yield from texts_from(corpus, corpus.train_tokens)
         return
     origins = origins_of(data, options)
     for origin in origins:
-        origin.check()
+        origin.tokenizer = tokenizer
     # In turns, so that a limit on tokens does not leave out the later origins.
     readers = [origin.documents(statistics) for origin in origins]
     while readers:

@@ -120,7 +120,9 @@ def evaluate(
         and corpus.conversations > 0
         and corpus.train_tokens == corpus.token_count
     )
-    source: Iterable[Text] = () if data is None else given_texts(data, settings, statistics)
+    source: Iterable[Text] = ()
+    if data is not None:
+        source = given_texts(data, settings, statistics, models[0].corpus_tokenizer)
     if corpus is not None:
         source = texts_from(corpus, 0 if is_whole else corpus.train_tokens)
     if is_whole:

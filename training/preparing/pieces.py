@@ -1,7 +1,7 @@
 """The pieces of a corpus that is being prepared, which ranks share and a resumed job skips.
 
-Each is cut into shards by itself, in a folder of its own. The first one's is the corpus's, and the
-others' shards move there at the end. A corpus with no large origin is one piece.
+Each is cut into shards in a folder of its own, and at the end they move into the corpus's. A corpus
+with no large origin is one piece.
 """
 
 import json
@@ -22,7 +22,7 @@ from prism.data.shard import Document
 from prism.data.tokenizer import CORES, Tokenizer
 from prism.errors import PrismError, arg
 from prism.ranks import Ranks
-from prism.storage import fault_in, replacing
+from prism.storage import fault_in, remove, replacing
 from prism.terminal import progress, quoted
 from training.preparing import shards
 from training.readers.options import DataOptions
@@ -31,23 +31,28 @@ from training.readers.records import ReadStatistics
 
 WORK = "pieces"
 _HASHES_AT_ONCE = 1 << 24
-_COUNTED = ("duplicates", "repeated_ids")
 
 Receipt = dict[str, Any]
 
 
 class Pieces:
-    """`statistics` has what was noted in finding them, and after `write` all that was read."""
+    """After `write`, `statistics` has what was read, and `repeats` counts texts and ids."""
 
-    def __init__(
-        self, origins: list[Origin], options: DataOptions, tokenizer: Tokenizer, split: bool = True
-    ) -> None:
-        self._options, self.tokenizer, self.statistics = options, tokenizer, ReadStatistics()
+    def __init__(self, origins: list[Origin], options: DataOptions, tokenizer: Tokenizer) -> None:
+        self.origins = origins
+        self.options = options
+        self.tokenizer = tokenizer
+        self.statistics = ReadStatistics()
+        self.repeats: dict[str, int] = {}
+        self._all = [Piece(lambda seen: chain(*(one.documents(seen) for one in origins)), None)]
         for origin in origins:
             origin.tokenizer = tokenizer
-        self._all = [one for origin in origins if split for one in origin.pieces(self.statistics)]
-        if len(self._all) <= len(origins):
-            self._all = [Piece(lambda seen: chain(*(o.documents(seen) for o in origins)), None)]
+
+    def find(self) -> None:
+        """Split the large origins. Until then, all is one piece."""
+        found = [piece for origin in self.origins for piece in origin.pieces(self.statistics)]
+        if len(found) > len(self.origins):
+            self._all = found
 
     def __len__(self) -> int:
         return len(self._all)
@@ -57,8 +62,9 @@ class Pieces:
 
     def _key(self, number: int) -> str | None:
         """It names all that decides a piece's shards, if that is known without reading it."""
-        tokenizer, mark = self.tokenizer, self._all[number].mark
-        given = [mark, self._options.model_dump(), tokenizer.fingerprint, tokenizer.chat_template]
+        mark = self._all[number].mark
+        tokenizer = [self.tokenizer.fingerprint, self.tokenizer.chat_template]
+        given = [mark, self.options.model_dump(), *tokenizer]
         return xxhash.xxh3_128_hexdigest(json.dumps(given).encode()) if mark else None
 
     def names(self) -> Iterator[str]:
@@ -67,44 +73,45 @@ class Pieces:
             for pending in self._cut(number, ReadStatistics(), set()):
                 yield pending.name(self.tokenizer)
 
-    def write(self, out: Path, ranks: Ranks) -> tuple[list[Receipt], dict[str, int]]:
-        """It gives the shards' receipts, and how many texts and ids are repeats."""
+    def write(self, out: Path, ranks: Ranks) -> list[Receipt]:
         numbers = range(len(self))
         done = ranks.map(lambda mine: [self._written(out, number) for number in mine], numbers)
         met = {condition for piece in done for condition in piece["met"]}
-        if unmet := [condition for condition in self._options.exclude if condition not in met]:
+        if unmet := [condition for condition in self.options.exclude if condition not in met]:
             raise PrismError(f"no document has {quoted(unmet[0])}. Check {arg('exclude')}.")
         for piece in done:
             self.statistics.add(ReadStatistics(**piece["statistics"]))
-        repeats = {
-            name: count_repeats([_work(out, number) / name for number in numbers], ranks)
-            for name in _COUNTED
-        }
+        for name in ("duplicates", "repeated_ids"):
+            self.repeats[name] = count_repeats([_home(out, n) / name for n in numbers], ranks)
+        ranks.leader(lambda: remove(out / "shards"))
         firsts = list(accumulate((len(piece["shards"]) for piece in done), initial=0))
         moved = ranks.map(
             lambda mine: [_moved(out, n, firsts[n], done[n]["shards"]) for n in mine], numbers
         )
-        return list(chain(*moved)), repeats
+        return list(chain(*moved))
 
     def _written(self, out: Path, number: int) -> dict[str, Any]:
-        home, record = _home(out, number), _work(out, number) / "piece.json"
+        home = _home(out, number)
+        record = home / "piece.json"
         if record.is_file() and (key := self._key(number)):
             earlier = json.loads(record.read_bytes())
             files = (pair for shard in earlier["shards"] for pair in shard["checksums"].items())
             if earlier["key"] == key and not any(fault_in(home / n, own) for n, own in files):
                 return earlier
         record.unlink(missing_ok=True)
-        for folder in (home / "shards", record.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        statistics, met, receipts = ReadStatistics(), set[str](), []
+        (home / "shards").mkdir(parents=True, exist_ok=True)
+        statistics = ReadStatistics()
+        met: set[str] = set()
+        receipts = []
+        waiting: deque[Future[Receipt]] = deque()
         # While one shard's last long documents occupy one core, another's keep the rest busy.
-        workers, waiting = 2 + CORES // 16, deque[Future[Receipt]]()
-        title = "Preparing" + f" piece {number + 1:,} of {len(self):,}" * (len(self) > 1)
+        workers = 2 + CORES // 16
+        title = f"Preparing piece {number + 1:,} of {len(self):,}" if len(self) > 1 else "Preparing"
         with (
             ThreadPoolExecutor(workers) as pool,
             progress(title, None) as report,
-            record.with_name(_COUNTED[0]).open("wb") as texts,
-            record.with_name(_COUNTED[1]).open("wb") as ids,
+            (home / "duplicates").open("wb") as texts,
+            (home / "repeated_ids").open("wb") as ids,
         ):
             for pending in self._cut(number, statistics, met):
                 waiting.append(pool.submit(shards.write_pending, home, pending, self.tokenizer))
@@ -130,35 +137,31 @@ class Pieces:
     ) -> Iterator[shards.Pending]:
         def documents() -> Iterator[Document]:
             for document in self._all[number].documents(statistics):
-                if conditions := conditions_met(document, self._options.exclude):
+                if conditions := conditions_met(document, self.options.exclude):
                     statistics.excluded += 1
                     met.update(conditions)
                 else:
                     yield document
 
-        return shards.cut_into_shards(documents(), self._options.holdout, len(self) == 1)
-
-
-def _work(out: Path, number: int) -> Path:
-    return out / WORK / str(number)
+        return shards.cut_into_shards(documents(), self.options.holdout, len(self) == 1)
 
 
 def _home(out: Path, number: int) -> Path:
-    return _work(out, number) if number else out
+    return out / WORK / str(number)
 
 
 def _moved(out: Path, piece: int, first: int, receipts: list[Receipt]) -> list[Receipt]:
     """Give its shards their numbers in the corpus."""
-    home, moved = _home(out, piece), []
+    (out / "shards").mkdir(exist_ok=True)
+    moved = []
     for number, receipt in enumerate(receipts):
         checksums = {}
         for split in SPLITS:
-            old, new = shard_path(Path(), number, split), shard_path(Path(), first + number, split)
-            if (known := receipt["checksums"].get(old.as_posix())) is None:
-                (out / new).unlink(missing_ok=True)
-            else:
-                (home / old).replace(out / new)
-                checksums[new.as_posix()] = known
+            old = shard_path(Path(), number, split).as_posix()
+            new = shard_path(Path(), first + number, split).as_posix()
+            if old in receipt["checksums"]:
+                (_home(out, piece) / old).replace(out / new)
+                checksums[new] = receipt["checksums"][old]
         moved.append(receipt | {"checksums": checksums})
     return moved
 
@@ -172,7 +175,8 @@ def conditions_met(document: Document, conditions: list[str]) -> list[str]:
         value = field_of(document.metadata, name)
         if value is None and name in OUR_FIELDS:
             value = our_field(name, getattr(document, stored_as(name)))
-        met += [condition] * (wanted in (value_text(value), *item_texts(value)))
+        if wanted in (value_text(value), *item_texts(value)):
+            met.append(condition)
     return met
 
 
@@ -187,7 +191,6 @@ def count_repeats(paths: list[Path], ranks: Ranks) -> int:
                     found.append(some[some % buckets == bucket])
         return sum(map(len, found)) - len(np.unique(np.concatenate(found)))
 
-    buckets = (
-        ranks.leader(lambda: sum(p.stat().st_size for p in paths)) // (8 * _HASHES_AT_ONCE) + 1
-    )
+    size = ranks.leader(lambda: sum(path.stat().st_size for path in paths))
+    buckets = size // (8 * _HASHES_AT_ONCE) + 1
     return sum(ranks.map(lambda mine: list(map(repeats, mine)), range(buckets)))

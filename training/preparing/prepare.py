@@ -29,13 +29,14 @@ from prism.run import Run
 from prism.storage import PARTIAL, checksums, holds_files, locked, remove, replacing, write_manifest
 from prism.terminal import log
 from training.preparing import shards
-from training.preparing.pieces import WORK, Pieces, conditions_met
+from training.preparing.pieces import WORK, Pieces, Receipt, conditions_met
 from training.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
+from training.readers.data_sets import hub_commit
 from training.readers.options import DataOptions, ReadOptions
 from training.readers.origins import Origin, named_paths, origins_of
 from training.settings import validate
 
-# Present until the corpus is finished, and then never again.
+# Present until the corpus is finished. It holds the commit of each data set on the hub.
 _UNFINISHED = "preparing.json"
 _SAMPLE_CHARACTERS_PER_TOKEN = 3000
 _MOST_SAMPLE_CHARACTERS = 300_000_000
@@ -67,56 +68,66 @@ def prepare_corpus(
     tokenizer: Tokenizer | None = None,
     ranks: Ranks | None = None,
 ) -> Corpus:
-    origins, ranks = origins_of(data, options), ranks or Ranks()
+    if tokenizer is None and not (options.tokenizer or options.control_tokens):
+        # No text was templated for a tokenizer that is yet to be trained.
+        options = options.model_copy(update={"control_tokens": "text"})
+    origins = origins_of(data, options)
+    ranks = ranks or Ranks()
     check_weights(options.weights, len(origins))
-    for origin in origins:
-        origin.check()
     if tokenizer is None and options.tokenizer:
         tokenizer = existing_tokenizer(options.tokenizer)
     is_finished, is_new = ranks.leader(lambda: (is_corpus(out), not out.exists()))
-    if tokenizer and is_finished and Corpus(out).tokenizer.reads_like(tokenizer):
-        check_template(Corpus(out), tokenizer)
-        tokenizer = Corpus(out).tokenizer
-    recipe = {
-        "tokenizer": tokenizer.fingerprint if tokenizer else f"a BPE of {options.vocabulary}",
-        "holdout": options.holdout,
-        "weights": options.weights,
-    }
     if is_finished:
-        ranks.leader(lambda: _check_same(Corpus(out), origins, options, recipe))
+        ranks.leader(lambda: _check_same(Corpus(out), origins, options, tokenizer))
         return Corpus(out)
-
-    def begin() -> None:
-        nonlocal tokenizer
-        if holds_files(out) and not (out / _UNFINISHED).is_file():
-            raise PrismError(
-                f"{out} holds other files. Choose a new or empty folder for {arg('out')}."
-            )
-        stack.enter_context(locked(out))
-        (out / _UNFINISHED).touch()
-        for leftover in list(out.rglob(f"*{PARTIAL}")):
-            remove(leftover)
-        tokenizer = _settle_tokenizer(origins, out, options, tokenizer)
-
-    def find_pieces() -> None:
-        if not (out / _UNFINISHED).is_file():
-            raise PrismError(f"some ranks cannot see {out}. Use a shared file system.")
-        found.append(Pieces(origins, options, tokenizer or Tokenizer.open(out / "tokenizer")))
-
     try:
-        with ExitStack() as stack:
-            found: list[Pieces] = []
-            ranks.leader(begin)
-            ranks.each(find_pieces)
-            receipts, repeats = found[0].write(out, ranks)
-            ranks.leader(
-                lambda: _finish(out, origins, options, recipe, found[0], receipts, repeats)
-            )
+        with ExitStack() as held:
+            ranks.leader(lambda: _begin(out, held, origins))
+            ranks.each(lambda: _pin(out, origins))
+            ranks.leader(lambda: _save_tokenizer(out, origins, options, tokenizer))
+            pieces = Pieces(origins, options, tokenizer or Tokenizer.open(out / "tokenizer"))
+            ranks.each(pieces.find)
+            receipts = pieces.write(out, ranks)
+            ranks.leader(lambda: _finish(out, pieces, receipts, _recipe(options, tokenizer)))
     except PrismError:
         if ranks.leads and is_new and not any(out.glob("**/shards/*.json")):
             shutil.rmtree(out, ignore_errors=True)
         raise
     return Corpus(out)
+
+
+def _begin(out: Path, held: ExitStack, origins: list[Origin]) -> None:
+    """Lock the folder, and record the commits that an earlier attempt has not."""
+    marker = out / _UNFINISHED
+    if holds_files(out) and not marker.is_file():
+        raise PrismError(f"{out} holds other files. Choose a new or empty folder for {arg('out')}.")
+    held.enter_context(locked(out))
+    marker.touch()
+    for leftover in list(out.rglob(f"*{PARTIAL}")):
+        remove(leftover)
+    commits = json.loads(marker.read_text() or "{}")
+    for origin in origins:
+        if origin.is_on_hub and origin.data not in commits:
+            commits[origin.data] = hub_commit(origin.data)
+    with replacing(marker) as partial:
+        partial.write_text(json.dumps(commits))
+
+
+def _pin(out: Path, origins: list[Origin]) -> None:
+    """Every rank, in every attempt, reads the same version of a data set."""
+    if not (out / _UNFINISHED).is_file():
+        raise PrismError(f"some ranks cannot see {out}. Use a shared file system.")
+    commits = json.loads((out / _UNFINISHED).read_text())
+    for origin in origins:
+        origin.commit = commits[origin.data] if origin.is_on_hub else None
+
+
+def _recipe(options: DataOptions, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    return {
+        "tokenizer": tokenizer.fingerprint if tokenizer else f"a BPE of {options.vocabulary}",
+        "holdout": options.holdout,
+        "weights": options.weights,
+    }
 
 
 def prepared_corpus(data: Any) -> Corpus | None:
@@ -138,17 +149,9 @@ def check_weights(weights: list[float], origins: int) -> None:
         )
 
 
-def _finish(
-    out: Path,
-    origins: list[Origin],
-    options: DataOptions,
-    recipe: dict[str, Any],
-    pieces: Pieces,
-    receipts: list[dict[str, Any]],
-    repeats: dict[str, int],
-) -> None:
+def _finish(out: Path, pieces: Pieces, receipts: list[Receipt], recipe: dict[str, Any]) -> None:
     tokenizer = pieces.tokenizer
-    summary = _summary(receipts) | asdict(pieces.statistics) | repeats
+    summary = _summary(receipts) | asdict(pieces.statistics) | pieces.repeats
     summary["vocabulary"] = tokenizer.size
     if not 0 < summary["tokens"] - summary["heldout_tokens"] <= limits.POSITIONS:
         raise PrismError(
@@ -163,23 +166,27 @@ def _finish(
     for receipt in receipts:
         train_tokens.update(receipt.pop("origins"))
         recorded |= receipt.pop("checksums")
-    if len(pieces) > 1 and (empty := [o.name for o in origins if o.name not in train_tokens]):
-        raise PrismError(f"{empty[0]} has no text. Check it, and {arg('text_field')}.")
+    origins = []
+    for origin in pieces.origins:
+        if len(pieces) > 1 and origin.name not in train_tokens:
+            raise PrismError(f"{origin.name} has no text. Check it, and {arg('text_field')}.")
+        origins.append({"name": origin.name, "train_tokens": train_tokens[origin.name]})
+        if origin.commit:
+            origins[-1]["revision"] = origin.commit
+    names = "".join(receipt["name"] for receipt in receipts)
     manifest: dict[str, Any] = {
-        "fingerprint": _fingerprint([receipt["name"] for receipt in receipts]),
+        "fingerprint": xxhash.xxh3_128_hexdigest(names.encode()),
         "recipe": recipe,
-        "reading": options.model_dump(include=set(ReadOptions.model_fields)),
+        "reading": pieces.options.model_dump(include={*ReadOptions.model_fields, "exclude"}),
         "summary": summary,
-        "origins": [{"name": o.name, "train_tokens": train_tokens[o.name]} for o in origins],
+        "origins": origins,
         "shards": receipts,
         "checksums": recorded,
     }
-    manifest |= {"pieces": pieces.keys()} if len(pieces) > 1 else {}
+    if len(pieces) > 1:
+        manifest["pieces"] = pieces.keys()
     write_manifest(out / MANIFEST, "corpus", manifest)
     remove(out / WORK)
-    for path in list((out / "shards").iterdir()):
-        if path.suffix == ".json" or int(path.name.partition("-")[0]) >= len(receipts):
-            path.unlink()
     (out / _UNFINISHED).unlink()
 
 
@@ -192,11 +199,7 @@ def check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
         )
 
 
-def _fingerprint(shard_names: list[str]) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(shard_names).encode())
-
-
-def _summary(receipts: list[dict[str, Any]]) -> dict[str, Any]:
+def _summary(receipts: list[Receipt]) -> dict[str, Any]:
     def total(what: str, splits: tuple[str, ...]) -> int:
         return sum(receipt[split][what] for receipt in receipts for split in splits)
 
@@ -210,26 +213,16 @@ def _summary(receipts: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _settle_tokenizer(
-    origins: list[Origin], out: Path, options: DataOptions, tokenizer: Tokenizer | None
-) -> Tokenizer:
-    """The given one; the one that an interrupted attempt trained on this text; or a new one."""
-    trained_on = ""
+def _save_tokenizer(
+    out: Path, origins: list[Origin], options: DataOptions, tokenizer: Tokenizer | None
+) -> None:
+    """The same text trains the same tokenizer, so an earlier attempt's shards still fit it."""
     if tokenizer is None:
         sample = _sample(origins, options)
-        digest = xxhash.xxh3_128(str(options.vocabulary).encode())
-        for piece in sample:
-            digest.update(piece.encode())
-        trained_on = json.dumps({"tokenizer_sample": digest.hexdigest()})
-        if (out / _UNFINISHED).read_text() == trained_on:
-            return Tokenizer.open(out / "tokenizer")
         log.info(f"Training a tokenizer of {options.vocabulary:,} tokens.")
         tokenizer = train_tokenizer(sample, options.vocabulary)
-    (out / _UNFINISHED).write_text("")
     with replacing(out / "tokenizer") as partial:
         tokenizer.save(partial)
-    (out / _UNFINISHED).write_text(trained_on)
-    return tokenizer
 
 
 def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
@@ -252,31 +245,41 @@ def _sample(origins: list[Origin], options: DataOptions) -> list[str]:
 
 
 def _check_same(
-    corpus: Corpus, origins: list[Origin], options: DataOptions, recipe: dict[str, Any]
+    corpus: Corpus, origins: list[Origin], options: DataOptions, tokenizer: Tokenizer | None
 ) -> None:
     """Asking again for a finished corpus is fine. Asking for another in its place is not."""
     manifest = corpus.manifest
-    differing = [arg(key) for key, value in recipe.items() if manifest["recipe"][key] != value]
-    if not differing and not _has_same_text(corpus, origins, options):
-        differing = [arg("data")]
+    if tokenizer and corpus.tokenizer.reads_like(tokenizer):
+        check_template(corpus, tokenizer)
+        tokenizer = corpus.tokenizer
+    recipe = _recipe(options, tokenizer)
+    differing = [key for key in recipe if manifest["recipe"][key] != recipe[key]]
+    changed = [key for key, value in manifest["reading"].items() if getattr(options, key) != value]
+    if [origin.name for origin in origins] != [stored["name"] for stored in manifest["origins"]]:
+        differing.append("data")
+    elif all(origin.is_on_hub for origin in origins):
+        # Streaming a hub data set again, only to compare it, could take days.
+        differing += changed
+    elif not differing and not _has_same_text(corpus, origins, options):
+        differing = changed or ["data"]
     if differing:
         raise PrismError(
-            f"{corpus.path} already holds a corpus, made with another {differing[0]}. "
+            f"{corpus.path} already holds a corpus, made with another {arg(differing[0])}. "
             f"Choose another {arg('out')}."
         )
 
 
 def _has_same_text(corpus: Corpus, origins: list[Origin], options: DataOptions) -> bool:
     manifest = corpus.manifest
-    if all(origin.is_on_hub for origin in origins):
-        # Streaming a hub data set again, only to compare it, could take days.
-        same_names = [o.name for o in origins] == [o["name"] for o in manifest["origins"]]
-        return same_names and manifest["reading"].items() <= options.model_dump().items()
-    pieces = Pieces(origins, options, corpus.tokenizer, split="pieces" in manifest)
-    if None not in (keys := pieces.keys()) and keys == manifest["pieces"]:
-        return True
-    stored = (shard["name"] for shard in manifest["shards"])
-    return all(name == other for name, other in zip_longest(pieces.names(), stored))
+    for origin, stored in zip(origins, manifest["origins"], strict=True):
+        origin.commit = stored.get("revision")
+    pieces = Pieces(origins, options, corpus.tokenizer)
+    if "pieces" in manifest:
+        pieces.find()
+        if None not in manifest["pieces"] and pieces.keys() == manifest["pieces"]:
+            return True
+    names = (shard["name"] for shard in manifest["shards"])
+    return all(name == other for name, other in zip_longest(pieces.names(), names))
 
 
 def corpus_for_run(run: Run, data: Any, options: dict[str, Any], out: Path | None = None) -> Corpus:

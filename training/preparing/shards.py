@@ -91,14 +91,10 @@ def cut_into_shards(
     yield pending
 
 
-def receipt_path(corpus: Path, number: int) -> Path:
-    return corpus / "shards" / f"{number:06}.json"
-
-
 def write_pending(corpus: Path, pending: Pending, tokenizer: Tokenizer) -> dict[str, Any]:
     """Write a shard's two files and then its receipt, unless an earlier attempt already did."""
     name = pending.name(tokenizer)
-    receipt_file = receipt_path(corpus, pending.number)
+    receipt_file = corpus / "shards" / f"{pending.number:06}.json"
     paths = [shard_path(corpus, pending.number, split) for split in SPLITS]
     earlier = json.loads(receipt_file.read_bytes()) if receipt_file.is_file() else {}
     if earlier.get("name") == name and earlier.get("checksums") == checksums(corpus, paths):

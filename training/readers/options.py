@@ -6,7 +6,7 @@ Every command's help imports this module, so it imports nothing heavy.
 
 import codecs
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -16,7 +16,10 @@ from prism.errors import arg
 from training.settings import Count, Real, Settings, Whole, listed, path_text
 
 HOLDOUT = 0.01
-NOT_FOR_TASKS = ("text_field", "id_field", "separator", "user_template", "answer_template")
+NOT_FOR_TASKS = (
+    *("text_field", "id_field", "separator"),
+    *("user_template", "answer_template", "control_tokens"),
+)
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 
@@ -89,6 +92,10 @@ class ReadOptions(Settings):
     answer_template: str | None = Field(
         default=None, description='the answer in that conversation, such as "{title}"'
     )
+    control_tokens: Literal["tokens", "text"] | None = Field(
+        default=None,
+        description='in a text, these are "tokens" if it was templated beforehand, or else "text"',
+    )
 
     @property
     def text_fields(self) -> list[str]:
@@ -135,10 +142,11 @@ class QuestionOptions(ReadOptions):
     separator: str | None = Field(
         default=None, min_length=1, description="in text files (default: a prompt per line)"
     )
+    control_tokens: ClassVar[None] = None  # type: ignore[misc]
 
 
 class TaskOptions(ReadOptions):
-    labels: str | None = Field(
+    labels: Literal["index", "from-1", "letter", "text"] | None = Field(
         default=None, description="index, from-1, letter or text (default: detected)"
     )
 

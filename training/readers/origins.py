@@ -1,4 +1,4 @@
-"""From a `data` argument to documents: which reader takes each file, and in what pieces.
+"""From a `data` argument to records and documents: which reader takes each file.
 
 An origin is one path, glob, data set or Python iterable that the user gave.
 """
@@ -6,45 +6,30 @@ An origin is one path, glob, data set or Python iterable that the user gave.
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from copy import copy
 from functools import partial
 from itertools import islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from prism.data.chat import Rendered, chat_of
 from prism.data.corpus import Corpus
-from prism.data.shard import Document, packed_record
+from prism.data.shard import Document
 from prism.data.tokenizer import Tokenizer
-from prism.data.turns import plain_text
 from prism.errors import PrismError, arg
 from training.readers import data_sets
-from training.readers.conversations import broken, check_answered, take_conversation
 from training.readers.decoding import TextFile
+from training.readers.documents import DocumentParser
 from training.readers.files import File, display_name, find_files
 from training.readers.formats import read_json, read_text
 from training.readers.options import ReadOptions
-from training.readers.records import BrokenRecord, ReadStatistics, Record, plain, split_record
+from training.readers.records import BrokenRecord, ReadStatistics, Record, Stream
 from training.readers.tables import read_table
 
 # An origin is read in pieces if its files are larger than this, or on the hub and this many.
-PIECE_BYTES, FEWEST_HUB_FILES = 1 << 28, 8
-# How far past a broken record to look for a sound one, before advising to skip it.
-_RECORDS_AHEAD = 100
+PIECE_BYTES = 1 << 28
+FEWEST_HUB_FILES = 8
 
-
-class Stream(NamedTuple):
-    """One file's records. `place` names it in messages, and `file` in ids.
-
-    `is_whole` says that the file is one document. `text_fields` hold its records' text.
-    """
-
-    records: Iterator[Record]
-    place: str
-    file: str
-    is_whole: bool
-    text_fields: list[str]
+Parsed = TypeVar("Parsed")
 
 
 class Piece(NamedTuple):
@@ -54,73 +39,75 @@ class Piece(NamedTuple):
     mark: list[Any] | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class RenderedDocument(Document):
-    rendered: Rendered
-
-
 class Origin:
-    """Once it has a `tokenizer`, its conversations come as `RenderedDocument`s."""
+    """Once it has a `tokenizer`, its conversations come as `RenderedDocument`s.
+
+    Once it has a `commit`, a data set on the hub is read as it was then.
+    """
 
     def __init__(self, name: str, data: Any, options: ReadOptions) -> None:
         self.name = name
         self.data = os.fspath(data) if isinstance(data, os.PathLike) else data
         self.options = options
+        self.is_on_hub = isinstance(self.data, str) and self.data.startswith(data_sets.HUB_PREFIX)
+        self.is_path = isinstance(self.data, str) and not self.is_on_hub
+        self.place = self.data if self.is_path else name
         self.tokenizer: Tokenizer | None = None
-
-    @property
-    def is_on_hub(self) -> bool:
-        return isinstance(self.data, str) and self.data.startswith(data_sets.HUB_PREFIX)
-
-    def check(self) -> None:
-        """Refuse a wrong path now, not after the origins before it have been read."""
-        if isinstance(self.data, str) and not self.is_on_hub:
-            statistics = ReadStatistics()
-            if next(find_files(self.data, self.options.format, statistics), None) is None:
-                remedy = f"Check the path given to {arg('data')}."
-                if statistics.notes:
-                    remedy = f"{statistics.notes[0]} Check {arg('data')} and {arg('format')}."
-                raise PrismError(f"{self.data} holds no file to read. {remedy}")
+        self.commit: str | None = None
+        # A wrong path is refused now, not after the origins before it have been read.
+        seen = ReadStatistics()
+        if self.is_path and not any(find_files(self.data, options.format, seen)):
+            remedy = " ".join([*seen.notes[:1], f"Check {arg('data')} and {arg('format')}."])
+            raise PrismError(f"{self.data} holds no file to read. {remedy}")
 
     def preview(self) -> Iterator[Document]:
         """The documents, without using up an iterator or counting them in any statistics."""
-        data = self.data
-        if isinstance(data, Iterable) and not (
-            isinstance(data, str) or data_sets.is_data_set(data)
-        ):
-            self.data, data = tee(data)
-        return Origin(self.name, data, self.options).documents(ReadStatistics())
+        twin = copy(self)
+        if not (isinstance(self.data, str) or data_sets.is_data_set(self.data)):
+            self.data, twin.data = tee(self.data)
+        return twin.documents(ReadStatistics())
 
     def documents(self, statistics: ReadStatistics) -> Iterator[Document]:
-        most, count = self.options.max_documents, 0
-        for document in islice(self._all_documents(statistics), most):
+        count = 0
+        found = self._documents(self.streams(statistics), statistics)
+        for document in islice(found, self.options.max_documents):
             count += 1
             yield document
-        if count == most:
-            statistics.note(f"{self.name}: reading stopped at the limit of {most:,} document(s).")
+        if count == self.options.max_documents:
+            statistics.note(f"{self.name}: reading stopped at the limit of {count:,} document(s).")
         if count == 0:
-            shown = self.data if isinstance(self.data, str) else self.name
-            cause = "no text that can be read" if statistics.skipped else "no text: it is empty"
-            first = next((f" {n}" for n in statistics.notes if n.startswith("Skipped")), "")
-            raise PrismError(f"{shown} has {cause}.{first} Check it, and {arg('text_field')}.")
+            first = next((note for note in statistics.notes if note.startswith("Skipped")), None)
+            cause = f"no text that can be read. {first}" if first else "no text: it is empty."
+            raise PrismError(f"{self.place} has {cause} Check it, and {arg('text_field')}.")
+
+    def read_all(self, parse: Callable[[Stream, Record, int], Parsed], what: str) -> list[Parsed]:
+        """What `parse` makes of each record, for files of questions or tasks."""
+        statistics = ReadStatistics()
+        parsed = self._parsed(self.streams(statistics), parse, statistics)
+        found = list(islice(parsed, self.options.max_documents))
+        statistics.warn()
+        if not found:
+            raise PrismError(f"{self.place} holds no {what}. Check the file.")
+        return found
 
     def streams(self, statistics: ReadStatistics) -> Iterator[Stream]:
-        if isinstance(self.data, str) and not self.is_on_hub:
+        if self.is_path:
             for file in find_files(self.data, self.options.format, statistics):
                 yield self._file_stream(file, statistics)
             return
+        data = self.data
         if self.is_on_hub:
-            data_set = data_sets.open_hub(self.data, statistics.note)
-            records = data_sets.read_data_set(data_set, self.data, statistics.note)
-        elif data_sets.is_data_set(self.data):
-            records = data_sets.read_data_set(self.data, self.name, statistics.note)
+            data = data_sets.open_hub(data, self.commit, statistics.note)
+        if data_sets.is_data_set(data):
+            records = data_sets.read_data_set(data, self.name, statistics.note)
         else:
-            records = (Record(f"item {n}", value) for n, value in enumerate(self.data, 1))
-        yield Stream(records, self.name, self.name, False, self.options.text_fields)
+            records = (Record(f"item {n}", value) for n, value in enumerate(data, 1))
+        yield Stream(records, self.name, self.name)
 
-    def pieces(self, statistics: ReadStatistics) -> list["Piece"]:
+    def pieces(self, statistics: ReadStatistics) -> list[Piece]:
         """Parts that can be read apart: groups of a large origin's files. Any other is one."""
-        found, seen = [], ReadStatistics()
+        found = []
+        seen = ReadStatistics()
         if isinstance(self.data, str) and self.options.max_documents is None:
             found = self._hub_pieces(seen) if self.is_on_hub else self._file_pieces(seen)
         if len(found) < 2:
@@ -128,130 +115,100 @@ class Origin:
         statistics.add(seen)
         return found
 
-    def _file_pieces(self, statistics: ReadStatistics) -> list["Piece"]:
-        def piece(files: list[File]) -> Piece:
-            def documents(statistics: ReadStatistics) -> Iterator[Document]:
-                for file in files:
-                    yield from self._convert(self._file_stream(file, statistics), statistics)
+    def _file_pieces(self, seen: ReadStatistics) -> list[Piece]:
+        def documents(files: list[File], statistics: ReadStatistics) -> Iterator[Document]:
+            return self._documents((self._file_stream(f, statistics) for f in files), statistics)
 
-            stats = ((file.name, file.path.stat()) for file in files)
-            return Piece(documents, [self.name, *([n, s.st_size, s.st_mtime_ns] for n, s in stats)])
-
-        groups, size = list[list[File]](), PIECE_BYTES
-        for file in find_files(self.data, self.options.format, statistics):
+        pieces = []
+        size = PIECE_BYTES
+        for file in find_files(self.data, self.options.format, seen):
             if size >= PIECE_BYTES:
-                groups, size = [*groups, []], 0
-            groups[-1].append(file)
-            size += file.path.stat().st_size
-        return list(map(piece, groups)) if len(groups) > 1 else []
+                size = 0
+                files: list[File] = []
+                mark: list[Any] = [self.name]
+                pieces.append(Piece(partial(documents, files), mark))
+            status = file.path.stat()
+            files.append(file)
+            mark.append([file.name, status.st_size, status.st_mtime_ns])
+            size += status.st_size
+        return pieces
 
-    def _hub_pieces(self, statistics: ReadStatistics) -> list["Piece"]:
-        data_set = data_sets.open_hub(self.data, statistics.note)
+    def _hub_pieces(self, seen: ReadStatistics) -> list[Piece]:
+        data_set = data_sets.open_hub(self.data, self.commit, seen.note)
+        count = data_set.num_shards if data_set.num_shards >= FEWEST_HUB_FILES else 0
 
         def documents(number: int, statistics: ReadStatistics) -> Iterator[Document]:
             name = f"{self.name}/{number}"
             records = data_sets.read_data_set(data_set.shard(count, number), name, statistics.note)
-            stream = Stream(records, name, name, False, self.options.text_fields)
-            return self._convert(stream, statistics)
+            return self._documents([Stream(records, name, name)], statistics)
 
-        count = data_set.num_shards if data_set.num_shards >= FEWEST_HUB_FILES else 0
-        return [Piece(partial(documents, n), [self.name, n, count]) for n in range(count)]
+        mark = [self.name, self.data, self.commit]
+        return [
+            Piece(partial(documents, n), [*mark, n] if self.commit else None) for n in range(count)
+        ]
 
     def _file_stream(self, file: File, statistics: ReadStatistics) -> Stream:
         statistics.files += 1
-        is_whole = file.kind == "text" and self.options.separator is None
-        # A prepared corpus has its text in one piece already.
-        wanted = self.options.text_fields[: 1 if file.kind == "corpus" else None]
-        records = self._file_records(file, statistics)
-        return Stream(records, str(file.path), file.name, is_whole, wanted)
-
-    def _all_documents(self, statistics: ReadStatistics) -> Iterator[Document]:
-        for stream in self.streams(statistics):
-            yield from self._convert(stream, statistics)
-
-    def _file_records(self, file: File, statistics: ReadStatistics) -> Iterator[Record]:
         if file.kind == "corpus":
-            fields = (self.options.text_fields[0], self.options.id_field or "id")
-            return (
-                Record(
-                    f"document {n}",
-                    d.metadata | (d.conversation or {fields[0]: d.text}) | {fields[1]: d.id},
-                )
-                for n, d in enumerate(Corpus(file.path), 1)
-            )
-        if file.kind == "saved":
-            return data_sets.read_saved(file.path, statistics.note)
-        if file.kind in ("parquet", "arrow"):
-            return data_sets.read_columnar(file.path, file.kind, statistics.note)
-        text = TextFile(file.path, self.options.encoding, statistics.note)
-        if file.kind == "text":
-            return read_text(text, self.options, statistics.note)
-        read = read_table if file.kind in ("csv", "tsv") else read_json
-        return read(text, file.kind, self.options, statistics.note)
+            records = self._corpus_records(Corpus(file.path))
+        elif file.kind in ("saved", "parquet", "arrow"):
+            records = data_sets.read_stored(file.path, file.kind, statistics.note)
+        else:
+            text = TextFile(file.path, self.options.encoding, statistics.note)
+            if file.kind == "text":
+                records = read_text(text, self.options, statistics.note)
+            elif file.kind in ("csv", "tsv"):
+                records = read_table(text, file.kind, self.options, statistics.note)
+            else:
+                records = read_json(text, file.kind, self.options, statistics.note)
+        is_whole = file.kind == "text" and self.options.separator is None
+        return Stream(records, str(file.path), file.name, is_whole)
 
-    def _convert(self, stream: Stream, statistics: ReadStatistics) -> Iterator[Document]:
-        number = 0
-        for number, record in enumerate(stream.records, 1):
-            statistics.read += 1
-            try:
-                document = self._document(stream, record.value, number, statistics)
-            except BrokenRecord as problem:
-                place = f"{stream.place}, {record.place}"
-                if self.options.skip_broken:
-                    statistics.skip(place, problem)
-                    continue
-                message = f"{place}: {problem}."
-                if number > 1 or stream.is_whole or self._has_a_sound_record(stream):
-                    message += f" To leave it out: {arg('skip_broken', True)}."
-                raise PrismError(message) from None
+    def _corpus_records(self, corpus: Corpus) -> Iterator[Record]:
+        """Under the names that were asked for. Its text fields are joined already."""
+        first, *others = self.options.text_fields
+        for number, document in enumerate(corpus, 1):
+            said = dict.fromkeys(others) | {first: document.text}
+            if document.conversation and "text" not in document.conversation:
+                said = document.conversation
+            fields = document.metadata | said | {self.options.id_field or "id": document.id}
+            yield Record(f"document {number}", fields)
+
+    def _documents(self, streams: Iterable[Stream], counts: ReadStatistics) -> Iterator[Document]:
+        parse = DocumentParser(self.name, self.options, self.tokenizer, counts)
+        for document in self._parsed(streams, parse, counts):
             if not document.text or document.text.isspace():
-                statistics.empty += 1
+                counts.empty += 1
             else:
                 yield document
-        if number == 0:
-            statistics.note(f"{stream.place} holds no records.")
 
-    def _document(
-        self, stream: Stream, value: Any, number: int, statistics: ReadStatistics
-    ) -> Document:
-        document = given = value
-        if not isinstance(value, Document):
-            conversation, fields = None, stream.text_fields
-            if found := take_conversation(value, self.options, statistics.note):
-                conversation, others = found
-                check_answered(conversation)
-                value = others | {fields[0]: plain_text(conversation)}
-            text, name, metadata = split_record(
-                value, fields, self.options.id_field, statistics.note
-            )
-            document = Document(
-                id=name or (stream.file if stream.is_whole else f"{stream.file}:{number}"),
-                text=text,
-                metadata=metadata,
-                origin=self.name,
-                file=stream.file,
-                conversation=conversation,
-                _record=packed_record(given, text, lambda odd: plain(odd, statistics.note)),
-            )
-        if document.conversation is None or self.tokenizer is None:
-            return document
-        chat = chat_of(self.tokenizer)
-        try:
-            rendered = chat.render(document.conversation)
-        except PrismError as error:
-            raise broken(error) from None
-        for note in rendered.notes:
-            statistics.note(note)
-        return RenderedDocument(**vars(document) | {"text": rendered.text, "rendered": rendered})
-
-    def _has_a_sound_record(self, stream: Stream) -> bool:
-        """Skipping is no remedy where it would leave nothing of the file."""
-        with suppress(PrismError):
-            for record in islice(stream.records, _RECORDS_AHEAD):
-                with suppress(BrokenRecord):
-                    self._document(stream, record.value, 0, ReadStatistics())
-                    return True
-        return False
+    def _parsed(
+        self,
+        streams: Iterable[Stream],
+        parse: Callable[[Stream, Record, int], Parsed],
+        statistics: ReadStatistics,
+    ) -> Iterator[Parsed]:
+        """A broken record stops the job, or is skipped and counted."""
+        for stream in streams:
+            number = 0
+            for number, record in enumerate(stream.records, 1):
+                statistics.read += 1
+                try:
+                    if isinstance(record.value, BrokenRecord):
+                        raise record.value
+                    yield parse(stream, record, number)
+                except BrokenRecord as problem:
+                    place = f"{stream.place}, {record.place}"
+                    if self.options.skip_broken:
+                        statistics.skip(place, problem)
+                    elif number == 1 and not stream.is_whole:
+                        # The rest of the file is likely the same, so skipping is no remedy.
+                        raise PrismError(f"{place}: {problem}.") from None
+                    else:
+                        flag = arg("skip_broken", True)
+                        raise PrismError(f"{place}: {problem}. To leave it out: {flag}.") from None
+            if number == 0:
+                statistics.note(f"{stream.place} holds no records.")
 
 
 def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
@@ -261,10 +218,11 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
     """
     data = data.path if isinstance(data, Corpus) else data
     if isinstance(data, str | os.PathLike):
-        named = {_path_name(data): data}
+        named = named_paths([os.fspath(data)])
     elif isinstance(data, Mapping) and not data_sets.is_data_set(data):
         named = {str(name): value for name, value in data.items()}
-        if key := next((name for name in options.text_fields if name in named), None):
+        key = options.text_fields[0]
+        if key in named and not os.path.exists(str(named[key])):  # noqa: PTH110
             raise PrismError(
                 f'a mapping gives origins by name, but this one has a "{key}" key, '
                 "like a record. Pass a list of records, or datasets.Dataset.from_dict(...)."
@@ -282,26 +240,21 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
 
 def check_paths(named: dict[str, Any], options: ReadOptions) -> None:
     for name, path in named.items():
-        Origin(name, path, options).check()
+        Origin(name, path, options)
 
 
 def named_paths(paths: list[str]) -> dict[str, Any]:
     """Origins are named by their last part, and in full where that is not enough."""
-    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
-        raise PrismError(
-            f"{repeated[0]} is given twice. To read it more often, use {arg('weights')}."
-        )
-    uses = Counter(map(_path_name, paths))
-    return {_path_name(p) if uses[_path_name(p)] == 1 else display_name(p): p for p in paths}
-
-
-def _path_name(path: str | os.PathLike[str]) -> str:
-    text = os.fspath(path)
-    if not text:
+    if "" in paths:
         raise PrismError(f"{arg('data')} is empty. Give a file, a folder, a glob or hf:NAME.")
-    return (
-        text if text.startswith(data_sets.HUB_PREFIX) else display_name(Path(text).resolve().name)
-    )
+    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+        raise PrismError(f"{repeated[0]} is given twice. To repeat it, use {arg('weights')}.")
+    short = {
+        path: path if path.startswith(data_sets.HUB_PREFIX) else Path(path).resolve().name
+        for path in paths
+    }
+    uses = Counter(short.values())
+    return {display_name(name if uses[name] == 1 else path): path for path, name in short.items()}
 
 
 def _check_iterable(data: Any) -> None:

@@ -1,10 +1,11 @@
-"""Records, which every format's reader yields, and how one becomes a document."""
+"""Records, which every format's reader yields, and the values in their fields."""
 
 import datetime
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from prism import limits
 from prism.data.fields import field_key, field_names, field_paths, value_at
@@ -12,25 +13,30 @@ from prism.errors import arg
 from prism.terminal import log
 from training.readers.decoding import UNDECODABLE, is_undecodable
 
-_NOTES_KEPT = 20
-_LIKELY_TEXT_FIELDS = {
-    "text",
-    "content",
-    "body",
-    "story",
-    "article",
-    "document",
-    "sentence",
-    "passage",
-}
+_NOTES_KEPT = 20  # about a screenful
+# Only to word a refusal: no field is read because it has such a name.
+_LIKE_TEXT = "text|content|body|story|article|document|sentence|passage"
+_LIKE_USER = "prompt|question|instruction|input|quer(y|ie)|request|problem|user|human"
+_LIKE_ANSWER = "response|answer|output|completion|repl(y|ie)|solution|target|chosen|assistant|bot"
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     """A string or a mapping of fields, and where it stands in its file, such as "line 12"."""
 
     place: str
     value: Any
+
+
+class Stream(NamedTuple):
+    """One file's records. `place` names it in messages, and `file` in ids.
+
+    `is_whole` says that the file is one document.
+    """
+
+    records: Iterator[Record]
+    place: str
+    file: str
+    is_whole: bool = False
 
 
 class BrokenRecord(Exception):
@@ -102,37 +108,32 @@ def undecodable() -> BrokenRecord:
     return BrokenRecord(UNDECODABLE, f"Mend it, or name one with {arg('encoding')}")
 
 
-def missing_field(wanted: str, present: Iterable[str]) -> BrokenRecord:
-    present = list(present)
-    likely = [n for n in present if field_key(n.rpartition(".")[2]) in _LIKELY_TEXT_FIELDS]
-    return BrokenRecord(
-        f'no "{wanted}" field (it has {names(present)})',
-        f"Pass {arg('text_field', likely[0] if likely else 'NAME')}",
-    )
+def missing_text(wanted: str, fields: dict[str, Any]) -> BrokenRecord:
+    """The remedy depends on whether the record looks like a document or like an exchange."""
+    present = field_names(fields)
 
+    def first_like(words: str) -> str | None:
+        pattern = rf"(^|[._])({words})s?($|_)"
+        return next((name for name in present if re.search(pattern, field_key(name))), None)
 
-def split_record(
-    value: Any, text_fields: Sequence[str], id_field: str | None, note: Callable[[str], None]
-) -> tuple[str, str | None, dict[str, Any]]:
-    """A record's text, its id if it has one, and its metadata. Raises `BrokenRecord`."""
-    if isinstance(value, BrokenRecord):
-        raise value
-    if value is None or isinstance(value, str):
-        return text_of(value, text_fields[0]), None, {}
-    if not isinstance(value, Mapping):
-        raise BrokenRecord(f"it is a {type(value).__name__}", "Give a string or an object")
-    fields = {str(name): item for name, item in value.items()}
-    text = take_text(fields, text_fields)
-    identifier = _identifier(plain(take_id(fields, id_field), note))
-    metadata: dict[str, Any] = {}
-    keys = [field_key(name) for name in fields]
-    for key, (name, item) in zip(keys, fields.items(), strict=True):
-        item = plain(item, note)
-        item = item.strip() if isinstance(item, str) else item
-        # Formats differ in how they spell "nothing", and must not differ in the corpus.
-        if item is not None and item != "":
-            metadata[plain(name if keys.count(key) > 1 else key, note)] = item
-    return text, identifier, dict(sorted(metadata.items()))
+    def templates(user: str, answer: str) -> str:
+        return f"{arg('user_template', f'{{{user}}}')} {arg('answer_template', f'{{{answer}}}')}"
+
+    turns = [name for name in fields if field_paths(fields[name], "role")]
+    user, answer = first_like(_LIKE_USER), first_like(_LIKE_ANSWER)
+    if wanted == "context":
+        remedy = 'Name one "context" or "question"'
+    elif wanted != "text":
+        remedy = f"Check {arg('text_field')}"
+    elif turns:
+        remedy = f'If "{turns[0]}" holds a conversation, rename it to "messages"'
+    elif user and answer and user != answer:
+        remedy = f"To read it as a conversation, pass {templates(user, answer)}"
+    elif text := first_like(_LIKE_TEXT):
+        remedy = f"Pass {arg('text_field', text)}"
+    else:
+        remedy = f"Pass {arg('text_field', 'NAME')} or, for a conversation, {templates('A', 'B')}"
+    return BrokenRecord(f'no "{wanted}" field (it has {names(present)})', remedy)
 
 
 def take_text(fields: dict[str, Any], wanted: Sequence[str]) -> str:
@@ -140,7 +141,7 @@ def take_text(fields: dict[str, Any], wanted: Sequence[str]) -> str:
     paths = []
     for name in wanted:
         if (path := _find(fields, name, "text_field")) is None:
-            raise missing_field(name, field_names(fields))
+            raise missing_text(name, fields)
         paths.append(path)
     texts = [text_of(value_at(fields, path), ".".join(map(str, path))) for path in paths]
     for path in dict.fromkeys(paths):
@@ -151,7 +152,7 @@ def take_text(fields: dict[str, Any], wanted: Sequence[str]) -> str:
     return text
 
 
-def take_id(fields: dict[str, Any], wanted: str | None) -> Any:
+def take_id(fields: dict[str, Any], wanted: str | None) -> str | None:
     """Remove the id's field and give its value. Only a field that the user named must be there."""
     path = _find(fields, wanted or "id", "id_field")
     if path is None:
@@ -159,9 +160,15 @@ def take_id(fields: dict[str, Any], wanted: str | None) -> Any:
             cause = f'no "{wanted}" field (it has {names(field_names(fields))})'
             raise BrokenRecord(cause, f"Check {arg('id_field')}")
         return None
-    value = value_at(fields, path)
+    value = plain(value_at(fields, path), lambda note: None)
     _remove(fields, path)
-    return value
+    if isinstance(value, list | dict):
+        cause = f"its id is a {type(value).__name__}"
+        raise BrokenRecord(cause, f"Choose another with {arg('id_field')}")
+    # A data frame with one missing id saves all the others as 1.0, 2.0, ...
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if value is None else str(value).strip() or None
 
 
 def _find(fields: dict[str, Any], wanted: str, argument: str) -> tuple[Any, ...] | None:
@@ -204,17 +211,6 @@ def text_of(value: Any, name: str) -> str:
     if is_undecodable(value):
         raise undecodable()
     return value
-
-
-def _identifier(value: Any) -> str | None:
-    if isinstance(value, list | dict):
-        raise BrokenRecord(
-            f"its id is a {type(value).__name__}", f"Choose another with {arg('id_field')}"
-        )
-    # A data frame with one missing id saves all the others as 1.0, 2.0, ...
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return None if value is None else str(value).strip() or None
 
 
 def plain(value: Any, note: Callable[[str], None], depth: int = 1) -> Any:

@@ -3,46 +3,36 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from prism.data.fields import field_key
 from prism.errors import PrismError, arg
 from prism.tasks import Item, Task
 from prism.terminal import log
 from training.readers.options import ReadOptions, TaskOptions
-from training.readers.origins import Origin, origins_of
-from training.readers.records import BrokenRecord, ReadStatistics, names, text_of
-from training.readers.tables import NoHeader
+from training.readers.origins import origins_of
+from training.readers.records import BrokenRecord, Record, Stream, names, text_of
+from training.readers.tables import unpadded
 from training.settings import validate
 
-LABEL_STYLES = ("index", "from-1", "letter", "text")
 _PASSAGES = ("passage", "article", "premise")
-_QUESTIONS = (
-    "question",
-    "question.stem",
-    "question_stem",
-    "stem",
-    "prompt",
-    "ctx",
-    "goal",
-    "sentence",
-)
-_CONTEXTS = ("context", *_QUESTIONS, *_PASSAGES)
-_CHOICES = ("choices", "question.choices", "options", "endings", "answers")
-_IDS = ("id", "idx", "qid", "uid", "example_id", "question_id")
+_QUESTIONS = ("question", "question_stem", "stem")
+# These stand in for "context", and beside it they are no part of the item.
+_PROMPTS = ("prompt", "ctx", "goal", "sentence")
+_CONTEXTS = ("context", *_QUESTIONS, *_PROMPTS, *_PASSAGES)
+_CHOICES = ("choices", "options", "endings", "answers")
 _LABELS = ("label", "answer", "answerkey", "answer_key", "gold", "correct")
-_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|answer|ending|sol)s?_?(\d+|[a-z])|([a-h]))")
-_SPLIT_NAMES = ("train", "validation", "valid", "dev", "test")
+_CHOICE_COLUMN = re.compile(r"(?:choice|option|answer|ending|sol)s?_?(\d+|[a-z])|([a-h])")
+_ID = re.compile(r"(.*_|[qu])?idx?")
+# By chance, so many items with four choices would have no label 0 only once in 18 files.
 _TOO_MANY_WITHOUT_A_ZERO = 10
 
 
-@dataclass(frozen=True)
-class _Unlabelled:
+class _Unlabelled(NamedTuple):
     """`readings` maps each style in which the label makes sense to the choice that it means.
 
     `unused` names the fields that hold text which the item leaves out.
@@ -64,31 +54,31 @@ def read_task(data: Any, **options: Any) -> Task:
 
 
 def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
-    if labels not in (None, *LABEL_STYLES):
-        raise PrismError(f'{arg("labels")} is "{labels}". Choose from {", ".join(LABEL_STYLES)}.')
+    widths: dict[str, int] = {}
+
+    def parse(stream: Stream, record: Record, _: int) -> _Unlabelled:
+        fields = record.value
+        if not isinstance(fields, Mapping):
+            raise BrokenRecord("it is not a record", "Give it a context, choices and a label")
+        if options.no_header and "1" in fields:
+            cells = list(fields.values())
+            # Fixed by the first row, or a row with no label would give its last choice as one.
+            width = widths.setdefault(stream.place, len(unpadded(cells)))
+            fields = _by_position(cells[: max(width, len(unpadded(cells)), 2)])
+        return _unlabelled(fields, f"{stream.place}, {record.place}")
+
     # A table's header, or a JSON file's list of items, is found by any of these fields.
     [origin] = origins_of(data, options.model_copy(update={"text_field": list(_CONTEXTS)}))
-    origin.check()
-    statistics = ReadStatistics()
-    try:
-        found = list(_read_items(origin, statistics))
-    except NoHeader as error:
-        raise PrismError(
-            f'{error.path} has no "context" or "question" column (it has {names(error.columns)}). '
-            f"{error.remedy}, which reads a question, its choices and a label. {error.otherwise}."
-        ) from None
-    statistics.warn()
+    found = origin.read_all(parse, "items")
     name = _task_name(origin.data) if isinstance(origin.data, str) else origin.name
-    if not found:
-        place = origin.data if isinstance(origin.data, str) else name
-        raise PrismError(f"{place} holds no items. Check the file.")
-    bare = [item.place for item in found if not item.context]
-    if 0 < len(bare) < len(found):
-        log.warning(f"{len(bare):,} item(s) have no context to prompt with, first at {bare[0]}.")
-    if 0 < len(lacking := [item.place for item in found if not item.has_passage]) < len(found):
-        log.warning(
-            f"{len(lacking):,} item(s) have no passage, unlike the rest, first at {lacking[0]}."
-        )
+    if widths:
+        log.warning(f"{name}: column 1 was read as the question, and the last as the label.")
+    for part, lacking in {
+        "context": [item.place for item in found if not item.context],
+        "passage": [item.place for item in found if not item.has_passage],
+    }.items():
+        if 0 < len(lacking) < len(found):
+            log.warning(f"{len(lacking):,} item(s) have no {part}, first at {lacking[0]}.")
     if unused := dict.fromkeys(field for item in found for field in item.unused):
         log.warning(
             f"{name}: the text in {names(unused)} is not shown to the model. If an item needs it, "
@@ -97,84 +87,62 @@ def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
     return Task(name, _labelled(found, labels, name))
 
 
-def _read_items(origin: Origin, statistics: ReadStatistics) -> Iterator[_Unlabelled]:
-    for stream in origin.streams(statistics):
-        width = 0
-        for record in stream.records:
-            value, place = record.value, f"{stream.place}, {record.place}"
-            if origin.options.no_header and isinstance(value, Mapping) and "1" in value:
-                statistics.note(
-                    f"{stream.place}: column 1 was read as the question, the last as the label, "
-                    "and those between as the choices."
-                )
-                cells = list(value.values())
-                # Fixed by the first row, or a row with no label would give its last choice as one.
-                width = width or len(_unpadded(cells))
-                value = _by_position(cells[: max(width, len(_unpadded(cells)))])
-            try:
-                yield _unlabelled(value, place)
-            except BrokenRecord as problem:
-                if not origin.options.skip_broken:
-                    raise PrismError(f"{place}: {problem}.") from None
-                statistics.skip(place, problem)
-
-
 def _by_position(cells: list[str]) -> dict[str, Any]:
     """A row as MMLU has it: the question, each choice or one list of them, and the label."""
-    question, *choices = cells or [""]
-    label = choices.pop() if choices else None
-    choices = _unpadded(choices)
-    return {
-        "question": question,
-        "choices": choices[0] if len(choices) == 1 else choices,
-        "label": label,
-    }
-
-
-def _unpadded(cells: list[Any]) -> list[Any]:
-    while cells and cells[-1] in (None, ""):
-        cells = cells[:-1]
-    return cells
+    choices = unpadded(cells[1:-1])
+    listed = choices[0] if len(choices) == 1 else choices
+    return {"question": cells[0], "choices": listed, "label": cells[-1]}
 
 
 def _task_name(path: str) -> str:
     file = Path(path).absolute()
     stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", file.name)
-    return f"{file.parent.name}/{stem}" if stem in _SPLIT_NAMES else stem
+    is_split = stem in ("train", "validation", "valid", "dev", "test")
+    return f"{file.parent.name}/{stem}" if is_split else stem
 
 
-def _unlabelled(value: Any, place: str) -> _Unlabelled:
-    if isinstance(value, BrokenRecord):
-        raise value
-    if not isinstance(value, Mapping):
-        raise BrokenRecord("it is not a record", "Give each item a context, choices and a label")
-    fields = {field_key(str(name)): item for name, item in value.items()}
+def _by_key(value: Mapping[Any, Any]) -> dict[str, Any]:
+    return {field_key(str(name)): item for name, item in value.items()}
+
+
+def _unlabelled(value: Mapping[Any, Any], place: str) -> _Unlabelled:
+    fields = _by_key(value)
     if isinstance(fields.get("question"), Mapping):
-        nested = fields.pop("question")
-        fields |= {f"question.{field_key(str(name))}": item for name, item in nested.items()}
+        # As ARC has it, with its stem and choices inside.
+        inner = _by_key(fields.pop("question"))
+        fields = inner | fields
 
     def first_of(wanted: tuple[str, ...]) -> str:
-        present = [name for name in wanted if name in fields]
-        if not present:
-            raise BrokenRecord(f'no "{wanted[0]}" field (it has {names(fields)})', "Rename one")
-        return present[0]
+        for name in wanted:
+            if name in fields:
+                return name
+        raise BrokenRecord(f'no "{wanted[0]}" field (it has {names(fields)})', "Rename one")
 
     first_of(_CONTEXTS)
-    # "context" is the whole prompt, unless a field that can only be its question stands beside it.
-    questions = _QUESTIONS[:4] if "context" in fields else _QUESTIONS
+    questions = _QUESTIONS if "context" in fields else _QUESTIONS + _PROMPTS
     parts = [name for name in (*_PASSAGES, "context") if name in fields]
     parts += [name for name in questions if name in fields][:1]
     context = "\n".join(filter(None, (text_of(fields[name], name).strip() for name in parts)))
-    columns = _choice_columns(fields) if fields.keys().isdisjoint(_CHOICES) else []
-    listed = _unpadded([fields[name] for name in columns])
-    choice_fields = columns if listed else [first_of(_CHOICES)]
-    choices, keys = _choices(listed or fields[choice_fields[0]])
-    label = fields[first_of(_LABELS)]
-    used = {*parts, *choice_fields, first_of(_LABELS), *_IDS}
-    unused = [name for name, item in fields.items() if name not in used and _has_words(item)]
-    has_passage = any(_has_words(fields.get(name)) for name in _PASSAGES)
-    readings = _readings(label, choices, keys)
-    return _Unlabelled(context, choices, str(label), readings, place, unused, has_passage)
+    columns = [match for name in fields if (match := _CHOICE_COLUMN.fullmatch(name))]
+    if columns and fields.keys().isdisjoint(_CHOICES):
+        columns.sort(key=lambda match: (match[1] or match[2]).zfill(9))
+        parts += [match[0] for match in columns]
+        choices, keys = _choices(unpadded([text_of(fields[one[0]], one[0]) for one in columns]))
+    else:
+        parts.append(first_of(_CHOICES))
+        choices, keys = _choices(fields[parts[-1]])
+    parts.append(first_of(_LABELS))
+    label = fields[parts[-1]]
+    others = [name for name in fields if name not in parts and not _ID.fullmatch(name)]
+    return _Unlabelled(
+        context=context,
+        choices=choices,
+        label=str(label),
+        readings=_readings(label, choices, keys),
+        place=place,
+        unused=[name for name in others if _has_words(fields[name])],
+        has_passage=any(_has_words(fields.get(name)) for name in _PASSAGES),
+    )
 
 
 def _has_words(value: Any) -> bool:
@@ -183,27 +151,19 @@ def _has_words(value: Any) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def _choice_columns(fields: dict[str, Any]) -> list[str]:
-    matches = [match for name in fields if (match := _CHOICE_COLUMN.fullmatch(name))]
-    matches.sort(key=lambda match: (match[1] or match[2]).zfill(9))
-    return [match[0] for match in matches]
-
-
 def _choices(value: Any) -> tuple[list[str], list[str]]:
     """The choices, and the keys that the file gives them, if any."""
     keys: Any = []
     if isinstance(value, str):
         value = _list_in_a_cell(value)
-    if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
-        items = [{field_key(str(key)): part for key, part in item.items()} for item in value]
-        value = {key: [item.get(key) for item in items] for key in ("text", "label")}
+    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        value = {key: [_by_key(item).get(key) for item in value] for key in ("text", "label")}
     if isinstance(value, Mapping):
-        loose = {field_key(str(key)): part for key, part in value.items()}
-        value = loose if isinstance(loose.get("text"), list) else value
-    if isinstance(value, Mapping) and isinstance(value.get("text"), list):
-        keys, value = value.get("label") or [], value["text"]
-    elif isinstance(value, Mapping):
-        keys, value = list(value), list(value.values())
+        columns = _by_key(value)
+        if not isinstance(columns.get("text"), list):
+            columns = {"text": list(value.values()), "label": list(value)}
+        keys = columns.get("label") or []
+        value = columns["text"]
     if not isinstance(value, list | tuple) or len(value) < 2:
         raise BrokenRecord("its choices are not a list of two or more", 'Write ["one", "other"]')
     choices = [text_of(choice, "choice").strip() for choice in value]
@@ -232,32 +192,33 @@ def _readings(label: Any, choices: list[str], keys: list[str]) -> dict[str, int]
     if letter := re.fullmatch(r"\(?([a-z])[.)]?", text.lower()):
         readings["letter"] = ascii_lowercase.index(letter[1])
     lowered = [choice.casefold() for choice in choices]
-    if isinstance(label, str | bool) and text.casefold() in lowered:
-        readings["text"] = (
-            choices.index(text) if text in choices else lowered.index(text.casefold())
-        )
+    if isinstance(label, str | bool) and text in choices:
+        readings["text"] = choices.index(text)
+    elif isinstance(label, str | bool) and text.casefold() in lowered:
+        readings["text"] = lowered.index(text.casefold())
     return {style: choice for style, choice in readings.items() if 0 <= choice < len(choices)}
 
 
 def _labelled(found: list[_Unlabelled], asked: str | None, name: str) -> list[Item]:
     """A style that fits the whole file settles the items that could be read in two ways."""
-    allowed = [asked] if asked else [style for style in LABEL_STYLES if style != "from-1"]
+    allowed = [asked] if asked else ["index", "letter", "text"]
     styles = [s for s in allowed if all(s in item.readings for item in found)] or allowed
-    items, from_one = [], arg("labels", "from-1")
+    may_count_from_1 = asked is None and all("from-1" in item.readings for item in found)
+    from_1 = f"If labels count from 1, pass {arg('labels', 'from-1')}"
+    items = []
     for item in found:
         meanings = {item.readings[style]: style for style in styles if style in item.readings}
         if len(meanings) != 1:
             problem = "names none of its choices. Mend it"
             if meanings:
                 problem = f"could be {' or '.join(meanings.values())}. Choose with {arg('labels')}"
-            elif all("from-1" in other.readings for other in found):
-                problem = f"is not an index from 0. If labels count from 1, pass {from_one}"
+            elif may_count_from_1:
+                problem = f"is not an index from 0. {from_1}"
             raise PrismError(f'{item.place}: the label "{item.label:.60}" {problem}.')
         [label] = meanings
         items.append(
             Item(context=item.context, choices=item.choices, label=label, place=item.place)
         )
-    is_doubtful = len(items) >= _TOO_MANY_WITHOUT_A_ZERO and all(item.label for item in items)
-    if asked is None and styles == ["index"] and is_doubtful:
-        log.warning(f"No label in {name} is 0. If they count from 1, pass {from_one}.")
+    if may_count_from_1 and styles == ["index"] and len(items) >= _TOO_MANY_WITHOUT_A_ZERO:
+        log.warning(f"No label in {name} is 0. {from_1}.")
     return items

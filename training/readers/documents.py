@@ -1,0 +1,129 @@
+"""From a record to a document: its text or conversation, its id and its metadata."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prism.data.chat import Rendered, chat_of
+from prism.data.fields import field_key
+from prism.data.shard import Document, packed_record
+from prism.data.tokenizer import Tokenizer
+from prism.data.turns import plain_text
+from prism.errors import PrismError, arg
+from training.readers.conversations import broken, check_answered, take_conversation
+from training.readers.options import ReadOptions
+from training.readers.records import (
+    BrokenRecord,
+    ReadStatistics,
+    Record,
+    Stream,
+    plain,
+    take_id,
+    take_text,
+    text_of,
+)
+
+# Templated data is templated throughout. A crawl of the web has a rare page that looks so.
+_TEMPLATED_SHARE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenderedDocument(Document):
+    rendered: Rendered
+
+
+class DocumentParser:
+    def __init__(
+        self, origin: str, options: ReadOptions, tokenizer: Tokenizer | None, counts: ReadStatistics
+    ) -> None:
+        self._origin = origin
+        self._options = options
+        self._tokenizer = tokenizer
+        self._note = counts.note
+        self._read = self._templated = 0
+        controls = set(tokenizer.controls.values()) if tokenizer else set()
+        # Published corpora spell "<unk>" in their text, and no template writes it.
+        controls -= {"<unk>", "[UNK]"}
+        self._control = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+
+    def __call__(self, stream: Stream, record: Record, number: int) -> Document:
+        self._read += 1
+        document = record.value
+        if not isinstance(document, Document):
+            place = stream.file if stream.is_whole else f"{stream.file}:{number}"
+            document = self._document(record.value, stream.file, place)
+            if not document.conversation and self._is_templated(document.text, stream, record):
+                document = replace(document, conversation={"text": document.text})
+        if document.conversation is None or self._tokenizer is None:
+            return document
+        try:
+            rendered = chat_of(self._tokenizer).render(document.conversation)
+        except PrismError as error:
+            raise broken(error) from None
+        for note in rendered.notes:
+            self._note(note)
+        return RenderedDocument(**vars(document) | {"text": rendered.text, "rendered": rendered})
+
+    def _document(self, value: Any, file: str, place: str) -> Document:
+        conversation = None
+        fields: dict[str, Any] = {}
+        if found := take_conversation(value, self._options, self._note):
+            conversation, others = found
+            check_answered(conversation)
+            fields = {str(name): item for name, item in others.items()}
+            text = plain_text(conversation)
+        elif isinstance(value, Mapping):
+            fields = {str(name): item for name, item in value.items()}
+            text = take_text(fields, self._options.text_fields)
+        elif value is None or isinstance(value, str):
+            text = text_of(value, "text")
+        else:
+            raise BrokenRecord(f"it is a {type(value).__name__}", "Give a string or an object")
+        identifier = take_id(fields, self._options.id_field) if isinstance(value, Mapping) else None
+        return Document(
+            id=identifier or place,
+            text=text,
+            metadata=self._metadata(fields),
+            origin=self._origin,
+            file=file,
+            conversation=conversation,
+            _record=packed_record(value, text, lambda odd: plain(odd, self._note)),
+        )
+
+    def _metadata(self, fields: dict[str, Any]) -> dict[str, Any]:
+        metadata = {}
+        keys = list(map(field_key, fields))
+        for key, (name, item) in zip(keys, fields.items(), strict=True):
+            # Formats differ in how they spell "nothing", and must not differ in the corpus.
+            if (item := plain(item, self._note)) not in (None, ""):
+                metadata[plain(name if keys.count(key) > 1 else key, self._note)] = item
+        return dict(sorted(metadata.items()))
+
+    def _is_templated(self, text: str, stream: Stream, record: Record) -> bool:
+        """Whether its control tokens are to be read as such. If that is open, the job stops."""
+        if self._options.control_tokens == "text" or not text.strip():
+            return False
+        if self._options.control_tokens == "tokens":
+            return self._tokenizer is None or self._control.search(text) is not None
+        if self._tokenizer is None:
+            return False
+        template = str(self._tokenizer.chat_template)
+        for token in dict.fromkeys(self._control.findall(text)):
+            if (
+                token in template
+                or text.lstrip().startswith(token)
+                or text.rstrip().endswith(token)
+            ):
+                break
+        else:
+            return False
+        self._templated += 1
+        if self._templated > _TEMPLATED_SHARE * self._read:
+            raise PrismError(
+                f"{stream.place}, {record.place}: its text holds the control token {token}. If it "
+                f"was templated beforehand, pass {arg('control_tokens', 'tokens')}. If it only "
+                f"mentions the token, pass {arg('control_tokens', 'text')}."
+            )
+        self._note(f"{self._origin}: the rare {token} in its documents was read as text.")
+        return False
