@@ -24,7 +24,28 @@ def _run(manifest: Manifest) -> Manifest:
     return manifest | {"trained": [unchecked | entry for entry in manifest["trained"]]}
 
 
-_MANIFESTS: dict[str, Callable[[Manifest], Manifest]] = {"run": _run}
+def _corpus(manifest: Manifest) -> Manifest:
+    """Format 1 had no conversations, excluded nothing, and did not keep the user's records."""
+    counts = {"conversations": 0, "longest_conversation": 0, "excluded": 0}
+    summary = counts | manifest.get("summary", {})
+    return manifest | {"summary": summary, "has_records": manifest["version"] > 1}
+
+
+_MANIFESTS: dict[str, Callable[[Manifest], Manifest]] = {"run": _run, "corpus": _corpus}
+
+
+def migrated_shard(batch: Any) -> Any:
+    """A corpus's Arrow batch. Format 1 kept neither records nor the order of reading."""
+    if "record" in batch.schema.names:
+        return batch
+    import pyarrow as pa
+
+    rows = len(batch)
+    # Built from zeros, since pyarrow imports pandas to convert Python's values.
+    zeros = pa.py_buffer(bytes(8 * (rows + 1)))
+    records = pa.Array.from_buffers(pa.large_string(), rows, [None, zeros, zeros])
+    turns = pa.Array.from_buffers(pa.uint32(), rows, [None, zeros])
+    return batch.append_column("record", records).append_column("turn", turns)
 
 
 def migrate_model(model: Any) -> None:

@@ -34,7 +34,10 @@ def shard_path(corpus: Path, number: int, split: str) -> Path:
 
 
 class Corpus:
-    """A prepared corpus. `len` and iteration are over documents, the held-out ones last."""
+    """A prepared corpus, in the folder `path`. Made by `training.prepare`.
+
+    `len` counts its documents, and iteration gives each as a `Document`, the held-out ones last.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -55,11 +58,13 @@ class Corpus:
             raise damaged(self.path / MANIFEST, error) from None
         self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
         self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
-        self.conversations: int = self.manifest.get("summary", {}).get("conversations", 0)
+        self.conversations: int = self.manifest["summary"]["conversations"]
+        self.has_records: bool = self.manifest["has_records"]
         self.token_count = int(self._first_position[-1])
         self.shard_paths = [file[0] for file in self._files]
-        recorded = self.manifest.get("checksums", {})
+        recorded = self.manifest["checksums"]
         self._checksums = {self.path / name: checksum for name, checksum in recorded.items()}
+        # Each open shard is a memory map, and Linux allows a process 65,530 of those.
         self._shard = lru_cache(maxsize=16_384)(self._open_shard)
 
     def _open_shard(self, number: int) -> Shard:
@@ -79,10 +84,6 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         return map(self.document, range(len(self)))
-
-    @property
-    def has_records(self) -> bool:
-        return self._shard(0).has_records
 
     def record(self, number: int) -> dict[str, Any]:
         shard, row = self._find(number)
@@ -138,7 +139,8 @@ class Corpus:
         parts = []
         for number, first in enumerate(self._first_position[:-1]):
             shard = self._shard(number)
-            starts, ends, answers = shard.starts[:-1], shard.starts[1:], shard.starts[:-1]
+            starts, ends = shard.starts[:-1], shard.starts[1:]
+            answers = starts
             if shard.has_conversations:
                 marked = np.append(np.flatnonzero(shard.answers), len(shard.tokens))
                 answers = marked[marked.searchsorted(starts)]

@@ -14,6 +14,7 @@ import xxhash
 
 from prism.data.chat import Rendered
 from prism.data.fields import OUR_FIELDS, field_key, field_of, our_field, stored_as
+from prism.migration import migrated_shard
 from prism.paging import at_random, taken
 from prism.storage import damaged, replacing
 
@@ -22,8 +23,9 @@ PREPARE_AGAIN = "Restore it, or remove the corpus and prepare the same text in i
 
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """`origin` names the `data` argument that it came from, and `file` the file within it.
+    """One text of a corpus, with its `id` and the other fields of its record as `metadata`.
 
+    `origin` names the `data` argument that it came from, and `file` the file within it.
     For a conversation, `text` is what the chat template wrote, and `conversation` has its turns.
     While a corpus is prepared, `_record` has what the user gave, from `packed_record`.
     """
@@ -91,7 +93,8 @@ def write_shard(
         }
     )
     if any(rendered):
-        answers, spans = np.ones(starts[-1], np.uint8), np.zeros((starts[-1], 2), np.int32)
+        answers = np.ones(starts[-1], np.uint8)
+        spans = np.zeros((starts[-1], 2), np.int32)
         for start, end, one in zip(starts, starts[1:], rendered, strict=False):
             if one:
                 answers[start:end] = [*(one.answers > 0), False]
@@ -158,14 +161,14 @@ class Shard:
         with self._parsing():
             # The map outlives the file handle, so open shards use up no descriptors.
             with pa.memory_map(str(path)) as mapped:
-                self._batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
+                batch = pa.ipc.open_stream(mapped.read_buffer()).read_next_batch()
+            self._batch = migrated_shard(batch)
             self._batch.validate()
             self.tokens = at_random(_integers(self._batch["tokens"].values))
             self.starts = _integers(self._batch["tokens"].offsets)
             self.text_hashes = _integers(self._batch["text_hash"])
             self.has_conversations = "conversation" in self._batch.schema.names
-            self.has_records = "record" in self._batch.schema.names
-            self.turns = _integers(self._batch["turn"]) if self.has_records else np.zeros(documents)
+            self.turns = _integers(self._batch["turn"])
             self.answers = np.broadcast_to(True, len(self.tokens))
             if self.has_conversations:
                 self.answers = _integers(self._batch["answers"].values).view(bool)
@@ -218,28 +221,32 @@ class Shard:
 
     def _strings(self, column: str, rows: np.ndarray) -> list[str]:
         _, offsets, data = self._batch[column].buffers()
-        edges, text = np.frombuffer(offsets, np.int64), memoryview(data or b"")
+        edges = np.frombuffer(offsets, np.int64)
+        text = memoryview(data or b"")
         spans = zip(edges[rows].tolist(), edges[rows + 1].tolist(), strict=True)
         with self._parsing():
             return [str(text[start:end], "utf-8") for start, end in spans]
 
+    def _string(self, column: str, row: int) -> str:
+        return self._strings(column, np.array([row]))[0]
+
     def origin(self, row: int) -> str:
-        return self._strings("origin", np.array([row]))[0]
+        return self._string("origin", row)
 
     def document(self, row: int) -> Document:
-        rows, names = np.array([row]), ("id", "text", "metadata", "origin", "file")
-        fields: dict[str, Any] = {name: self._strings(name, rows)[0] for name in names}
+        names = ("id", "text", "metadata", "origin", "file")
+        fields: dict[str, Any] = {name: self._string(name, row) for name in names}
         with self._parsing():
             if text_hash(fields["text"].encode()) != self.text_hashes[row]:
                 raise ValueError(f"the text of its document {row + 1} has changed")
             if self.has_conversations:
-                fields["conversation"] = json.loads(self._strings("conversation", rows)[0])
+                fields["conversation"] = json.loads(self._string("conversation", row))
             return Document(**fields | {"metadata": json.loads(fields["metadata"])})
 
     def record(self, row: int) -> dict[str, Any]:
         """As the user gave it. One that was no mapping, or was not kept, is made of its parts."""
         document = self.document(row)
-        if self.has_records and (packed := self._strings("record", np.array([row]))[0]):
+        if packed := self._string("record", row):
             with self._parsing():
                 holders, rest = json.loads(packed)
             return rest | dict.fromkeys(holders, document.text)

@@ -45,7 +45,8 @@ def test_any_text_comes_back_whole_and_every_position_finds_its_characters(
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "SHARD_BYTES", 600)
         records = [{"id": n, "text": text} for n, text in enumerate(given_texts)]
-        corpus = prepare(records, Path(folder) / "c", tokenizer=str(small_corpus), holdout=0)
+        options = {"tokenizer": str(small_corpus), "holdout": 0, "control_tokens": "text"}
+        corpus = prepare(records, Path(folder) / "c", **options)
         assert [document.text for document in corpus] == given_texts
         position = 0
         for number, text in enumerate(given_texts):

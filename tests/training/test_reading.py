@@ -25,7 +25,7 @@ from tests.training.sample_files import (
 )
 from training import read_questions
 from training.readers.options import ReadOptions
-from training.readers.origins import origins_of
+from training.readers.origins import named_paths, origins_of
 from training.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
@@ -334,3 +334,8 @@ def test_metadata_keeps_its_spaces(name, tmp_path):
 
 def test_no_more_questions_are_read_than_were_asked_for():
     assert len(read_questions(["One", "Two", "Three"], max_documents=2)) == 2
+
+
+def test_a_folder_may_be_named_like_the_text_field(tmp_path):
+    write(tmp_path, "text/a.txt", "words")
+    assert texts(named_paths([str(tmp_path / "text")])) == ["words"]

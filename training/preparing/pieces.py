@@ -30,7 +30,7 @@ from training.readers.origins import Origin, Piece
 from training.readers.records import ReadStatistics
 
 WORK = "pieces"
-_HASHES_AT_ONCE = 1 << 24
+_HASHES_AT_ONCE = 1 << 24  # 128 MB
 
 Receipt = dict[str, Any]
 

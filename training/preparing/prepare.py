@@ -38,8 +38,10 @@ from training.settings import validate
 
 # Present until the corpus is finished. It holds the commit of each data set on the hub.
 _UNFINISHED = "preparing.json"
+# A tokenizer's sample grows with its vocabulary, up to what the trainer can hold in memory.
 _SAMPLE_CHARACTERS_PER_TOKEN = 3000
 _MOST_SAMPLE_CHARACTERS = 300_000_000
+# The trainer gives each text to one core, so long ones are cut.
 _SAMPLE_PIECE = 20_000
 
 
@@ -312,10 +314,10 @@ def corpus_lines(corpus: Corpus) -> list[str]:
         "{tokens:,} tokens, from a vocabulary of {vocabulary:,}. Held out: {heldout_documents:,} "
         "document(s), {heldout_tokens:,} tokens.".format_map(summary),
     ]
-    if summary.get("excluded"):
+    if summary["excluded"]:
         lines.append("Excluded: {excluded:,} document(s).".format_map(summary))
     notes = list(summary["notes"])
-    if summary.get("conversations"):
+    if summary["conversations"]:
         lines.append(
             "{conversations:,} are conversations, of up to {longest_conversation:,} "
             "tokens.".format_map(summary)

@@ -20,10 +20,11 @@ from prism.data.tokenizer import Tokenizer, batches, is_long
 from prism.storage import checksums, replacing
 from training.readers.options import HOLDOUT
 
+# A killed job loses only seconds of tokenizing, and a few shards fit in memory at once.
 SHARD_BYTES = 8_000_000
 # Python's own cost of holding a document, so that a shard of very short ones stays small too.
 _BYTES_PER_DOCUMENT = 200
-_FEWEST_TO_HOLD_ONE_OUT = 10
+_FEWEST_TO_HOLD_ONE_OUT = 10  # with fewer, one document is over a tenth of the text
 # In a small set of conversations each is meant to be learned, so by default none is held out.
 _FEWEST_CONVERSATIONS_TO_HOLD_OUT = 1000
 

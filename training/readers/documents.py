@@ -108,22 +108,22 @@ class DocumentParser:
             return self._tokenizer is None or self._control.search(text) is not None
         if self._tokenizer is None:
             return False
+        # A token that no template writes, in mid-text, is only mentioned: HTML has a "</s>".
         template = str(self._tokenizer.chat_template)
-        for token in dict.fromkeys(self._control.findall(text)):
-            if (
-                token in template
-                or text.lstrip().startswith(token)
-                or text.rstrip().endswith(token)
-            ):
-                break
-        else:
+        found = dict.fromkeys(self._control.findall(text))
+        at_an_end = (text.lstrip().startswith, text.rstrip().endswith)
+        telling = [one for one in found if one in template or any(at(one) for at in at_an_end)]
+        if not telling:
             return False
+        token = telling[0]
         self._templated += 1
         if self._templated > _TEMPLATED_SHARE * self._read:
+            split = f" If it stands between documents, pass {arg('separator', token)}."
             raise PrismError(
                 f"{stream.place}, {record.place}: its text holds the control token {token}. If it "
                 f"was templated beforehand, pass {arg('control_tokens', 'tokens')}. If it only "
                 f"mentions the token, pass {arg('control_tokens', 'text')}."
+                f"{split if stream.is_whole else ''}"
             )
         self._note(f"{self._origin}: the rare {token} in its documents was read as text.")
         return False
