@@ -181,7 +181,8 @@ def _score(
     if texts and lm.model.head is not None:
         with tempfile.TemporaryDirectory() as folder:
             if run.is_export:
-                whole = DataOptions(holdout=0)
+                is_templated = any(isinstance(one, dict) and "text" in one for one in texts)
+                whole = DataOptions(holdout=0, control_tokens="tokens" if is_templated else "text")
                 corpus = prepare_corpus(texts, Path(folder) / "text", whole, lm.corpus_tokenizer)
                 notes.append("The random bank is drawn from this very text, which favours it.")
             else:

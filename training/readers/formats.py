@@ -122,7 +122,9 @@ def _parse(text: str) -> Any:
 def _invalid(error: Exception) -> BrokenRecord:
     if isinstance(error, RecursionError):
         return too_deep()
-    complaint = getattr(error, "msg", "a number is too long").removesuffix(" at")
+    complaint = "a number is too long"
+    if isinstance(error, json.JSONDecodeError):
+        complaint = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return BrokenRecord(f"it is not valid JSON ({complaint})", "Mend it")
 
 
