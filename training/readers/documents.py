@@ -63,7 +63,7 @@ class DocumentParser:
             raise broken(error) from None
         for note in rendered.notes:
             self._note(note)
-        return RenderedDocument(**vars(document) | {"text": rendered.text, "rendered": rendered})
+        return RenderedDocument(**vars(replace(document, text=rendered.text)), rendered=rendered)
 
     def _document(self, value: Any, file: str, place: str) -> Document:
         conversation = None
