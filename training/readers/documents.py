@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from prism.data.chat import Rendered, chat_of
@@ -51,10 +52,7 @@ class DocumentParser:
         self._read += 1
         document = record.value
         if not isinstance(document, Document):
-            place = stream.file if stream.is_whole else f"{stream.file}:{number}"
-            document = self._document(record.value, stream.file, place)
-            if not document.conversation and self._is_templated(document.text, stream, record):
-                document = replace(document, conversation={"text": document.text})
+            document = self._document(stream, record, number)
         if document.conversation is None or self._tokenizer is None:
             return document
         try:
@@ -65,7 +63,8 @@ class DocumentParser:
             self._note(note)
         return RenderedDocument(**vars(replace(document, text=rendered.text)), rendered=rendered)
 
-    def _document(self, value: Any, file: str, place: str) -> Document:
+    def _document(self, stream: Stream, record: Record, number: int) -> Document:
+        value = record.value
         conversation = None
         fields: dict[str, Any] = {}
         if found := take_conversation(value, self._options, self._note):
@@ -81,12 +80,15 @@ class DocumentParser:
         else:
             raise BrokenRecord(f"it is a {type(value).__name__}", "Give a string or an object")
         identifier = take_id(fields, self._options.id_field) if isinstance(value, Mapping) else None
+        if not conversation and self._is_templated(text, stream, record):
+            text = self._template_start + text.removeprefix(self._template_start)
+            conversation = {"text": text}
         return Document(
-            id=identifier or place,
+            id=identifier or (stream.file if stream.is_whole else f"{stream.file}:{number}"),
             text=text,
             metadata=self._metadata(fields),
             origin=self._origin,
-            file=file,
+            file=stream.file,
             conversation=conversation,
             _record=packed_record(value, text, lambda odd: plain(odd, self._note)),
         )
@@ -99,6 +101,16 @@ class DocumentParser:
             if (item := plain(item, self._note)) not in (None, ""):
                 metadata[plain(name if keys.count(key) > 1 else key, self._note)] = item
         return dict(sorted(metadata.items()))
+
+    @cached_property
+    def _template_start(self) -> str:
+        """The start token, if the template writes one. Users strip it, for a tokenizer to add."""
+        if self._tokenizer is None:
+            return ""
+        question = {"messages": [{"role": "user", "content": "a"}]}
+        written = chat_of(self._tokenizer).render(question, to_answer=True).text
+        start = self._tokenizer.separator_text
+        return start if written.startswith(start) else ""
 
     def _is_templated(self, text: str, stream: Stream, record: Record) -> bool:
         """Whether its control tokens are to be read as such. If that is open, the job stops."""
