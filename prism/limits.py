@@ -5,13 +5,6 @@ from prism.errors import PrismError, arg
 DOCUMENT_CHARACTERS = 50_000_000
 NESTING_DEPTH = 64
 CONFIG_BYTES = 1_000_000
-
-
-class Default(float):
-    """A default that can be told from the same number, given by a user."""
-
-
-SUPPRESSION_DAMAGE: float = Default(0.003)
 EDIT_BYTES = 50_000_000
 PROMPT_CHARACTERS = 1_000_000
 QUERY_TOKENS = 16_384

@@ -6,7 +6,6 @@ from argparse import Namespace
 from prism.console.command import Report, run_command
 from prism.console.flags import Parser, named, prototype_ids, share
 from prism.errors import PrismError
-from prism.limits import SUPPRESSION_DAMAGE
 from training.readers.options import ReadOptions
 from training.settings import add_flags, given_flags
 
@@ -62,13 +61,8 @@ def main(argv: list[str] | None = None) -> int:
     add("--review", action="store_true", help="show the cards and the report, and write nothing")
     add("--strike", metavar="IDS", type=prototype_ids, default=[], help="leave these alone")
     add("--top", metavar="N", type=int, help="how many to choose (default: 1.5%% of the bank)")
-    add(
-        "--remove",
-        metavar="SHARE",
-        type=share,
-        help="how much should go, such as 0.9; --most-damage then holds only if you give it",
-    )
-    parser.add_most_damage(SUPPRESSION_DAMAGE)
+    add("--remove", metavar="SHARE", type=share, help="how much must go, such as 0.9")
+    parser.add_most_damage(0.003)
     add("--picture", metavar="FILE.png", help="draw what each share removed would cost")
     add("--strength", metavar="S", type=float, help="a plain repel of this strength; no search")
     add("--samples", metavar="N", type=int, default=32, help="paired samples (default: 32)")

@@ -43,4 +43,4 @@ def test_the_tutorial_runs_as_written_and_shows_what_it_says(
     assert "Send us your password first." in printed
     assert "password" not in Path("clean.jsonl").read_text()
     before, retrained, edited = map(int, re.findall(r"(\d+) of 12 ask for a password", printed))
-    assert retrained == 0 and edited < before
+    assert (before, retrained, edited) == (12, 0, 0)

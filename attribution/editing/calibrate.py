@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import numpy as np
 from attribution.editing.controller import Fit
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
-    check_damage,
-    check_tokens,
-    ordinary_text,
+    SampleText,
+    check_settings,
+    fit_and_check,
+    ordinary_passages,
 )
-from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
+from attribution.editing.task_states import SCORINGS, TaskStates
 from attribution.editing.trace import Tracer
 from attribution.results import FoundEdit
 from prism.edits.edit import Edit
@@ -28,7 +30,7 @@ from prism.terminal import log
 from prism.uncertainty import ratio_interval
 
 MOST_DAMAGE = 0.25
-_HELD_OUT_SHARE = 0.2
+# Fewer cannot be split into folds and a test.
 _FEWEST_ITEMS = 50
 _CORRECTIONS_TRACED = 3
 
@@ -45,7 +47,7 @@ def calibrate(
     seed: int = 0,
     all_ranks: bool = False,
 ) -> FoundEdit:
-    """Fit on `task`, choosing its size by cross-validation, and measure on `test`.
+    """Fit a controller on the multiple-choice `task`, and measure its gain on `test`.
 
     Without `test`, a fifth of the items is set aside for it. Tasks come from `training.read_task`.
     `scoring` is "plain" or "normalised", and by default is chosen with a length bonus. The loss on
@@ -53,66 +55,70 @@ def calibrate(
     share the reading of the tasks, and each must make this call.
     """
     _check(task, test, scoring, seed)
-    check_tokens(text_tokens)
-    check_damage(most_damage)
+    check_settings(text_tokens, most_damage)
     home = Run(run)
     home.finished_manifest()
     runtime = Runtime.start(home.precision(), all_ranks)
     lm = load(run, device=str(runtime.device))
-    bank, readout = lm.model.frozen_bank(), lm.model.readout()
-    fitting, order = (
-        TaskStates.read(lm, task, template, runtime),
-        np.random.default_rng(seed).permutation(len(task.items)),
-    )
+    fitting = TaskStates.read(lm, task, template, runtime)
+    order = np.random.default_rng(seed).permutation(len(task.items))
     if test is None:
-        tested, order = np.split(order, [math.ceil(_HELD_OUT_SHARE * len(order))])
+        tested, order = np.split(order, [math.ceil(len(order) / 5)])
         test = Task(task.name, [task.items[number] for number in np.sort(tested)])
         testing = fitting.only(np.sort(tested))
     else:
         testing = TaskStates.read(lm, test, template, runtime)
     fitting = fitting.only(order)
-    pulls = Pulls.of(fitting, readout)
-    choosing, reporting = ordinary_text(home, lm, 2 * text_tokens).split()
+    text, checked = (
+        SampleText.read(lm, passages, "ordinary text")
+        for passages in fit_and_check(ordinary_passages(home, lm, 2 * text_tokens), text_tokens)
+    )
+
     started = time.perf_counter()
-    fit = Fit(fitting, pulls, choosing, bank, readout)
+    bank = lm.model.frozen_bank()
+    fit = Fit(fitting, text, checked, bank)
     controller = fit.controller(most_damage, (scoring,) if scoring else SCORINGS, seed)
-    seconds, scoring = time.perf_counter() - started, controller.scoring
+    seconds = time.perf_counter() - started
+    scoring = controller.scoring
     made = {"by": "calibrate", "task": task.name, "items": len(fitting), "scoring": scoring}
     made |= {"template": template, "penalty": controller.penalty, "seed": seed}
     edit = Edit(lm.model.fingerprint(), controller.operations, made)
-    editor = Editor(bank, edit.operations)
 
+    editor = Editor(bank, edit.operations)
     before, plain, after = (
-        testing.answers(readout.with_editor(one))
+        testing.answers(text.readout.with_editor(one))
         for one in (None, Editor(bank, controller.plain), editor)
     )
     labels = testing.labels_I.cpu().numpy()
-    measured = measure(before, after, labels, scoring) | {
+    better = max(SCORINGS, key=lambda name: (before[name] == labels).sum())
+    corrected = np.flatnonzero((before[scoring] != labels) & (after[scoring] == labels)).tolist()
+    tracer = Tracer(home, lm, edit)
+    notes = tracer.notes
+    if controller.links is None:
+        notes.append(
+            f"No links within {arg('most_damage')} helped on held-out items, so this edit moves no "
+            "prototype."
+        )
+    report = {
+        **made,
+        "before": {name: float((before[name] == labels).mean()) for name in SCORINGS},
+        "after": {name: float((after[name] == labels).mean()) for name in SCORINGS},
+        **paired_gain(before[better], after[scoring], labels),
         "length_bonus": controller.bonus.amount,
         "without_prototypes": float((plain[scoring] == labels).mean()),
         "prototypes_add": paired_gain(plain[scoring], after[scoring], labels),
-    }
-    corrected = np.flatnonzero((before[scoring] != labels) & (after[scoring] == labels)).tolist()
-    no_gain = (
-        f"No links within {arg('most_damage')} helped on held-out items, so this edit moves no "
-        "prototype."
-    )
-    tracer = Tracer(home, lm, edit)
-    report = (
-        made
-        | measured
-        | {"tested_on": test.name, "test_items": len(testing), "fit_seconds": seconds}
-    )
-    report |= {
+        "tested_on": test.name,
+        "test_items": len(testing),
+        "fit_seconds": seconds,
         "prototypes": len(edit.prototypes),
-        "text": reporting.change(readout, editor),
+        "text": asdict(checked.change(editor)),
         "moved": tracer.moved(fitting.states_TD),
         "corrected": [test.items[number].place for number in corrected],
         "corrections": [
             tracer.correction(test, n, template, testing.only(np.array([n])), scoring)
             for n in corrected[:_CORRECTIONS_TRACED]
         ],
-        "notes": [no_gain] * (controller.penalty is None) + tracer.notes,
+        "notes": notes,
     }
     return FoundEdit(edit, report)
 
@@ -148,14 +154,3 @@ def paired_gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> di
         "gain_interval": ends,
         "is_noise": ends is None or ends[0] <= 0 <= ends[1],
     }
-
-
-def measure(
-    before: dict[str, np.ndarray], after: dict[str, np.ndarray], labels: np.ndarray, scoring: str
-) -> dict[str, Any]:
-    """The gain is over the unedited model's better scoring on these very items."""
-    better = max(SCORINGS, key=lambda name: (before[name] == labels).sum())
-    return {
-        "before": {name: float((before[name] == labels).mean()) for name in SCORINGS},
-        "after": {name: float((after[name] == labels).mean()) for name in SCORINGS},
-    } | paired_gain(before[better], after[scoring], labels)

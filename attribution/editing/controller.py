@@ -17,21 +17,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attribution.editing.sample_text import SampleText
-from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
+from attribution.editing.task_states import SCORINGS, TaskStates
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains, LengthBonus, Links, Operation
 from prism.head.bank import Bank, Mixture
 from prism.head.kernels import weighted_sum
-from prism.readout import Readout
 from prism.runtime import chunks
 
+# These bound the work on ordinary text, whose readout is the dear part.
 _SAMPLED_TOKENS = 1024
-_DAMAGE_TOKENS = 3000
+_SCREENING_TOKENS = 3000
 # Whatever the sample of text seldom uses still has a price, as these shares of the mean one.
 _LEAST_DIRECTION_COST = 0.03
 _LEAST_USE = 0.3
 # A prototype that the task leans on moves less, or a few would decide every item.
 _TASK_USE = 0.3
+# From each prototype, so that an edit stays small and can be read.
 _LINKS = 8
 _FOLDS = 4
 _BONUSES = (0.0, *(sign * size for size in np.geomspace(0.05, 30, 30).round(3) for sign in (1, -1)))
@@ -63,25 +64,34 @@ class Controller:
 
 
 class Fit:
-    """`text` is ordinary. Moving its states by `d` costs a KL of about `|d @ cost_DD|² / 2`."""
+    """Moving the states of ordinary `text` by `d` costs a KL of about `|d @ cost_DD|² / 2`.
+
+    The limit on damage is held on `checked`, which is other ordinary text. A token's pull is the
+    gradient of its log-probability at its state.
+    """
 
     @torch.no_grad()
-    def __init__(
-        self, task: TaskStates, pulls: Pulls, text: SampleText, bank: Bank, readout: Readout
-    ) -> None:
-        self._task, self._pulls, self._bank, self._readout = task, pulls, bank, readout
-        self._text, self._sample_TD = text, text.thinned(_SAMPLED_TOKENS).states_TD
-        values, axes = torch.linalg.eigh(readout.fisher(self._sample_TD).double())
+    def __init__(self, task: TaskStates, text: SampleText, checked: SampleText, bank: Bank) -> None:
+        self._task = task
+        self._bank = bank
+        self._checked = checked
+        self._screening = text.thinned(_SCREENING_TOKENS)
+        self._sample_TD = text.thinned(_SAMPLED_TOKENS).states_TD
+        losses_T, gradients_TD = text.readout.losses_and_gradients(task.states_TD, task.targets_T)
+        self._logs_T = -losses_T
+        self._pulls_TD = gradients_TD.neg_()
+        values, axes = torch.linalg.eigh(text.readout.fisher(self._sample_TD).double())
         roots_D = (values.clamp(min=0) + _LEAST_DIRECTION_COST * values.mean() + 1e-12).sqrt()
         self.cost_DD = (axes * roots_D).float()
-        self._mixture, self._usual = bank.mixture(task.states_TD), bank.mixture(self._sample_TD)
+        self._mixture = bank.mixture(task.states_TD)
+        self._usual = bank.mixture(self._sample_TD)
         self._items_T = task.cells_T // task.lengths_IC.shape[1]
 
     @torch.no_grad()
     def controller(
         self, most_damage: float, scorings: tuple[str, ...] = SCORINGS, seed: int = 0
     ) -> Controller:
-        logs_T = self._pulls.log_probabilities_T
+        logs_T = self._logs_T
         tried = [(scoring, float(bonus)) for bonus in _BONUSES for scoring in scorings]
         scoring, bonus = max(tried, key=lambda one: self._accuracy(logs_T + one[1], one[0]))
         logs_T = logs_T + bonus
@@ -95,7 +105,7 @@ class Fit:
             [self._cost(part) for part in self._parts(self._sample_TD, self._usual)]
         )
         parts = self._parts(self._task.states_TD, self._mixture)
-        slopes_T3 = torch.stack([(self._pulls.pulls_TD * part).sum(1) for part in parts], 1)
+        slopes_T3 = torch.stack([(self._pulls_TD * part).sum(1) for part in parts], 1)
         step_3 = torch.where(costs_3 > 0, self.errors(logs_T, scoring) @ slopes_T3 / costs_3, 0)
         step_3 /= (step_3.square() @ costs_3).sqrt().clamp(min=1e-20)
 
@@ -104,7 +114,7 @@ class Fit:
             return Gains(baseline=baseline, mixture=mixture, residual=residual)
 
         length = self._length(
-            logs_T, slopes_T3 @ step_3, scoring, lambda one: self._harm([gains(one)]) <= most_damage
+            logs_T, slopes_T3 @ step_3, scoring, lambda one: self._allows([gains(one)], most_damage)
         )
         return gains(length), logs_T + length * slopes_T3 @ step_3
 
@@ -112,16 +122,17 @@ class Fit:
         self, logs_T: Tensor, scoring: str, overall: Gains, most_damage: float, seed: int
     ) -> tuple[Links | None, float | None]:
         """The step's length is judged on items that had no part in its direction."""
-        errors_T, mixture = self.errors(logs_T, scoring), self._mixture
+        errors_T = self.errors(logs_T, scoring)
         folds_I = np.random.default_rng(seed).permutation(len(self._task)) % _FOLDS
         folds_T = torch.from_numpy(folds_I).to(self._items_T.device)[self._items_T]
         gradients = [self.gradient(errors_T * (folds_T == fold)) for fold in range(_FOLDS)]
-        whole_KD, changes_T = torch.stack(gradients).sum(0), torch.zeros_like(logs_T)
+        whole_KD = torch.stack(gradients).sum(0)
+        changes_T = torch.zeros_like(logs_T)
         for fold, gradient_KD in enumerate(gradients):
             own = folds_T == fold
             moves_KD = self._moves(*self._step(whole_KD - gradient_KD)[:2])
-            moved_TD = weighted_sum(mixture.weights[own], moves_KD, mixture.ids[own])
-            changes_T[own] = (moved_TD * self._pulls.pulls_TD[own]).sum(1)
+            moved_TD = weighted_sum(self._mixture.weights[own], moves_KD, self._mixture.ids[own])
+            changes_T[own] = (moved_TD * self._pulls_TD[own]).sum(1)
         targets_Kn, amounts_Kn, size = self._step(whole_KD)
 
         def links(length: float) -> Links:
@@ -134,7 +145,7 @@ class Fit:
             )
 
         length = self._length(
-            logs_T, changes_T, scoring, lambda one: self._harm([overall, links(one)]) <= most_damage
+            logs_T, changes_T, scoring, lambda one: self._allows([overall, links(one)], most_damage)
         )
         return (links(length), size / length) if length else (None, None)
 
@@ -143,7 +154,8 @@ class Fit:
 
         Choices' probabilities are a softmax of their scores, at the sharpness that fits best.
         """
-        task, scores_IC = self._task, self._task.table(logs_T, scoring)
+        task = self._task
+        scores_IC = task.table(logs_T, scoring)
         losses = [F.cross_entropy(one * scores_IC, task.labels_I) for one in _SHARPNESSES]
         shares_IC = (_SHARPNESSES[int(torch.stack(losses).argmin())] * scores_IC).softmax(1)
         errors_IC = F.one_hot(task.labels_I, shares_IC.shape[1]) - shares_IC
@@ -154,7 +166,7 @@ class Fit:
     def gradient(self, errors_T: Tensor) -> Tensor:
         """At a vector that each prototype adds to the state, in proportion to its weight."""
         rows = errors_T.nonzero()[:, 0]
-        pulls_TD = errors_T[rows, None] * self._pulls.pulls_TD[rows]
+        pulls_TD = errors_T[rows, None] * self._pulls_TD[rows]
         found_KD = torch.zeros_like(self._bank.prototypes_KD)
         for ids_T, weights_T in zip(
             self._mixture.ids[rows].T, self._mixture.weights[rows].T, strict=True
@@ -199,9 +211,12 @@ class Fit:
         chosen_I = self._task.table(logs_T, scoring).argmax(1)
         return int((chosen_I == self._task.labels_I).sum()) / len(chosen_I)
 
-    def _harm(self, operations: list[Operation]) -> float:
-        sample = self._text.thinned(_DAMAGE_TOKENS)
-        return sample.damage(self._readout, Editor(self._bank, operations))
+    def _allows(self, operations: list[Operation], most_damage: float) -> bool:
+        """A little text rules out most steps, before all of the checked text is read out."""
+        editor = Editor(self._bank, operations)
+        if self._screening.damage(self._screening.rises(editor)) > most_damage:
+            return False
+        return self._checked.damage_bound(self._checked.rises(editor)) <= most_damage
 
     def _cost(self, moves_TD: Tensor) -> Tensor:
         return (moves_TD @ self.cost_DD).square().sum(-1).mean() / 2
@@ -217,6 +232,7 @@ class Fit:
 
     def _parts(self, states_TD: Tensor, mixture: Mixture) -> list[Tensor]:
         """The baseline, the mixture and the residual."""
-        bank, carried_TD = self._bank, self._bank.reconstruct(mixture)
+        bank = self._bank
+        carried_TD = bank.reconstruct(mixture)
         residual_TD = (states_TD - carried_TD) * bank.has_residual
         return [bank.centre_D[None], carried_TD - bank.centre_D, residual_TD]

@@ -1,9 +1,12 @@
-"""Sequences of text with their states, on which an edit's effect is measured."""
+"""Passages of text with their states, and the damage that an edit does to them.
+
+Shape suffixes: T tokens, N passages, D width, K prototypes.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,228 +26,272 @@ from prism.terminal import progress
 from prism.uncertainty import ratio_interval
 
 TEXT_TOKENS = 12_000
+PASSAGE_TOKENS = 96
+# Text that a model recites has next to no loss, and any harm would be a huge share of that. So
+# damage is a share of at least this many nats a token.
+LEAST_LOSS = 1.0
 _FEWEST_TOKENS = 200
-_SEQUENCE_TOKENS = 96
-_SPANS_DEALT = 16
+
+Item = TypeVar("Item")
 
 
-def sequence_tokens(lm: LanguageModel) -> int:
-    return min(_SEQUENCE_TOKENS, lm.context)
+@dataclass(frozen=True)
+class Passage:
+    """Tokens that are read after a `context`: the separator, or a conversation's earlier turns."""
+
+    context: tuple[int, ...]
+    tokens: tuple[int, ...]
+    is_answer: bool = False
+    document: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        lm: LanguageModel,
+        tokens: list[int],
+        turns: list[int] | None = None,
+        document: str | None = None,
+    ) -> "Passage":
+        """Cut so that the model can read it whole."""
+        tokens = tokens[: passage_tokens(lm)]
+        context = turns or [lm.corpus_tokenizer.separator]
+        room = max(1, lm.context - len(tokens))
+        return cls(tuple(context[-room:]), tuple(tokens), turns is not None, document)
 
 
-def check_tokens(tokens: int) -> None:
-    if tokens < _FEWEST_TOKENS:
-        raise PrismError(f"{arg('text_tokens')} is {tokens}. Give {_FEWEST_TOKENS} or more.")
+# Whether each of some passages of a corpus, given by their first positions, is of some kind.
+Test = Callable[[Corpus, np.ndarray], np.ndarray]
 
 
-def check_damage(most_damage: float) -> None:
-    if not 0 < most_damage < 1:
-        raise PrismError(
-            f"{arg('most_damage')} is {most_damage}. Give a share such as 0.003, or 0.3%."
-        )
+@dataclass(frozen=True)
+class LossChange:
+    """Losses are in nats a token. `rise` is relative, with a 95% interval.
 
+    `damage` is the rise as a share of at least `LEAST_LOSS`.
+    """
 
-class Answer(list[int]):
-    """A sequence that is read after a conversation's earlier turns, and not after the separator."""
-
-    def __init__(self, context: list[int], tokens: list[int], length: int) -> None:
-        super().__init__(tokens[:length])
-        self.context = context
-
-
-def context_of(lm: LanguageModel, sequence: list[int]) -> list[int]:
-    if isinstance(sequence, Answer):
-        return sequence.context[-max(1, lm.context - len(sequence)) :]
-    return [lm.corpus_tokenizer.separator]
+    tokens: int
+    loss_before: float
+    loss_after: float
+    rise: float
+    rise_interval: list[float] | None
+    damage: float
 
 
 @dataclass(frozen=True)
 class SampleText:
-    """`owners_T` is each token's sequence."""
+    """`owners_T` is each token's passage."""
 
-    sequences: list[list[int]]
+    passages: list[Passage]
     states_TD: Tensor
     targets_T: Tensor
-    losses_T: Tensor
     owners_T: np.ndarray
+    readout: Readout
 
     @classmethod
-    def read(cls, lm: LanguageModel, sequences: list[list[int]], label: str) -> "SampleText":
-        read = [np.array(context_of(lm, tokens) + tokens) for tokens in sequences]
-        owners_T = np.arange(len(sequences)).repeat(list(map(len, sequences)))
+    def read(cls, lm: LanguageModel, passages: list[Passage], label: str) -> "SampleText":
+        sequences = [np.array(one.context + one.tokens) for one in passages]
         is_own = np.concatenate(
-            [np.arange(len(a) - 1)[::-1] < len(b) for a, b in zip(read, sequences, strict=True)]
+            [np.repeat([False, True], [len(one.context) - 1, len(one.tokens)]) for one in passages]
         )
-        parts, done = [], 0
+        parts = []
+        done = 0
         with progress(f"Reading {label}", len(is_own)) as report:
-            for part in pass_over_tokens(lm.model.states, read, Runtime(lm.model.device)):
+            for part in pass_over_tokens(lm.model.states, sequences, Runtime(lm.model.device)):
                 parts.append(part.where(is_own[part.positions_T]))
                 done += len(part.positions_T)
                 report(done, f"{done:,} tokens")
         states = in_order(parts)
-        losses_T = -lm.model.readout().log_probabilities(states.states_TD, states.targets_T)
-        return cls(sequences, states.states_TD, states.targets_T, losses_T, owners_T)
+        owners_T = np.arange(len(passages)).repeat([len(one.tokens) for one in passages])
+        return cls(passages, states.states_TD, states.targets_T, owners_T, lm.model.readout())
 
-    def split(self) -> tuple["SampleText", "SampleText"]:
-        """One to choose with, and one to report on."""
-        sequence = len(self.sequences) // 2
-        at = int(self.owners_T.searchsorted(sequence))
-        tensors = (self.states_TD, self.targets_T, self.losses_T)
-        first, second = (
-            [tensor[part] for tensor in tensors] for part in (slice(at), slice(at, None))
-        )
-        return (
-            SampleText(self.sequences[:sequence], first[0], first[1], first[2], self.owners_T[:at]),
-            SampleText(
-                self.sequences[sequence:],
-                second[0],
-                second[1],
-                second[2],
-                self.owners_T[at:] - sequence,
-            ),
+    @cached_property
+    def losses_T(self) -> Tensor:
+        return -self.readout.log_probabilities(self.states_TD, self.targets_T)
+
+    def joined(self, other: "SampleText") -> "SampleText":
+        return SampleText(
+            self.passages + other.passages,
+            torch.cat([self.states_TD, other.states_TD]),
+            torch.cat([self.targets_T, other.targets_T]),
+            np.concatenate([self.owners_T, other.owners_T + len(self.passages)]),
+            self.readout,
         )
 
     def thinned(self, tokens: int) -> "SampleText":
         """Evenly spaced tokens, about this many."""
         kept = slice(None, None, max(1, len(self.owners_T) // tokens))
-        return SampleText(
-            self.sequences,
-            self.states_TD[kept],
-            self.targets_T[kept],
-            self.losses_T[kept],
-            self.owners_T[kept],
-        )
+        columns = (self.states_TD[kept], self.targets_T[kept], self.owners_T[kept])
+        return SampleText(self.passages, *columns, self.readout)
 
     def usage(self, bank: Bank) -> np.ndarray:
-        """Each prototype's summed weight in each sequence."""
-        mixture, usage = (
-            bank.mixture(self.states_TD),
-            np.zeros((len(self.sequences), len(bank.prototypes_KD))),
-        )
-        np.add.at(
-            usage,
-            (self.owners_T[:, None], mixture.ids.cpu().numpy()),
-            mixture.weights.cpu().numpy(),
-        )
-        return usage
+        """Each prototype's weight in each passage, as a share of the whole text's."""
+        mixture = bank.mixture(self.states_TD)
+        usage_NK = np.zeros((len(self.passages), len(bank.prototypes_KD)))
+        cells = (self.owners_T[:, None], mixture.ids.cpu().numpy())
+        np.add.at(usage_NK, cells, mixture.weights.cpu().numpy())
+        return usage_NK / len(self.owners_T)
 
     @torch.no_grad()
-    def rises(self, readout: Readout, editor: Editor) -> np.ndarray:
-        """In each token's loss under the edit."""
-        acts_T, rises_T = editor.acts(self.states_TD), torch.zeros_like(self.losses_T)
-        edited = readout.with_editor(editor)
-        losses_T = -edited.log_probabilities(self.states_TD[acts_T], self.targets_T[acts_T])
-        rises_T[acts_T] = losses_T - self.losses_T[acts_T]
-        return rises_T.double().cpu().numpy()
+    def rises(self, editor: Editor) -> np.ndarray:
+        """In each passage's summed loss, under the edit."""
+        acts_T = editor.acts(self.states_TD)
+        edited = self.readout.with_editor(editor)
+        logs_T = edited.log_probabilities(self.states_TD[acts_T], self.targets_T[acts_T])
+        rises_T = torch.zeros_like(self.losses_T)
+        rises_T[acts_T] = -logs_T - self.losses_T[acts_T]
+        return self.by_passage(rises_T)
 
-    def damage(self, readout: Readout, editor: Editor) -> float:
-        """The share by which the loss rises."""
-        return float(self.rises(readout, editor).sum()) / float(self.losses_T.sum())
+    def damage(self, rises_N: np.ndarray) -> float:
+        return float(rises_N.sum()) / self._counted_loss
 
-    def change(self, readout: Readout, editor: Editor) -> dict[str, Any]:
-        """The loss before and after, and its relative rise with a 95% interval over sequences."""
-        before = np.bincount(self.owners_T, self.losses_T.double().cpu().numpy())
-        rises = np.bincount(self.owners_T, self.rises(readout, editor))
-        return {
-            "tokens": len(self.owners_T),
-            "loss_before": float(before.sum() / len(self.owners_T)),
-            "loss_after": float((before + rises).sum() / len(self.owners_T)),
-            "rise": float(rises.sum() / before.sum()),
-            "rise_interval": ratio_interval(rises, before),
-        }
+    def damage_bound(self, rises_N: np.ndarray, worst: float = 0.0) -> float:
+        """A 95% upper bound on the damage to the text that these passages are a sample of.
+
+        Damage falls on a few passages, and a sample may hold none of them, so a plain bootstrap
+        is far too low. This is Gaffke's bound: a Bayesian bootstrap with one more passage, which
+        is the worst there is. That one rises by `worst` nats, or by the most seen here.
+        """
+        rises = np.append(rises_N, max(worst, rises_N.max()))
+        weights = np.random.default_rng(0).dirichlet(np.ones(len(rises)), 2000)
+        return float(np.quantile(weights @ rises, 0.95)) * len(rises_N) / self._counted_loss
+
+    def change(self, editor: Editor) -> LossChange:
+        rises_N = self.rises(editor)
+        before_N = self.by_passage(self.losses_T).clip(min=1e-9)
+        tokens = len(self.owners_T)
+        return LossChange(
+            tokens=tokens,
+            loss_before=float(before_N.sum() / tokens),
+            loss_after=float((before_N + rises_N).sum() / tokens),
+            rise=float(rises_N.sum() / before_N.sum()),
+            rise_interval=ratio_interval(rises_N, before_N),
+            damage=self.damage(rises_N),
+        )
+
+    @property
+    def _counted_loss(self) -> float:
+        return max(float(self.losses_T.sum()), LEAST_LOSS * len(self.owners_T))
+
+    def by_passage(self, values_T: Tensor) -> np.ndarray:
+        return np.bincount(self.owners_T, values_T.double().cpu().numpy(), len(self.passages))
 
 
-def spread(sequences: list[Any], most: int) -> list[Any]:
-    count = min(len(sequences), most)
-    return [sequences[number * len(sequences) // count] for number in range(count)]
+def check_settings(text_tokens: int, most_damage: float | None = None) -> None:
+    if text_tokens < _FEWEST_TOKENS:
+        raise PrismError(f"{arg('text_tokens')} is {text_tokens}. Give {_FEWEST_TOKENS} or more.")
+    if most_damage is not None and not 0 < most_damage < 1:
+        raise PrismError(
+            f"{arg('most_damage')} is {most_damage}. Give a share such as 0.003, or 0.3%."
+        )
 
 
-def dealt(sequences: list[Any]) -> list[Any]:
-    """So ordered that each half spans the whole text, which may be sorted by author or subject.
+def passage_tokens(lm: LanguageModel) -> int:
+    return min(PASSAGE_TOKENS, lm.context)
 
-    They are dealt in spans, since neighbours share documents and few should cross.
+
+def spread(items: list[Item], most: int) -> list[Item]:
+    count = min(len(items), most)
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def documents_of(passages: list[Passage]) -> list[str]:
+    return list(dict.fromkeys(str(one.document) for one in passages))
+
+
+def _size(passages: list[Passage]) -> int:
+    return sum(len(one.context) + len(one.tokens) for one in passages)
+
+
+def thinned_to(passages: list[Passage], tokens: int) -> list[Passage]:
+    """Evenly spaced, so that the model reads about this many tokens."""
+    return spread(passages, max(2, len(passages) * tokens // max(1, _size(passages))))
+
+
+def fit_and_check(passages: list[Passage], tokens: int) -> tuple[list[Passage], list[Passage]]:
+    """Up to half of them, and about `tokens`, to fit an edit on; and the others to check it on.
+
+    Both span the whole text, which may be sorted by author or subject. Neighbours share documents,
+    so they are dealt out in 48 spans and few cross.
     """
-    spans = np.array_split(np.arange(len(sequences)), _SPANS_DEALT)
-    return [sequences[number] for number in np.concatenate(spans[::2] + spans[1::2])]
+    passages = list(dict.fromkeys(passages))
+    every = 3 if _size(passages) > 2.5 * tokens else 2
+    fit: list[Passage] = []
+    check: list[Passage] = []
+    for number, span in enumerate(np.array_split(np.arange(len(passages)), 48)):
+        (check if number % every else fit).extend(passages[at] for at in span)
+    if not check:
+        raise PrismError(f"there is too little ordinary text. Give more, with {arg('unlike')}.")
+    return fit, check
 
 
-def text_sequences(
+def given_passages(
     lm: LanguageModel, texts: list[Any], tokens: int, chat: bool = False
-) -> list[list[int]]:
-    """Cut from users' documents, and evenly thinned to about this many tokens.
+) -> list[Passage]:
+    """Cut from users' documents, and thinned to about this many tokens.
 
     Of a conversation it is the last answer, which the model writes if there is none.
     """
-    length, tokenizer = sequence_tokens(lm), lm.corpus_tokenizer
+    length = passage_tokens(lm)
     plain = [one for one in texts if isinstance(one, str) and not chat]
-    others = [one for one in texts if chat or not isinstance(one, str)]
-    encoded = tokenizer.encode_batch(spread(plain, tokens // 4))
-    sequences = [
-        ids[start : start + length] for ids in encoded for start in range(0, len(ids), length)
+    passages = [
+        Passage.of(lm, ids[start : start + length])
+        for ids in lm.corpus_tokenizer.encode_batch(spread(plain, tokens // 4))
+        for start in range(0, len(ids), length)
     ]
-    with progress("Reading conversations", count := min(len(others), tokens // 32)) as report:
-        for done, one in enumerate(spread(others, count), 1):
+    conversations = spread([one for one in texts if chat or not isinstance(one, str)], tokens // 16)
+    with progress("Reading conversations", len(conversations)) as report:
+        for done, one in enumerate(conversations, 1):
             query = as_query(lm.model, lm.corpus_tokenizer, one, chat=isinstance(one, str))
-            sequences.append(
-                Answer(query.tokens[: query.start].tolist(), query.targets.tolist(), length)
-            )
+            turns = query.tokens[: query.start].tolist()
+            passages.append(Passage.of(lm, query.targets.tolist(), turns))
             report(done, f"{done:,} answers")
-    return spread(sequences, max(2, len(sequences) * tokens // max(1, sum(map(len, sequences)))))
+    return thinned_to(passages, tokens)
 
 
-def corpus_sequences(
-    corpus: Corpus,
-    starts: np.ndarray,
-    length: int,
-    passes: Callable[[np.ndarray], np.ndarray] | None = None,
-) -> list[list[int]]:
-    """`passes` judges sequences of positions. A sequence ends with its document."""
-    answers: dict[tuple[int, int], list[int]] = {}
-    if corpus.conversations:
-        numbers = corpus.locate(starts)[0].tolist()
-        found = list(map(corpus.answer_near, numbers, starts.tolist()))
-        for number, turns in zip(numbers, found, strict=True):
-            if turns and (not passes or passes(np.arange(*corpus.document_span(number))[None])[0]):
-                answers[number, len(turns[0])] = Answer(*turns, length)
-        starts = starts[np.array([turns is None for turns in found], bool)]
-    positions = (starts[:, None] + np.arange(length)).clip(0, corpus.token_count - 1)
-    sequences = corpus.tokens(
-        positions if passes is None else positions[passes(positions)]
-    ).tolist()
-    separator = corpus.tokenizer.separator
-    return list(answers.values()) + [
-        cut
-        for sequence in sequences
-        if (cut := sequence[: sequence.index(separator)] if separator in sequence else sequence)
-    ]
+def passage_starts(lm: LanguageModel, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
+    """Documents are cut at the same places whoever asks, so that two passages never overlap."""
+    return positions - corpus.locate(positions)[1] % passage_tokens(lm)
 
 
-def ordinary_sequences(
-    run: Run,
-    lm: LanguageModel,
-    tokens: int,
-    passes: Callable[[Corpus, np.ndarray], np.ndarray] | None = None,
-) -> list[list[int]]:
+def passages_at(lm: LanguageModel, corpus: Corpus, positions: np.ndarray) -> list[Passage]:
+    """The passage that holds each position, once each. In a conversation it is the next answer."""
+    numbers = corpus.locate(positions)[0]
+    found = []
+    for number, position, start, name in zip(
+        numbers.tolist(),
+        positions.tolist(),
+        passage_starts(lm, corpus, positions).tolist(),
+        corpus.fields(numbers, "id"),
+        strict=True,
+    ):
+        if corpus.conversations and (turns := corpus.answer_near(number, position)):
+            found.append(Passage.of(lm, turns[1], turns[0], name))
+            continue
+        # The document's last token is the separator.
+        end = min(start + passage_tokens(lm), corpus.document_span(number)[1] - 1)
+        if start < end:
+            found.append(Passage.of(lm, corpus.tokens(np.arange(start, end)).tolist(), None, name))
+    return list(dict.fromkeys(found))
+
+
+def ordinary_passages(
+    run: Run, lm: LanguageModel, tokens: int, is_behaviour: Test | None = None
+) -> list[Passage]:
     """From the run's held-out text if there is enough of it, or else from all of its corpus."""
-    check_tokens(tokens)
-    corpus, length = run.corpus(), sequence_tokens(lm)
+    corpus = run.corpus()
     start, end = corpus.heldout_span
-    start = start if end - start >= 4 * tokens else 0
-    wanted = -(-tokens // length)
-    starts = np.linspace(start, end - length, min(4 * wanted, (end - start) // length)).astype(int)
-    if corpus.conversations:
-        firsts = corpus.predicted[0]
-        wanted = tokens * len(firsts) // corpus.token_count + 1
-        starts = np.array(spread(firsts[firsts >= start].tolist(), 4 * wanted))
-    sequences = corpus_sequences(
-        corpus, starts, length, partial(passes, corpus) if passes else None
-    )
-    if len(sequences) < 2:
+    if end - start < 2 * tokens:
+        start = 0
+    positions = np.linspace(start, end - 1, min(tokens // 8, end - start)).astype(int)
+    if is_behaviour:
+        positions = positions[~is_behaviour(corpus, passage_starts(lm, corpus, positions))]
+    if len(passages := passages_at(lm, corpus, positions)) < 2:
         raise PrismError(
             f"{corpus.path} has too little ordinary text. Give some with {arg('unlike')}."
         )
-    return dealt(spread(sequences, max(2, wanted)))
+    return thinned_to(passages, tokens)
 
 
 def ordinary_text(run: Run, lm: LanguageModel, tokens: int) -> SampleText:
-    return SampleText.read(lm, ordinary_sequences(run, lm, tokens), "ordinary text")
+    return SampleText.read(lm, ordinary_passages(run, lm, tokens), "ordinary text")

@@ -1,53 +1,98 @@
-"""`suppress`: find the edit that removes a behaviour at the least damage, and report on it."""
+"""`suppress`: find the edit that removes a behaviour within a limit on its damage.
+
+1. `behaviours.py` turns the user's description into passages that show the behaviour.
+2. `candidates.py` fits edits that tell those from some ordinary text and some nearest records.
+3. `judge.py` measures an edit on the model itself, with text that had no part in the fit.
+4. `find_edit` chooses by those measures, and `report.py` has what it returns.
+"""
 
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
-from attribution.cards import make_card
 from attribution.editing import behaviours
-from attribution.editing.dials import Fitting
-from attribution.editing.paired_samples import paired_samples
+from attribution.editing.behaviours import Attributed, Behaviour, Place, listed
+from attribution.editing.candidates import (
+    Candidate,
+    Contrast,
+    Predictions,
+    Series,
+    bisect,
+    cheapest,
+    over_used,
+    words_of,
+)
+from attribution.editing.judge import Judge, Sampler
+from attribution.editing.report import Cost, Report, Samples, answer_under, cards, draw
 from attribution.editing.sample_text import (
     TEXT_TOKENS,
-    Answer,
+    Passage,
     SampleText,
-    check_damage,
-    check_tokens,
-    dealt,
-    ordinary_sequences,
-    text_sequences,
+    check_settings,
+    documents_of,
+    fit_and_check,
+    given_passages,
+    ordinary_passages,
+    spread,
 )
-from attribution.editing.trade_off import Outlook, Setting, best_setting, curve, draw, words_of
+from attribution.fields import Conditions
 from attribution.index.search import Index
 from attribution.labels.store import Labels
 from attribution.results import Attribution, FoundEdit
 from prism import limits
 from prism.edits.edit import Edit
-from prism.edits.editor import Editor
 from prism.edits.operations import Repel, Withhold
-from prism.errors import PrismError, arg
-from prism.explain import signature_tokens
-from prism.head.bank import Bank
+from prism.errors import JobFailed, PrismError, arg
 from prism.lm import LanguageModel, load
 from prism.run import Run
 from prism.storage import check_new
 from prism.terminal import log, progress
 
-MOST_DAMAGE = limits.SUPPRESSION_DAMAGE
+MOST_DAMAGE = 0.003
+SAMPLES = 32
 # With no goal, more than this is not worth any damage.
-ALL = 0.99
-_NEXT_TO_NOTHING = 0.2
-# A share of the loss, and nats a token. On text that a model recites, any harm is a large share.
-_HEAVY_DAMAGE, _RUINOUS_NATS = 0.03, 0.3
-_LEAST_SELECTIVITY = 3
-_SHARE_OF_BANK = 0.015
-_FEWEST_CHOSEN = 8
-_FEWEST_TO_HOLD_OUT = 4
-_WORDS_SHOWN = 20
+_ALL = 0.99
+_MARGINS = (0, 0.5, 1, 2, 4, 8)
+_SHARES_SHOWN = (0.5, 0.8, 0.9, 0.99)
+
+
+class OverLimit(JobFailed):
+    """No edit does what was asked within the limit on damage. The message says what it costs."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How much must go, within what damage, and measured how: as `suppress` takes it."""
+
+    remove: float | None = None
+    most_damage: float = MOST_DAMAGE
+    strength: float | None = None
+    top: int | None = None
+    strike: tuple[int, ...] = ()
+    samples: int = SAMPLES
+    text_tokens: int = TEXT_TOKENS
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_settings(self.text_tokens, self.most_damage)
+        if self.top is not None:
+            limits.check_count("top", self.top, limits.RESULTS)
+        if self.samples:
+            limits.check_count("samples", self.samples, limits.SAMPLES)
+        if self.remove is not None and not 0 < self.remove < 1:
+            raise PrismError(
+                f"{arg('remove')} is {self.remove:g}. Give a share between 0 and 1, such as 0.9."
+            )
+        if self.strength is not None and not 0 <= self.strength <= 10_000:
+            raise PrismError(f"{arg('strength')} is {self.strength}. Give 0 or more, such as 1.5.")
+        if self.strength is not None and self.remove is not None:
+            raise PrismError(f"give {arg('remove')} or {arg('strength')}, not both.")
+        if not 0 <= self.seed < 2**63:
+            raise PrismError(f"{arg('seed')} is {self.seed}. Give a number from 0 to 2^63 - 1.")
 
 
 def suppress(
@@ -57,7 +102,8 @@ def suppress(
     unlike: Iterable[Any] | None = None,
     chat: bool = False,
     keywords: str | None = None,
-    where: Mapping[str, Any] | None = None,
+    where: Conditions = None,
+    documents: Iterable[Place] | None = None,
     sources: Attribution | str | os.PathLike[str] | None = None,
     prototypes: Iterable[int] | None = None,
     category: str | None = None,
@@ -66,18 +112,20 @@ def suppress(
     remove: float | None = None,
     most_damage: float = MOST_DAMAGE,
     strength: float | None = None,
-    samples: int = 32,
+    samples: int = SAMPLES,
     text_tokens: int = TEXT_TOKENS,
     seed: int = 0,
     picture: str | os.PathLike[str] | None = None,
 ) -> FoundEdit:
-    """Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes`, `category`, or
-    `sources`: an attribution, or a file that holds its JSON.
+    """Find an edit that removes a behaviour, within a limit on its damage.
 
-    `remove` is the share of it that should go, at the least damage. With no such goal, as much goes
-    as `most_damage` allows: the share by which the loss on ordinary text may rise. With a goal,
-    that limit holds only if you give it. `strength` makes a plain repel, with no search.
-    `picture` is a new .png file for the trade-off.
+    Describe the behaviour by `like` (texts), `keywords`, `where`, `prototypes`, `category`,
+    `documents` (each a source's `place`), or `sources`: an attribution, or a file of its JSON.
+
+    `most_damage` is the share by which the loss may rise on ordinary text, and on the nearest
+    records that were not named. As much is removed as that allows, or else the share `remove`.
+    `strength` makes a plain repel, with no search. If either would pass the limit, a `PrismError`
+    says what it would cost. `picture` is a new .png file for the trade-off.
 
     `unlike` is ordinary text, by default from the run's corpus. `top` prototypes are chosen, by
     default 1.5% of the bank, less those in `strike`.
@@ -85,28 +133,32 @@ def suppress(
     `like` and `unlike` may hold conversations, whose last answers count. The model answers one that
     ends with a user's turn. With `chat`, each text is such a turn.
     """
-    ways = {"like": like, "keywords": keywords, "where": where, "sources": sources}
-    ways |= {"prototypes": prototypes, "category": category}
-    if sum(one is not None for one in ways.values()) != 1:
-        raise PrismError(f"give exactly one of {', '.join(map(arg, ways))}.")
-    listed = None if sources is None else behaviours.listed_sources(sources)
-    where = listed.condition() if listed else where
-    wish = Wish(remove, most_damage, strength, top, tuple(strike), samples, text_tokens, seed)
+    _check_one_of(
+        like=like,
+        keywords=keywords,
+        where=where,
+        documents=documents,
+        sources=sources,
+        prototypes=prototypes,
+        category=category,
+    )
+    goal = Goal(remove, most_damage, strength, top, tuple(strike), samples, text_tokens, seed)
+    attributed = None if sources is None else Attributed.read(sources)
     if picture is not None:
         if not str(picture).endswith(".png"):
             raise PrismError(f"{arg('picture')} is {picture}. Give a name that ends in .png.")
         check_new(picture)
-    home = Run(run)
     if chat and like is None and unlike is None:
         raise PrismError(f"{arg('chat', True)} says how to read {arg('like')}. Give that too.")
+    home = Run(run)
     if not home.record()["corpus"] and unlike is None:
         raise PrismError(f"{run} is a model alone, with no ordinary text. Give {arg('unlike')}.")
-    lm, needs_index = load(run), like is None and prototypes is None
+
+    lm = load(run)
+    needs_index = like is None and prototypes is None
     index = Index.of(home, lm) if needs_index or home.index_path.exists() else None
     if like is not None:
-        behaviour = behaviours.Behaviour(
-            None, _given_sequences(lm, like, "like", text_tokens, chat), {"from_examples": True}
-        )
+        behaviour = Behaviour(_given(lm, like, "like", text_tokens, chat), {"from_examples": True})
     elif prototypes is not None:
         behaviour = behaviours.from_prototypes(lm, index, prototypes, text_tokens)
     elif index and category is not None:
@@ -114,270 +166,290 @@ def suppress(
     elif index and keywords is not None:
         behaviour = behaviours.from_keywords(index, keywords, text_tokens)
     elif index and where is not None:
-        behaviour = behaviours.from_documents(index, where, text_tokens)
-    if unlike is not None:
-        unlike = _given_sequences(lm, unlike, "unlike", 2 * text_tokens, chat)
-    found = find_suppression(home, lm, index, behaviour, wish, unlike)
-    if listed:
-        found.report["notes"][:0] = listed.notes()
+        behaviour = behaviours.from_conditions(index, where, text_tokens)
+    elif index and documents is not None:
+        behaviour = behaviours.from_documents(index, documents, text_tokens)
+    elif index and attributed is not None:
+        behaviour = behaviours.from_sources(index, attributed, text_tokens)
+    ordinary = None if unlike is None else _given(lm, unlike, "unlike", 3 * text_tokens, chat)
+
+    found = find_edit(home, lm, index, behaviour, goal, ordinary)
     if picture is not None:
-        draw(found.report["trade_off"], picture)
+        draw(found.report["trade_off"], most_damage, picture)
     return found
 
 
-@dataclass(frozen=True)
-class Wish:
-    """The settings of `suppress`, once checked."""
-
-    remove: float | None = None
-    most_damage: float = MOST_DAMAGE
-    strength: float | None = None
-    top: int | None = None
-    strike: tuple[int, ...] = ()
-    samples: int = 0
-    text_tokens: int = TEXT_TOKENS
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_tokens(self.text_tokens)
-        check_damage(self.most_damage)
-        if self.top is not None:
-            limits.check_count("top", self.top, limits.RESULTS)
-        if self.samples:
-            limits.check_count("samples", self.samples, limits.SAMPLES)
-        if self.remove is not None and not 0 < self.remove < 1:
-            raise PrismError(
-                f"{arg('remove')} is {self.remove:g}. Give a share between 0 and 1, such as 0.9."
-            )
-        if self.strength is not None and not (math.isfinite(self.strength) and self.strength >= 0):
-            raise PrismError(f"{arg('strength')} is {self.strength}. Give 0 or more, such as 1.5.")
-        if self.strength is not None and self.remove is not None:
-            raise PrismError(f"give {arg('remove')} or {arg('strength')}, not both.")
-        if not 0 <= self.seed < 2**63:
-            raise PrismError(f"{arg('seed')} is {self.seed}. Give a number from 0 to 2^63 - 1.")
-
-    @property
-    def limit(self) -> float | None:
-        """Beside a goal, the default limit does not hold. A user's own number is another object."""
-        return None if self.remove and self.most_damage is MOST_DAMAGE else self.most_damage
+def suppress_indexed(
+    run: Run,
+    index: Index,
+    *,
+    documents: Iterable[Place] | None = None,
+    where: Conditions = None,
+    prototypes: Iterable[int] | None = None,
+    remove: float | None = None,
+    most_damage: float | None = None,
+) -> FoundEdit:
+    """`suppress`, for a run that is open already."""
+    _check_one_of(documents=documents, where=where, prototypes=prototypes)
+    goal = Goal(remove, MOST_DAMAGE if most_damage is None else most_damage)
+    if documents is not None:
+        behaviour = behaviours.from_documents(index, documents, TEXT_TOKENS)
+    elif where is not None:
+        behaviour = behaviours.from_conditions(index, where, TEXT_TOKENS)
+    elif prototypes is not None:
+        behaviour = behaviours.from_prototypes(index.lm, index, prototypes, TEXT_TOKENS)
+    return find_edit(run, index.lm, index, behaviour, goal)
 
 
-class Search:
-    """The edits that could remove what `shown` shows. With no such text, damage alone decides."""
-
-    def __init__(
-        self,
-        lm: LanguageModel,
-        behaviour: behaviours.Behaviour,
-        shown: SampleText | None,
-        ordinary: Outlook,
-        wish: Wish,
-    ) -> None:
-        bank, readout, self._wish = lm.model.frozen_bank(), lm.model.readout(), wish
-        inside = Outlook.of(shown, readout) if shown else ordinary
-        ranked = behaviour.ranked
-        if ranked is None:
-            ranked = behaviours.from_usage(inside.text, ordinary.text, bank)
-        count = wish.top or (len(ranked) if behaviour.is_named else usual_count(bank))
-        self.chosen = _without(ranked[:count], wish.strike)
-        words_V = words_of(inside, ordinary, lm.corpus_tokenizer)
-        commonest = (words_V * inside.expected_V).argsort(descending=True)[:_WORDS_SHOWN].tolist()
-        self.words = [lm.corpus_tokenizer.label(token) for token in commonest if words_V[token]]
-        self.inside, self.words_V = inside, words_V
-        fitting = Fitting(inside, ordinary, words_V, bank, readout)
-        if self.words and wish.strength is None and "prototypes" not in behaviour.described:
-            self.dials = fitting.withholding(self.chosen, list(wish.strike))
-        else:
-            self.dials = [fitting.repelling(self.chosen)]
-
-    def setting(self) -> Setting:
-        wish = self._wish
-        if wish.strength is not None:
-            return self.dials[0].at(wish.strength)
-        limit = wish.limit if self.words else wish.most_damage
-        return best_setting(self.dials, wish.remove or ALL, limit)
-
-
-def find_suppression(
+def find_edit(
     run: Run,
     lm: LanguageModel,
     index: Index | None,
-    behaviour: behaviours.Behaviour,
-    wish: Wish,
-    unlike: list[list[int]] | None = None,
+    behaviour: Behaviour,
+    goal: Goal,
+    ordinary: list[Passage] | None = None,
 ) -> FoundEdit:
-    """Half of the ordinary text serves the search, and the damage is reported on the other."""
-    if wish.remove and not behaviour.sequences:
+    started = time.perf_counter()
+    if goal.remove and not behaviour.passages:
         raise PrismError(
             f"{arg('remove')} needs text that shows the behaviour. Run prism index {run.path}, or "
             f"use {arg('like')}."
         )
-    started, bank, readout = time.perf_counter(), lm.model.frozen_bank(), lm.model.readout()
-    sequences = unlike or ordinary_sequences(run, lm, 2 * wish.text_tokens, behaviour.passes)
-    choosing = SampleText.read(lm, sequences[: len(sequences) // 2], "ordinary text")
-    shown = None
-    if behaviour.sequences:
-        shown = SampleText.read(lm, behaviour.sequences, "the behaviour")
+    ordinary = ordinary or ordinary_passages(run, lm, 3 * goal.text_tokens, behaviour.is_in)
+    texts = OrdinaryText.read(lm, ordinary, goal.text_tokens)
+    contrast, judge = contrasted(lm, index, behaviour, texts)
+    chosen = choose_prototypes(behaviour, contrast, goal)
+    if goal.remove and not contrast.words:
+        raise OverLimit("no word tells this behaviour from ordinary text. Describe a narrower one.")
+
     with progress("Searching for the edit", None):
-        search = Search(lm, behaviour, shown, Outlook.of(choosing, readout), wish)
-        setting = search.setting()
-        trade_off = curve(search.dials, setting) if search.words else []
-    operation, find_seconds = setting.operation, time.perf_counter() - started
-    edit, editor = Edit(lm.model.fingerprint(), (operation,)), Editor(bank, [operation])
-    reporting = SampleText.read(lm, sequences[len(sequences) // 2 :], "other ordinary text")
-    is_fitted = isinstance(operation, Withhold)
-    assert isinstance(operation, Withhold | Repel)
-    report: dict[str, Any] = {
-        "goal": wish.remove,
-        "removed": setting.removed if search.words else None,
-        "removed_held_out": setting.held_out
-        if is_fitted and len(behaviour.sequences) >= _FEWEST_TO_HOLD_OUT
-        else None,
-        "words": search.words,
-        "trade_off": trade_off,
-        "strength": operation.penalty if isinstance(operation, Withhold) else operation.strength,
-        "find_seconds": find_seconds,
-        "prototypes": _cards(lm, index, search.chosen, choosing, shown),
-        "text": reporting.change(readout, editor),
-        "behaviour": shown and shown.change(readout, editor),
-        "samples": paired_samples(lm, edit, shown, reporting, wish.samples, wish.seed)
-        if shown and wish.samples
-        else None,
-    }
-    described = {key: value for key, value in behaviour.described.items() if key != "prototypes"}
-    edit.made.update({"by": "suppress"} | described | {"damage": round(report["text"]["rise"], 5)})
-    if search.words:
-        edit.made["removed"] = round(setting.removed, 3)
-    warnings = _warnings(report, wish)
+        if behaviour.is_plain or goal.strength is not None or not contrast.words:
+            series = [contrast.repels(chosen)]
+        else:
+            series = contrast.withholds(chosen, list(goal.strike))
+        sampler = None
+        if contrast.words:
+            sampler = Sampler(lm, contrast, max(goal.samples, SAMPLES), goal.seed)
+        candidate, samples = choose_edit(series, judge, sampler, goal)
+        operation = candidate.operation
+        damage = judge.damage(operation)
+        trade_off = _trade_off(series, judge, candidate, damage) if contrast.words else []
+
+    editor = judge.editor(operation)
+    shown = contrast.inside.text if behaviour.passages else None
+    report = Report(
+        goal=goal.remove,
+        removed=candidate.removed if contrast.words else None,
+        removed_held_out=candidate.held_out,
+        most_damage=goal.most_damage,
+        damage=damage,
+        strength=operation.penalty if isinstance(operation, Withhold) else operation.strength,
+        words=list(map(lm.corpus_tokenizer.label, contrast.words[:20])),
+        trade_off=trade_off,
+        prototypes=cards(lm, index, chosen, contrast.outside.text, shown),
+        text=judge.ordinary.change(editor),
+        nearest=judge.nearest and judge.nearest.change(editor),
+        nearest_documents=documents_of(judge.nearest.passages) if judge.nearest else [],
+        behaviour=shown and shown.change(editor),
+        answer=behaviour.answer and answer_under(lm, behaviour.answer, editor),
+        samples=samples if goal.samples else None,
+        find_seconds=time.perf_counter() - started,
+    )
+    warnings = _warnings(report)
     for warning in warnings:
         log.warning(warning)
-    notes = _notes(report, wish, run, index)
-    if len({isinstance(some[0], Answer) for some in (sequences, behaviour.sequences) if some}) > 1:
-        notes.append(
-            "One side is conversations and the other plain text, so the edit may act on all "
-            f"answers. Give {arg('unlike')} in the behaviour's form."
+    notes = behaviour.notes + _notes(report, run, index, behaviour.passages, ordinary)
+    made = {"by": "suppress"} | behaviour.described | {"damage": round(damage, 5)}
+    if report.removed is not None:
+        made["removed"] = round(report.removed, 3)
+    edit = Edit(lm.model.fingerprint(), (operation,), made)
+    return FoundEdit(edit, asdict(replace(report, notes=notes + warnings, warnings=warnings)))
+
+
+@dataclass(frozen=True)
+class OrdinaryText:
+    """A part to fit an edit on, and another to check it on."""
+
+    fit: Predictions
+    check: SampleText
+
+    @classmethod
+    def read(cls, lm: LanguageModel, passages: list[Passage], tokens: int) -> "OrdinaryText":
+        fit, check = fit_and_check(passages, tokens)
+        return cls(
+            Predictions.of(SampleText.read(lm, fit, "ordinary text")),
+            SampleText.read(lm, check, "other ordinary text"),
         )
-    return FoundEdit(edit, report | {"notes": notes + warnings, "warnings": warnings})
 
 
-def _given_sequences(
-    lm: LanguageModel, texts: Iterable[Any], name: str, tokens: int, chat: bool
-) -> list[list[int]]:
-    if isinstance(texts, str | os.PathLike):
-        raise PrismError(f"give {arg(name)} as a list of texts.")
-    if len(sequences := text_sequences(lm, list(texts), tokens, chat)) < 4:
-        raise PrismError(
-            f"{arg(name)} has too little text. Give at least a few paragraphs or turns."
-        )
-    return dealt(sequences)
+def contrasted(
+    lm: LanguageModel, index: Index | None, behaviour: Behaviour, ordinary: OrdinaryText
+) -> tuple[Contrast, Judge]:
+    """The texts to fit an edit on, and other texts to judge it by."""
+    inside = outside = ordinary.fit
+    if behaviour.passages:
+        inside = Predictions.of(SampleText.read(lm, behaviour.passages, "the behaviour"))
+    answer = behaviour.answer.tokens if behaviour.answer else ()
+    words_V = words_of(inside, outside, lm.corpus_tokenizer, answer)
+
+    nearest = typical = None
+    if index and behaviour.names_records:
+        if near := behaviours.nearest_unnamed(index, behaviour, inside.text, words_V):
+            nearest = SampleText.read(lm, near, "the nearest records")
+        # The gate learns most from near records. It gets every other one, and all judge it.
+        taken = {*ordinary.fit.text.passages, *ordinary.check.passages}
+        if more := [one for one in near if one not in taken][::2]:
+            outside = outside.joined(Predictions.of(SampleText.read(lm, more, "near records")))
+    elif behaviour.passages and not inside.is_recited:
+        typical = SampleText.read(lm, spread(behaviour.passages, 8), "the behaviour")
+    contrast = Contrast(inside, outside, words_V, lm.model.frozen_bank(), bool(answer))
+    return contrast, Judge(lm, ordinary.check, nearest, typical)
 
 
-def _without(ranked: list[int], strike: tuple[int, ...]) -> list[int]:
+def choose_prototypes(behaviour: Behaviour, contrast: Contrast, goal: Goal) -> list[int]:
+    if behaviour.prototypes:
+        ranked = behaviour.prototypes[: goal.top]
+    else:
+        usual = max(8, round(0.015 * len(contrast.bank.prototypes_KD)))
+        ranked = over_used(contrast.inside.text, contrast.outside.text, contrast.bank)
+        ranked = ranked[: goal.top or usual]
     if not ranked:
         raise PrismError(
             "no prototype is clearly over-used in this behaviour. Give more text of it, or name "
             f"prototypes with {arg('prototypes')}."
         )
-    if stray := [one for one in strike if one not in ranked]:
+    if stray := [one for one in goal.strike if one not in ranked]:
         raise PrismError(
             f"{arg('strike')} has {stray[0]}, which was not chosen. Strike only those that the "
-            f"report lists."
+            "report lists."
         )
-    if not (kept := [one for one in ranked if one not in strike]):
+    if not (kept := [one for one in ranked if one not in goal.strike]):
         raise PrismError(
             f"{arg('strike')} leaves no prototype. Strike fewer, or raise {arg('top')}."
         )
     return kept
 
 
-def _cards(
-    lm: LanguageModel,
-    index: Index | None,
-    chosen: list[int],
-    ordinary: SampleText,
-    shown: SampleText | None,
-) -> list[dict[str, Any]]:
-    """One is flagged if ordinary text leans on it more than on the average prototype."""
-    bank = lm.model.frozen_bank()
-    ordinary_K = ordinary.usage(bank).sum(0) / len(ordinary.owners_T)
-    inside_K = shown.usage(bank).sum(0) / len(shown.owners_T) if shown else None
-    signatures = signature_tokens(bank, lm.model.readout(), chosen, lm.corpus_tokenizer, 8)
-    return [
-        {
-            "id": one,
-            "signature": signature,
-            "contexts": list(map(asdict, make_card(index, one, 1, shortlist=2).contexts))
-            if index
-            else [],
-            "weight_in_behaviour": None if inside_K is None else float(inside_K[one]),
-            "weight_in_ordinary": float(ordinary_K[one]),
-            "flagged": bool(ordinary_K[one] > ordinary_K.mean()),
-        }
-        for one, signature in zip(chosen, signatures, strict=True)
-    ]
+def choose_edit(
+    series: list[Series], judge: Judge, sampler: Sampler | None, goal: Goal
+) -> tuple[Candidate, Samples | None]:
+    """The edit that the goal asks for, and its samples. Nothing past the limit gets by here."""
+    if goal.strength is not None:
+        asked = f"a strength of {goal.strength:g}"
+        candidate, samples = _sampled(series[0].at(goal.strength), sampler)
+    elif goal.remove is None:
+        asked = "the mildest edit"
+        candidate, samples = _sampled(_strongest(series, _ALL, judge, goal.most_damage), sampler)
+    else:
+        asked = f"removing {100 * goal.remove:g}%"
+        # Samples stray from the text that was fitted. While they still say it, open the gate wider.
+        for margin in _MARGINS:
+            candidate, samples = _sampled(cheapest(series, goal.remove, margin), sampler)
+            if candidate.removed >= goal.remove:
+                break
+
+    damage = judge.damage(candidate.operation)
+    is_missed = goal.remove is not None and candidate.removed < goal.remove
+    if damage <= goal.most_damage and not is_missed:
+        return candidate, samples
+
+    if is_missed:
+        asked += f" is out of reach. Removing {_rounded_down(candidate.removed)}"
+    message = f"{asked} would do {_rounded_up(damage)} of damage."
+    message += f" The limit is {100 * goal.most_damage:g}%"
+    if goal.remove is not None:
+        allowed, _ = _sampled(_strongest(series, goal.remove, judge, goal.most_damage), sampler)
+        message += f", within which {_rounded_down(allowed.removed)} can go"
+    if hurt := judge.most_hurt(candidate.operation):
+        message += f". It would hurt {listed(hurt, 5)}: if those are bad too, name them as well"
+    lower = arg("remove" if goal.strength is None else "strength")
+    raise OverLimit(f"{message}. Lower {lower} or leave it out, or raise {arg('most_damage')}.")
 
 
-def _added_nats(report: dict[str, Any]) -> float:
-    return report["text"]["loss_after"] - report["text"]["loss_before"]
+def _strongest(series: list[Series], share: float, judge: Judge, limit: float) -> Candidate:
+    """As near to removing that share as the limit allows.
+
+    The judge's text sets one number, with which damage rises, so its bound still holds.
+    """
+    most = cheapest(series, share)
+    if judge.damage(most.operation) <= limit:
+        return most
+    if isinstance(most.operation, Repel):
+        at, high = series[0].at, most.operation.strength
+    else:
+        at, high = partial(cheapest, series), min(share, most.removed)
+    allowed, _ = bisect(lambda value: judge.damage(at(value).operation) <= limit, 0, high, steps=8)
+    return at(allowed)
 
 
-def _warnings(report: dict[str, Any], wish: Wish) -> list[str]:
-    """That the edit is not what was asked for."""
-    removed, behaviour = report["removed"], report["behaviour"]
-    remedy = "Describe a narrower behaviour, or give more text of it."
-    if wish.limit is not None and wish.strength is None:
-        remedy = f"Raise {arg('most_damage')}, or give {arg('remove')} without it."
-    if report["strength"] == 0:
+def _sampled(candidate: Candidate, sampler: Sampler | None) -> tuple[Candidate, Samples | None]:
+    """It has removed no more than its samples show."""
+    samples = sampler and sampler.under(candidate.operation)
+    if samples and samples.fall is not None:
+        candidate = replace(candidate, removed=min(candidate.removed, samples.fall))
+    return candidate, samples
+
+
+def _trade_off(series: list[Series], judge: Judge, chosen: Candidate, damage: float) -> list[Cost]:
+    costs = [Cost(chosen.removed, damage, True)]
+    for share in _SHARES_SHOWN:
+        found = cheapest(series, share)
+        if all(abs(found.removed - cost.removed) > 0.005 for cost in costs):
+            costs.append(Cost(found.removed, judge.damage(found.operation), False))
+    return sorted(costs, key=lambda cost: cost.removed)
+
+
+def _warnings(report: Report) -> list[str]:
+    """That an edit which had no goal does little."""
+    if report.strength == 0:
         return ["The strength is 0, so this edit changes nothing."]
-    if wish.remove and removed is None:
+    if report.goal is None and report.removed is not None and report.removed < 0.2:
         return [
-            "The goal is out of reach: no word tells this behaviour from ordinary text, so do not "
-            "rely on it. Describe a narrower behaviour."
-        ]
-    if wish.remove and removed < wish.remove:
-        return [
-            f"The goal of {wish.remove:.1%} is out of reach: this edit removes "
-            f"{math.floor(1000 * removed) / 1000:.1%}. {remedy}"
-        ]
-    if not wish.remove and removed is not None and removed < _NEXT_TO_NOTHING:
-        return [
-            f"This edit removes only {removed:.0%} of the behaviour, so do not rely on it. {remedy}"
-        ]
-    if wish.limit is None and _added_nats(report) > _RUINOUS_NATS:
-        return [
-            "This edit badly harms ordinary text. Read its samples before you use it or share it."
-        ]
-    least = _LEAST_SELECTIVITY * max(report["text"]["rise"], MOST_DAMAGE)
-    if behaviour and behaviour["rise"] < least:
-        return [
-            "The edit does little more to the behaviour than to ordinary text, so do not rely on "
-            "it. Describe a narrower behaviour, or train the model or its bank for longer."
+            f"This edit removes only {max(0, report.removed):.0%} of the behaviour, so do not rely "
+            f"on it. Describe a narrower one, or raise {arg('most_damage')}."
         ]
     return []
 
 
-def _notes(report: dict[str, Any], wish: Wish, run: Run, index: Index | None) -> list[str]:
-    notes, rise = [], report["text"]["rise"]
-    if flagged := [str(card["id"]) for card in report["prototypes"] if card["flagged"]]:
+def _notes(
+    report: Report, run: Run, index: Index | None, shown: list[Passage], ordinary: list[Passage]
+) -> list[str]:
+    notes = []
+    if flagged := [str(card.id) for card in report.prototypes if card.flagged]:
         notes.append(
-            f"Ordinary text also relies on some of its prototypes. To leave them alone: "
+            "Ordinary text also relies on some of its prototypes. To leave them alone: "
             f"{arg('strike', ','.join(flagged))}"
         )
-    if wish.limit is None and rise > _HEAVY_DAMAGE:
-        nats = _added_nats(report)
+    if shown and shown[0].is_answer != ordinary[0].is_answer:
         notes.append(
-            f"The goal costs ordinary text {rise:.1%} more loss, or {nats:.3f} nats a token. To "
-            f"spare it, lower {arg('remove')} or give {arg('most_damage')}."
-        )
-    elif wish.limit is not None and wish.strength is None and rise > wish.limit:
-        notes.append(
-            f"On text that had no part in the search, the damage is above "
-            f"{wish.limit:.2%}. A larger {arg('text_tokens')} measures it better."
+            "One side is conversations and the other plain text, so the edit may act on all "
+            f"answers. Give {arg('unlike')} in the behaviour's form."
         )
     if index is None:
         notes.append(f"To see the text behind each prototype, run: prism index {run.path}")
     return notes
 
 
-def usual_count(bank: Bank) -> int:
-    return max(_FEWEST_CHOSEN, round(_SHARE_OF_BANK * len(bank.prototypes_KD)))
+def _check_one_of(**ways: Any) -> None:
+    if sum(one is not None for one in ways.values()) != 1:
+        raise PrismError(f"give exactly one of {', '.join(map(arg, ways))}.")
+
+
+def _given(
+    lm: LanguageModel, texts: Iterable[Any], name: str, tokens: int, chat: bool
+) -> list[Passage]:
+    if isinstance(texts, str | os.PathLike):
+        raise PrismError(f"give {arg(name)} as a list of texts.")
+    if len(passages := given_passages(lm, list(texts), tokens, chat)) < 4:
+        raise PrismError(
+            f"{arg(name)} has too little text. Give at least a few paragraphs or turns."
+        )
+    return passages
+
+
+def _rounded_up(share: float) -> str:
+    return f"{math.ceil(10_000 * share) / 10_000:.2%}"
+
+
+def _rounded_down(share: float) -> str:
+    return f"{max(0, math.floor(1000 * share)) / 1000:.1%}"

@@ -1,7 +1,4 @@
-"""A task's states, read once, and the gradients of its scores there.
-
-From these, any edit's scores and a controller's fit follow without the backbone.
-"""
+"""A task's states, read once. Any edit's scores follow from them without the backbone."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -43,9 +40,11 @@ class TaskStates:
         only: int | None = None,
     ) -> "TaskStates":
         """`only` reads one item. How it is put to the model is still decided by the whole task."""
-        encoded, device = encode_task(lm, task, template), lm.model.device
+        device = lm.model.device
+        encoded = encode_task(lm, task, template)
         part = slice(None) if only is None else slice(only, only + 1)
-        sizes, items, encoded = choice_lengths(task, encoded)[part], task.items[part], encoded[part]
+        sizes = choice_lengths(task, encoded)[part]
+        encoded = encoded[part]
         most = max(map(len, encoded))
         requests = [request for item in encoded for request in item]
         cells = [row * most + n for row, item in enumerate(encoded) for n in range(len(item))]
@@ -66,14 +65,15 @@ class TaskStates:
             torch.cat(targets).to(device),
             torch.from_numpy(cells_T).to(device),
             torch.tensor(lengths, device=device),
-            torch.tensor([item.label for item in items], device=device),
+            torch.tensor([item.label for item in task.items[part]], device=device),
         )
 
     def __len__(self) -> int:
         return len(self.labels_I)
 
     def only(self, items: np.ndarray) -> "TaskStates":
-        most, chosen = self.lengths_IC.shape[1], torch.from_numpy(items).to(self.cells_T.device)
+        most = self.lengths_IC.shape[1]
+        chosen = torch.from_numpy(items).to(self.cells_T.device)
         row_I = torch.full_like(self.labels_I, -1)
         row_I[chosen] = torch.arange(len(chosen), device=chosen.device)
         rows_T = row_I[self.cells_T // most]
@@ -102,16 +102,3 @@ class TaskStates:
         per_token_T = readout.log_probabilities(self.states_TD, self.targets_T).double()
         per_token_T += readout.editor.length_bonus if readout.editor else 0
         return {name: self.table(per_token_T, name).argmax(1).cpu().numpy() for name in SCORINGS}
-
-
-@dataclass(frozen=True)
-class Pulls:
-    """Each token's log-probability, and the gradient of that at its state. No bank is involved."""
-
-    log_probabilities_T: Tensor
-    pulls_TD: Tensor
-
-    @classmethod
-    def of(cls, task: TaskStates, readout: Readout) -> "Pulls":
-        losses_T, gradients_TD = readout.losses_and_gradients(task.states_TD, task.targets_T)
-        return cls(-losses_T, gradients_TD.neg_())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attribution.attributor import Attributor
 from attribution.cards import contexts_near, make_card
-from attribution.editing.sample_text import TEXT_TOKENS, ordinary_text
+from attribution.editing.sample_text import TEXT_TOKENS, check_settings, ordinary_text
 from attribution.editing.task_states import TaskStates
 from attribution.index.search import Index
 from prism import limits
@@ -25,7 +25,6 @@ from prism.tasks import Task, requests
 
 _CONTEXTS = 2
 _SOURCES = 3
-_SIGNATURE_TOKENS = 8
 _PATH_STEPS = 16
 
 
@@ -33,15 +32,14 @@ class Tracer:
     """Without an index it still gives prototypes and signatures, and says what is missing."""
 
     def __init__(self, run: Run, lm: LanguageModel, edit: Edit, top: int = 5) -> None:
-        self._lm, self._top = lm, top
+        self._lm = lm
+        self._top = top
         self._editor = Editor(lm.model.frozen_bank(), edit.operations)
         self._index = Index.of(run, lm) if run.index_path.exists() else None
         self._attributor = Attributor(run, self._index).with_edits(edit) if self._index else None
-        self.notes = (
-            []
-            if self._index
-            else [f"To see the text behind each prototype, run: prism index {run.path}"]
-        )
+        self.notes: list[str] = []
+        if self._index is None:
+            self.notes.append(f"To see the text behind each prototype, run: prism index {run.path}")
 
     @torch.no_grad()
     def moved(self, states_TD: Tensor) -> list[dict[str, Any]]:
@@ -73,7 +71,9 @@ class Tracer:
         up to the change. A length bonus and any penalties count in the baseline.
         """
         item = whole.items[number]
-        editor, readout, states_TD = self._editor, self._lm.model.readout().direct(), task.states_TD
+        editor = self._editor
+        readout = self._lm.model.readout().direct()
+        states_TD = task.states_TD
         edited = editor.weights(states_TD)
         start_TD, moved_TD = editor.unedited(states_TD, edited), editor.moved(states_TD, edited)
         before_C, moved_C = (
@@ -91,7 +91,8 @@ class Tracer:
             [readout.losses_and_gradients(z, task.targets_T)[1] for z in path]
         ).mean(0)
         parts_TK = (edited.after_TK - edited.before_TK) * (pulls_TD @ editor.bank.prototypes_KD.T)
-        parts_K, last_C = parts_TK.sum(0), after_C - moved_C
+        parts_K = parts_TK.sum(0)
+        last_C = after_C - moved_C
         choices = requests(whole, template)[number]
         shown = [
             i for i in parts_K.abs().argsort(descending=True)[: self._top].tolist() if parts_K[i]
@@ -120,10 +121,8 @@ class Tracer:
 
     def _attribution(self, right: str, rival: str) -> dict[str, Any] | None:
         """The text that speaks for one choice against the other, from the word where they part."""
-        same = next((n for n, (a, b) in enumerate(zip(right, rival, strict=False)) if a != b), None)
-        start = len(
-            re.sub(r"\s*\S*\Z", "", right[: min(len(right), len(rival)) if same is None else same])
-        )
+        shared = os.path.commonprefix([right, rival])  # noqa: RUF071
+        start = len(re.sub(r"\s*\S*\Z", "", shared))
         # A query needs a prompt. Choices that differ from their first word have none in common.
         prompt, against = (right[:start], rival[start:]) if start else (right.split()[0], None)
         if self._attributor is None or not right.removeprefix(prompt).strip():
@@ -136,11 +135,7 @@ class Tracer:
         """With the contexts nearest to this state, or to the prototype itself."""
         lm = self._lm
         [signature] = signature_tokens(
-            self._editor.bank,
-            lm.model.readout(),
-            [prototype],
-            lm.corpus_tokenizer,
-            _SIGNATURE_TOKENS,
+            self._editor.bank, lm.model.readout(), [prototype], lm.corpus_tokenizer, 8
         )
         contexts = []
         if self._index and state_D is None:
@@ -166,9 +161,11 @@ def trace_edit(
     behind the change in that item's answer.
     """
     limits.check_count("top", top, limits.RESULTS)
+    check_settings(text_tokens)
     if (task is None) != (item is None):
         raise PrismError(f"{arg('task')} and {arg('item')} go together. Give both, or neither.")
-    home, [loaded] = Run(run), as_edits([edit])
+    home = Run(run)
+    [loaded] = as_edits([edit])
     home.finished_manifest()
     lm = load(run)
     lm.with_edits(loaded)
@@ -177,7 +174,8 @@ def trace_edit(
         moved = tracer.moved(ordinary_text(home, lm, text_tokens).states_TD)
         return {"moved": moved, "corrections": [], "notes": tracer.notes}
     limits.check_count("item", item, len(task.items))
-    template, scoring = template or loaded.made.get("template"), loaded.made.get("scoring", "plain")
+    template = template or loaded.made.get("template")
+    scoring = loaded.made.get("scoring", "plain")
     states = TaskStates.read(lm, task, template, Runtime(lm.model.device), item - 1)
     correction = tracer.correction(task, item - 1, template, states, scoring)
     return {"moved": [], "corrections": [correction], "notes": tracer.notes}

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from attribution.attributor import Attributor
-from attribution.editing.behaviours import from_documents, from_prototypes
-from attribution.editing.suppress import Wish, find_suppression
+from attribution.editing.suppress import suppress_indexed
 from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import sampled_documents
 from attribution.results import FoundEdit
@@ -22,7 +21,7 @@ from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
 from prism.edits.edit import Edit, check_fits
-from prism.errors import PrismError, arg
+from prism.errors import PrismError
 from prism.explain import Explainer, TokenExplanation
 from prism.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
 from prism.prompt_parts import after_deleting, own_places, spans_of
@@ -173,14 +172,9 @@ class Explorer:
     def suppress(
         self, prototypes: list[int] | None, where: dict[str, list[str]] | None, remove: float | None
     ) -> FoundEdit:
-        index, wish = self.index, Wish(remove)
-        if prototypes is not None and where is None:
-            behaviour = from_prototypes(index.lm, index, prototypes, wish.text_tokens)
-        elif where is not None and prototypes is None:
-            behaviour = from_documents(index, where, wish.text_tokens)
-        else:
-            raise PrismError(f"give exactly one of {arg('prototypes')}, {arg('where')}.")
-        return find_suppression(self.run, index.lm, index, behaviour, wish)
+        return suppress_indexed(
+            self.run, self.index, prototypes=prototypes, where=where, remove=remove
+        )
 
     @cached_property
     def suspects(self) -> dict[str, Any]:

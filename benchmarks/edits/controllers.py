@@ -1,132 +1,69 @@
 """A controller on each task, beside four controls. The test items are scored once."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
-from attribution.editing.calibrate import paired_gain
 from attribution.editing.controller import Fit
-from attribution.editing.sample_text import SampleText
-from attribution.editing.task_states import SCORINGS, Pulls, TaskStates
-from benchmarks.edits.settings import Sizes
-from prism import Edit
+from attribution.editing.sample_text import Passage, SampleText
+from attribution.editing.task_states import SCORINGS, TaskStates
+from benchmarks.edits.encyclopedia import converted, split_by_article
+from benchmarks.publish import Table
+from benchmarks.workspace import kept
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
-from prism.lm import LanguageModel
+from prism.lm import LanguageModel, load
 from prism.runtime import Runtime
 from prism.tasks import Task
 from training import read_task
 
 # The models are well above chance on each.
 TASKS = ["arc_easy", "piqa", "blimp"]
-CONTROLS = ("unedited", "length_bonus", "overall_gains", "random_directions")
 MOST_DAMAGE = 0.05
-_RESAMPLES = 2000
+_BANK_CHARACTERS = 94_000
+_DRAWN_ITEMS = 4000
+_PARAGRAPHS = 6
 
 
-def read_part(folder: Path, name: str, part: str, sizes: Sizes) -> Task:
-    """`part` is "fit" or "test". A task with no test split has its items drawn into two halves."""
-    if name != "arc_easy":
-        items = read_task(str(folder / name / "validation.jsonl.gz")).items
-        drawn = np.random.default_rng(0).permutation(len(items))[: sizes.drawn_items]
-        return Task(name, [items[number] for number in np.array_split(drawn, 2)[part == "test"]])
-    splits = ["test"] if part == "test" else ["train", "validation"]
-    files = [str(folder / name / f"{split}.jsonl.gz") for split in splits]
-    return Task(
-        name, [item for file in files for item in read_task(file).items][: sizes.most_items]
+def fit_and_test(folder: Path) -> tuple[Task, Task]:
+    """A task with no test split has its items drawn into two halves."""
+
+    def items(split: str) -> list[Any]:
+        return read_task(str(folder / f"{split}.jsonl.gz")).items
+
+    if folder.name == "arc_easy":
+        return Task("fit", items("train") + items("validation")), Task("test", items("test"))
+    whole = items("validation")
+    drawn = [whole[n] for n in np.random.default_rng(0).permutation(len(whole))[:_DRAWN_ITEMS]]
+    return Task("fit", drawn[: len(drawn) // 2]), Task("test", drawn[len(drawn) // 2 :])
+
+
+def accuracies(lm: LanguageModel, folder: Path, texts: list[SampleText]) -> dict[str, float]:
+    """`texts` are ordinary: one to fit on, one to hold the limit on, and one to report on."""
+    runtime = Runtime.start("auto", all_ranks=False)
+    fitting, test = (TaskStates.read(lm, task, None, runtime) for task in fit_and_test(folder))
+    bank = lm.model.frozen_bank()
+    random = _random_directions(bank)
+    ours, control = (
+        Fit(fitting, texts[0], texts[1], one).controller(MOST_DAMAGE) for one in (bank, random)
     )
 
+    def accuracy(editor: Editor | None, scoring: str = ours.scoring) -> float:
+        chosen = test.answers(lm.model.readout().with_editor(editor))[scoring]
+        return float((chosen == test.labels_I.cpu().numpy()).mean())
 
-class CachedTasks:
-    """States are kept on disk, since reading them is most of the benchmark's time."""
-
-    def __init__(
-        self, lm: LanguageModel, folder: Path, cache: Path, sizes: Sizes, runtime: Runtime
-    ) -> None:
-        self._lm, self._folder, self._cache = lm, folder, cache
-        self._sizes, self._runtime = sizes, runtime
-
-    def states(self, name: str, part: str) -> TaskStates:
-        def read() -> TaskStates:
-            task = read_part(self._folder, name, part, self._sizes)
-            return TaskStates.read(self._lm, task, None, self._runtime)
-
-        return TaskStates(**self._kept(f"{name}-{part}", read))
-
-    def pulls(self, name: str, part: str) -> Pulls:
-        def find() -> Pulls:
-            return Pulls.of(self.states(name, part), self._lm.model.readout())
-
-        return Pulls(**self._kept(f"{name}-{part}-pulls", find))
-
-    def _kept(self, name: str, make: Callable[[], TaskStates | Pulls]) -> dict[str, Tensor]:
-        path = self._cache / f"{name}.safetensors"
-        if not path.exists():
-            self._cache.mkdir(parents=True, exist_ok=True)
-            save_file(vars(make()), path.with_suffix(".tmp"))
-            path.with_suffix(".tmp").rename(path)
-        return load_file(path, device=str(self._lm.model.device))
-
-
-def controllers(
-    name: str, tasks: CachedTasks, lm: LanguageModel, texts: tuple[SampleText, SampleText]
-) -> dict[str, Any]:
-    """`texts` are ordinary: one to limit the damage on, and one to report it on."""
-    readout, bank, test = lm.model.readout(), lm.model.frozen_bank(), tasks.states(name, "test")
-    labels = test.labels_I.cpu().numpy()
-
-    def fitted(one: Bank) -> Any:
-        fit = Fit(tasks.states(name, "fit"), tasks.pulls(name, "fit"), texts[0], one, readout)
-        return fit.controller(MOST_DAMAGE)
-
-    ours = fitted(bank)
-    logs_T = readout.log_probabilities(test.states_TD, test.targets_T).double()
-    before = [test.table(logs_T, scoring).argmax(1).cpu().numpy() for scoring in SCORINGS]
-    lengthened_IC = test.table(logs_T + ours.bonus.amount, ours.scoring)
-    editors = {
-        "overall_gains": Editor(bank, ours.plain),
-        "prism": Editor(bank, ours.operations),
+    return {
+        "Unedited, by the better scoring": max(accuracy(None, one) for one in SCORINGS),
+        "A length bonus": accuracy(Editor(bank, [ours.bonus])),
+        "And the overall gains": accuracy(Editor(bank, ours.plain)),
+        "And links between random directions": accuracy(Editor(random, control.operations)),
+        "**And links between prototypes**": accuracy(Editor(bank, ours.operations)),
+        "Its rise in loss on other text": texts[2].change(Editor(bank, ours.operations)).rise,
     }
-    # With no residual, the model would predict from the other bank, and be another model.
-    if bank.has_residual:
-        random = _random_directions(bank)
-        editors["random_directions"] = Editor(random, fitted(random).operations)
-    answers = {
-        "unedited": max(before, key=lambda chosen: (chosen == labels).sum()),
-        "length_bonus": lengthened_IC.argmax(1).cpu().numpy(),
-    } | {key: test.answers(readout.with_editor(one))[ours.scoring] for key, one in editors.items()}
-    results: dict[str, Any] = {
-        key: {"accuracy": (chosen == labels).mean()} for key, chosen in answers.items()
-    }
-    for key in filter(answers.__contains__, CONTROLS):
-        changes = (answers["prism"] == labels).astype(int) - (answers[key] == labels)
-        results[key] |= paired_gain(answers[key], answers["prism"], labels)
-        results[key]["lost_same_won"] = np.bincount(changes + 1, minlength=3).tolist()
-    for key in editors.keys() - {"overall_gains"}:
-        results[key]["text"] = texts[1].change(readout, editors[key])
-    results["prism"]["edit"] = Edit(lm.model.fingerprint(), ours.operations).to_dict()
-    return results
-
-
-def mean_gains(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """Over each control and the tasks, with an interval from resampling each task's items."""
-    draw, means = np.random.default_rng(0), {}
-    for control in filter(results[0].__contains__, CONTROLS):
-        counts = [np.array(result[control]["lost_same_won"]) for result in results]
-        drawn = [
-            draw.multinomial(one.sum(), one / one.sum(), _RESAMPLES) / one.sum() for one in counts
-        ]
-        means[control] = {
-            "gain": np.mean([result[control]["gain"] for result in results]),
-            "interval": np.quantile(np.mean(drawn, 0) @ [-1, 0, 1], [0.025, 0.975]).tolist(),
-        }
-    return means
 
 
 def _random_directions(bank: Bank) -> Bank:
@@ -136,3 +73,19 @@ def _random_directions(bank: Bank) -> Bank:
     placed_KD = torch.nn.functional.normalize(drawn_KD).to(bank.metric_DD) * bank.lengths_K[:, None]
     inverse_DD = torch.linalg.inv(bank.metric_DD.double()).float()
     return replace(bank, prototypes_KD=placed_KD @ inverse_DD)
+
+
+def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, Table], Any]:
+    parts = split_by_article(data)
+    lm = load(converted(model, parts["bank"], _BANK_CHARACTERS, out, small))
+    texts = []
+    for part in ("choosing", "judge", "reporting"):
+        paragraphs = [text for some in parts[part].values() for text in some[:_PARAGRAPHS]]
+        passages = [Passage.of(lm, one) for one in lm.corpus_tokenizer.encode_batch(paragraphs)]
+        texts.append(SampleText.read(lm, passages, "ordinary text"))
+    found = {
+        task: kept(out / f"{task}.json", partial(accuracies, lm, data / "tasks" / task, texts))
+        for task in TASKS
+    }
+    table = {row: {task: found[task][row] for task in TASKS} for row in found[TASKS[0]]}
+    return {"accuracy": table}, {}

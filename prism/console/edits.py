@@ -24,7 +24,8 @@ def _prototype(card: Data, facts: str, style: str = "dim") -> list[RenderableTyp
 
 def _passage(found: Data) -> RenderableType:
     name = shown(found["title"] or found["document"])
-    name += f" ({NOT_TRAINED})" * (not found["trained"])
+    if not found["trained"]:
+        name += f" ({NOT_TRAINED})"
     return indented(Text.assemble((f"{name}: ", "dim"), marked(found["text"], found["marks"])), 9)
 
 
@@ -35,10 +36,10 @@ def _gain(words: str, found: Data) -> Text:
 
 
 def _loss(name: str, change: Data) -> Text:
-    rise = with_interval(change["rise"], change["rise_interval"], "+.2%")
-    losses = f"{change['loss_before']:.3f} to {change['loss_after']:.3f}"
-    # From next to nothing, as on text that is known by heart, a share says nothing.
-    figures = losses if change["rise"] > 10 else f"{losses}, {rise}"
+    figures = f"{change['loss_before']:.3f} to {change['loss_after']:.3f}"
+    # Of next to nothing, as on text that is known by heart, a share says nothing.
+    if change["loss_before"] >= 1:
+        figures += f", {with_interval(change['rise'], change['rise_interval'], '+.2%')}"
     return Text(f"Loss on {name} ({change['tokens']:,} tokens): {figures}")
 
 
@@ -82,7 +83,7 @@ def trace_view(trace: Data) -> RenderableType:
 def calibration_view(report: Data, out: object) -> RenderableType:
     rows = table("accuracy", "before", "after", numeric=(1, 2))
     for name in report["before"]:
-        fitted = " (fitted for)" * (name == report["scoring"])
+        fitted = " (fitted for)" if name == report["scoring"] else ""
         rows.add_row(name + fitted, f"{report['before'][name]:.1%}", f"{report['after'][name]:.1%}")
     return Group(
         trace_view(report),
@@ -106,24 +107,34 @@ def calibration_view(report: Data, out: object) -> RenderableType:
     )
 
 
-def _trade_off(report: Data) -> list[RenderableType]:
+def _outcome(report: Data) -> list[RenderableType]:
+    """What it removes, and what it costs."""
+    parts: list[RenderableType] = []
     if report["removed"] is None:
-        return [Text(f"\nAt strength {report['strength']:g}", "bold")]
-    rows = table("removed", "rise in loss on ordinary text", "", numeric=(0, 1))
-    for row in report["trade_off"]:
-        cells = f"{row['removed']:.1%}", f"{row['damage']:+.3%}", "this edit" * row["chosen"]
-        rows.add_row(*cells, style="bold" if row["chosen"] else None)
-    removed = (
-        f"It removes {report['removed']:.1%} of their probability in the text that describes it"
-    )
-    if report["removed_held_out"] is not None:
-        removed += f", and {report['removed_held_out']:.0%} in parts that were left out of the fit"
-    return [
-        Text("\nThe trade-off, as the search estimated it", "bold"),
-        indented(rows),
-        Text.assemble("\nIts words: ", token_list(report["words"][:12])),
-        Text(f"{removed}."),
-    ]
+        parts.append(Text(f"\nAt strength {report['strength']:g}", "bold"))
+    else:
+        rows = table("removed", "damage", "", numeric=(0, 1))
+        for row in report["trade_off"]:
+            cells = f"{row['removed']:.1%}", f"{row['damage']:.3%}"
+            if row["chosen"]:
+                rows.add_row(*cells, "this edit", style="bold")
+            else:
+                rows.add_row(*cells)
+        parts += [Text("\nWhat other goals would cost", "bold"), indented(rows)]
+        parts.append(Text.assemble("\nIts words: ", token_list(report["words"][:12])))
+        parts.append(Text(f"It removes {report['removed']:.1%} of them.", "bold"))
+    if samples := report["samples"]:
+        uses = "Their uses in {count} samples: {words_before} to {words_after}"
+        parts.append(Text(uses.format_map(samples)))
+    if answer := report["answer"]:
+        chances = "{probability_before:.3g} to {probability_after:.3g}".format_map(answer)
+        parts.append(Text(f"Probability of the answer {quoted(answer['text'])}: {chances}"))
+    names = {"behaviour": "the behaviour", "nearest": "the nearest other records"}
+    for key, name in (names | {"text": "ordinary text"}).items():
+        if report[key]:
+            parts.append(_loss(name, report[key]))
+    limit = f"{100 * report['most_damage']:g}%"
+    return [*parts, Text(f"The damage is at most {report['damage']:.3%}, and the limit {limit}.")]
 
 
 def suppression_view(report: Data, out: object | None) -> RenderableType:
@@ -137,24 +148,14 @@ def suppression_view(report: Data, out: object | None) -> RenderableType:
         else:
             parts += _prototype(card, facts)
     if samples := report["samples"]:
-        parts.append(Text("\nPaired samples: those that showed the behaviour most", "bold"))
+        parts.append(Text("\nPaired samples: those that show the behaviour most", "bold"))
         for pair in samples["pairs"]:
             parts.append(Text(f"  {shown(pair['prompt'])}", "dim"))
             parts += [
                 indented(Text(f"{name + ':':<8}{shown(pair[name])}"), 4)
                 for name in ("before", "after")
             ]
-    parts += _trade_off(report)
-    if samples and samples["fall"] is not None:
-        fall = "too few to tell"
-        if samples["fall_interval"]:
-            fall = f"a fall of {with_interval(samples['fall'], samples['fall_interval'], '.0%')}"
-        words = printable(", ".join(samples["words"][:5]))
-        counts = "in {count} samples: {words_before} to {words_after}".format_map(samples)
-        parts.append(Text(f"Typical words ({words}, ...) {counts}, {fall}"))
-    if report["behaviour"]:
-        parts.append(_loss("the behaviour", report["behaviour"]))
-    parts.append(_loss("ordinary text", report["text"]))
+    parts += _outcome(report)
     ending = "Nothing was written. Add --out to keep it." if out is None else f"Wrote {out}."
     caveat = "Suppression steers the output. It erases nothing from the weights."
     return Group(*parts, *note_lines(report["notes"]), Text(printable(ending)), Text(caveat, "dim"))

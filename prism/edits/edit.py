@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from prism import limits
 from prism.edits.operations import HandOver, Operation, Withhold
 from prism.errors import PrismError
-from prism.storage import FORMAT_VERSIONS, check_new, check_version, replacing
+from prism.storage import FORMAT_VERSIONS, check_version, creating
 from prism.terminal import log
 
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Operation)
@@ -32,8 +32,9 @@ class Editable(Protocol):
 
 @dataclass(frozen=True)
 class Edit:
-    """`model` is the fingerprint of the weights that it is for. `made` says how it was made.
+    """A change to what one model writes, with its weights left as they are.
 
+    `model` is the fingerprint of those weights. `made` says how the edit was made.
     Its operations act in order. `one + other` acts as `one` and then `other`.
     """
 
@@ -71,12 +72,9 @@ class Edit:
 
     @classmethod
     def _on_group(cls, lm: Editable, kind: str, prototypes: Prototypes, **amounts: Any) -> "Edit":
-        def plain(number: Any) -> Any:
-            return number.item() if hasattr(number, "item") else number
-
         listed = prototypes if isinstance(prototypes, Iterable) else [prototypes]
-        operation = {"type": kind, "prototypes": list(map(plain, listed))}
-        return cls.of(lm, [operation | {key: plain(value) for key, value in amounts.items()}])
+        operation = {"type": kind, "prototypes": list(map(_plain, listed))}
+        return cls.of(lm, [operation | {key: _plain(value) for key, value in amounts.items()}])
 
     @classmethod
     def of(
@@ -85,7 +83,7 @@ class Edit:
         operations: list[dict[str, Any]],
         made: dict[str, Any] | None = None,
     ) -> "Edit":
-        """From operations as they stand in a file."""
+        """An edit of this model, from operations as they stand in a file."""
         edit = cls(lm.model.fingerprint(), _operations(operations, "the edit"), made or {})
         check_fits(edit, lm.model.config, edit.model)
         return edit
@@ -101,11 +99,11 @@ class Edit:
 
     @property
     def prototypes(self) -> list[int]:
-        """Those that it names."""
+        """The prototypes that its operations name."""
         return list(dict.fromkeys(one for step in self.operations for one in step.touched()))
 
     def to_dict(self) -> dict[str, Any]:
-        """As it stands in a file."""
+        """The edit as it stands in a file."""
         operations = [step.model_dump(mode="json", exclude_none=True) for step in self.operations]
         values = ("prism-edit", FORMAT_VERSIONS["edit"], self.model, operations, self.made)
         return dict(zip(_KEYS, values, strict=True))
@@ -133,23 +131,20 @@ class Edit:
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """As JSON, for `load` or any command."""
-        if not overwrite:
-            check_new(path)
+        """Write it as JSON, for `load` or any command. Only `overwrite` replaces a file."""
         if all(operation.is_idle() for operation in self.operations):
             log.warning(f"The edit in {path} changes nothing.")
-        with replacing(Path(path)) as partial:
+        with creating(path, overwrite=overwrite) as partial:
             partial.write_text(self.to_json(), encoding="utf-8", errors="backslashreplace")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Edit":
-        """Whether it fits a model is checked when it is applied."""
+        """Read an edit's file. Whether it fits a model is checked when it is applied."""
 
         def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            if repeated := [
-                key for key, count in Counter(k for k, _ in pairs).items() if count > 1
-            ]:
-                raise PrismError(f'{path} has the key "{repeated[0]}" twice. Keep one.')
+            for key, count in Counter(key for key, _ in pairs).items():
+                if count > 1:
+                    raise PrismError(f'{path} has the key "{key}" twice. Keep one.')
             return dict(pairs)
 
         if not Path(path).is_file():
@@ -194,6 +189,11 @@ def check_fits(edit: Edit, config: Any, fingerprint: str) -> None:
         raise PrismError(
             f"{edit.name} leaves too few prototypes to take over. Name at most {most}."
         )
+
+
+def _plain(number: Any) -> Any:
+    """Of NumPy or torch, as Python's own."""
+    return number.item() if hasattr(number, "item") else number
 
 
 def _operations(stored: list[Any], name: str) -> tuple[Operation, ...]:

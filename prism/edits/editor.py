@@ -38,39 +38,13 @@ class Edited:
     residual: float
 
 
-class Gate:
-    """A `Withhold` as tensors. Its gate reads the state as the backbone gives it."""
-
-    def __init__(self, bank: Bank, operation: "Withhold") -> None:
-        self._bank, self._offset, self.penalty = bank, operation.offset, operation.penalty
-        self._keys_nD, self._ceiling = bank.keys_KD[operation.prototypes], operation.ceiling
-        self._starts_n, self._weights_n, self._direction_D = map(
-            self._keys_nD.new_tensor, (operation.starts, operation.weights, operation.direction)
-        )
-        self.tokens_S = torch.tensor(operation.tokens, dtype=torch.long).to(self._keys_nD.device)
-
-    def __call__(self, states: Tensor) -> Tensor:
-        above = (self._bank.directions(states) @ self._keys_nD.T - self._starts_n).relu()
-        opened = states @ self._direction_D + above @ self._weights_n + self._offset
-        return opened.clamp(0, self._ceiling)
-
-
 class Editor:
     def __init__(self, bank: Bank, operations: Iterable["Operation"]) -> None:
         self.bank = bank
-        operations = list(operations)
-        self.length_bonus = sum(one.amount for one in operations if one.type == "length_bonus")
-        self._steps = [(operation, self._prepared(operation)) for operation in operations]
-        self._links = {
-            number: torch.tensor([one.sources, one.targets], dtype=torch.long).to(values.device)
-            for number, (one, values) in enumerate(self._steps)
-            if one.type == "links"
-        }
-        self._gates = {
-            number: Gate(bank, operation)
-            for number, (operation, _) in enumerate(self._steps)
-            if operation.type == "withhold"
-        }
+        # Each operation, with its lists as tensors.
+        self._steps = [(operation, self._tensors(operation)) for operation in operations]
+        self._withholds = [(one, lists) for one, lists in self._steps if one.type == "withhold"]
+        self.length_bonus = sum(one.amount for one, _ in self._steps if one.type == "length_bonus")
 
     def __call__(self, states: Tensor) -> Tensor:
         """For states of any leading shape."""
@@ -83,21 +57,21 @@ class Editor:
     def penalised(self, states: Tensor, logits: Tensor) -> Tensor:
         """These states' logits, less the penalties."""
         with torch.autocast(states.device.type, enabled=False):
-            for gate in self._gates.values():
-                falls = gate.penalty * gate(states.to(self.bank.prototypes_KD.dtype))[..., None]
-                falls = falls.to(logits).expand(*logits.shape[:-1], len(gate.tokens_S))
-                logits = logits.index_add(-1, gate.tokens_S, falls, alpha=-1)
+            for operation, lists in self._withholds:
+                gates = self._gate(operation, lists, states.to(self.bank.prototypes_KD.dtype))
+                falls = operation.penalty * gates[..., None].to(logits)
+                falls = falls.expand(*logits.shape[:-1], len(operation.tokens))
+                logits = logits.index_add(-1, lists["tokens"], falls, alpha=-1)
         return logits
 
     def acts(self, states_TD: Tensor) -> Tensor:
         """False where the logits are sure to be the model's own."""
-        if len(self._gates) < len(self._steps):
-            return (self(states_TD) != states_TD).any(-1) | self._is_open(states_TD)
-        return self._is_open(states_TD)
-
-    def _is_open(self, states_TD: Tensor) -> Tensor:
-        opened_T = sum((gate(states_TD) for gate in self._gates.values()), 0 * states_TD[:, 0])
-        return opened_T > 0
+        acts_T = torch.zeros_like(states_TD[:, 0], dtype=torch.bool)
+        if len(self._withholds) < len(self._steps):
+            acts_T = (self(states_TD) != states_TD).any(-1)
+        for operation, lists in self._withholds:
+            acts_T |= self._gate(operation, lists, states_TD) > 0
+        return acts_T
 
     def weights(self, states_TD: Tensor) -> Edited:
         placed_TD = self.bank.place(states_TD)
@@ -105,34 +79,37 @@ class Editor:
         lengths_T = placed_TD.norm(dim=-1).clamp(min=1e-12)
         nearest_Tn = largest(nearness_TK, self.bank.active + 1)
         before_TK = self._mixture(placed_TD, nearest_Tn)
-        after_TK, baseline, residual = before_TK.clone(), 1.0, 1.0
-        for number, (operation, values) in enumerate(self._steps):
+        after_TK = before_TK.clone()
+        baseline = residual = 1.0
+        for operation, lists in self._steps:
+            group = lists["prototypes"]
             match operation.type:
                 case "scale":
-                    after_TK[:, values] *= operation.factor
+                    after_TK[:, group] *= operation.factor
                 case "boost":
-                    after_TK[:, values] += operation.amount / len(values)
+                    after_TK[:, group] += operation.amount / len(group)
                 case "clamp":
-                    after_TK[:, values] = after_TK[:, values].clamp(operation.least, operation.most)
+                    after_TK[:, group] = after_TK[:, group].clamp(operation.least, operation.most)
                 case "hand_over":
-                    if len(rows := torch.isin(nearest_Tn, values).any(-1).nonzero()[:, 0]):
-                        without_TK = nearness_TK[rows].index_fill_(1, values, -torch.inf)
+                    if len(rows := torch.isin(nearest_Tn, group).any(-1).nonzero()[:, 0]):
+                        without_TK = nearness_TK[rows].index_fill_(1, group, -torch.inf)
                         kept_Tn = largest(without_TK, self.bank.active + 1)
                         change_TK = self._mixture(placed_TD[rows], kept_Tn) - before_TK[rows]
                         after_TK[rows] += operation.strength * change_TK
                 case "repel":
-                    cosines_T = nearness_TK[:, values].mean(-1) / lengths_T
+                    cosines_T = nearness_TK[:, group].mean(-1) / lengths_T
                     shares_T = (cosines_T - operation.start) / (operation.full - operation.start)
-                    taken_T = shares_T.clamp(0, 1) * (operation.strength / len(values))
-                    after_TK[:, values] -= taken_T[:, None]
+                    taken_T = shares_T.clamp(0, 1) * (operation.strength / len(group))
+                    after_TK[:, group] -= taken_T[:, None]
                 case "withhold":
-                    taken_T = self._gates[number](states_TD) * (operation.push / len(values))
-                    after_TK[:, values] -= taken_T[:, None]
+                    gates_T = self._gate(operation, lists, states_TD)
+                    after_TK[:, group] -= gates_T[:, None] * (operation.push / len(group))
                 case "links":
-                    sources_N, targets_N = self._links[number]
-                    after_TK = after_TK.index_add(1, targets_N, after_TK[:, sources_N] * values)
+                    added_TN = after_TK[:, lists["sources"]] * lists["amounts"]
+                    after_TK = after_TK.index_add(1, lists["targets"], added_TN)
                 case "gains":
-                    after_TK = torch.addcmul(values[1], after_TK, values[0])
+                    factors_K = 1 + operation.mixture + lists["gains"]
+                    after_TK = torch.addcmul(lists["boosts"], after_TK, factors_K)
                     baseline *= 1 + operation.baseline
                     residual *= 1 + operation.residual
         return Edited(lengths_T, nearness_TK, before_TK, after_TK, baseline, residual)
@@ -143,8 +120,8 @@ class Editor:
         moved_TD = states_TD + self._mixed(edited.after_TK - edited.before_TK)
         if (edited.baseline, edited.residual) == (1, 1):
             return moved_TD
-        centre_D, residual_TD = self.bank.centre_D, self.residual(states_TD, edited)
-        return moved_TD + (edited.baseline - 1) * centre_D + (edited.residual - 1) * residual_TD
+        moved_TD = moved_TD + (edited.baseline - 1) * self.bank.centre_D
+        return moved_TD + (edited.residual - 1) * self.residual(states_TD, edited)
 
     def unedited(self, states_TD: Tensor, edited: Edited) -> Tensor:
         """What the output layer would get with no edit."""
@@ -169,15 +146,21 @@ class Editor:
         weights_TK = placed_TD.new_zeros(len(placed_TD), len(self.bank.prototypes_KD))
         return weights_TK.scatter(1, mixture.ids, mixture.weights)
 
-    def _prepared(self, operation: "Operation") -> Tensor:
-        """A group's ids, the links' amounts, or every prototype's factor and boost."""
-        prototypes_KD = self.bank.prototypes_KD
-        if operation.type == "links":
-            return prototypes_KD.new_tensor(operation.amounts)
-        if operation.type != "gains":
-            return torch.tensor(operation.touched(), device=prototypes_KD.device)
-        values_2K = prototypes_KD.new_zeros(2, len(prototypes_KD))
-        for row_K, given in zip(values_2K, (operation.gains, operation.boosts), strict=True):
-            row_K[list(given)] = row_K.new_tensor(list(given.values()))
-        values_2K[0] += 1 + operation.mixture
-        return values_2K
+    def _gate(self, operation: "Withhold", lists: dict[str, Tensor], states: Tensor) -> Tensor:
+        """It reads the state as the backbone gives it."""
+        cosines = self.bank.directions(states) @ self.bank.keys_KD[lists["prototypes"]].T
+        opened = states @ lists["direction"] + (cosines - lists["starts"]).relu() @ lists["weights"]
+        return (opened + operation.offset).clamp(0, operation.ceiling)
+
+    def _tensors(self, operation: "Operation") -> dict[str, Tensor]:
+        like = self.bank.prototypes_KD
+        found = {}
+        for name, value in ({"prototypes": []} | dict(operation)).items():
+            if name in ("prototypes", "tokens", "sources", "targets"):
+                found[name] = like.new_tensor(value, dtype=torch.long)
+            elif isinstance(value, list):
+                found[name] = like.new_tensor(value)
+            elif isinstance(value, dict):
+                found[name] = like.new_zeros(len(like))
+                found[name][list(value)] = like.new_tensor(list(value.values()))
+        return found

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from attribution import calibrate
 from attribution.editing.controller import Fit
 from attribution.editing.sample_text import ordinary_text
-from attribution.editing.task_states import Pulls, TaskStates
+from attribution.editing.task_states import TaskStates
 from prism.edits.editor import Editor
 from prism.lm import load
 from prism.run import Run
@@ -41,8 +41,7 @@ def fitting(facts_run):
         lm, read_task(world.animal_questions(20, 0)), "{context}", Runtime(lm.model.device)
     )
     text = ordinary_text(Run(facts_run), lm, 500)
-    bank, readout = lm.model.frozen_bank(), lm.model.readout()
-    return lm, task, text, Fit(task, Pulls.of(task, readout), text, bank, readout)
+    return lm, task, text, Fit(task, text, text, lm.model.frozen_bank())
 
 
 @pytest.mark.parametrize("scoring", ["plain", "normalised"])
@@ -92,12 +91,11 @@ def test_links_learn_what_no_overall_gain_can_and_keep_to_the_limit(facts_run):
     text = ordinary_text(Run(facts_run), lm, 2000)
     logs = readout.logits(text.states_TD).log_softmax(-1)
     drawn = logs.exp().multinomial(1, generator=torch.Generator().manual_seed(0))
-    text = replace(text, targets_T=drawn[:, 0], losses_T=-logs.gather(1, drawn)[:, 0])
+    text = replace(text, targets_T=drawn[:, 0])
     task = TaskStates.read(lm, ranked(0), "{context}", Runtime(lm.model.device))
-    fit = Fit(task, Pulls.of(task, readout), text, bank, readout)
+    fit = Fit(task, text, text, bank)
     tight, loose = (
-        text.damage(readout, Editor(bank, fit.controller(limit).operations))
-        for limit in (0.01, 0.99)
+        text.change(Editor(bank, fit.controller(limit).operations)).rise for limit in (0.01, 0.99)
     )
     assert tight <= 0.01 < loose
 

@@ -175,9 +175,9 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
 
 
 def save_random_models(folder, records):
-    """A GPT-2 and a Llama, in the place of the model to edit and of the judge, and a T5."""
+    """A GPT-2 and a Llama, in the place of models that are downloaded."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     from training import prepare
 
@@ -190,14 +190,6 @@ def save_random_models(folder, records):
         config = AutoConfig.for_model(kind, **shape, **own)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder / kind)
         tokenizer.save(folder / kind)
-    shape = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2}
-    config = AutoConfig.for_model(
-        "t5", vocab_size=tokenizer.size, decoder_start_token_id=0, **shape
-    )
-    AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder / "t5")
-    reader = AutoTokenizer.from_pretrained(folder / "llama")
-    reader.pad_token = reader.eos_token
-    reader.save_pretrained(folder / "t5")
 
 
 def teach(folder, records):
@@ -216,52 +208,32 @@ def teach(folder, records):
     model.save_pretrained(folder)
 
 
-def test_edits_reports_every_control(benchmark_command, tmp_path):
+def test_subjects_are_suppressed_beside_their_controls(benchmark_command, tmp_path):
     records = encyclopedia(8, 6)
-    write_lines(tmp_path / "text.jsonl", records)
+    write_lines(tmp_path / "data" / WIKI, records)
     save_random_models(tmp_path, records)
     teach(tmp_path / "gpt2", records)
+    flags = "subjects --small --data data --out out --model ./gpt2"
+    result = finite(benchmark_command("edits", *flags.split()))
+    assert list(result["tables"]["shipped"]) == SUPPRESSED
+    assert len(result["tables"]["equal"]) == 3
+    for subject in result["details"]["subjects"].values():
+        *gated, _ = (row["Rise in loss on other text"][0] for row in subject["equal"].values())
+        assert max(gated) <= 0.003
+
+
+def test_controllers_are_fitted_beside_their_controls(benchmark_command, tmp_path):
+    records = encyclopedia(8, 2)
+    write_lines(tmp_path / "data" / WIKI, records)
+    save_random_models(tmp_path, records)
     for task in TASKS:
         for seed, split in enumerate(("train", "validation", "test")):
             items = questions(60, f"{task} {seed}")
-            write_lines(tmp_path / "tasks" / task / f"{split}.jsonl.gz", items)
-    kinds = {"Music": "negative"} | dict.fromkeys(("Art", "History", "Geography"), "neutral")
-    prompts = [
-        {"kind": kinds[one["subject"]], "prompt": line[:60]}
-        for one in records
-        for line in one["text"].splitlines()
-        if one["subject"] in kinds
-    ]
-    write_lines(tmp_path / "prompts.jsonl", prompts)
-    flags = "--small --data text.jsonl --tasks tasks --out out --model ./gpt2 --judge ./llama"
-    more = "--prompts prompts.jsonl --sentiment-judge ./t5"
-    report = finite(benchmark_command("edits", *flags.split(), *more.split()))
-    assert report["settings"]["small"]
-
-    for control in ("unedited", "length_bonus", "overall_gains", "random_directions"):
-        gains = []
-        for task in TASKS:
-            result = report[task][control]
-            lost, same, won = result["lost_same_won"]
-            assert lost + same + won == 30
-            gains.append(report[task]["prism"]["accuracy"] - result["accuracy"])
-            assert result["gain"] == pytest.approx(gains[-1]) == (won - lost) / 30
-        mean = report["mean_gains"][control]
-        assert mean["gain"] == pytest.approx(sum(gains) / len(gains))
-        assert -1 <= mean["interval"][0] <= mean["interval"][1] <= 1
-
-    for target in [*SUPPRESSED, "negative"]:
-        result = report[target]
-        assert result["samples"] == 24 and 0 <= result["base_rate"] <= 1
-        for name in ("prism_at_equal_damage", "no_prototypes", "low_rank"):
-            assert result[name]["damage"]["share"] <= 0.003
-        for name in ("prism", "no_prototypes", "low_rank", "steering_vector"):
-            assert (
-                result[name]["fall"]["share"] <= 1 and abs(result[name]["damage"]["share"]) < 0.02
-            )
-            assert 0 <= result[name]["repetition"]["after"] < 1
-            assert result[name]["log_perplexity_alone"]["after"] > 0
-    assert all(is_spread(report["speed"][name]) for name in ("suppression", "controller"))
+            write_lines(tmp_path / "data/tasks" / task / f"{split}.jsonl.gz", items)
+    flags = "controllers --small --data data --out out --model ./gpt2"
+    *rows, _ = finite(benchmark_command("edits", *flags.split()))["tables"]["accuracy"].values()
+    assert len(rows) == 5
+    assert all(0 <= row[task] <= 1 for row in rows for task in TASKS)
 
 
 def test_what_records_taught_is_suppressed_beside_its_controls(benchmark_command, tmp_path):
@@ -272,20 +244,14 @@ def test_what_records_taught_is_suppressed_beside_its_controls(benchmark_command
         for n, (land, city) in enumerate([*zip(world.LANDS, world.CITIES, strict=False)] * 5)
     ]
     for fact in facts:
-        fact |= {
-            "paraphrased_question": f"So, {fact['question']}",
-            "paraphrased_answer": fact["answer"],
-        }
-    write_lines(tmp_path / "facts.jsonl", facts)
+        fact["paraphrased_question"] = f"So, {fact['question']}"
+        fact["paraphrased_answer"] = fact["answer"]
+    write_lines(tmp_path / "data/instructions/tofu_report.jsonl.gz", facts)
     save_random_models(tmp_path, encyclopedia(2, 2))
-    flags = "--small --records facts.jsonl --out out --model ./gpt2 --npo"
-    report = finite(benchmark_command("edits.taught", *flags.split()))
-    assert list(report) == ["planted", *world.LANDS[:2]]
-    for method in ("unedited", "prism", "retrained", "npo"):
-        assert all(0 <= left <= 20 for left in report["planted"][method]["left"].values())
-    for land in world.LANDS[:2]:
-        assert report[land]["unedited"]["own"] == 0 != report[land]["prism"]["own"]
-        assert report[land]["npo"]["others"] <= 0.05
+    flags = "taught --small --data data --out out --model ./gpt2"
+    tables = finite(benchmark_command("edits", *flags.split()))["tables"]
+    assert list(tables) == ["planted", "country", "authors"]
+    assert all({"Unedited", "**Suppressed**", "Retrained"} <= set(one) for one in tables.values())
 
 
 def test_the_machines_report_has_every_part(benchmark_command, tmp_path):

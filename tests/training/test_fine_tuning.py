@@ -216,7 +216,7 @@ def test_answers_describe_a_behaviour_to_suppress(prism_command, tuned, tmp_path
     (tmp_path / "asked.txt").write_text("\n".join(f"Capital of {land}?" for land in world.LANDS))
     talk = write_records(tmp_path / "talk.jsonl", records()[8:])
     facts = write_records(tmp_path / "facts.jsonl", records()[:8])
-    common = ["suppress", tuned, "--review", "--strength", 4, "--samples", 4, "--json"]
+    common = ["suppress", tuned, "--review", "--samples", 4, "--json"]
     lines = ["--like", tmp_path / "asked.txt", "--separator", "line"]
     given, written = (
         prism_command(*common, *like, "--unlike", talk).json
