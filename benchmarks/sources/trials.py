@@ -120,6 +120,6 @@ class Setting:
         return np.stack(outcomes)
 
 
-FINE_TUNING = Setting(sequences=512, queries=256, subsets=48, repeats=6)
-FROM_SCRATCH = Setting(sequences=1024, queries=256, subsets=32, repeats=4, from_scratch=True)
-PRETRAINED = Setting(sequences=256, queries=128, subsets=32, repeats=4)
+FINE_TUNING = Setting(sequences=512, queries=128, subsets=32, repeats=4)
+FROM_SCRATCH = Setting(sequences=512, queries=128, subsets=24, repeats=4, from_scratch=True)
+PRETRAINED = Setting(sequences=128, queries=64, subsets=24, repeats=4)
