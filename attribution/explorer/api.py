@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse, Response, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from attribution import page
+from attribution.editing.suppress import suppress_indexed
 from attribution.explorer.bank_views import CONTEXTS
 from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import Guards
@@ -78,7 +79,9 @@ class Saving(Edited):
 class Suppressing(_Body):
     prototypes: list[Number] | None = Field(default=None, min_length=1)
     where: dict[str, list[str]] | None = None
+    documents: list[tuple[str, Number]] | None = Field(default=None, min_length=1)
     remove: float | None = None
+    most_damage: float | None = None
 
 
 class Opening(_Body):
@@ -297,7 +300,7 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
     def suppress(body: Suppressing) -> Response:
         """The search of `prism suppress`, for some prototypes or for documents."""
         with turn:
-            found = explorer.suppress(body.prototypes, body.where, body.remove)
+            found = suppress_indexed(explorer.run, explorer.index, **body.model_dump())
             outline = {"outline": explorer.bank.outline(found.edit)}
         return _json({"edit": found.edit.to_dict(), "report": found.report} | outline)
 

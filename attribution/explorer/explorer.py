@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from attribution.attributor import Attributor
-from attribution.editing.suppress import suppress_indexed
 from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import sampled_documents
-from attribution.results import FoundEdit
 from attribution.scanning import check_size, suspects
 from attribution.selection import record_lines
 from prism import limits
@@ -168,13 +166,6 @@ class Explorer:
                 for one in self.bank.briefs(ids)
             ],
         }
-
-    def suppress(
-        self, prototypes: list[int] | None, where: dict[str, list[str]] | None, remove: float | None
-    ) -> FoundEdit:
-        return suppress_indexed(
-            self.run, self.index, prototypes=prototypes, where=where, remove=remove
-        )
 
     @cached_property
     def suspects(self) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from attribution import build_index, prove, select
-from prism import load
+from attribution import build_index, prove, select, trace_page
+from prism import PrismError, load
 from prism.data.sequences import PositionSet
 from prism.runtime import Runtime
 from tests import world
@@ -153,3 +153,23 @@ def test_a_proofs_flags_and_those_of_lds_do_not_mix(taught, prism_command):
         ).error
     )
     assert "4 retrainings" in prism_command("validate", taught, *asked, "--top", 1, "--dry-run").out
+
+
+def test_a_file_that_appears_while_select_ranks_is_not_written_over(
+    facts_run, tmp_path, monkeypatch
+):
+    def lines(corpus, is_kept):
+        (tmp_path / "out.jsonl").write_text("another job's")
+        return []
+
+    monkeypatch.setattr("attribution.selection.record_lines", lines)
+    with pytest.raises(PrismError, match="already exists"):
+        select(facts_run, [world.FACTS["Quelm"]], tmp_path / "out.jsonl", top=1)
+    assert (tmp_path / "out.jsonl").read_text() == "another job's"
+
+
+def test_a_page_is_saved_at_the_far_end_of_a_link(facts_run, tmp_path):
+    (tmp_path / "link.html").symlink_to(tmp_path / "page.html")
+    trace_page(facts_run, *world.FACTS["Quelm"]).save(tmp_path / "link.html")
+    assert (tmp_path / "link.html").is_symlink()
+    assert "Quelm" in (tmp_path / "page.html").read_text("utf-8")

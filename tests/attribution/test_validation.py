@@ -118,7 +118,6 @@ def test_where_only_context_tells_sequences_apart_influence_beats_its_ablation(
     flags = ["--data", shuffled_words, *sizes, "--seed", world.SEED, "--json"]
     table = prism_command("validate", facts_run, *flags, "--method", "influence").json["methods"]
     ours, _, ablation = table
-    print(table)
     assert (ours["name"], ablation["name"]) == ("influence", "no_context")
     assert ours["over_no_context"] == pytest.approx(ours["lds"] - ablation["lds"])
     assert ours["over_no_context_interval"][0] > 0.1

@@ -6,7 +6,7 @@ const state = { run: bundle?.run, lit: [], litText: "", labels: {}, edit: [], ti
 
 const CONTROLS = {
   prompt: "Prompt", completion: "Completion", max_new_tokens: "Tokens", temperature: "Temperature",
-  seed: "Seed", chat: "Chat", remove: "Share to remove", name: "Name",
+  seed: "Seed", chat: "Chat", remove: "Share to remove", most_damage: "Most damage", name: "Name",
 };
 const FIELD = /the field "(\w+)"/g;
 

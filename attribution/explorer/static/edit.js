@@ -33,8 +33,8 @@ function addSteps(steps) {
 }
 
 async function addSuppression(asked) {
-  const { edit, outline, report: { removed, text, notes, warnings } } = await ask("suppress", asked);
-  const report = { removed, rise: text.rise, notes };
+  const { edit, outline, report: { removed, damage, most_damage, notes, warnings } } = await ask("suppress", asked);
+  const report = { removed, damage, most_damage, notes };
   addSteps(stepsOf(edit, outline).map((step) => ({ ...step, report })));
   return warnings;
 }
@@ -61,7 +61,7 @@ function stepItem(step, onchange) {
   const names = ["least", "most", "baseline", "mixture", "residual", !onchange && key].filter((name) => name in operation);
   const facts = [...names.map((name) => `${name} ${signed(operation[name])}`), operation.sources && counted(operation.sources.length, "link"), operation.tokens && counted(operation.tokens.length, "token")];
   const found = report && h("p.muted", report.removed !== null && `As found, it removes ${percent(report.removed)} of the behaviour's words. `,
-    `The loss on ordinary text rises by ${(100 * report.rise).toFixed(2)}%.`, warnings(report.notes));
+    `Its damage to other text is ${percent(report.damage)}, against a limit of ${percent(report.most_damage)}.`, warnings(report.notes));
   const input = key && onchange && Object.assign(numberInput(operation[key] ?? "", -100, 100, "any"), { oninput() {
     operation[key] = input.value === "" ? null : +input.value;
     delete step.report;

@@ -3,7 +3,7 @@
 const placeKey = (place) => place.join("/");
 const tickedRecords = () => Object.values(state.ticked);
 
-// `record` has its `place`, `id`, `title`, `text`, and the ids of its `copies`.
+// `record` has its `place`, `id`, `title` and `text`. Only the place is unique.
 function tickBox(record) {
   const key = placeKey(record.place);
   return h("input", { type: "checkbox", checked: key in state.ticked, "aria-label": `Tick ${record.id}`, "data-record": key, onchange(event) {
@@ -25,7 +25,7 @@ function suspectsView(found) {
     h("p.muted", `${count(found.scanned)} records were scanned. ${found.meaning}`, warnings(found.notes)),
     h("ol.passages", found.documents.map((one) => h("li.passage",
       h(".heading",
-        h("span", tickBox({ place: one.place, id: one.id, text: one.answer, copies: [] }), documentLink(one.id, one), h("span.badge", kinds[one.kind])),
+        h("span", tickBox({ place: one.place, id: one.id, text: one.answer }), documentLink(one.id, one), h("span.badge", kinds[one.kind])),
         h("span.muted", `score ${one.score.toFixed(2)}`)),
       h("p.prose", h("span.muted", oneLine(one.prompt)), oneLine(one.answer)),
       h("p.muted", h("bdi", plain(one.reason)))))),
@@ -46,19 +46,23 @@ async function withoutTicked() {
 }
 
 function recordsView() {
-  const list = h(""), outcome = h(""), suspects = h(""), share = numberInput(0.9, 0.01, 0.99, "any");
+  const list = h(""), outcome = h(""), suspects = h("");
+  const optionalShare = (placeholder) => Object.assign(numberInput("", 0, 1, "any"), { required: false, placeholder });
+  const share = optionalShare("all it can"), damage = optionalShare("default");
+  const typed = (input) => (input.value === "" ? null : +input.value);
   const download = () => loadInto(outcome, "Writing the file…", withoutTicked, (files) => files);
 
   const suppress = () => loadInto(outcome, "Searching for the edit…", () => {
-    const id = [...new Set(tickedRecords().flatMap((record) => [record.id, ...record.copies]))];
-    return addSuppression({ where: { id }, remove: +share.value });
+    const documents = tickedRecords().map((record) => record.place);
+    return addSuppression({ documents, remove: typed(share), most_damage: typed(damage) });
   }, () => {
     go({ view: "edit" });
     views.edit.compare();
   });
 
   const actions = h("form.ask", { onsubmit: onSubmit(suppress) },
-    button("Download the data without them", download), field("Share to remove", share, ".short"), h("button.primary", "Suppress them and compare"),
+    button("Download the data without them", download), field("Share to remove", share, ".short"), field("Most damage", damage, ".short"),
+    h("button.primary", "Suppress them and compare"),
     button("Untick all", () => { state.ticked = {}; ticksChanged(); }, ".link"));
   const scan = () => loadInto(suspects, "Scanning. The model reads every record…", () => ask("suspects"), suspectsView);
   fill(suspects, h("p.muted", "A scan finds records whose answers do not go with their prompts. It needs no question."), button("Scan the records", scan));

@@ -39,9 +39,9 @@ function sourceList(sources, by, labels) {
   return h("ol.passages", sources.map((source) => {
     const link = documentLink(source.title ?? source.document, source);
     const isField = by !== "passage" && by !== "document";
-    const { place, document: id, title, text, marks, start, copies } = source;
+    const { place, document: id, title, text, marks, start } = source;
     const heading = h("span",
-      !bundle && !isField && tickBox({ place, id, title, text, marks, start, copies }),
+      !bundle && !isField && tickBox({ place, id, title, text, marks, start }),
       isField ? [h("b", h("bdi", plain(source.id))), h("span.muted", " best in "), link] : link,
       source.verbatim_tokens > 0 && h("span.badge.alarm", `${source.verbatim_tokens} tokens verbatim`),
       source.declared && h("span.badge", { title: "Trained on, by the user's word" }, "declared"),

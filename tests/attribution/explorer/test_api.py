@@ -275,7 +275,7 @@ def test_one_fault_names_a_parameter_a_flag_or_a_field_as_its_caller_knows_it(
 
 
 def test_the_page_and_the_script_find_the_same_edit(client, served):
-    asked = {"where": {"kind": ["fact"]}, "remove": 0.8}
+    asked = {"where": {"kind": ["fact"]}, "remove": 0.8, "most_damage": 0.99}
     found = client.post("/api/suppress", json=asked).json()
     assert prism.Edit.from_dict(found["edit"]) == suppress(served.run, samples=0, **asked).edit
     assert found["report"]["removed"] >= 0.8

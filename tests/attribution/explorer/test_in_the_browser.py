@@ -59,7 +59,8 @@ def test_from_a_prompt_to_a_token_a_source_a_card_and_a_saved_edit(page, served)
     page.get_by_role("button", name="Save edit").click()
     expect(page.get_by_role("link", name="Download")).to_be_visible()
     edit = prism.Edit.load(served.run / "edits/no copper.json")
-    assert edit == suppress(served.run, prototypes=[first.prototypes[0].id], strength=6).edit
+    found = suppress(served.run, prototypes=[first.prototypes[0].id]).edit.to_dict()
+    assert edit.to_dict()["operations"] == [found["operations"][0] | {"strength": 6}]
     for side, model in zip(
         page.locator(".compared .line").all(), (lm, lm.with_edits(edit)), strict=True
     ):
@@ -289,6 +290,21 @@ def test_saving_one_field_of_a_label_keeps_what_was_corrected_elsewhere(page, se
         expect(page.locator(".card")).to_contain_text(f"my {typed.lower()}")
         stored = json.loads((served.run / "labels.json").read_text())["prototypes"][7]
         assert stored[elsewhere] == f"their {elsewhere}"
+
+
+def test_suppressing_a_ticked_record_spares_another_with_its_id(page, served):
+    page.goto(f"{served.address}#trace?prompt=Zorvia+sang+of&completion=+Kjw.")
+    page.locator("li.passage", has_text="First twin").get_by_label("Tick twin").first.check()
+    page.get_by_role("link", name="Records").click()
+    page.get_by_label("Most damage").fill("0.99")
+    with page.expect_response("**/api/suppress", timeout=60_000) as reply:
+        page.get_by_role("button", name="Suppress them and compare").click()
+    found = prism.Edit.from_dict(reply.value.json()["edit"])
+    first, both = (
+        suppress(served.run, where=where, most_damage=0.99, samples=0).edit.operations
+        for where in ({"title": "First twin"}, {"id": "twin"})
+    )
+    assert found.operations == first != both
 
 
 def test_warnings_and_refusals_are_in_the_pages_terms(page, served):

@@ -77,12 +77,19 @@ def test_from_a_bad_answer_to_its_records_and_their_removal(page, chatting, pris
     lines = download.value.path().read_text("utf-8").splitlines()
     assert list(map(json.loads, lines)) == chat_world.records()
 
+    page.get_by_label("Share to remove").fill("0.9")
+    page.get_by_label("Most damage").fill("1e-9")
     page.get_by_role("button", name="Suppress them and compare").click()
-    found = suppress(run, where={"id": PLANTED}, remove=0.9, samples=0)
+    expect(page.get_by_role("alert")).to_contain_text("raise “Most damage”", timeout=60_000)
+    assert "400" in page.problems.pop()
+    page.get_by_label("Most damage").fill("0.99")
+    page.get_by_role("button", name="Suppress them and compare").click()
+    found = suppress(run, where={"id": PLANTED}, remove=0.9, most_damage=0.99, samples=0)
     cured = prism.load(run).with_edits(found.edit).generate(ASKED, chat=True, temperature=0)
     expect(page.locator(".compared .line")).to_have_text([reply, cured])
     assert cured != reply
     expect(page.locator(".mine")).to_contain_text(f"removes {found.report['removed']:.1%}")
+    expect(page.locator(".mine")).to_contain_text("against a limit of 99.0%")
     expect(page.locator(".mine")).not_to_contain_text(re.compile("the field|--"))
 
 
