@@ -9,10 +9,9 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,8 @@ from training.trainer import Trainer
 from training.zero import ZeroEngine
 
 _STEPS = 8
+# A fifth of the tied embedding. A real model's also exceeds its bucket, and takes another path.
+_BUCKET_ELEMENTS = 2000
 _CONTEXT = 16
 _SETTINGS: dict[str, Any] = {
     "model.width": 32,
@@ -82,14 +83,14 @@ def summary(runtime: Runtime, findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def weight_difference(one: Run, other: Run) -> float:
+def _weight_difference(one: Run, other: Run) -> float:
     ours, theirs = (load_model(run.model_path).state_dict() for run in (one, other))
     return max(float((ours[name] - theirs[name]).abs().max()) for name in ours)
 
 
-def metric_difference(one: Run, other: Run, key: str) -> float:
-    pairs = zip(read_metrics(one.metrics_path), read_metrics(other.metrics_path), strict=True)
-    return max(abs(ours[key] - theirs[key]) for ours, theirs in pairs if key in ours)
+def _logit_difference(one: Run, other: Run) -> float:
+    ours, theirs = (load(run.path, device="cpu").explain("lo ka", " mine") for run in (one, other))
+    return max(abs(a.logit - b.logit) for a, b in zip(ours.tokens, theirs.tokens, strict=True))
 
 
 def check_training(runtime: Runtime, out: Path, keep: bool) -> list[Finding]:
@@ -101,7 +102,7 @@ def check_training(runtime: Runtime, out: Path, keep: bool) -> list[Finding]:
     level = log.level
     log.setLevel(max(level, logging.WARNING))
     try:
-        findings = _Checks(runtime, folder).all()
+        findings = list(_Checks(runtime, folder).all())
     finally:
         log.setLevel(level)
     if not keep and not any(finding.failed for finding in findings):
@@ -110,78 +111,71 @@ def check_training(runtime: Runtime, out: Path, keep: bool) -> list[Finding]:
 
 
 class _Checks:
+    """The first rank compares the runs: another node may not see their files at once."""
+
     def __init__(self, runtime: Runtime, folder: Path) -> None:
-        self._runtime, self._folder = runtime, folder
-        self._corpus = folder / "corpus"
+        self._runtime = runtime
+        self._folder = folder
         # A GPU sums in an order that depends on the shape of the batch.
         self._tolerance = 1e-5 if runtime.device.type == "cpu" else 1e-4
-        self._held_share = 1.0
+        # What was seen of the engines while they trained.
+        self._held_share = 0.0
+        self._bucket_share = 0.0
+        self._rounded_buffers = 0
 
-    def all(self) -> list[Finding]:
+    def all(self) -> Iterator[Finding]:
         runtime, tolerance = self._runtime, self._tolerance
         runtime.leader(self._prepare)
         alone = self._train_alone("alone", {})
-        findings = []
-        for stage in range(4):
-            run = self._train(f"zero{stage}", {"hardware.zero": stage})
-            findings.append(self._same_weights(f"ZeRO-{stage} against one process", run, alone))
+
+        stages = [self._train(f"zero{stage}", {"hardware.zero": stage}) for stage in range(4)]
+        for stage, run in enumerate(stages):
+            yield self._same_weights(f"ZeRO-{stage} against one process", run, alone)
         # Clipping would hide a gradient of the wrong size from the weights.
-        runs = [Run(self._folder / f"zero{stage}") for stage in range(4)]
-        findings.append(
-            self._measure(
-                "All stages against one process, gradient norm",
-                tolerance * 100,
-                lambda: max(metric_difference(run, alone, "gradient_norm") for run in runs),
-            )
-        )
+        norms = max(self._metric_difference(run, alone, "gradient_norm") for run in stages)
+        yield Finding("All stages against one process, gradient norm", norms, 100 * tolerance)
+        name = "ZeRO-1 to 3, the share of the embedding that a bucket holds"
+        yield Finding(name, self._bucket_share, 0.5)
         if runtime.count > 1:
             name = "ZeRO-3, the share of parameters that a rank holds"
-            findings.append(Finding(name, self._held_share, 1 / runtime.count + 0.01))
+            yield Finding(name, self._held_share, 1 / runtime.count + 0.01)
         offloaded = self._train("offload", {"hardware.zero": 3, "hardware.offload": "all"})
-        findings.append(self._same_weights("ZeRO-3 with offloading", offloaded, alone))
-        findings.append(
-            self._measure(
-                "Exported model on one CPU, logits",
-                tolerance * 10,
-                lambda: _logit_difference(run, alone),
-            )
-        )
+        yield self._same_weights("ZeRO-3 with offloading", offloaded, alone)
+        logits = runtime.leader(lambda: _logit_difference(stages[3], alone))
+        yield Finding("Exported model on one CPU, logits", logits, 10 * tolerance)
 
         blocks = {"model.architecture": "gpt2", "hardware.zero": 3}
         pair = self._train("gpt2", blocks), self._train_alone("gpt2-alone", blocks)
-        findings.append(self._same_weights("GPT-2's blocks in ZeRO-3 against one process", *pair))
+        yield self._same_weights("GPT-2's blocks in ZeRO-3 against one process", *pair)
 
         self._train("resumed", {"hardware.zero": 3}, stop_after=2)
         stopped = self._train("resumed", {"hardware.zero": 2}, stop_after=5)
         runtime.leader(lambda: shutil.copytree(stopped.path, self._folder / "resumed-alone"))
         resumed = self._train("resumed", {"hardware.zero": 1})
-        findings.append(self._same_weights("Resumed from ZeRO-3 to 2 to 1", resumed, alone))
+        yield self._same_weights("Resumed from ZeRO-3 to 2 to 1", resumed, alone)
         resumed = self._train_alone("resumed-alone", {})
-        findings.append(self._same_weights("Saved on all ranks, resumed on one", resumed, alone))
+        yield self._same_weights("Saved on all ranks, resumed on one", resumed, alone)
 
         polished = self._train("polished", _POLISHING | {"hardware.zero": 3})
         reference = self._train_alone("polished-alone", _POLISHING)
-        findings.append(
-            self._measure(
-                "Polished after ZeRO-3 against one process, KL",
-                tolerance * 100,
-                lambda: metric_difference(polished, reference, "prototype_kl"),
-            )
-        )
+        kl = self._metric_difference(polished, reference, "prototype_kl")
+        yield Finding("Polished after ZeRO-3 against one process, KL", kl, 100 * tolerance)
 
         for stage in range(4):
-            low = self._train(
-                f"bf16-{stage}", {"hardware.zero": stage, "hardware.precision": "bf16"}
-            )
-            difference = runtime.leader(partial(metric_difference, low, alone, "train_loss"))
-            findings.append(Finding(f"ZeRO-{stage} in bf16 against fp32, loss", difference, 2e-2))
-        return findings
+            changes = {"hardware.zero": stage, "hardware.precision": "bf16"}
+            run = self._train(f"bf16-{stage}", changes)
+            loss = self._metric_difference(run, alone, "train_loss")
+            yield Finding(f"ZeRO-{stage} in bf16 against fp32, loss", loss, 2e-2)
+        # Rotary frequencies in bf16 blur positions, though not yet at this context.
+        yield Finding("ZeRO-0 to 3 in bf16, buffers that were rounded", self._rounded_buffers, 0)
 
     def _prepare(self) -> None:
         draw = random.Random(0)
         words = ["".join(draw.choices("aeioklmnrst", k=draw.randint(2, 6))) for _ in range(50)]
         texts = [" ".join(draw.choices(words, k=draw.randint(20, 60))) for _ in range(100)]
-        prepare(texts, self._corpus, vocabulary=301, holdout=0.1)
+        prepare(texts, self._folder / "corpus", vocabulary=301, holdout=0.1)
+        buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), _BUCKET_ELEMENTS)
+        (self._folder / "deepspeed.json").write_text(json.dumps({"zero_optimization": buckets}))
 
     def _config(self, changes: dict[str, Any]) -> Config:
         # Two micro-batches on each rank, one of them padded.
@@ -190,40 +184,45 @@ class _Checks:
             "tokens": _STEPS * size * _CONTEXT,
             "optimizer.batch_rows": size,
             "hardware.micro_batch_rows": 2,
+            "hardware.deepspeed_json": self._folder / "deepspeed.json",
         }
         return load_config("tiny", _SETTINGS | shape | changes)
 
     def _train(self, name: str, changes: dict[str, Any], stop_after: int | None = None) -> Run:
-        def watch(trainer: Trainer) -> bool:
-            assert isinstance(trainer.engine, ZeroEngine)
-            self._held_share = trainer.engine.held_share()
+        def should_stop(trainer: Trainer) -> bool:
+            self._inspect(trainer)
             return trainer.step == stop_after
 
         run = Run(self._folder / name)
         with suppress(Interrupted) if stop_after else nullcontext():
-            train_on(self._runtime, self._config(changes), self._corpus, run, should_stop=watch)
+            corpus = self._folder / "corpus"
+            train_on(self._runtime, self._config(changes), corpus, run, should_stop)
         return run
+
+    def _inspect(self, trainer: Trainer) -> None:
+        engine, model = trainer.engine, trainer.model
+        assert isinstance(engine, ZeroEngine)
+        self._held_share = engine.held_share()
+        if trainer.config.hardware.zero > 0:
+            share = engine.bucket_elements() / (model.config.vocab_size * model.config.hidden_size)
+            self._bucket_share = max(self._bucket_share, share)
+        rounded = sum(buffer.dtype == torch.bfloat16 for buffer in model.buffers())
+        self._rounded_buffers = max(self._rounded_buffers, rounded)
 
     def _train_alone(self, name: str, changes: dict[str, Any]) -> Run:
-        run = Run(self._folder / name)
+        run, corpus = Run(self._folder / name), self._folder / "corpus"
         config = self._config(changes | {"hardware.micro_batch_rows": 1 << 20})
-        self._runtime.leader(
-            lambda: train_on(Runtime(self._runtime.device), config, self._corpus, run)
-        )
+        self._runtime.leader(lambda: train_on(Runtime(self._runtime.device), config, corpus, run))
         return run
 
+    def _metric_difference(self, one: Run, other: Run, key: str) -> float:
+        lines = self._runtime.leader(lambda: [read_metrics(r.metrics_path) for r in (one, other)])
+        pairs = zip(*lines, strict=True)
+        return max(abs(ours[key] - theirs[key]) for ours, theirs in pairs if key in ours)
+
     def _same_weights(self, name: str, run: Run, reference: Run) -> Finding:
-        return self._measure(
-            f"{name}, weights", self._tolerance, lambda: weight_difference(run, reference)
-        )
-
-    def _measure(self, name: str, limit: float, measure: Callable[[], float]) -> Finding:
-        return Finding(name, self._runtime.leader(measure), limit)
-
-
-def _logit_difference(one: Run, other: Run) -> float:
-    ours, theirs = (load(run.path, device="cpu").explain("lo ka", " mine") for run in (one, other))
-    return max(abs(a.logit - b.logit) for a, b in zip(ours.tokens, theirs.tokens, strict=True))
+        difference = self._runtime.leader(lambda: _weight_difference(run, reference))
+        return Finding(f"{name}, weights", difference, self._tolerance)
 
 
 def require_gpu() -> None:

@@ -25,10 +25,6 @@ from training.settings import flattened
 # A tenth of DeepSpeed's default, which sets aside 2 GB in fp32 whatever the model.
 BUCKET_ELEMENTS = 50_000_000
 
-_MOMENT_LINKS = ("_hp_optimizer_states_linked", "_lazy_init_hp_params_optimizer_state")
-# What we use of each stage's optimizer beyond its documented methods.
-_INTERNALS = {1: _MOMENT_LINKS, 2: _MOMENT_LINKS, 3: ("empty_partition_cache",)}
-
 # Keys that would change what is learned, or that the checkpoints could not follow.
 _OURS = {
     "train_batch_size": "optimizer.batch_rows",
@@ -38,6 +34,7 @@ _OURS = {
     "zero_optimization.stage": "hardware.zero",
     "bf16.enabled": "hardware.precision",
     "fp16.enabled": "hardware.precision",
+    "data_types.buffer_dtype": "hardware.precision",
     "optimizer": "the optimizer section",
     "scheduler": "the optimizer section",
 }
@@ -155,7 +152,7 @@ class ZeroEngine(Engine):
         self.runtime = runtime
         self.gradient_norm = 0.0
         self._deepspeed = deepspeed
-        self._moments_are_linked = False
+        self._has_stepped = False
         self._stage = config.hardware.zero
         # DeepSpeed averages over micro-batches and ranks, and our parts are meant to be summed.
         self._parts = shape[0] * runtime.count
@@ -163,7 +160,6 @@ class ZeroEngine(Engine):
         # DeepSpeed would make its fp32 copy from weights that it has already rounded to bf16.
         trained = [p for p in objective.parameters() if p.requires_grad]
         unrounded = [p.detach() for p in trained] if bf16 and self._stage else []
-        buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}
         self.optimizer = make_optimizer(objective, config)
         settings = deepspeed_settings(config, shape, bf16)
         try:
@@ -175,26 +171,13 @@ class ZeroEngine(Engine):
                 raise
             cause = " ".join(str(error).split())[:300]
             raise PrismError(f"{config.hardware.deepspeed_json}: {cause}. Mend it.") from None
-        self._check_internals()
         # ZeRO clones the world's group, and the clone has torch's default timeout.
         timeout = timedelta(minutes=config.hardware.timeout_minutes)
         # torch 2.14 gave this function a public name, and warns of the old one.
         set_timeout = getattr(distributed_c10d, "set_timeout", None)
         (set_timeout or distributed_c10d._set_pg_timeout)(timeout, self._engine.data_parallel_group)
-        # Some versions round buffers too, and rotary frequencies in bf16 blur positions.
-        for name, buffer in objective.named_buffers():
-            buffer.data = buffers[name].to(runtime.device)
         for parameter, value in zip(trained, unrounded, strict=False):
             self.write(parameter, value)
-
-    def _check_internals(self) -> None:
-        """Setting an attribute that DeepSpeed no longer reads would fail in silence."""
-        for name in _INTERNALS.get(self._stage, ()):
-            if not hasattr(self._engine.optimizer, name):
-                raise PrismError(
-                    f"DeepSpeed {self._deepspeed.__version__} lacks {name}, which "
-                    f"ZeRO-{self._stage} needs here. Install the version that prism-lm requires."
-                )
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
         return self._engine(*batch)
@@ -206,14 +189,14 @@ class ZeroEngine(Engine):
             gradients = [p.grad for p in self.objective.parameters() if p.grad is not None]
             self.gradient_norm = float(nn.utils.get_total_norm(gradients))
         self._engine.step()
-        if is_last and self._stage > 0:
-            self.gradient_norm = float(self._engine.get_global_grad_norm())
-        if is_last and self._stage in (1, 2) and not self._moments_are_linked:
+        if not is_last or self._stage == 0:
+            return
+        self.gradient_norm = float(self._engine.get_global_grad_norm())
+        if self._stage < 3 and not self._has_stepped:
             # DeepSpeed ties parameters to their moments after the first group's first step, when
             # the other groups have none yet.
-            self._engine.optimizer._hp_optimizer_states_linked = False
-            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
-            self._moments_are_linked = True
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+        self._has_stepped = True
 
     def states(self, inputs_BL: Tensor) -> Tensor:
         states_TD = super().states(inputs_BL)
@@ -261,6 +244,10 @@ class ZeroEngine(Engine):
         parameters: list[Any] = list(self.objective.parameters())
         held = sum(getattr(p, "ds_tensor", p).numel() for p in parameters)
         return held / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+
+    def bucket_elements(self) -> int:
+        """The most gradients that are reduced at once, at stages 1 to 3."""
+        return self._engine.optimizer.reduce_bucket_size
 
     def close(self) -> None:
         self._engine.destroy()

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from prism.run import Run
+from prism.storage import PARTIAL
 from tests import world
 from training import job, train
 from training.check import reserved_port
@@ -39,6 +40,9 @@ def test_every_zero_stage_resuming_and_export_match_one_process(prism_command, t
     assert result["ranks"] == 2
     measured = {check["name"]: check["measured"] for check in result["checks"]}
     assert measured["ZeRO-3, the share of parameters that a rank holds"] < 0.51
+    # So gradients are reduced in several buckets, and the tied embedding fits in none.
+    assert measured["ZeRO-1 to 3, the share of the embedding that a bucket holds"] < 0.25
+    assert measured["ZeRO-0 to 3 in bf16, buffers that were rounded"] == 0
     assert measured["FAISS on the GPU against the CPU, neighbours missed"] is None
     assert measured["Polished after ZeRO-3 against one process, KL"] is not None
 
@@ -70,7 +74,7 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
     status, output = finish(launch(DYING, "save:9", *flags))
     assert status != 0
     assert saved() == [3, 6], output
-    assert list(run.glob("checkpoints/*.partial/*"))
+    assert list(run.glob(f"checkpoints/*{PARTIAL}/*"))
 
     shutil.copytree(run, tmp_path / "on-one")
     status, output = finish(launch(DYING, "stop:10", *flags))
