@@ -21,7 +21,9 @@ def _run(manifest: Manifest) -> Manifest:
     unchecked = {"checksum": None}
     if "fitted" in manifest:
         manifest["fitted"] = unchecked | manifest["fitted"]
-    return manifest | {"trained": [unchecked | entry for entry in manifest["trained"]]}
+    manifest["trained"] = [unchecked | entry for entry in manifest["trained"]]
+    manifest["config"] = {"loss": "answers"} | manifest["config"]
+    return {"start_token": False, "summary": {}} | manifest
 
 
 def _corpus(manifest: Manifest) -> Manifest:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from prism.errors import JobFailed, first_line
 from prism.storage import (
+    PARTIAL,
     checksum,
     damaged,
     fault_in,
@@ -68,7 +69,7 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
     unfinished = partial_name(final)
 
     def begin() -> None:
-        for leftover in folder.glob("step-*partial"):
+        for leftover in folder.glob(f"step-*{PARTIAL}"):
             remove(leftover)
         unfinished.mkdir(parents=True)
 

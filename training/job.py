@@ -139,7 +139,7 @@ def _open_folder(
             parent.fitted()
     config = None
     if run.manifest_path.is_file():
-        config = request.config_for(run.manifest().get("summary", {}))
+        config = request.config_for(run.manifest()["summary"])
         check_folder(run, config, parent)
     else:
         check_folder(run, asked, parent)

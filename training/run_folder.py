@@ -1,6 +1,5 @@
 """A run's folder: starting it or recognising it again, its ancestry, and finishing it."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -25,8 +24,10 @@ from prism.run import Run
 from prism.storage import (
     LOCK,
     PARTIAL,
+    check_place,
     checksum,
     checksums,
+    copy_folder,
     holds_files,
     locked,
     new_array,
@@ -52,6 +53,7 @@ _SHAPE_KEYS = ("model.", "head.form", "head.prototypes", "head.active")
 
 def check_folder(run: Run, config: Config, parent: Run | None) -> None:
     """Refuse a folder that holds anything but this same run."""
+    check_place(run.path)
     if run.manifest_path.is_file():
         manifest = run.manifest()
         check_unchanged(manifest["config"], config, run.path)
@@ -117,7 +119,7 @@ def _without_excluded(corpus: Corpus, run: Run, config: Config) -> Corpus:
 
 def data_order(run: Run, manifest: dict[str, Any]) -> DataOrder:
     config = Config.model_validate(manifest["config"])
-    return DataOrder.of(run.follow(manifest["corpus"]), config, manifest.get("start_token", False))
+    return DataOrder.of(run.follow(manifest["corpus"]), config, manifest["start_token"])
 
 
 def start_run(
@@ -219,7 +221,7 @@ def finish_run(
 
     def entry(sequences: Sequences, path: Path) -> dict[str, Any]:
         names = {"run": run.path.resolve().name, "corpus": manifest["corpus"]}
-        loss = manifest["config"].get("loss", "answers")
+        loss = manifest["config"]["loss"]
         return names | sequences.entry() | {"loss": loss, "checksum": checksum(path)}
 
     read = entry(order.sequences, _record_path(run, manifest))
@@ -233,9 +235,9 @@ def finish_run(
         with replacing(path) as partial, partial.open("wb") as file:
             np.save(file, np.full(len(whole), manifest.get("declared_epochs", 1), np.uint32))
         manifest["trained"].append(entry(whole, path) | {"declared": True})
-    manifest["checksums"] = checksums(
-        run.path, [*run.model_path.glob("tokenizer*"), *run.adapter_path.glob("*")]
-    )
+    # The weights hold their own checksum.
+    described = {*run.model_path.glob("tokenizer*"), *run.model_path.glob("*.json")}
+    manifest["checksums"] = checksums(run.path, [*described, *run.adapter_path.glob("*")])
     finished = manifest | {"model_fingerprint": model.fingerprint(), "result": result}
     write_manifest(run.manifest_path, "run", finished)
 
@@ -278,22 +280,12 @@ def inherit_record(parent: Run, run: Run) -> list[dict[str, Any]]:
             carried = run.carried_corpus_path(corpus.fingerprint)
             if not is_corpus(carried):
                 with replacing(carried) as partial:
-                    shutil.copytree(corpus.path, partial, copy_function=_link_or_copy)
+                    copy_folder(corpus.path, partial)
             pointer["paths"] = [carried.relative_to(run.path).as_posix()]
         run.times_path(number).parent.mkdir(exist_ok=True)
         shutil.copyfile(parent.times_path(number), run.times_path(number))
         entries.append(entry | {"corpus": pointer})
     return entries
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Shards never change, so a hard link is as good as a copy, and takes no space."""
-    try:
-        if Path(source).suffix != ".arrow":
-            raise OSError
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def check_shared(run: Run) -> None:

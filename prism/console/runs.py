@@ -188,21 +188,3 @@ def harness_view(result: Data) -> RenderableType:
                 name = Text(printable(key.removesuffix(",none")))
                 rows.add_row(Text(printable(task)), name, f"{value:.4f}", shown)
     return rows
-
-
-def verification_view(result: Data) -> RenderableType:
-    parts: list[RenderableType] = []
-    for one in result["damaged"]:
-        parts.append(
-            Text.assemble(("damaged  ", "red"), printable(f"{one['file']}: {one['cause']}."))
-        )
-        parts.append(indented(Text(printable(f"{one['remedy']}.")), 9))
-    count, unchecked = len(result["damaged"]), result["unchecked"]
-    parts.append(Text(f"Read {result['files']:,} file(s): {count or 'none'} damaged."))
-    if unchecked:
-        note = (
-            f"{len(unchecked):,} file(s) have no checksum, such as {unchecked[0]}, so some damage "
-            "to them would not be seen. A rebuilt index has checksums."
-        )
-        parts += note_lines([note])
-    return Group(*parts)
