@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,21 +22,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prism.errors import PrismError, first_line
-from prism.ranks import Ranks, is_launched
+from prism.ranks import Item, Ranks, Result, is_launched
 from prism.terminal import log
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 PRECISION_VARIABLE = "PRISM_PRECISION"
+# A scheduler can start nodes minutes apart.
 _TIME_TO_MEET = timedelta(minutes=15)
 # Long enough for the first rank to tokenize a corpus. A rank that dies ends the wait at once.
 _PATIENCE = timedelta(days=7)
 # Elements in a temporary: small enough to stay in a CPU's cache, large enough to fill a GPU.
-_CHUNK_ELEMENTS = {"cpu": 1 << 19}
-_ACCELERATOR_CHUNK_ELEMENTS = 1 << 26
+_CHUNK_ELEMENTS = {"cpu": 1 << 19, "gpu": 1 << 26}
 # A batch ends at a sequence under this share of its longest, once it has enough tokens.
-_LEAST_SHARE, _FEWEST_TOKENS = 0.85, 512
+_LEAST_SHARE = 0.85
+_FEWEST_TOKENS = 512
+# Threads share Python's lock, and each holds a batch of queries in memory.
 _MOST_THREADS = 4
 _THREAD_BATCH = 12
 
@@ -88,15 +87,15 @@ class Runtime(Ranks):
             matmul.fp32_precision = before
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return self._reduce(tensor, "SUM")
+        return self._reduce(tensor, dist.ReduceOp.SUM)
 
     def max(self, tensor: Tensor) -> Tensor:
-        return self._reduce(tensor, "MAX")
+        return self._reduce(tensor, dist.ReduceOp.MAX)
 
-    def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
+    def _reduce(self, tensor: Tensor, operation: Any) -> Tensor:
         if self.count > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
+            dist.all_reduce(tensor, operation)
         return tensor
 
 
@@ -126,7 +125,8 @@ def batch_tokens(device: torch.device) -> int:
 
 def by_length(lengths: np.ndarray, device: torch.device) -> list[np.ndarray]:
     """The numbers of some sequences, in batches of like length."""
-    waiting, batches = np.argsort(-lengths, kind="stable"), []
+    waiting = np.argsort(-lengths, kind="stable")
+    batches = []
     while len(waiting):
         longest = lengths[waiting[0]]
         alike = np.count_nonzero(lengths[waiting[: batch_tokens(device)]] >= _LEAST_SHARE * longest)
@@ -194,12 +194,8 @@ def meeting() -> Iterator[None]:
         ) from None
 
 
-def chunk_rows(row_elements: int, device: torch.device, least: int) -> int:
-    return max(least, _CHUNK_ELEMENTS.get(device.type, _ACCELERATOR_CHUNK_ELEMENTS) // row_elements)
-
-
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:
-    step = chunk_rows(row_elements, device, least)
+    step = max(least, _CHUNK_ELEMENTS["cpu" if device.type == "cpu" else "gpu"] // row_elements)
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
@@ -218,9 +214,7 @@ def in_threads(
     cores, are faster than one with all of them.
     """
     cores = torch.get_num_threads()
-    batches = [
-        items[start : start + _THREAD_BATCH] for start in range(0, len(items), _THREAD_BATCH)
-    ]
+    batches = [items[at : at + _THREAD_BATCH] for at in range(0, len(items), _THREAD_BATCH)]
     if (threads := min(cores, _MOST_THREADS, len(batches))) < 2:
         for batch in batches:
             yield from work(batch)

@@ -7,6 +7,7 @@ launcher, stage or number of ranks, and run no code.
 import errno
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 
 from prism.errors import JobFailed, first_line
 from prism.storage import (
-    PARTIAL,
     checksum,
     damaged,
     fault_in,
@@ -30,6 +30,7 @@ from training.engine import MOMENTS, Engine
 
 MANIFEST = "checkpoint.json"
 RESUME_EARLIER = "Remove it to resume from the one before"
+# A quarter of a gigabyte. A rank holds one file at a time.
 _FILE_ELEMENTS = 1 << 26
 
 
@@ -69,43 +70,36 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
     unfinished = partial_name(final)
 
     def begin() -> None:
-        for leftover in folder.glob(f"step-*{PARTIAL}"):
+        for leftover in folder.glob("step-*partial"):
             remove(leftover)
         unfinished.mkdir(parents=True)
 
-    def finish(files: int) -> None:
-        manifest = {"step": step, "files": files, "checksums": written}
+    def finish() -> None:
+        manifest = {"step": step, "files": len(written), "checksums": written}
         write_manifest(unfinished / MANIFEST, "checkpoint", manifest)
         unfinished.rename(final)
         for outdated in saved_checkpoints(folder)[:-keep]:
             remove(outdated.rename(partial_name(outdated)))
 
-    def write(mine: tuple[Path, dict[str, Tensor]] | None) -> None:
-        for some in runtime.each(partial(_write, mine, step)):
-            written.update(some)
-
     written: dict[str, str] = {}
+    files = enumerate(_files(engine), 1)
     runtime.leader(begin)
     try:
-        # Each rank keeps one file in turn, then all write at once.
-        files = 0
-        mine = None
-        for files, tensors in enumerate(_files(engine), 1):
-            if (files - 1) % runtime.count == runtime.rank:
-                mine = (unfinished / f"{files:05}.safetensors", _on_cpu(tensors))
-            if files % runtime.count == 0:
-                write(mine)
-                mine = None
-        write(mine)
-        runtime.leader(partial(finish, files))
+        while True:
+            # Each rank keeps one of the next few files, then all write at once.
+            mine = None
+            for rank, (number, tensors) in enumerate(islice(files, runtime.count)):
+                if rank == runtime.rank:
+                    on_cpu = {key: one.detach().cpu().contiguous() for key, one in tensors.items()}
+                    mine = (unfinished / f"{number:05}.safetensors", on_cpu)
+            if not any(by_rank := runtime.each(partial(_write, mine, step))):
+                break
+            written.update(item for some in by_rank for item in some.items())
+        runtime.leader(finish)
     except JobFailed:
         if runtime.leads:
             remove(unfinished)
         raise
-
-
-def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
 
 
 def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> dict[str, str]:

@@ -20,10 +20,13 @@ DEMO_SETTINGS = {
     "log.evaluate_every_steps": 500,
     "log.evaluation_tokens": "10k",
 }
-_PROMPTS, _PROMPT_WORDS = 3, 5
+# The demo shows this many prompts, of this many words.
+_PROMPTS = 3
+_PROMPT_WORDS = 5
 
 _NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+# A module with less has only one-line docstrings.
 _FEWEST_CHARACTERS = 500
 
 

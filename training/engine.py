@@ -1,12 +1,12 @@
 """Forward, backward and AdamW in one process. zero.py does the same under DeepSpeed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from prism.head.losses import HeadTerms, LossWeights, StepStatistics
+from prism.head.losses import LossWeights, StepStatistics
 from prism.model import PrismForCausalLM
 from prism.readout import NO_TARGET
 from prism.runtime import Runtime, uses_bf16
@@ -15,8 +15,10 @@ from prism.runtime import Runtime, uses_bf16
 if TYPE_CHECKING:
     from training.config import Config
 
+# A model with no head has only the first.
 TERMS = ("train_loss", "train_r1", "train_r2", "train_residual")
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# Up to here, on a CPU in bf16, the fused kernel's backward pass is several times the slower.
 _LONGEST_FOR_PLAIN_ATTENTION = 256
 
 
@@ -39,24 +41,18 @@ class Objective(nn.Module):
         targets_T = targets_BL.flatten()
         if statistics.has_prompts:
             states_TD, targets_T = states_TD[targets_T >= 0], targets_T[targets_T >= 0]
-        loss = cross_entropy = self.model.lm_head(states_TD, targets_T) / statistics.tokens
-        head = HeadTerms(*torch.zeros(4, device=loss.device))
-        if self.model.head is not None:
-            weights, columns = self.weights, statistics.seen.columns
-            seen_TD = states_BLD[:, columns].flatten(0, 1)
-            counted_T = targets_BL[:, columns].flatten() != NO_TARGET
-            head = HeadTerms(
-                *self.model.head(seen_TD, counted_T, statistics, weights.diversity > 0)
-            )
-            loss = (
-                cross_entropy
-                - weights.r1 * head.r1
-                - weights.r2 * head.r2
-                + weights.residual * head.residual
-                + weights.diversity * head.diversity
-            )
-        terms = torch.stack([cross_entropy, head.r1, head.r2, head.residual]).detach()
-        return loss, terms
+        cross_entropy = self.model.lm_head(states_TD, targets_T) / statistics.tokens
+        if self.model.head is None:
+            return cross_entropy, cross_entropy.detach()[None]
+        weights, columns = self.weights, statistics.seen.columns
+        seen_TD = states_BLD[:, columns].flatten(0, 1)
+        counted_T = targets_BL[:, columns].flatten() != NO_TARGET
+        r1, r2, residual, diversity = self.model.head(
+            seen_TD, counted_T, statistics, weights.diversity > 0
+        )
+        loss = cross_entropy - weights.r1 * r1 - weights.r2 * r2 + weights.residual * residual
+        terms = torch.stack([cross_entropy, r1, r2, residual]).detach()
+        return loss + weights.diversity * diversity, terms
 
 
 def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.device) -> None:
@@ -66,7 +62,6 @@ def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.d
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
     is_short = config.model.context <= _LONGEST_FOR_PLAIN_ATTENTION
     if device.type == "cpu" and is_short and uses_bf16(config.hardware.precision, device):
-        # There, the fused kernel's backward pass is several times the slower.
         model.backbone.set_attn_implementation("eager")
     if config.hardware.compile:
         # Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it.
@@ -78,19 +73,17 @@ def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.d
 def make_optimizer(objective: Objective, config: "Config") -> torch.optim.AdamW:
     """Weight decay acts on matrices alone: not on norms, biases or the bank."""
     settings = config.optimizer
-    head = [] if objective.model.head is None else list(objective.model.head.parameters())
-    rest = [
-        p
-        for p in objective.parameters()
-        if p.requires_grad and all(p is not other for other in head)
-    ]
-    groups: list[dict[str, Any]] = [
+    head = objective.model.head
+    bank = list(head.parameters()) if head else []
+    rest = [p for p in objective.parameters() if p.requires_grad and id(p) not in map(id, bank)]
+    kinds = (
+        ([p for p in rest if p.dim() >= 2], settings.learning_rate, settings.weight_decay),
+        ([p for p in rest if p.dim() < 2], settings.learning_rate, 0.0),
+        (bank, settings.bank_learning_rate, 0.0),
+    )
+    groups = [
         {"params": parameters, "peak_lr": rate, "weight_decay": decay}
-        for parameters, rate, decay in (
-            ([p for p in rest if p.dim() >= 2], settings.learning_rate, settings.weight_decay),
-            ([p for p in rest if p.dim() < 2], settings.learning_rate, 0.0),
-            (head, settings.bank_learning_rate, 0.0),
-        )
+        for parameters, rate, decay in kinds
         if parameters
     ]
     betas = (settings.beta1, settings.beta2)
@@ -112,11 +105,11 @@ class Engine:
         self, inputs: Sequence[Tensor], targets: Sequence[Tensor], statistics: StepStatistics
     ) -> Tensor:
         """Learn from this rank's micro-batches, and return the whole batch's `TERMS`."""
-        terms = torch.zeros(len(TERMS), device=self.runtime.device)
+        terms = torch.zeros((), device=self.runtime.device)
         for number, batch in enumerate(zip(inputs, targets, strict=True), 1):
             loss, part = self.forward(*batch, statistics)
             self.learn(loss, is_last=number == len(inputs))
-            terms += part
+            terms = terms + part
         return self.runtime.sum(terms)
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:

@@ -9,11 +9,14 @@ A model with no residual agrees with its prototypes by construction. So there, t
 agreements are with `W z`, the backbone's own prediction, whose loss is `whole_state_loss`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prism.data.sequences import Sequences
@@ -21,103 +24,99 @@ from prism.head.bank import Bank
 from prism.model import PrismForCausalLM
 from prism.readout import Readout
 from prism.runtime import Runtime
-from prism.states import (
-    StateFunction,
-    States,
-    pass_over,
-    spread_sequences,
-    states_at,
-)
-from training.engine import Engine
-from training.schedule import DataOrder, drawn_positions
+from prism.states import StateFunction, States, pass_over, spread_sequences, states_at
+from training.order import DataOrder, drawn_positions
 
+# A random bank is drawn from this many states for each prototype, so that few are neighbours.
 _POOL_PER_PROTOTYPE = 4
+# The manual defines content tokens as all but this many of the commonest.
 _COMMON_TOKENS = 100
-_PREFIXES = ("", "baseline_", "random_bank_")
-_KEYS = (
-    "loss",
-    *("prototype_loss", "prototype_kl", "top1_agreement"),
-    *("baseline_loss", "baseline_kl", "baseline_top1_agreement"),
-    *("random_bank_loss", "random_bank_kl", "random_bank_top1_agreement"),
-)
+# The three predictions without the residual: the name in their keys, and their agreements' prefix.
+_REDUCED = {"prototype": "", "baseline": "baseline_", "random_bank": "random_bank_"}
 
 
 class Faithfulness:
-    """`banks` is the model's and a random one, whose centre is the baseline; None if dense."""
+    """`banks` is the model's and a random one, whose centre is the baseline; None if dense.
+
+    Shape suffixes: T tokens, D width, V vocabulary, R the reduced predictions.
+    """
 
     def __init__(self, readout: Readout, banks: tuple[Bank, Bank] | None, runtime: Runtime) -> None:
-        self._readout, self._banks, self._runtime = readout, banks, runtime
-        self._keys = _KEYS if banks else _KEYS[:1]
+        self._readout = readout
+        self._banks = banks
+        self._runtime = runtime
         self._has_residual = readout.bank is None
-        self._whole = readout if self._has_residual else readout.direct()
-        self._totals = torch.zeros(len(self._keys) + 1, dtype=torch.float64, device=runtime.device)
-        # For each token: how often it came, was the likeliest, and stayed so in each reduced model.
-        self._counts_5V = self._totals.new_zeros(2 + len(_PREFIXES), len(readout))
+        zeros = partial(torch.zeros, dtype=torch.float64, device=runtime.device)
+        self._loss = zeros(())
+        self._losses_R = zeros(len(_REDUCED))
+        self._kls_R = zeros(len(_REDUCED))
+        # How often each token came, was the likeliest, and stayed so in each reduced prediction.
+        self._came_V = zeros(len(readout))
+        self._likeliest_V = zeros(len(readout))
+        self._agreed_RV = zeros(len(_REDUCED), len(readout))
 
     @torch.no_grad()
     def add(self, part: States) -> Tensor:
         """Count these tokens, and return the model's loss on each."""
+        whole = self._readout if self._has_residual else self._readout.direct()
+        count = partial(torch.bincount, minlength=len(whole))
         losses_T = part.states_TD.new_empty(len(part.targets_T))
-        for chunk, logits_TV in self._whole.in_chunks(part.states_TD):
-            states_TD, targets_T = part.states_TD[chunk], part.targets_T[chunk]
+        for chunk, logits_TV in whole.in_chunks(part.states_TD):
+            targets_T = part.targets_T[chunk]
             full_TV = logits_TV.log_softmax(-1)
-            losses_T[chunk] = -full_TV.gather(1, targets_T[:, None])[:, 0]
-            sums, likeliest_T = [losses_T[chunk].sum()], full_TV.argmax(-1)
-            counted = [targets_T, likeliest_T]
-            for number, reduced_TD in enumerate(self._reduced(states_TD)):
-                reduced_TV = self._readout.direct().logits(reduced_TD)
-                if number == 0 and self._readout.editor:
-                    reduced_TV = self._readout.editor.penalised(states_TD, reduced_TV)
+            likeliest_T = full_TV.argmax(-1)
+            losses_T[chunk] = F.nll_loss(full_TV, targets_T, reduction="none")
+            self._loss += losses_T[chunk].sum()
+            self._came_V += count(targets_T)
+            self._likeliest_V += count(likeliest_T)
+            for row, reduced_TV in enumerate(self._reduced_logits(part.states_TD[chunk])):
                 reduced_TV = reduced_TV.log_softmax(-1)
-                if number == 0 and not self._has_residual:
-                    losses_T[chunk] = -reduced_TV.gather(1, targets_T[:, None])[:, 0]
-                agrees_T = reduced_TV.argmax(-1) == likeliest_T
-                sums += [*_loss_and_kl(full_TV, reduced_TV, targets_T), agrees_T.sum().float()]
-                counted.append(likeliest_T[agrees_T])
-            for counts_V, tokens in zip(self._counts_5V, counted, strict=False):
-                counts_V += tokens.bincount(minlength=len(counts_V))
-            self._totals[:-1] += torch.stack(sums)
-        self._totals[-1] += len(losses_T)
+                reduced_losses_T = -reduced_TV.expand_as(full_TV).gather(1, targets_T[:, None])
+                self._losses_R[row] += reduced_losses_T.sum()
+                self._kls_R[row] += (full_TV.exp() * (full_TV - reduced_TV)).sum()
+                self._agreed_RV[row] += count(likeliest_T[reduced_TV.argmax(-1) == likeliest_T])
+                if row == 0 and not self._has_residual:
+                    losses_T[chunk] = reduced_losses_T[:, 0]
         return losses_T
+
+    def _reduced_logits(self, states_TD: Tensor) -> Iterator[Tensor]:
+        """In the order of `_REDUCED`. The baseline's are one row."""
+        if self._banks is None:
+            return
+        ours, random = self._banks
+        logits = self._readout.direct().logits
+        if editor := self._readout.editor:
+            edited_TD = editor.without_residual(editor.weights(states_TD))
+            yield editor.penalised(states_TD, logits(edited_TD))
+        else:
+            yield logits(ours.reconstruct(ours.mixture(states_TD)))
+        yield logits(random.centre_D[None])
+        yield logits(random.reconstruct(random.mixture(states_TD)))
 
     def summary(self) -> dict[str, Any]:
         """Means over all ranks' tokens. A model that is no better than its baseline has no gap."""
-        *totals, tokens = self._runtime.sum(self._totals).tolist()
-        if not tokens:
+        total = self._runtime.sum
+        came_V = total(self._came_V)
+        if not (tokens := int(came_V.sum())):
             return {}
-        means = {key: total / tokens for key, total in zip(self._keys, totals, strict=True)}
-        if self._banks and (gap := means["baseline_loss"] - means["loss"]) > 0:
+        means = {"loss": total(self._loss).item() / tokens, "evaluated_tokens": tokens}
+        if self._banks is None:
+            return means
+        is_content_V = came_V == 0
+        is_content_V[came_V.argsort(descending=True, stable=True)[_COMMON_TOKENS:]] = True
+        means["content_tokens"] = places = int(total(self._likeliest_V)[is_content_V].sum())
+        for row, (name, prefix) in enumerate(_REDUCED.items()):
+            agreed_V = total(self._agreed_RV[row])
+            means[f"{name}_loss"] = total(self._losses_R[row]).item() / tokens
+            means[f"{name}_kl"] = total(self._kls_R[row]).item() / tokens
+            means[f"{prefix}top1_agreement"] = agreed_V.sum().item() / tokens
+            if places:
+                means[f"{prefix}content_agreement"] = agreed_V[is_content_V].sum().item() / places
+        if (gap := means["baseline_loss"] - means["loss"]) > 0:
             means["gap_closed"] = (means["baseline_loss"] - means["prototype_loss"]) / gap
         if not self._has_residual:
             means |= {"loss": means["prototype_loss"], "whole_state_loss": means["loss"]}
-        return means | self._on_content() | {"evaluated_tokens": int(tokens)}
-
-    def _on_content(self) -> dict[str, Any]:
-        """With no content token, there is no agreement to give."""
-        if self._banks is None:
-            return {}
-        counts_5V = self._runtime.sum(self._counts_5V)
-        is_content_V = counts_5V[0] == 0
-        is_content_V[counts_5V[0].argsort(descending=True, stable=True)[_COMMON_TOKENS:]] = True
-        _, places, *agreed = counts_5V[:, is_content_V].sum(1).tolist()
-        pairs = zip(_PREFIXES, agreed, strict=True)
-        shares = {f"{name}content_agreement": count / places for name, count in pairs if places}
-        return shares | {"content_tokens": int(places)}
-
-    def _reduced(self, states_TD: Tensor) -> list[Tensor]:
-        if self._banks is None:
-            return []
-        ours, random = (bank.reconstruct(bank.mixture(states_TD)) for bank in self._banks)
-        if editor := self._readout.editor:
-            ours = editor.without_residual(editor.weights(states_TD))
-        return [ours, self._banks[1].centre_D[None], random]
-
-
-def _loss_and_kl(full_TV: Tensor, reduced_TV: Tensor, targets_T: Tensor) -> list[Tensor]:
-    """Sums over the tokens."""
-    reduced_TV = reduced_TV.expand_as(full_TV)
-    loss = -reduced_TV.gather(1, targets_T[:, None]).sum()
-    return [loss, (full_TV.exp() * (full_TV - reduced_TV)).sum()]
+        return means
 
 
 @dataclass(frozen=True)
@@ -135,17 +134,6 @@ class Predictor:
     def of(cls, model: PrismForCausalLM, runtime: Runtime) -> "Predictor":
         bank, mean_D = (model.frozen_bank(), model.head.mean) if model.head else (None, None)
         return cls(model.states, model.readout(), bank, mean_D, runtime)
-
-    @classmethod
-    @torch.no_grad()
-    def of_engine(cls, engine: Engine, batch_size: int) -> "Predictor":
-        """For a model that is being trained, and may be sharded."""
-        model = engine.objective.model
-        readout = model.lm_head.readout(engine.read)
-        if model.head is None:
-            return cls(engine.states, readout, None, None, engine.runtime, batch_size)
-        bank = model.head.bank(*map(engine.read, model.head.parameters()))
-        return cls(engine.states, readout, bank, model.head.mean, engine.runtime, batch_size)
 
     def banks(self, training: Sequences) -> tuple[Bank, Bank] | None:
         """The model's bank, and as many training states, drawn at random and routed alike."""
@@ -168,7 +156,8 @@ def measure(
     """On held-out text; of a conversation, on its answers. With none, perhaps on training text."""
     training = order.sequences
     sequences = training.but(spans=[training.corpus.heldout_span])
-    chosen, is_held_out = spread_sequences(sequences, tokens), len(sequences) > 0
+    chosen = spread_sequences(sequences, tokens)
+    is_held_out = len(sequences) > 0
     if not is_held_out:
         if not or_training_text:
             return {}
@@ -184,33 +173,5 @@ def measure(
 
 def on_training_text(measured: dict[str, float]) -> dict[str, float]:
     """`loss` is always a held-out one, so that no other can be published as that."""
-    names = {"loss": "training_text_loss"}
-    return {names.get(key, key): value for key, value in measured.items()} | {
-        "on_training_text": True
-    }
-
-
-def is_like_chance(measured: dict[str, float]) -> bool:
-    """Whether drawn states serve as well. A bank that is the prediction is judged by its loss."""
-    name = "loss" if "whole_state_loss" in measured else "kl"
-    return measured.get(f"prototype_{name}", -1) >= measured.get(f"random_bank_{name}", 0)
-
-
-def measured_text(measured: dict[str, float]) -> str:
-    if "loss" in measured:
-        text = f"held-out loss {measured['loss']:.3f}"
-    else:
-        text = f"loss on training text {measured['training_text_loss']:.3f}"
-    if "whole_state_loss" in measured:
-        text += (
-            f" with no residual; from the whole state {measured['whole_state_loss']:.3f}, "
-            f"top-1 agreement {measured['top1_agreement']:.2f}"
-        )
-    elif "prototype_loss" in measured:
-        text += (
-            f"; without the residual {measured['prototype_loss']:.3f}, "
-            f"top-1 agreement {measured['top1_agreement']:.2f}"
-        )
-    if "content_agreement" in measured:
-        text += f" ({measured['content_agreement']:.2f} on content)"
-    return text
+    renamed = {"training_text_loss" if key == "loss" else key: measured[key] for key in measured}
+    return renamed | {"on_training_text": True}

@@ -27,6 +27,7 @@ from training.checkpoint import diverged, save_checkpoint
 from training.config import Config, HardwareSettings
 from training.held_out import Predictor, measure
 from training.metrics import Metrics, check_trackers, read_metrics
+from training.order import DataOrder
 from training.planning import check_training_fits
 from training.polish import polish, polished_sequences
 from training.recipes import Request, outgrows_bank
@@ -42,10 +43,10 @@ from training.run_folder import (
     run_corpus,
     start_run,
 )
-from training.schedule import DataOrder
 from training.state_cache import Texts
 from training.trainer import Trainer
 
+# Twice the most epochs that a recipe chooses. More is probably a slip in `tokens`.
 _MANY_PASSES = 20
 _NOT_RESULTS = ("step", "learning_rate", "gradient_norm", "reseeded")
 
@@ -187,10 +188,9 @@ def _train(
         is_last = step == trainer.steps
         evaluates = is_last or step % config.log.evaluate_every_steps == 0
         if evaluates:
-            predictor = Predictor.of_engine(trainer.engine, trainer.micro_batch_rows)
             # With no text held out, one measurement on the training text is enough: the last.
-            tokens = config.log.evaluation_tokens
-            measured = measure(predictor, order, tokens, or_training_text=is_last and not polishes)
+            is_final = is_last and not polishes
+            measured = measure(trainer.predictor(), order, config.log.evaluation_tokens, is_final)
             if not all(map(math.isfinite, measured.values())):
                 raise diverged("the held-out loss", step)
             line |= measured

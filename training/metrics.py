@@ -12,16 +12,16 @@ from prism.run import Run
 from prism.storage import replacing
 from prism.terminal import log
 from training.config import Config
-from training.held_out import is_like_chance, measured_text
 from training.settings import flattened
 
+# The first two panels begin with the same three series, which so get the same colours.
 _PANELS = {
     "Loss (nats a token)": {
-        "train_loss": "training",
-        "loss": "held out",
         "prototype_loss": "held out, no residual",
         "random_bank_loss": "random bank",
         "baseline_loss": "mean state alone",
+        "loss": "held out",
+        "train_loss": "training",
     },
     "Top-1 agreement without the residual": {
         "top1_agreement": "prototypes",
@@ -30,25 +30,13 @@ _PANELS = {
         "content_agreement": "prototypes, on content",
         "random_bank_content_agreement": "random bank, on content",
     },
-    "Head terms on training batches": {
-        "train_r1": "R1",
-        "train_r2": "R2",
-        "train_residual": "residual",
-    },
+    "Head terms": {"train_r1": "R1", "train_r2": "R2", "train_residual": "residual"},
     "Gradient norm": {"gradient_norm": "before clipping"},
     "Learning rate": {"learning_rate": "backbone"},
     "Prototypes": {"dead_prototypes": "dead", "reseeded": "re-seeded"},
 }
 # Drawing takes about a second, for which every rank waits.
 _SECONDS_BETWEEN_PICTURES = 30
-# What appears in two panels has one colour in both.
-_COLOURS = {
-    **dict.fromkeys(("prototype_loss", "top1_agreement"), "C2"),
-    **dict.fromkeys(("random_bank_loss", "random_bank_top1_agreement"), "C3"),
-    **dict.fromkeys(("baseline_loss", "baseline_top1_agreement"), "C4"),
-    "content_agreement": "C8",
-    "random_bank_content_agreement": "C6",
-}
 
 
 def check_trackers(config: Config) -> None:
@@ -97,8 +85,8 @@ class Metrics:
             tracker.log({key: line[key] for key in line.keys() - {"step"}}, step=line["step"])
         if "evaluated_tokens" in line:
             moment = "Polished" if "polished" in line else f"Step {line['step']:,}"
-            log.info(f"{moment}: {measured_text(line)}")
-            if "polished" in line and is_like_chance(line):
+            log.info(f"{moment}: {_measured_text(line)}")
+            if "polished" in line and _is_like_chance(line):
                 log.warning(
                     "The bank is no more faithful than a random one, so do not rely on what its "
                     "prototypes say. Train or convert on more text, or raise polish.passes."
@@ -119,15 +107,9 @@ class Metrics:
         figure.subplots_adjust(0.05, 0.15 / height, 0.99, 1 - 0.1 / height, hspace=0.35)
         for number, (title, series) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(height, 3, number, title=title, xlabel="million tokens")
-            for key, label in series.items():
+            for colour, (key, label) in enumerate(series.items()):
                 if points := [(line["tokens"] / 1e6, line[key]) for line in lines if key in line]:
-                    style = "o-" if len(points) < 30 else "-"
-                    look: dict[str, Any] = {
-                        "markersize": 4,
-                        "label": label,
-                        "color": _COLOURS.get(key),
-                    }
-                    axes.plot(*zip(*points, strict=True), style, **look)
+                    axes.plot(*zip(*points, strict=True), f"C{colour}.-", label=label)
             axes.set_xlim(left=0)
             axes.grid(alpha=0.3)
             axes.legend(fontsize="small")
@@ -141,6 +123,27 @@ class Metrics:
     def __exit__(self, *error: object) -> None:
         for tracker in self._trackers:
             tracker.finish()
+
+
+def _is_like_chance(measured: dict[str, float]) -> bool:
+    """Whether drawn states serve as well. A bank that is the prediction is judged by its loss."""
+    name = "loss" if "whole_state_loss" in measured else "kl"
+    return measured.get(f"prototype_{name}", -1) >= measured.get(f"random_bank_{name}", 0)
+
+
+def _measured_text(measured: dict[str, float]) -> str:
+    """A model with no residual has the loss of its prototypes, so that is not said twice."""
+    phrases = {
+        "loss": "held-out loss {:.3f}",
+        "training_text_loss": "loss on training text {:.3f}",
+        "prototype_loss": "; without the residual {:.3f}",
+        "whole_state_loss": " with no residual; from the whole state {:.3f}",
+        "top1_agreement": ", top-1 agreement {:.2f}",
+        "content_agreement": " ({:.2f} on content)",
+    }
+    if "whole_state_loss" in measured:
+        del phrases["prototype_loss"]
+    return "".join(text.format(measured[key]) for key, text in phrases.items() if key in measured)
 
 
 def _start_tracker(name: str, run: Run, config: Config) -> Any:

@@ -23,6 +23,7 @@ from prism.terminal import size_text
 from training.adapters import add_adapter
 from training.backbones import model_config
 from training.config import Config
+from training.order import DataOrder
 from training.polish import polished_sequences
 from training.preparing.prepare import prepare_corpus, prepared_corpus
 from training.preparing.tokenizer_choice import existing_tokenizer
@@ -30,9 +31,9 @@ from training.readers.options import DataOptions
 from training.readers.origins import origins_of
 from training.recipes import Request
 from training.run_folder import check_same_shape
-from training.schedule import DataOrder
 from training.zero import BUCKET_ELEMENTS
 
+# One node.
 _USUAL_GPUS = 8
 # 40% of an H100's peak in bf16.
 _USUAL_TFLOPS = 400.0
@@ -40,11 +41,11 @@ _USUAL_TFLOPS = 400.0
 _CORPUS_BYTES_PER_TOKEN = 7
 # Known without a download, so that the presets can be planned on a node with no network.
 _VOCABULARIES = {"openai-community/gpt2": 50257, "gpt2": 50257}
-# Passages' mean states add a byte a token for each 96 of the width, up to a limit.
-_INDEX_BYTES_PER_TOKEN, _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES = 39, 96, 11
-_BLOCK_BYTES_PER_TOKEN, _INDEXING_PASSES = 45, 1.15
-_BYTE_VOCABULARY = 257
-_BANK_COPIES = 8
+# From the index's layout, in docs/paper-run.md. Its blocks are kept until the merge has ended.
+_INDEX_BYTES_PER_TOKEN = 39
+_BLOCK_BYTES_PER_TOKEN = 45
+# Building an index takes about this many forward passes, as measured at the 130M shape.
+_INDEXING_PASSES = 1.15
 # A job is refused only if the estimate is too large by more than it could be wrong.
 _ESTIMATE_SLACK = 1.25
 
@@ -94,9 +95,8 @@ def plan(
         model = PrismForCausalLM(shape)
         if config.lora.rank:
             add_adapter(model, config.lora)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    bank = shape.prototypes * shape.hidden_size
+    parameters = model.num_parameters()
+    trained = model.num_parameters(only_trainable=True)
     accumulation, sequences = micro_batches(
         np.arange(config.optimizer.batch_rows),
         config.hardware.micro_batch_rows,
@@ -104,20 +104,26 @@ def plan(
     ).shape
     activations = activation_bytes(config, shape, sequences)
     steps, order = config.steps, None
-    tokens = steps * config.optimizer.batch_rows * config.model.context
+    length = config.model.context
+    tokens = steps * config.optimizer.batch_rows * length
     if corpus is not None and (config.epochs or corpus.conversations):
         order = DataOrder.of(corpus, config)
-        steps, tokens = order.steps(config), order.total(config) * order.sequences.usual_length
-    state_bytes = min(shape.hidden_size // _WIDTH_PER_INDEX_BYTE, _MOST_STATE_BYTES)
+        steps = order.steps(config)
+        length = order.sequences.usual_length
+        tokens = order.total(config) * length
+    # Passages' mean states add a byte a token for each 96 of the width, up to 11.
+    state_bytes = min(shape.hidden_size // 96, 11)
     frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
     indexed = min(tokens, corpus.train_tokens if corpus else tokens)
-    # Causal attention counts as half of the whole square, and the bank is compared with each state.
-    forward = 2 * parameters + 2 * config.model.layers * shape.hidden_size * config.model.context
+    # Operations for each token. Causal attention counts as half of the whole square.
+    attention = 2 * config.model.layers * shape.hidden_size * config.model.context
+    forward = 2 * parameters + attention
+    backward = forward + 2 * trained + attention
     per_hour = 3600e12 * tflops * gpus
     return {
         "parameters": parameters,
-        "backbone_parameters": sum(p.numel() for p in model.backbone.parameters()),
-        "bank_parameters": bank,
+        "backbone_parameters": model.backbone.num_parameters(),
+        "bank_parameters": shape.prototypes * shape.hidden_size,
         "steps": steps,
         "tokens": tokens,
         "passes": corpus and tokens / corpus.train_tokens,
@@ -134,47 +140,38 @@ def plan(
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * trained * (config.checkpoint.keep + 1),
-            "polishing": (2 * shape.hidden_size + 4)
-            * polished_sequences(config, order)
-            * (order.sequences.usual_length if order else config.model.context),
+            "polishing": (2 * shape.hidden_size + 4) * polished_sequences(config, order) * length,
             "model": 4 * parameters,
             "corpus": _CORPUS_BYTES_PER_TOKEN * (corpus.token_count if corpus else tokens),
             "index": (_INDEX_BYTES_PER_TOKEN + state_bytes) * indexed,
-            # The blocks, until the merge has ended.
             "indexing": (_BLOCK_BYTES_PER_TOKEN + state_bytes) * indexed,
         },
         "tflops": tflops,
         "hours": {
-            "training": (2 * forward + 2 * trained + (forward - 2 * parameters))
-            * tokens
-            / per_hour,
+            "training": (forward + backward) * tokens / per_hour,
             "indexing": _INDEXING_PASSES * forward * indexed / per_hour,
         },
     }
 
 
 def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) -> None:
-    """Before the text is read, and so for the smallest vocabulary.
+    """Before the text is read, and so for the smallest vocabulary: the bytes and a separator.
 
     A CPU's allocations succeed until they are touched, and the system then kills the job.
     """
-    smallest = config.model_copy(update={"data": DataOptions(vocabulary=_BYTE_VOCABULARY)})
+    smallest = config.model_copy(update={"data": DataOptions(vocabulary=257)})
     planned = plan(smallest, None, runtime.count, parent.path if parent else None)
     remedy = "Lower head.prototypes, model.context, the model's size or hardware.micro_batch_rows"
     # Every rank builds the whole model on its CPU.
-    _check_fits(
-        (2 if config.lora.rank else 4) * planned["parameters"],
-        torch.device("cpu"),
-        "the model",
-        remedy,
-    )
+    model_bytes = (2 if config.lora.rank else 4) * planned["parameters"]
+    _check_fits(model_bytes, torch.device("cpu"), "the model", remedy)
     stage = 0 if runtime.patient_group is None else config.hardware.zero
     _check_fits(planned["memory_bytes"][str(stage)], runtime.device, "training", remedy)
 
 
 def check_bank_fits(config: Config, device: torch.device) -> None:
-    """Fitting holds the bank, its gradient, Adam's two moments, and copies in the metric."""
-    needed = 4 * _BANK_COPIES * config.head.prototypes * config.model.width
+    """Fitting holds 8 copies in fp32: the bank, its gradient, two moments, and 4 in the metric."""
+    needed = 4 * 8 * config.head.prototypes * config.model.width
     _check_fits(needed, device, "fitting the bank", "Lower head.prototypes")
 
 
@@ -230,8 +227,12 @@ def _peak_bytes(
         return 16 * parameters + max(activations + 4 * embedding, 4 * min(parameters, 500_000_000))
     share = parameters // gpus
     offloaded = hardware.offload != "none"
-    weights = size * (parameters if stage < 3 else 0 if hardware.offload == "all" else share)
-    gradients = size * parameters if stage == 1 else 0 if offloaded else 4 * share
+    weights = size * parameters
+    if stage == 3:
+        weights = 0 if hardware.offload == "all" else size * share
+    gradients = 0 if offloaded else 4 * share
+    if stage == 1:
+        gradients = size * parameters
     optimizer = 0 if offloaded else 12 * share
     gathered = size * (embedding + BUCKET_ELEMENTS) if stage == 3 else 0
     backward = activations + gathered + size * (2 * embedding + min(parameters, BUCKET_ELEMENTS))

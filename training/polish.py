@@ -23,22 +23,28 @@ from prism.readout import Readout
 from prism.runtime import Runtime
 from prism.terminal import progress
 from training.config import Config
-from training.schedule import DataOrder, permute, scramble
+from training.order import DataOrder, permute, scramble
 from training.state_cache import Learned, StateCache, Texts, cached_states
 from training.token_prototypes import token_prototypes
 
+# A larger vocabulary is sampled, so that a step's cost does not grow with it.
 SAMPLED_TOKENS = 4096
+# A prototype that restarts after this share of the steps has no time to settle.
+SETTLING_SHARE = 0.8
+# How many states serve to estimate the whitening, the tokens' frequencies, and a start's KL.
+_WHITENING_STATES = 32_768
 _FREQUENCY_STATES = 2048
-_SAMPLE_TOKENS = 32_768
 _JUDGED_STATES = 512
+# Of the mean variance. It keeps the whitening from magnifying directions that hold only noise.
 _DAMPING = 1e-3
+# Adam's first steps are large, since it has not yet estimated its moments.
 _WARMUP_SHARE = 0.02
+# R1's weight in the anchor. Without it, prototypes that are never the nearest drift away.
 _R1_SHARE = 0.15
 # Lower than the 0.99 at which a duplicate is reported, since pairs still drift after the last look.
 _MERGED_COSINE = 0.98
+# Each look compares all pairs of prototypes, which is too slow for every step.
 _MERGES = 16
-# A prototype that restarts later than this has no time to settle.
-_MERGE_UNTIL_SHARE = 0.8
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
 _METRIC_RATE = 12.8
 
@@ -54,7 +60,8 @@ class Divergence:
         self, readout: Readout, sample_TD: Tensor, seed: int, next_token_share: float = 0.0
     ) -> None:
         self._next_token_share = next_token_share
-        self._readout, self._draw = readout, torch.Generator().manual_seed(seed)
+        self._readout = readout
+        self._draw = torch.Generator().manual_seed(seed)
         self._chance_V = None
         if len(readout) > SAMPLED_TOKENS:
             parts = readout.in_chunks(sample_TD[:_FREQUENCY_STATES])
@@ -69,19 +76,17 @@ class Divergence:
     ) -> Tensor:
         """Of each token's KL, at `reduced_TD`. The states are `mine` of the batch of `targets`."""
         readout, columns = self._sample(torch.maximum(targets, ~targets))
-        columns_T1, shares_T1 = (
-            columns[mine, None],
-            self._next_token_share * (targets[mine, None] >= 0),
-        )
+        columns_T1 = columns[mine, None]
+        shares_T1 = self._next_token_share * (targets[mine, None] >= 0)
         gradients_TD = torch.empty_like(states_TD)
         for part, full_TS in readout.in_chunks(states_TD):
-            reduced_TS, wanted_TS = readout.logits(reduced_TD[part]), full_TS.softmax(-1)
+            reduced_TS = readout.logits(reduced_TD[part])
+            wanted_TS = full_TS.softmax(-1)
             if self._next_token_share:
                 shares = shares_T1[part].to(wanted_TS.dtype)
                 wanted_TS.mul_(1 - shares).scatter_add_(1, columns_T1[part], shares)
-            gradients_TD[part] = readout.backward(
-                reduced_TS.softmax(-1).sub_(wanted_TS), reduced_TS
-            )
+            errors_TS = reduced_TS.softmax(-1).sub_(wanted_TS)
+            gradients_TD[part] = readout.backward(errors_TS, reduced_TS)
         return gradients_TD
 
     def _sample(self, tokens: Tensor) -> tuple[Readout, Tensor]:
@@ -130,11 +135,12 @@ def fit_bank(
     cache: StateCache, readout: Readout, start: Bank | None, config: Config, runtime: Runtime
 ) -> Bank:
     """Adam moves every coordinate alike, so it works in a basis where states have a spread of 1."""
-    sample_TD, _ = cache.read(_shuffled(cache, 0, _SAMPLE_TOKENS, config.seed + 1))
+    sample_TD, _ = cache.read(_shuffled(cache, 0, _WHITENING_STATES, config.seed + 1))
     drawn_KD, _ = cache.read(_shuffled(cache, 0, config.head.prototypes, config.seed + 1))
     if start is not None and not config.head.trained:
         drawn = Bank(drawn_KD, cache.mean_D, config.head.active, metric_DD=_basis(sample_TD, None))
-        old, judged_TD = replace(start, centre_D=cache.mean_D), sample_TD[-_JUDGED_STATES:]
+        old = replace(start, centre_D=cache.mean_D)
+        judged_TD = sample_TD[-_JUDGED_STATES:]
         # A backbone that trained without its bank can leave it further off than a new one starts.
         if runtime.leader(lambda: _kl(drawn, judged_TD, readout) < _kl(old, judged_TD, readout)):
             start = None
@@ -143,14 +149,10 @@ def fit_bank(
     in_basis = readout.in_basis(cache.mean_D, inverse_DD)
     first_KD = (drawn_KD if start is None else start.prototypes_KD.detach()) @ basis_DD
     if start is None and (most := int(config.polish.token_prototype_share * len(first_KD))):
-        some_KD = token_prototypes(cache.batches, basis_DD, in_basis.output_VD, most, runtime)
+        some_KD = token_prototypes(cache, basis_DD, in_basis.output_VD, most, runtime)
         first_KD[: len(some_KD)] = some_KD
-    divergence = Divergence(
-        in_basis,
-        sample_TD @ basis_DD,
-        config.seed,
-        0 if config.head.residual else config.polish.next_token_share,
-    )
+    next_token_share = 0 if config.head.residual else config.polish.next_token_share
+    divergence = Divergence(in_basis, sample_TD @ basis_DD, config.seed, next_token_share)
     metric_DD = torch.eye(len(basis_DD), device=basis_DD.device)
     # A metric that the backbone has trained away from is a worse start than the whitening.
     if start is not None and start.metric_DD is not None and config.head.trained:
@@ -171,12 +173,12 @@ def fit_bank(
 def _kl(bank: Bank, centred_TD: Tensor, readout: Readout) -> float:
     """Summed, from the full predictions to those without the residual."""
     states_TD = bank.centre_D + centred_TD
-    reduced_TD, total = bank.reconstruct(bank.mixture(states_TD)), 0.0
-    for part, full_TV in readout.in_chunks(states_TD):
+    reduced_TD = bank.reconstruct(bank.mixture(states_TD))
+    total = 0.0
+    for part, logits_TV in readout.in_chunks(states_TD):
+        full_TV = logits_TV.log_softmax(-1)
         reduced_TV = readout.logits(reduced_TD[part]).log_softmax(-1)
-        total += float(
-            F.kl_div(reduced_TV, full_TV.log_softmax(-1), reduction="sum", log_target=True)
-        )
+        total += float(F.kl_div(reduced_TV, full_TV, reduction="sum", log_target=True))
     return total
 
 
@@ -190,10 +192,12 @@ def _descend(
     config: Config,
     runtime: Runtime,
 ) -> tuple[Tensor, Tensor]:
-    settings, width, origin_D = config.polish, len(basis_DD), basis_DD.new_zeros(len(basis_DD))
+    settings = config.polish
+    origin_D = basis_DD.new_zeros(len(basis_DD))
+    metric_rate = settings.learning_rate * (_METRIC_RATE / max(len(basis_DD), 128))
     groups = [
-        {"params": [parameter.requires_grad_()], "lr": settings.learning_rate * rate}
-        for parameter, rate in ((prototypes_KD, 1), (metric_DD, _METRIC_RATE / max(width, 128)))
+        {"params": [prototypes_KD.requires_grad_()], "lr": settings.learning_rate},
+        {"params": [metric_DD.requires_grad_()], "lr": metric_rate},
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     size = min(max(settings.batch_tokens, runtime.count), cache.tokens)
@@ -202,7 +206,7 @@ def _descend(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
     )
-    merging = set(np.linspace(0, _MERGE_UNTIL_SHARE * steps, _MERGES).astype(int).tolist())
+    merging = set(np.linspace(0, SETTLING_SHARE * steps, _MERGES).astype(int).tolist())
     with progress("Fitting the bank", steps) as report:
         for step in range(steps):
             if step in merging:
@@ -254,8 +258,7 @@ def _loss(
 ) -> Tensor:
     """This rank's part of a number that has the loss's gradient. Its value means nothing.
 
-    The anchor is R2 and R1, in plain cosines. Without R1, prototypes that are never the nearest
-    drift away.
+    The anchor is R2 and R1, in plain cosines.
     """
     mine = slice(runtime.rank, None, runtime.count)
     states_TD = batch_TD[mine]

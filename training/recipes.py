@@ -11,11 +11,12 @@ from prism.run import Run
 from training.config import Config, config_from, is_run, load_config
 from training.settings import flattened
 
+# Most pretrained models read far more, which would make every pass over a corpus slow.
 SEQUENCE_TOKENS = 512
-_USUAL_PROTOTYPES = 4096
+# With fewer tokens than this for each, a prototype would only repeat one state.
 _FEWEST_TOKENS_PER_PROTOTYPE = 16
 CONVERTING = {
-    "head.prototypes": _USUAL_PROTOTYPES,
+    "head.prototypes": 4096,
     "polish.tokens": 300_000,
     "polish.passes": 2,
     "polish.learning_rate": 0.1,
@@ -42,16 +43,19 @@ FINE_TUNING = {
     "hardware.micro_batch_rows": 2,
     "head.reseed_every_steps": 0,
 }
+# So that one very long conversation does not decide the memory that a step needs.
 _LONGEST_CONVERSATION = 2048
+# An adapter learns more slowly than all the weights do.
 _LORA_RATE = 1e-3
 _CONVERSATION_RATE = 2e-4
 # A small set gets more epochs, so that it has about this many steps to be learned in.
 _STEPS = 125
-_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 10
+_FEWEST_EPOCHS = 2
+_MOST_EPOCHS = 10
 
 
 def supported_prototypes(config: Config, tokens: int) -> int:
-    """In a larger bank than this, each prototype would only repeat one state."""
+    """The largest bank that a corpus of so many tokens can fill."""
     read = min(config.polish.tokens, tokens)
     return max(2 * config.head.active, read // _FEWEST_TOKENS_PER_PROTOTYPE)
 
@@ -156,6 +160,6 @@ def _for_corpus(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict
         recipe["head.trained"] = False
         tokens = summary.get("tokens", 0) - summary.get("heldout_tokens", 0)
         if outgrows_bank(parent, config, tokens):
-            grown = min(supported_prototypes(config, tokens), _USUAL_PROTOTYPES)
+            grown = min(supported_prototypes(config, tokens), int(CONVERTING["head.prototypes"]))
             recipe["head.prototypes"] = max(config.head.prototypes, grown)
     return recipe

@@ -3,7 +3,9 @@
 import copy
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,10 +20,10 @@ from prism.run import Run
 from prism.runtime import Runtime
 from training.config import Config, OptimizerSettings, config_from
 from training.job import polish_trained, starting_model
+from training.order import DataOrder
 from training.planning import check_training_fits
 from training.polish import polish
 from training.run_folder import data_order
-from training.schedule import DataOrder
 from training.settings import flattened, validate
 from training.trainer import Trainer
 
@@ -133,7 +135,7 @@ def _fit_new_bank(
 
 def replayer(
     run: str | os.PathLike[str], *, parent: str | os.PathLike[str] | None = None
-) -> "Replayer":
+) -> Callable[[PositionSet, Runtime], PrismForCausalLM]:
     """For `attribution.prove`: it repeats the run's training, with its start, order and settings.
 
     `parent` is where the run that it started from is now, if that has moved.
@@ -155,24 +157,19 @@ def replayer(
         raise PrismError(
             f"{start.path} is not the run that {run} started from. Give that with {arg('parent')}."
         )
-    return Replayer(Config.model_validate(manifest["config"]), data_order(home, manifest), start)
+    config = Config.model_validate(manifest["config"])
+    return partial(_replay, config, data_order(home, manifest), start)
 
 
-@dataclass(frozen=True)
-class Replayer:
+def _replay(
+    config: Config, order: DataOrder, parent: Run | None, left_out: PositionSet, runtime: Runtime
+) -> PrismForCausalLM:
     """On one device. Nothing is kept, and the bank is polished only if predictions need it."""
-
-    config: Config
-    order: DataOrder
-    parent: Run | None
-
-    def __call__(self, left_out: PositionSet, runtime: Runtime) -> PrismForCausalLM:
-        config, order, parent = self.config, self.order, self.parent
-        check_training_fits(config, parent, runtime)
-        model = starting_model(config, order, parent, runtime)
-        Trainer(model, config, order, runtime, left_out).train()
-        model.eval()
-        if not config.head.residual:
-            scratch = Path(tempfile.gettempdir())
-            polish_trained(model, config, order, parent, scratch, runtime, left_out)
-        return model
+    check_training_fits(config, parent, runtime)
+    model = starting_model(config, order, parent, runtime)
+    Trainer(model, config, order, runtime, left_out).train()
+    model.eval()
+    if not config.head.residual:
+        scratch = Path(tempfile.gettempdir())
+        polish_trained(model, config, order, parent, scratch, runtime, left_out)
+    return model

@@ -38,9 +38,9 @@ from prism.storage import (
 from prism.terminal import log
 from training.checkpoint import diverged
 from training.config import Config, check_unchanged
+from training.order import DataOrder
 from training.preparing.prepare import check_template, corpus_lines, prepare_corpus, prepared_corpus
 from training.readers.options import DataOptions
-from training.schedule import DataOrder
 from training.settings import flattened
 
 _OWN_CORPUS = "corpus"

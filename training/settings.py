@@ -75,18 +75,15 @@ def validate(kind: type[Kind], values: dict[str, Any], place: Callable[[str], st
         problem = "is a section, and should hold keys"
     if not key and place is arg:
         raise PrismError(f"{problem}.")
-    subject = "" if isinstance(error["input"], dict) else f"{key} is {error['input']!r:.60}, but "
-    raise PrismError(f"{place(key)}: {subject or (key and key + ': ')}{problem}.")
+    if not isinstance(error["input"], dict):
+        problem = f"{key} is {error['input']!r:.60}, but {problem}"
+    elif key:
+        problem = f"{key}: {problem}"
+    raise PrismError(f"{place(key)}: {problem}.")
 
 
 def keys_of(kind: type[BaseModel]) -> list[str]:
-    keys = []
-    for name, field in kind.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            keys += [f"{name}.{key}" for key in keys_of(type(field.default))]
-        else:
-            keys.append(name)
-    return keys
+    return list(flattened(kind.model_construct().model_dump()))
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

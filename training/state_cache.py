@@ -19,6 +19,7 @@ from prism.runtime import Runtime
 from prism.states import States, pass_over
 from prism.terminal import progress, size_text
 
+# So that a pass over the cache needs little memory.
 _TOKENS_AT_ONCE = 32_768
 # Some sequences of each of a few corpora, by their numbers.
 Texts = list[tuple[Sequences, np.ndarray]]
@@ -37,13 +38,16 @@ class StateCache:
     def __init__(
         self, file: IO[bytes], by_text: list[np.ndarray], offset_D: Tensor, runtime: Runtime
     ) -> None:
-        self._file, self._offset_D, self._runtime = file, offset_D, runtime
+        self._file = file
+        self._offset_D = offset_D
+        self._runtime = runtime
         self._record = np.dtype([("state", np.float16, len(offset_D)), ("target", np.int32)])
         lengths = np.concatenate(by_text)
         turns = np.concatenate([np.arange(len(some)) for some in by_text])
         self._is_mine = turns % runtime.count == runtime.rank
-        self._ends, self._my_ends = lengths.cumsum(), (lengths * self._is_mine).cumsum()
-        self.tokens, self.my_tokens = int(self._ends[-1]), int(self._my_ends[-1])
+        self._ends = lengths.cumsum()
+        self._my_ends = (lengths * self._is_mine).cumsum()
+        self.tokens = int(self._ends[-1])
         self.bytes = self.tokens * self._record.itemsize
         self.mean_D = offset_D
 
@@ -52,7 +56,7 @@ class StateCache:
 
         def write() -> None:
             done = 0
-            with progress("Reading states", self.my_tokens) as report:
+            with progress("Reading states", int(self._my_ends[-1])) as report:
                 for part in parts:
                     records = np.empty(len(part.targets_T), self._record)
                     records["state"] = (part.states_TD - self._offset_D).half().cpu().numpy()
@@ -68,17 +72,14 @@ class StateCache:
 
     def read(self, numbers: np.ndarray) -> tuple[Tensor, Tensor]:
         """On every rank: these tokens' states less the mean, and their next tokens."""
-        runtime, owners = self._runtime, self._ends.searchsorted(numbers, "right")
-        records, is_mine = np.zeros(len(numbers), self._record), self._is_mine[owners]
-        if is_mine.any():
-            places = (numbers + self._my_ends[owners] - self._ends[owners])[is_mine]
-            records[is_mine] = np.memmap(self._file, self._record, "r", shape=self.my_tokens)[
-                places
-            ]
-        states_TD, targets_T = (
-            torch.from_numpy(records[name].copy()).to(runtime.device)
-            for name in ("state", "target")
-        )
+        runtime = self._runtime
+        owners = self._ends.searchsorted(numbers, "right")
+        records = np.zeros(len(numbers), self._record)
+        if (is_mine := self._is_mine[owners]).any():
+            places = numbers + self._my_ends[owners] - self._ends[owners]
+            records[is_mine] = np.memmap(self._file, self._record, "r")[places[is_mine]]
+        states_TD = torch.from_numpy(records["state"].copy()).to(runtime.device)
+        targets_T = torch.from_numpy(records["target"].copy()).to(runtime.device)
         states_TD, targets_T = runtime.sum(states_TD.float()), runtime.sum(targets_T.long())
         return states_TD + (self._offset_D - self.mean_D), targets_T
 
@@ -112,11 +113,8 @@ def cached_states(
         for sequences, numbers in texts:
             for part in pass_over(model.states, sequences, numbers, runtime):
                 is_learned = learned(sequences, part.positions_T) if learned else False
-                is_learned_T, targets_T = (
-                    torch.tensor(is_learned, device=runtime.device),
-                    part.targets_T,
-                )
-                yield replace(part, targets_T=targets_T.where(is_learned_T, ~targets_T))
+                is_learned_T = torch.tensor(is_learned, device=runtime.device)
+                yield replace(part, targets_T=part.targets_T.where(is_learned_T, ~part.targets_T))
 
     with tempfile.TemporaryFile(dir=folder) as file:
         cache = StateCache(file, lengths, first.states_TD.mean(0), runtime)

@@ -7,31 +7,27 @@ output layer reads that token from.
 Shape suffixes: T tokens, K prototypes, D width, V vocabulary.
 """
 
-from collections.abc import Callable, Iterable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from prism.runtime import Runtime
-
-# Centred states and their next tokens. Every rank is given the same, and it can be called again.
-Batches = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+from training.state_cache import StateCache
 
 
 def token_prototypes(
-    batches: Batches, basis_DD: Tensor, rows_VD: Tensor, most: int, runtime: Runtime
+    cache: StateCache, basis_DD: Tensor, rows_VD: Tensor, most: int, runtime: Runtime
 ) -> Tensor:
     """At most one for each token that comes. They and `rows_VD`, which is `W`, are in the basis."""
     counts_V = rows_VD.new_zeros(len(rows_VD), dtype=torch.long)
-    for _, targets_T in batches():
+    for _, targets_T in cache.batches():
         counts_V += targets_T.bincount(minlength=len(counts_V))
     size = min(most, int(counts_V.count_nonzero()))
     tokens_K = counts_V.argsort(descending=True, stable=True)[:size]
     places_V = torch.full_like(counts_V, -1)
     places_V[tokens_K] = torch.arange(size, device=places_V.device)
     sums_KD = torch.zeros_like(rows_VD[tokens_K])
-    for states_TD, targets_T in batches():
+    for states_TD, targets_T in cache.batches():
         places_T = places_V[targets_T]
         sums_KD.index_add_(0, places_T[places_T >= 0], states_TD[places_T >= 0])
     blend_KD = F.normalize(sums_KD @ basis_DD, dim=-1) + _own_directions(rows_VD[tokens_K])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from prism.data.sequences import NO_SEQUENCE, Batch, PositionSet
-from prism.head.losses import PrototypeHead, StepStatistics, Strided
+from prism.head.losses import LossWeights, PrototypeHead, StepStatistics, Strided
 from prism.model import PrismForCausalLM
 from prism.readout import NO_LOSS, NO_TARGET
 from prism.run import Run
@@ -19,17 +19,34 @@ from prism.runtime import Runtime
 from prism.states import micro_batches, states_at
 from prism.terminal import log, progress
 from training.checkpoint import diverged, load_checkpoint, saved_checkpoints
-from training.config import Config
+from training.config import Config, HeadSettings, OptimizerSettings
 from training.engine import TERMS, Engine, Objective, tune_for_training
-from training.schedule import (
-    SETTLING_SHARE,
-    DataOrder,
-    drawn_positions,
-    learning_rate_scale,
-    loss_weights,
-    scramble,
-)
+from training.held_out import Predictor
+from training.order import DataOrder, drawn_positions, scramble
+from training.polish import SETTLING_SHARE
 from training.zero import ZeroEngine
+
+
+def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> float:
+    """For step 1 to `steps`: warm up, hold, then decay in a line to zero just after the end."""
+    warmup = max(1, round(settings.warmup_share * steps))
+    decay = min(round(settings.decay_share * steps), steps - warmup)
+    return min(step / warmup, 1.0, (steps - step + 1) / (decay + 1))
+
+
+def loss_weights(step: int, steps: int, settings: HeadSettings) -> LossWeights:
+    """The head's terms grow from zero.
+
+    At full weight from the start they make all states alike, which satisfies them and is a trap
+    that cross-entropy does not escape. The bank still learns early: Adam ignores the scale.
+    """
+    scale = min(1.0, step / max(settings.least_ramp_steps, settings.ramp_share * steps))
+    return LossWeights(
+        r1=scale * settings.r1_weight,
+        r2=scale * settings.r2_weight,
+        residual=scale * settings.residual_weight,
+        diversity=scale * settings.diversity_weight,
+    )
 
 
 class Trainer:
@@ -85,7 +102,7 @@ class Trainer:
         scale = learning_rate_scale(self.step, self.steps, config.optimizer)
         self.engine.scale_learning_rate(scale)
         self.engine.objective.weights = loss_weights(self.step, self.steps, config.head)
-        numbers = self._sequences_at(self.step)
+        numbers = self.sequences_at(self.step)
         statistics, line = self._learn(numbers)
         for name, value in line.items():
             # DeepSpeed gives a norm of -1 for one that is not finite.
@@ -115,11 +132,24 @@ class Trainer:
             return
         # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
         self.step = 1
-        self._learn(self._sequences_at(1))
+        self._learn(self.sequences_at(1))
         self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)
         read = min(self.step * self.config.optimizer.batch_rows, self.order.total(self.config))
         self.tokens = self.order.tokens_read(read)
         log.info(f"Resuming after step {self.step:,}.")
+
+    @torch.no_grad()
+    def predictor(self) -> Predictor:
+        """The model as it is now, however it is sharded."""
+        engine, head = self.engine, self.model.head
+        return Predictor(
+            states=engine.states,
+            readout=self.model.lm_head.readout(engine.read),
+            bank=head.bank(*map(engine.read, head.parameters())) if head else None,
+            mean_D=head.mean if head else None,
+            runtime=self.runtime,
+            batch_size=self.micro_batch_rows,
+        )
 
     @torch.no_grad()
     def weights(self) -> dict[str, Tensor]:
@@ -142,11 +172,8 @@ class Trainer:
         statistics = StepStatistics(tokens, self.accumulation, runtime, seen, self._has_prompts)
         if self.config.model.dropout:
             torch.manual_seed(self._key(self.step * runtime.count + runtime.rank))
-        terms = dict(
-            zip(TERMS, self.engine.step(inputs, targets, statistics).tolist(), strict=True)
-        )
-        if self.model.head is None:
-            terms = {"train_loss": terms["train_loss"]}
+        values = self.engine.step(inputs, targets, statistics).tolist()
+        terms = dict(zip(TERMS, values, strict=False))
         return statistics, terms | {"gradient_norm": self.engine.gradient_norm}
 
     def _read(self) -> Batch:
@@ -182,7 +209,7 @@ class Trainer:
             targets[self._left_out.contains(batch.positions)] = NO_TARGET
         return targets
 
-    def _sequences_at(self, step: int) -> np.ndarray:
+    def sequences_at(self, step: int) -> np.ndarray:
         size, sequences = self.config.optimizer.batch_rows, self.order.sequences
         done = (step - 1) * size
         left = self.order.total(self.config) - done
@@ -196,7 +223,7 @@ class Trainer:
 
     def _my_micro_batches(self, step: int) -> np.ndarray:
         rows = self.config.hardware.micro_batch_rows
-        return micro_batches(self._sequences_at(step), rows, self.runtime)
+        return micro_batches(self.sequences_at(step), rows, self.runtime)
 
     @torch.no_grad()
     def _reseed(self, head: PrototypeHead, dead: Tensor, numbers: np.ndarray) -> int:

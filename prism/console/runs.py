@@ -17,7 +17,7 @@ from prism.terminal import printable, size_text
 _ACCURACIES = ("accuracy", "normalised_accuracy")
 
 
-def faithfulness_table(measured: Data, heading: str) -> Table:
+def _faithfulness_table(measured: Data, heading: str) -> Table:
     headers = ("loss", "KL to full", "top-1 agreement", "on content")
     result = table(heading, *headers, numeric=(1, 2, 3, 4))
     whole, carried = "full model", "prototypes, no residual"
@@ -29,14 +29,9 @@ def faithfulness_table(measured: Data, heading: str) -> Table:
         ("random bank", "random_bank", "random_bank_"),
         ("mean state alone", "baseline", "baseline_"),
     ):
-        keys = (
-            f"{name}_loss",
-            f"{name}_kl",
-            f"{prefix}top1_agreement",
-            f"{prefix}content_agreement",
-        )
-        if keys[0] in measured:
-            values = map(measured.get, keys)
+        if f"{name}_loss" in measured:
+            agreements = (f"{prefix}top1_agreement", f"{prefix}content_agreement")
+            values = map(measured.get, (f"{name}_loss", f"{name}_kl", *agreements))
             result.add_row(label, *("" if value is None else f"{value:.3f}" for value in values))
     return result
 
@@ -55,14 +50,15 @@ def conversion_view(result: Data, run: object) -> RenderableType:
 
 
 def _result_view(heading: str, result: Data) -> RenderableType:
-    lines, loss, kind = [heading], result["loss"], "held-out tokens"
+    lines = [heading]
+    loss, kind = result["loss"], "held-out tokens"
     if loss is None:
         lines.append("No document was held out, so there is no held-out loss.")
         loss, kind = result.get("training_text_loss"), "tokens of training text"
     if loss is None:
         return lines_view(lines)
     on = f"{result['evaluated_tokens']:,} {kind}"
-    return Group(lines_view(lines), indented(faithfulness_table(result | {"loss": loss}, on)))
+    return Group(lines_view(lines), indented(_faithfulness_table(result | {"loss": loss}, on)))
 
 
 def plan_view(planned: Data) -> RenderableType:
@@ -97,9 +93,8 @@ def check_view(result: Data) -> RenderableType:
             rows.add_row(Text("not run", "yellow"), check["name"])
         else:
             verdict = Text("FAILED", "red") if check["failed"] else Text("ok", "green")
-            rows.add_row(
-                verdict, check["name"], f"{check['measured']:.2g}", f"{check['limit']:.2g}"
-            )
+            figures = (f"{check[key]:.2g}" for key in ("measured", "limit"))
+            rows.add_row(verdict, check["name"], *figures)
     verdict_line = "Passed" if result["passed"] else "FAILED"
     return Group(rows, Text(f"{verdict_line} on {result['ranks']} rank(s): {result['device']}."))
 
@@ -111,7 +106,8 @@ def evaluation_view(result: Data) -> RenderableType:
         parts += [Text(), *_run_parts(result["other"]), Text(), *_difference_parts(result)]
         notes = notes + result["other"]["notes"]
     legend = "\nBrackets are 95% intervals over documents or items, not over training seeds."
-    parts += [Text(legend, "dim")] * bool(result.get("loss_interval") or result["tasks"])
+    if result.get("loss_interval") or result["tasks"]:
+        parts.append(Text(legend, "dim"))
     return Group(*parts, *note_lines(notes))
 
 
@@ -127,7 +123,7 @@ def _run_parts(result: Data) -> list[RenderableType]:
             )
         )
     if result["prototype_loss"] is not None:
-        views += [Text(), faithfulness_table(result, ""), Text(), _bank_table(result)]
+        views += [Text(), _faithfulness_table(result, ""), Text(), _bank_table(result)]
     if result["tasks"]:
         rows = table("task", "items", "accuracy", "length-normalised", "chance", numeric=(1, 4))
         for task in result["tasks"]:
@@ -158,7 +154,8 @@ def _bank_table(result: Data) -> Table:
 
 
 def _difference_parts(result: Data) -> list[RenderableType]:
-    difference, rows = result["difference"], table("", "")
+    difference = result["difference"]
+    rows = table("", "")
     for key in ("loss", "bits_per_byte"):
         if difference.get(key) is not None:
             rows.add_row(key.replace("_", " "), with_its_interval(difference, key, "+.4f"))

@@ -15,11 +15,10 @@ from prism.head.kernels import (
     chosen_projections,
     column_best,
     largest,
-    row_argmax,
     runs_on_host,
     weighted_sum,
 )
-from prism.runtime import chunk_rows, chunks
+from prism.runtime import chunks
 
 
 @dataclass(frozen=True)
@@ -134,12 +133,11 @@ class Bank:
         ids_Tn = torch.empty(len(directions_TD), self.active + 1, dtype=torch.long, device=device)
         best_K = torch.full((size,), -torch.inf, device=device)
         token_K = torch.zeros(size, dtype=torch.long, device=device)
-        is_padded = counted_T is not None and not (runs_on_host(counted_T) and counted_T.all())
         for part in chunks(len(directions_TD), size, device, least=256):
             cosines = directions_TD[part] @ keys_DK
             ids_Tn[part] = largest(cosines, self.active + 1)
             if counted_T is not None:
-                if is_padded:
+                if not (runs_on_host(counted_T) and counted_T[part].all()):
                     cosines.masked_fill_(~counted_T[part, None], -torch.inf)
                 best, token = column_best(cosines)
                 token_K = torch.where(best > best_K, token + part.start, token_K)
@@ -164,9 +162,7 @@ class Bank:
 
     def mixture(self, states_TD: Tensor) -> Mixture:
         placed_TD = self.place(states_TD)
-        parts = placed_TD.detach().split(chunk_rows(len(self.keys_KD), placed_TD.device, 256))
-        ids_Tn = torch.cat([largest(part @ self.keys_KD.T, self.active + 1) for part in parts])
-        return self.weigh(placed_TD, ids_Tn)
+        return self.weigh(placed_TD, self.choose(placed_TD).ids_Tn)
 
     def reconstruct(self, mixture: Mixture) -> Tensor:
         """The state without its residual."""
@@ -190,15 +186,11 @@ class Bank:
 
     def equals(self, other: "Bank") -> bool:
         ours, theirs = self._tensors(), other._tensors()
-        is_alike = (self.active, self.has_residual) == (other.active, other.has_residual)
-        return (
-            is_alike
-            and ours.keys() == theirs.keys()
-            and all(
-                (t.device, t.dtype) == (theirs[name].device, theirs[name].dtype)
-                and t.equal(theirs[name])
-                for name, t in ours.items()
-            )
+        if (self.active, self.has_residual) != (other.active, other.has_residual):
+            return False
+        return ours.keys() == theirs.keys() and all(
+            (one.device, one.dtype) == (two.device, two.dtype) and one.equal(two)
+            for one, two in zip(ours.values(), theirs.values(), strict=True)
         )
 
     def cosines(self, states_TD: Tensor) -> Tensor:
@@ -207,9 +199,10 @@ class Bank:
 
     def cosines_and_mixture(self, states_TD: Tensor) -> tuple[Tensor, Mixture]:
         cosines_TK = self.cosines(states_TD)
-        return cosines_TK, self.weigh(self.place(states_TD), largest(cosines_TK, self.active + 1))
+        ids_Tn = largest(cosines_TK, self.active + 1)
+        return cosines_TK, self.weigh(self.place(states_TD), ids_Tn)
 
     def nearest(self, states_TD: Tensor) -> Tensor:
         placed_TD = self.place(states_TD).detach()
         parts = chunks(len(states_TD), len(self.keys_KD), states_TD.device, least=512)
-        return torch.cat([row_argmax(placed_TD[part] @ self.keys_KD.T) for part in parts])
+        return torch.cat([(placed_TD[part] @ self.keys_KD.T).argmax(-1) for part in parts])

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from prism.runtime import chunks
 
+# Values in a group. With 4,096 prototypes, this and NumPy make `largest` 4 times as fast as `topk`.
 _GROUP = 8
-_ROW_GROUP = 16
+# The most rows that bf16 can number exactly.
+_MOST_COUNTED_ROWS = 256
 # Below this many values, calling NumPy costs more than it saves.
 _FEWEST_FOR_NUMPY = 4096
 
@@ -57,31 +59,16 @@ def _plain_largest(values_TK: Tensor, count: int) -> Tensor:
     return values_TK.topk(count, sorted=False).indices
 
 
-def row_argmax(values_TK: Tensor) -> Tensor:
-    """On a CPU, NumPy's is vectorised and torch's is not."""
-    if values_TK.is_cpu:
-        return torch.from_numpy(values_TK.numpy().argmax(-1))
-    return values_TK.argmax(-1)
-
-
 def column_best(values_TK: Tensor) -> tuple[Tensor, Tensor]:
     """`max(0)`: each column's largest value, and the first row that holds it."""
-    rows, size = values_TK.shape
-    if not runs_on_host(values_TK) or rows % _ROW_GROUP or rows > _ROW_GROUP**2:
+    rows = len(values_TK)
+    if not runs_on_host(values_TK) or rows > _MOST_COUNTED_ROWS:
         best_K, row_K = values_TK.max(0)
         return best_K, row_K
-    values_GMK = values_TK.unflatten(0, (-1, _ROW_GROUP))
-    maxima_GK = values_GMK.amax(1)
-    best_K = maxima_GK.amax(0)
-    group_K = _first_equal(maxima_GK, best_K)
-    members_MK = values_GMK.gather(0, group_K.expand(1, _ROW_GROUP, size))[0]
-    return best_K, group_K * _ROW_GROUP + _first_equal(members_MK, best_K)
-
-
-def _first_equal(values_GK: Tensor, wanted_K: Tensor) -> Tensor:
-    countdown_G1 = torch.arange(len(values_GK) - 1, -1, -1, dtype=values_GK.dtype)[:, None]
-    is_equal_GK = torch.eq(values_GK, wanted_K, out=torch.empty_like(values_GK))
-    return len(values_GK) - 1 - is_equal_GK.mul_(countdown_G1).amax(0).long()
+    best_K = values_TK.amax(0)
+    countdown_T1 = torch.arange(rows - 1, -1, -1, dtype=values_TK.dtype)[:, None]
+    is_best_TK = torch.eq(values_TK, best_K, out=torch.empty_like(values_TK))
+    return best_K, rows - 1 - is_best_TK.mul_(countdown_T1).amax(0).long()
 
 
 def chosen_projections(
@@ -94,14 +81,9 @@ def chosen_projections(
     return _ChosenProjections.apply(vectors_TD, bank_KD, lengths_K.detach(), ids_Tn)
 
 
-def own_projections(vectors_KD: Tensor, bank_KD: Tensor, lengths_K: Tensor) -> Tensor:
-    """`(vectors * normalize(bank)).sum(-1)`, with gradient for the bank alone."""
-    return _OwnProjections.apply(vectors_KD.detach(), bank_KD, lengths_K.detach())
-
-
 def weighted_sum(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
     """`(weights[..., None] * bank[ids]).sum(1)`."""
-    return _WeightedSum.apply(weights_Tn, bank_KD, ids_Tn)
+    return F.embedding_bag(ids_Tn, bank_KD, mode="sum", per_sample_weights=weights_Tn.contiguous())
 
 
 def dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
@@ -112,19 +94,14 @@ def dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
     return dots_Tn
 
 
-def _sum_by_token(weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
-    return F.embedding_bag(ids_Tn, bank_KD, mode="sum", per_sample_weights=weights_Tn.contiguous())
-
-
 class _ByPrototype:
     """Sorting first makes a sum a gather. A scatter's atomic adds are not reproducible on a GPU."""
 
     def __init__(self, ids_Tn: Tensor, size: int) -> None:
         ids, self._order = ids_Tn.flatten().int().sort(stable=True)
         self._tokens = self._order // ids_Tn.shape[1]
-        self._offsets = torch.searchsorted(
-            ids, torch.arange(size, dtype=ids.dtype, device=ids.device)
-        )
+        prototypes_K = torch.arange(size, dtype=ids.dtype, device=ids.device)
+        self._offsets = torch.searchsorted(ids, prototypes_K)
 
     def sum(self, weights_Tn: Tensor, vectors_TD: Tensor) -> Tensor:
         return F.embedding_bag(
@@ -149,42 +126,11 @@ class _ChosenProjections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_Tn: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
         vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn = ctx.saved_tensors
-        grad_Tn, by_prototype = grad_Tn / lengths_Tn, _ByPrototype(ids_Tn, len(bank_KD))
+        grad_Tn = grad_Tn / lengths_Tn
+        by_prototype = _ByPrototype(ids_Tn, len(bank_KD))
         # A row's length changes nothing, so the part of its gradient along it is taken out.
         along_Tn = grad_Tn * projections_Tn / lengths_Tn
         along_K1 = by_prototype.sum(along_Tn, along_Tn.new_ones(len(ids_Tn), 1))
         grad_KD = by_prototype.sum(grad_Tn, vectors_TD).addcmul_(bank_KD, along_K1, value=-1)
-        grad_TD = _sum_by_token(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None
+        grad_TD = weighted_sum(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None
         return grad_TD, grad_KD, None, None
-
-
-class _OwnProjections(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, vectors_KD: Tensor, bank_KD: Tensor, lengths_K: Tensor) -> Tensor:
-        parts = chunks(len(bank_KD), bank_KD.shape[1], bank_KD.device)
-        dots_K = torch.cat([(vectors_KD[part] * bank_KD[part]).sum(-1) for part in parts])
-        projections_K = dots_K / lengths_K
-        ctx.save_for_backward(vectors_KD, bank_KD, lengths_K, projections_K)
-        return projections_K
-
-    @staticmethod
-    def backward(ctx: Any, grad_K: Tensor) -> tuple[None, Tensor, None]:
-        vectors_KD, bank_KD, lengths_K, projections_K = ctx.saved_tensors
-        across_KD = torch.addcmul(vectors_KD, bank_KD, -(projections_K / lengths_K)[:, None])
-        return None, across_KD.mul_((grad_K / lengths_K)[:, None]), None
-
-
-class _WeightedSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights_Tn: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
-        ctx.save_for_backward(weights_Tn, bank_KD, ids_Tn)
-        return _sum_by_token(weights_Tn, bank_KD, ids_Tn)
-
-    @staticmethod
-    def backward(ctx: Any, grad_TD: Tensor) -> tuple[Tensor, Tensor, None]:
-        weights_Tn, bank_KD, ids_Tn = ctx.saved_tensors
-        return (
-            dots(grad_TD, bank_KD, ids_Tn),
-            _ByPrototype(ids_Tn, len(bank_KD)).sum(weights_Tn, grad_TD),
-            None,
-        )

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.head.bank import Bank, Choice, Mixture
-from prism.head.kernels import own_projections
 from prism.runtime import Runtime, compute_dtype
 
 FORMS = ("margin", "paper")
+# The mean state follows about the last ten steps.
 _MEAN_UPDATE_RATE = 0.1
 
 
@@ -51,7 +51,8 @@ class StepStatistics:
         seen: Strided | None = None,
         has_prompts: bool = False,
     ) -> None:
-        self.tokens, self.has_prompts = tokens, has_prompts
+        self.tokens = tokens
+        self.has_prompts = has_prompts
         self.seen = seen or Strided(slice(None), tokens)
         self.runtime = runtime
         self._awaited = micro_batches
@@ -98,19 +99,6 @@ class StepStatistics:
         # Identical text on two ranks ties exactly, and must not count twice.
         owner_K = self.runtime.max(torch.where(holds_K, self.runtime.rank, -1))
         return winners_KD, owner_K == self.runtime.rank
-
-
-@dataclass(frozen=True)
-class HeadTerms:
-    """One micro-batch's part of each term; over a batch's micro-batches and ranks they add up.
-
-    R1 and R2 are cosines here, without the minus sign that they take in the loss.
-    """
-
-    r1: Tensor
-    r2: Tensor
-    residual: Tensor
-    diversity: Tensor
 
 
 def residual_share(states_TD: Tensor, reconstructed_TD: Tensor, centre_D: Tensor) -> Tensor:
@@ -164,7 +152,11 @@ class PrototypeHead(nn.Module):
         statistics: StepStatistics,
         with_diversity: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The fields of `HeadTerms`, as a tuple: ZeRO-3 looks for tensors only in plain ones."""
+        """This micro-batch's part of R1, R2, the residual and the diversity.
+
+        The parts add up over a batch's micro-batches and ranks. R1 and R2 are cosines, without the
+        minus sign that they take in the loss. ZeRO-3 finds tensors only in a plain tuple.
+        """
         choosing_dtype = compute_dtype(states_TD)
         with torch.autocast(states_TD.device.type, enabled=False):
             bank = self.bank()
@@ -182,23 +174,19 @@ class PrototypeHead(nn.Module):
             r1 = spread = states_TD.new_zeros(())
             if statistics.is_complete:
                 winners_KD, is_owned_K = statistics.take_winners()
-                cosines_K = own_projections(winners_KD, bank.placed_KD, bank.lengths_K)
+                lengths_K = bank.placed_KD.norm(dim=-1).clamp(min=1e-12)
+                cosines_K = (winners_KD * bank.placed_KD).sum(-1) / lengths_K
                 r1 = (cosines_K * is_owned_K).mean()
                 if with_diversity:
-                    spread = (
-                        diversity(F.normalize(bank.placed_KD, dim=-1)) / statistics.runtime.count
-                    )
+                    units_KD = F.normalize(bank.placed_KD, dim=-1)
+                    spread = diversity(units_KD) / statistics.runtime.count
         return r1, r2, residual, spread
 
     @torch.no_grad()
     def close_step(self, statistics: StepStatistics) -> None:
         """Once a step, from all ranks: follow the mean state, and note idle prototypes."""
-        both = torch.cat(
-            [statistics.state_sum_D, statistics.uses_K.to(statistics.state_sum_D.dtype)]
-        )
-        state_sum_D, uses_K = statistics.runtime.sum(both).split(
-            [len(self.mean), len(self.idle_tokens)]
-        )
+        state_sum_D = statistics.runtime.sum(statistics.state_sum_D)
+        uses_K = statistics.runtime.sum(statistics.uses_K)
         rate = torch.where(self.mean.any(), _MEAN_UPDATE_RATE, 1.0).to(self.mean.dtype)
         self.mean.lerp_((state_sum_D / statistics.seen.tokens).to(self.mean.dtype), rate)
         self.idle_tokens.add_(statistics.seen.tokens).mul_(uses_K == 0)

@@ -15,6 +15,8 @@ from training.trainer import Trainer
 
 [moment] = [one for one in sys.argv if one.startswith(("step:", "save:", "stop:", "polish:"))]
 sys.argv.remove(moment)
+# Several files for each rank, as a large model has.
+checkpoint._FILE_ELEMENTS = 12_000
 learn, write, polish = Trainer._learn, checkpoint._write, job.polish
 
 

@@ -287,3 +287,14 @@ def test_a_resumed_run_counts_the_tokens_before_its_checkpoint(unbroken, small_c
         train_until(5, world.small_config(), small_corpus, tmp_path)
     result = train(world.small_config(), small_corpus, tmp_path)
     assert result["tokens"] == Run(unbroken).manifest()["result"]["tokens"]
+
+
+def test_a_run_records_the_checksums_of_its_models_settings(unbroken):
+    recorded = Run(unbroken).manifest()["checksums"]
+    assert {"model/config.json", "model/generation_config.json"} <= recorded.keys()
+
+
+def test_a_place_that_a_later_job_would_delete_is_refused_before_any_work(unbroken, monkeypatch):
+    monkeypatch.setattr("training.job.check_training_fits", None)
+    with pytest.raises(PrismError, match="would be lost"):
+        train(world.small_config(), "absent", unbroken / "index" / "child")

@@ -71,6 +71,7 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
     status, output = finish(launch(DYING, "step:5", *flags))
     assert status != 0
     assert saved() == [3], output
+    assert len(list(run.glob("checkpoints/*/*.safetensors"))) > 4
     status, output = finish(launch(DYING, "save:9", *flags))
     assert status != 0
     assert saved() == [3, 6], output

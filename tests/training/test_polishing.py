@@ -157,7 +157,7 @@ def test_token_prototypes_start_among_the_states_before_the_commonest_tokens(tmp
     states = homes[targets] + torch.randn(3000, 64)
     with (tmp_path / "states").open("w+b") as file:
         cache = filled(file, states, targets.where(torch.rand(3000) < 0.5, ~targets))
-        found = token_prototypes(cache.batches, torch.eye(64), rows, 100, ALONE)
+        found = token_prototypes(cache, torch.eye(64), rows, 100, ALONE)
     assert len(found) == min(types, 100)
     assert found.isfinite().all()
     if types > 1:

@@ -7,23 +7,19 @@ import numpy as np
 
 from prism.data.chat import chat_of
 from prism.data.corpus import Corpus
-from prism.data.shard import Document, text_hash
+from prism.data.shard import text_hash
 from prism.data.tokenizer import Tokenizer
 from prism.data.turns import Conversation
 from prism.errors import PrismError
 from prism.run import Exposure
+from training.order import scramble
 from training.preparing.prepare import prepared_corpus
 from training.readers.options import ReadOptions
 from training.readers.origins import origins_of
 from training.readers.records import ReadStatistics
-from training.schedule import scramble
 from training.settings import validate
 
 Text = str | Conversation
-
-
-def _said(document: Document) -> Text:
-    return document.conversation or document.text
 
 
 def texts_from(corpus: Corpus, position: int) -> Iterator[Text]:
@@ -31,7 +27,8 @@ def texts_from(corpus: Corpus, position: int) -> Iterator[Text]:
     if position < corpus.token_count:
         numbers = np.arange(corpus.locate(np.array([position]))[0][0], len(corpus))
         for number in numbers[np.argsort(scramble(numbers, 0))].tolist():
-            yield _said(corpus.document(number))
+            document = corpus.document(number)
+            yield document.conversation or document.text
 
 
 def given_texts(
@@ -56,7 +53,7 @@ def given_texts(
             if (document := next(reader, None)) is None:
                 readers.remove(reader)
             else:
-                yield _said(document)
+                yield document.conversation or document.text
 
 
 def read_texts(data: Any, **options: Any) -> list[Any]:

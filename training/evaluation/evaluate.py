@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from prism.data.sequences import Sequences
+from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
+from prism.head.bank import Bank
 from prism.lm import LanguageModel, load
 from prism.run import Run
 from prism.runtime import Runtime
@@ -28,8 +30,10 @@ from training.readers.records import ReadStatistics
 from training.readers.tasks import task_of
 from training.settings import flattened, validate
 
+# The manual's defaults for `tokens`: alone, and where only tasks are given.
 _TOKENS = 100_000
 _TOKENS_BESIDE_TASKS = 10_000
+# These are in every result, as null if no text was read.
 _TEXT_KEYS = (
     *("loss", "perplexity", "bits_per_byte"),
     *("prototype_loss", "top1_agreement", "content_agreement"),
@@ -111,39 +115,10 @@ def evaluate(
     models[0] = models[0].with_edits(*loaded)
     statistics = ReadStatistics()
     if loaded:
-        statistics.note(
-            f"{run} is measured with {', '.join(edit.name for edit in loaded)} applied."
-        )
-    corpus = runs[0].corpus() if data is None and manifests[0]["corpus"] else None
-    is_whole = (
-        corpus is not None
-        and corpus.conversations > 0
-        and corpus.train_tokens == corpus.token_count
-    )
-    source: Iterable[Text] = ()
-    if data is not None:
-        source = given_texts(data, settings, statistics, models[0].corpus_tokenizer)
-    if corpus is not None:
-        source = texts_from(corpus, 0 if is_whole else corpus.train_tokens)
-    if is_whole:
-        statistics.note(
-            f"Nothing was held out, so this is on training text. Give other {arg('data')}."
-        )
-    most = settings.tokens
-    if most is None:
-        most = _TOKENS_BESIDE_TASKS if read and data is None else _TOKENS
-    texts, is_all = first_texts(source, models[0].corpus_tokenizer, most)
-    if not texts and not read:
-        cause = f"{run} has no held-out text" if is_all else f"{arg('tokens')} is {most}"
-        raise PrismError(f"{cause}, so there is nothing to measure. Give text with {arg('data')}.")
-    if texts and not is_all:
-        statistics.note(f"The text was cut at {most:,} tokens. {arg('tokens')} reads more.")
-    if statistics.skipped or statistics.empty:
-        statistics.note(
-            f"{statistics.skipped:,} record(s) were skipped, and {statistics.empty:,} empty."
-        )
-    if any(isinstance(text, dict) for text in texts):
-        statistics.note("Of a conversation, only the answers are scored.")
+        names = ", ".join(edit.name for edit in loaded)
+        statistics.note(f"{run} is measured with {names} applied.")
+    tokenizer = models[0].corpus_tokenizer
+    texts, on_training_text = _texts(runs[0], data, settings, tokenizer, bool(read), statistics)
     longest = min(lm.context for lm in models)
     if (context := settings.context or min(one.context(longest) for one in runs)) > longest:
         raise PrismError(
@@ -154,16 +129,55 @@ def evaluate(
         for one, lm in zip(runs, models, strict=True)
     ]
     result = scores[0].summary()
-    result |= {"precision": runtime.precision, "on_training_text": is_whole}
+    result |= {"precision": runtime.precision, "on_training_text": on_training_text}
     result["notes"] = statistics.notes + result["notes"]
     if against is not None:
-        same_tokenizer = models[0].corpus_tokenizer.reads_like(models[1].corpus_tokenizer)
+        same_tokenizer = tokenizer.reads_like(models[1].corpus_tokenizer)
         result["other"] = scores[1].summary()
         result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
         result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
         if loaded:
             result["differing"]["edits"] = [len(loaded), 0]
     return result
+
+
+def _texts(
+    run: Run,
+    data: Any,
+    settings: EvaluationOptions,
+    tokenizer: Tokenizer,
+    has_tasks: bool,
+    statistics: ReadStatistics,
+) -> tuple[list[Text], bool]:
+    """What to measure on, and whether it is the run's training text for want of other."""
+    source: Iterable[Text] = ()
+    on_training_text = False
+    if data is not None:
+        source = given_texts(data, settings, statistics, tokenizer)
+    elif run.record()["corpus"]:
+        corpus = run.corpus()
+        on_training_text = corpus.conversations > 0 and corpus.train_tokens == corpus.token_count
+        source = texts_from(corpus, 0 if on_training_text else corpus.train_tokens)
+    if on_training_text:
+        statistics.note(
+            f"Nothing was held out, so this is on training text. Give other {arg('data')}."
+        )
+    most = settings.tokens
+    if most is None:
+        most = _TOKENS_BESIDE_TASKS if has_tasks and data is None else _TOKENS
+    texts, is_all = first_texts(source, tokenizer, most)
+    if not texts and not has_tasks:
+        cause = f"{run.path} has no held-out text" if is_all else f"{arg('tokens')} is {most}"
+        raise PrismError(f"{cause}, so there is nothing to measure. Give text with {arg('data')}.")
+    if texts and not is_all:
+        statistics.note(f"The text was cut at {most:,} tokens. {arg('tokens')} reads more.")
+    if statistics.skipped or statistics.empty:
+        statistics.note(
+            f"{statistics.skipped:,} record(s) were skipped, and {statistics.empty:,} empty."
+        )
+    if any(isinstance(text, dict) for text in texts):
+        statistics.note("Of a conversation, only the answers are scored.")
+    return texts, on_training_text
 
 
 @torch.no_grad()
@@ -177,26 +191,18 @@ def _score(
     runtime: Runtime,
 ) -> _Scores:
     encoded = [encode_task(lm, task, template) for task in tasks]
-    text, banks, notes = None, None, []
-    if texts and lm.model.head is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            if run.is_export:
-                is_templated = any(isinstance(one, dict) and "text" in one for one in texts)
-                whole = DataOptions(holdout=0, control_tokens="tokens" if is_templated else "text")
-                corpus = prepare_corpus(texts, Path(folder) / "text", whole, lm.corpus_tokenizer)
-                notes.append("The random bank is drawn from this very text, which favours it.")
-            else:
-                corpus = run.corpus()
-            sequences = Sequences(corpus, [corpus.train_span], context, corpus.conversations > 0)
-            banks = Predictor.of(lm.model, runtime).banks(sequences)
+    text = None
+    notes = []
     if texts:
+        banks = _banks(run, lm, texts, context, runtime) if lm.model.head else None
+        if banks and run.is_export:
+            notes.append("The random bank is drawn from this very text, which favours it.")
         text = score_text(lm, texts, context, banks, runtime)
-        fitted = run.fitted()
-        for exposures, verb in ((run.exposures(), "trained"), (fitted, "had its bank fitted")):
-            if seen := count_seen(texts, lm.corpus_tokenizer, exposures):
+        for verb, read in {"trained": run.exposures(), "had its bank fitted": run.fitted()}.items():
+            if seen := count_seen(texts, lm.corpus_tokenizer, read):
                 notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
     scored = [
-        score_task(lm, task, items, runtime) for task, items in zip(tasks, encoded, strict=True)
+        _score_task(lm, task, items, runtime) for task, items in zip(tasks, encoded, strict=True)
     ]
     notes += [
         f"In {scores.task.name}, {scores.cut_items:,} prompt(s) lost their start, to fit the "
@@ -205,6 +211,21 @@ def _score(
         if scores.cut_items
     ]
     return _Scores(run, text, scored, notes)
+
+
+def _banks(
+    run: Run, lm: LanguageModel, texts: list[Text], context: int, runtime: Runtime
+) -> tuple[Bank, Bank] | None:
+    """The model's, and a random one from its corpus. An export has only the text at hand."""
+    with tempfile.TemporaryDirectory() as folder:
+        if run.is_export:
+            is_templated = any(isinstance(one, dict) and "text" in one for one in texts)
+            whole = DataOptions(holdout=0, control_tokens="tokens" if is_templated else "text")
+            corpus = prepare_corpus(texts, Path(folder) / "text", whole, lm.corpus_tokenizer)
+        else:
+            corpus = run.corpus()
+        sequences = Sequences(corpus, [corpus.train_span], context, corpus.conversations > 0)
+        return Predictor.of(lm.model, runtime).banks(sequences)
 
 
 def _difference(ours: _Scores, theirs: _Scores, same_tokenizer: bool) -> dict[str, Any]:
@@ -231,7 +252,7 @@ def _differing(
     return differing if same_tokenizer else differing | {"tokenizer": ["one", "another"]}
 
 
-def score_task(
+def _score_task(
     lm: LanguageModel, task: Task, encoded: list[list[Request]], runtime: Runtime
 ) -> TaskScores:
     flat = log_likelihoods(lm.model, [request for item in encoded for request in item], runtime)

@@ -27,6 +27,7 @@ from training.held_out import Faithfulness
 
 # R1 is a maximum over tokens and rises with their number, so the number is fixed.
 GROUNDING_TOKENS = 20_000
+# As the manual defines a duplicate.
 DUPLICATE_COSINE = 0.99
 
 
@@ -77,7 +78,8 @@ def score_text(
         for one in documents
         for at in range(0, len(one) - 1, context)
     ]
-    tokens, is_scored = np.array(list(map(np.count_nonzero, marks))), np.concatenate(marks)
+    tokens = np.array(list(map(np.count_nonzero, marks)))
+    is_scored = np.concatenate(marks)
     numbers = is_scored.cumsum() - 1
     total = int(tokens.sum())
     faithfulness = Faithfulness(lm.model.readout(), banks, runtime)
@@ -117,7 +119,8 @@ def _encoded(tokenizer: Tokenizer, text: Text) -> tuple[np.ndarray, np.ndarray, 
 def grounding(bank: Bank, states_TD: Tensor) -> tuple[float, float]:
     """R1 and R2: plain cosines between centred states and prototypes, whatever routes them."""
     plain = replace(bank, metric_DD=None)
-    best_K, best_T = states_TD.new_full((len(bank.prototypes_KD),), -1.0), []
+    best_K = states_TD.new_full((len(bank.prototypes_KD),), -1.0)
+    best_T = []
     for part in chunks(len(states_TD), len(best_K), states_TD.device, least=256):
         cosines_TK = plain.cosines(states_TD[part])
         best_K = torch.maximum(best_K, cosines_TK.amax(0))
@@ -129,9 +132,8 @@ def coherence(homes_T: np.ndarray, tokens_T: np.ndarray, documents_T: np.ndarray
     """How often a place shares its next token with a neighbour drawn from another document."""
 
     def alike(*columns: np.ndarray) -> np.ndarray:
-        _, group, sizes = np.unique(
-            np.stack(columns, 1), axis=0, return_inverse=True, return_counts=True
-        )
+        rows = np.stack(columns, 1)
+        _, group, sizes = np.unique(rows, axis=0, return_inverse=True, return_counts=True)
         return sizes[group.ravel()]
 
     neighbours = alike(homes_T) - alike(homes_T, documents_T)
@@ -147,8 +149,11 @@ class BankHealth:
     """
 
     def __init__(self, bank: Bank, random_bank: Bank, tokens: int, runtime: Runtime) -> None:
-        self._bank, self._random_bank, self._runtime = bank, random_bank, runtime
-        count, prototypes_KD = min(tokens, GROUNDING_TOKENS), bank.prototypes_KD
+        self._bank = bank
+        self._random_bank = random_bank
+        self._runtime = runtime
+        prototypes_KD = bank.prototypes_KD
+        count = min(tokens, GROUNDING_TOKENS)
         self._sampled = np.arange(count) * tokens // count
         self._sample_TD = prototypes_KD.new_zeros(count, prototypes_KD.shape[1])
         self._uses_K = prototypes_KD.new_zeros(len(prototypes_KD))
@@ -156,23 +161,19 @@ class BankHealth:
         self._places_3T = torch.zeros(3, tokens, dtype=torch.long, device=runtime.device)
 
     def add(self, part: States) -> None:
-        mixture, random_T = (
-            self._bank.mixture(part.states_TD),
-            self._random_bank.nearest(part.states_TD),
-        )
+        mixture = self._bank.mixture(part.states_TD)
+        random_T = self._random_bank.nearest(part.states_TD)
         self._uses_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten())
         found_3T = torch.stack([mixture.ids[:, 0], random_T, part.targets_T])
         self._places_3T[:, torch.from_numpy(part.positions_T)] = found_3T
         kept = part.where(np.isin(part.positions_T, self._sampled))
-        self._sample_TD[torch.from_numpy(self._sampled.searchsorted(kept.positions_T))] = (
-            kept.states_TD
-        )
+        rows = torch.from_numpy(self._sampled.searchsorted(kept.positions_T))
+        self._sample_TD[rows] = kept.states_TD
 
     def summary(self, documents_T: np.ndarray) -> dict[str, Any]:
-        sample_TD, uses_K, places_3T = map(
-            self._runtime.sum, (self._sample_TD, self._uses_K, self._places_3T)
-        )
-        homes_T, random_homes_T, targets_T = places_3T.cpu().numpy()
+        sample_TD = self._runtime.sum(self._sample_TD)
+        uses_K = self._runtime.sum(self._uses_K)
+        homes_T, random_homes_T, targets_T = self._runtime.sum(self._places_3T).cpu().numpy()
         r1, r2 = grounding(self._bank, sample_TD)
         return {
             "prototypes": len(uses_K),

@@ -10,7 +10,8 @@ from prism.data.sequences import PositionSet
 from tests import world
 from training import load_config, prepare
 from training.config import HeadSettings, OptimizerSettings
-from training.schedule import DataOrder, learning_rate_scale, loss_weights, permute
+from training.order import DataOrder, permute
+from training.trainer import learning_rate_scale, loss_weights
 
 
 def order_of(corpus, context, weights, seed):

@@ -1,4 +1,4 @@
-"""What each step trains on, and how hard: functions of the step, so resuming needs no state."""
+"""What each step trains on: a function of the seed and the step, so resuming needs no state."""
 
 import math
 from collections.abc import Sequence
@@ -8,35 +8,11 @@ import numpy as np
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.errors import PrismError, arg
-from prism.head.losses import LossWeights
-from training.config import Config, HeadSettings, OptimizerSettings
+from training.config import Config
 from training.preparing.prepare import check_weights
 
-# A prototype that restarts later than this share of the steps has no time to settle.
-SETTLING_SHARE = 0.8
+# Shares are whole multiples of one over this, so that every machine draws the same order.
 _SHARE_RESOLUTION = 1 << 24
-
-
-def learning_rate_scale(step: int, steps: int, settings: OptimizerSettings) -> float:
-    """For step 1 to `steps`: warm up, hold, then decay in a line to zero just after the end."""
-    warmup = max(1, round(settings.warmup_share * steps))
-    decay = min(round(settings.decay_share * steps), steps - warmup)
-    return min(step / warmup, 1.0, (steps - step + 1) / (decay + 1))
-
-
-def loss_weights(step: int, steps: int, settings: HeadSettings) -> LossWeights:
-    """The head's terms grow from zero.
-
-    At full weight from the start they make all states alike, which satisfies them and is a trap
-    that cross-entropy does not escape. The bank still learns early: Adam ignores the scale.
-    """
-    scale = min(1.0, step / max(settings.least_ramp_steps, settings.ramp_share * steps))
-    return LossWeights(
-        r1=scale * settings.r1_weight,
-        r2=scale * settings.r2_weight,
-        residual=scale * settings.residual_weight,
-        diversity=scale * settings.diversity_weight,
-    )
 
 
 def scramble(values: np.ndarray, key: np.ndarray | int) -> np.ndarray:
