@@ -263,26 +263,24 @@ def test_the_machines_report_has_every_part(benchmark_command, tmp_path):
 
 
 def test_fine_tuning(benchmark_command, tmp_path):
+    from benchmarks.fine_tuning import TOFU
     from tests import chat_world
 
     chat_world.save_model(tmp_path / "model")
-    records = []
-    for record in chat_world.records():
-        question, answer = (turn["content"] for turn in record["messages"])
-        reworded = {
-            "paraphrased_question": f"So, {question}",
-            "paraphrased_answer": f"Oh. {answer}",
-        }
-        records.append({"id": record["id"], "question": question, "answer": answer} | reworded)
-    data = write_lines(tmp_path / "records.jsonl", records)
-    flags = ["--data", data, "--model", tmp_path / "model", "--out", "out", "--epochs", 5]
-    printed = benchmark_command("fine_tuning", *flags)
-    report = finite(printed[printed.index("{\n") :])
-    assert report["full"]["ratios"]["loss"] == pytest.approx(1, abs=1e-3)
-    assert report["lora"]["ratios"]["loss"] == pytest.approx(1, abs=0.05)
-    recipe = report["default recipe, full"]
-    assert recipe["learned, after"]["loss"] < recipe["learned, before"]["loss"]
-    assert report["first source"]["own_record_first"] > 0.5
+    turns = (record["messages"] for record in chat_world.records())
+    records = [{"question": one["content"], "answer": two["content"]} for one, two in turns]
+    write_lines(tmp_path / TOFU, records)
+    flags = ["--data", ".", "--model", tmp_path / "model", "--out", "out"]
+    benchmark_command("fine_tuning", "trl", *flags, "--epochs", 6)
+    table = finite((tmp_path / "out/trl.json").read_text())["tables"]["trl"]
+    assert table["Full"]["Answer loss"] == pytest.approx(table["Full"]["TRL's loss"], rel=1e-3)
+    assert table["LoRA"]["Answer loss"] == pytest.approx(table["LoRA"]["TRL's loss"], rel=0.05)
+    ratio, low, high = table["Full"]["Speed over TRL's"]
+    assert 0 < low <= ratio <= high
+
+    benchmark_command("fine_tuning", "recipe", *flags)
+    table = finite((tmp_path / "out/recipe.json").read_text())["tables"]["recipe"]
+    assert table["Full"]["Loss on its records"] < table["Before"]["Loss on its records"]
 
 
 def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
