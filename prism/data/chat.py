@@ -381,8 +381,8 @@ class Chat:
     @property
     def turn_ends(self) -> list[int]:
         """The tokens at which a model's answer is over."""
-        stops = dict.fromkeys(self._stops + self._call_stops)
-        return [self._backend.token_to_id(stop) for stop in stops]
+        stops = self._stops + self._call_stops
+        return [token for token, text in self.controls.items() if text in stops]
 
 
 def _alike(one: str, other: str) -> int:
