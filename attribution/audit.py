@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from attribution.results import (
     result_rows,
 )
 from attribution.scorers import MEANINGS
-from attribution.scorers.scores import Scope
+from attribution.scorers.scores import QUICK_ENTRIES, Scope
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
 from prism.query import Query
@@ -37,6 +37,10 @@ _FEWEST_CONTROLS = 200
 _MOST_CONTROLS = 1000
 _FEWEST_CONTROL_DOCUMENTS = 30
 _RESAMPLES = 1000
+# Many queries average their sampling errors away, and the intervals include what is left. So they
+# share this many entries, about 20 seconds' work. On Wikipedia the least gave totals to 1%.
+_SHARED_ENTRIES = 32 * QUICK_ENTRIES
+_FEWEST_ENTRIES = 1 << 17
 # The totals that an audit keeps, at 12 bytes each: in all, and at least for each question.
 _KEPT_TOTALS = 1 << 25
 _FEWEST_KEPT = 1 << 14
@@ -139,6 +143,8 @@ def accumulate(
 ) -> tuple[list[Accumulator], int, bool]:
     """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
 
+    if scope.entries is None and len(queries) * QUICK_ENTRIES > _SHARED_ENTRIES:
+        scope = replace(scope, entries=max(_FEWEST_ENTRIES, _SHARED_ENTRIES // len(queries)))
     most = max(_FEWEST_KEPT, _KEPT_TOTALS // max(1, len(queries)))
 
     def outcomes(batch: list[Query]) -> Iterator[_Outcome]:

@@ -82,7 +82,8 @@ class Codebook:
         self.shrinkage = shrinkage
         # A segment's file has a `Filing` around the lists, which owns them and so must be kept.
         self._owner = index
-        index = self._index = faiss.downcast_index(getattr(index, "index_ivf", index))
+        index = faiss.downcast_index(getattr(index, "index_ivf", index))
+        self._index: Any = index
         self.code_bytes: int = index.code_size
         centroids = faiss.vector_to_array(index.pq.centroids)
         self._centroids_MLs = torch.from_numpy(centroids).view(self.code_bytes, _LEVELS, -1)[:-1]

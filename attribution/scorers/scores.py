@@ -8,7 +8,7 @@ import numpy as np
 from attribution.fields import Filter
 from attribution.index.search import Index, Segment
 
-# About a third of a second's work. A query that has no more entries than this reads them all.
+# Under a second's work on one core. A query that has no more entries than this reads them all.
 QUICK_ENTRIES = 1_000_000
 # One that has more, and asks only for the best passages, finds them among far fewer.
 ENTRIES_PER_QUERY = 24_576

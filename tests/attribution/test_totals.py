@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -118,6 +119,17 @@ def test_an_audit_too_large_for_memory_keeps_the_large_totals_and_the_sum_of_the
     thinned = many.audit([QUESTION], controls=[], top=3)
     assert (whole.bounded, thinned.bounded) == (False, True)
     assert [(t.id, t.score) for t in thinned.evidence] == [(t.id, t.score) for t in whole.evidence]
+
+
+def test_many_questions_share_a_bound(many):
+    questions = [(f"The {name} sang", " in the forest near the river.") for name in world.ANIMALS]
+    whole = many.audit(questions, controls=[], by="kind", method="influence")
+    with patch.multiple(audit, _SHARED_ENTRIES=8 * 20_000, _FEWEST_ENTRIES=1):
+        shared = many.audit(questions, controls=[], by="kind", method="influence")
+    assert (whole.bounded, shared.bounded) == (False, True)
+    assert shared == many.audit(
+        questions, controls=[], by="kind", method="influence", entries=20_000
+    )
 
 
 def test_an_audits_totals_are_unbiased_too(many):
