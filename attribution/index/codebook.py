@@ -160,7 +160,8 @@ class Codebook:
         faiss.copy_array_to_vector(-filing.mean_D @ matrix_DE, whitening.b)
         whitening.is_trained = True
         quantiser = faiss.IndexPreTransform(centring, keys)
-        whole = faiss.IndexIVFIndependentQuantizer(quantiser, index, whitening)
+        # FAISS's type stubs lack the third argument.
+        whole = faiss.IndexIVFIndependentQuantizer(quantiser, index, whitening)  # type: ignore[call-arg]
         path.write_bytes(faiss.serialize_index(whole).data)
 
     def nearest(
