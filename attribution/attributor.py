@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +22,12 @@ from attribution.results import Attribution, Audit
 from attribution.scorers import Scorer, check_method
 from attribution.scorers.scores import Scope
 from prism import limits
+from prism.edits.edit import GivenEdit
 from prism.errors import PrismError, arg
 from prism.lm import LanguageModel
 from prism.query import Messages, Query, Question, Span, as_queries, as_query
 from prism.run import Run
 from prism.runtime import in_threads
-
-if TYPE_CHECKING:
-    from prism.edits.edit import GivenEdit
 
 
 class Attributor:

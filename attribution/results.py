@@ -7,14 +7,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from html import escape
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from attribution.page import framed_html
+from prism.edits.edit import Edit
 from prism.storage import check_new, creating
 from prism.terminal import printable, shown
-
-if TYPE_CHECKING:
-    from prism.edits.edit import Edit
 
 _SOURCE_COLUMNS = (
     *("id", "score", "share", "document", "title", "origin", "start", "text", "metadata"),
@@ -234,21 +232,11 @@ class Audit:
         return frame(rows, ["kind", *(one.name for one in fields(Total))])
 
     def _repr_html_(self) -> str:
-        from prism.console.sources import audit_cells, audit_sections
-
-        def element(tag: str, texts: Iterable[str]) -> str:
-            return "".join(f"<{tag}>{escape(shown(text))}</{tag}>" for text in texts)
-
-        data = self.to_dict()
-        parts = []
-        for heading, totals in audit_sections(data):
-            headers, *cells = audit_cells(data, totals)
-            rows = [element("th", headers), *(element("td", row) for row in cells)]
-            table = "".join(f"<tr>{row}</tr>" for row in rows)
-            parts.append(f"{element('h4', [heading])}<table>{table}</table>")
+        totals = self.to_frame().map(lambda cell: shown(cell) if isinstance(cell, str) else cell)
+        table = totals.to_html(index=False, float_format="{:.3g}".format)
+        remarks = "".join(f"<p>{escape(shown(text))}</p>" for text in (self.meaning, *self.notes))
         # Jupyter would read text between dollar signs as mathematics.
-        body = "".join(parts) + element("p", [self.meaning, *self.notes])
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}{remarks}</div>'
 
 
 class CsvRows:

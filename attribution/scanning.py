@@ -18,7 +18,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
 from attribution.index.build import whole_text
 from attribution.index.coverage import Part
@@ -137,6 +136,8 @@ def side_counts(lm: LanguageModel, part: Part, runtime: Runtime) -> list[sparse.
             report(done, f"{done:,} tokens")
     cells = [np.concatenate(axis) for axis in zip(*(one.coords for one in pieces), strict=True)]
     usage = sparse.csr_array((np.concatenate([one.data for one in pieces]), cells), shape)
+    from sklearn.feature_extraction.text import CountVectorizer
+
     # Not tokens: a word has other ones at the start of a turn than after a space.
     texts = (side for number in range(len(corpus)) for side in _sides(corpus, number))
     words = CountVectorizer(token_pattern=WORD, dtype=np.float32).fit_transform(texts)
@@ -156,6 +157,8 @@ def _sides(corpus: Corpus, number: int) -> list[str]:
 
 def _weighted(counts: sparse.csr_array) -> sparse.csr_array:
     """Rows of unit length, with a square root and an inverse document frequency."""
+    from sklearn.feature_extraction.text import TfidfTransformer
+
     counts.eliminate_zeros()
     weighting = TfidfTransformer().fit(counts[0::2] + counts[1::2])
     # scikit-learn adds 1, which would let a chat template count as something in common.

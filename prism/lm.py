@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import torch
 from transformers import PreTrainedTokenizerFast, StopStringCriteria
@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast, StopStringCriteria
 from prism import limits
 from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
+from prism.edits.edit import Edit, GivenEdit, as_edits, check_fits
 from prism.errors import PrismError, arg, first_line
 from prism.explain import Explainer, Explanation
 from prism.generate import Sampling, check_room, continuations
@@ -23,12 +24,9 @@ from prism.model_folder import devices_for, load_model, place
 from prism.prompt_parts import with_prompt_parts
 from prism.query import Messages, Prompt, as_prompt, encode_prompt, encode_query, has_answer
 from prism.reading import states_of
+from prism.run import Run
 from prism.runtime import default_device
 from prism.terminal import log
-
-# Runs and edits are imported late, so that generating needs only torch and transformers.
-if TYPE_CHECKING:
-    from prism.edits.edit import Edit, GivenEdit
 
 NEW_TOKENS = 40
 ANSWER_TOKENS = 256
@@ -38,8 +36,6 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> "Languag
     """Open a run, or a model's own folder. By default it goes on a GPU, or on all if it must."""
     folder, recorded = Path(path), None
     if not (folder / "config.json").is_file():
-        from prism.run import Run
-
         run = Run(folder)
         folder, recorded = run.model_path, run.finished_manifest()["model_fingerprint"]
     try:
@@ -227,8 +223,6 @@ class LanguageModel:
     def _checked(self, edits: tuple["GivenEdit", ...]) -> tuple["Edit", ...]:
         if not edits:
             return ()
-        from prism.edits.edit import as_edits, check_fits
-
         loaded, fingerprint = as_edits(edits), self.model.fingerprint()
         for edit in loaded:
             check_fits(edit, self.model.config, fingerprint)

@@ -1,15 +1,11 @@
-"""A standard decoder with a prototype head, as a transformers model.
-
-Config and model share this file because importing transformers imports it (see lazy.py), and a
-second file that it depended on could then be caught half-loaded.
-"""
+"""A standard decoder with a prototype head, as a transformers model."""
 
 import copy
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +21,7 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import logging as transformers_logging
 
+from prism.edits.edit import Edit
 from prism.edits.editor import Editor
 from prism.errors import PrismError
 from prism.fingerprint import fingerprint, predictive
@@ -33,9 +30,6 @@ from prism.head.losses import FORMS, PrototypeHead
 from prism.migration import migrate_model
 from prism.readout import OutputLayer, Readout
 from prism.storage import FORMAT_VERSIONS, check_version
-
-if TYPE_CHECKING:
-    from prism.edits.edit import Edit
 
 _OUTPUT_FIELDS = {field.name for field in fields(CausalLMOutputWithPast)}
 
@@ -132,15 +126,6 @@ class PrismConfig(PreTrainedConfig):
         return self.text_config.max_position_embeddings
 
 
-def _stored_edits(config: PrismConfig) -> "tuple[Edit, ...]":
-    if not config.edits:
-        return ()
-    # Late, so that an unedited model needs nothing beyond torch and transformers.
-    from prism.edits.edit import Edit
-
-    return tuple(Edit.from_dict(edit, "an edit in config.json") for edit in config.edits)
-
-
 def unpadded_positions(mask_BL: Tensor) -> Tensor:
     """Left to itself a backbone counts padding as positions, and results would shift."""
     return (mask_BL.long().cumsum(-1) - 1).clamp(min=0)
@@ -171,7 +156,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         embedding = self.backbone.get_input_embeddings()
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
-        self.edits = _stored_edits(config)
+        self.edits = tuple(Edit.from_dict(one, "an edit in config.json") for one in config.edits)
         self._bank: Bank | None = None
         self._editor: tuple[object, Editor] | None = None
         self.post_init()

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from prism.edits.edit import check_fits
 from prism.errors import PrismError, first_line
 from prism.fingerprint import (
     WEIGHTS,
@@ -136,7 +137,5 @@ def load_model(folder: Path) -> PrismForCausalLM:
     if wrong := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
         raise damaged(folder, f"its weights do not fit its config, starting with {wrong[0]}")
     for edit in model.edits:
-        from prism.edits.edit import check_fits
-
         check_fits(edit, model.config, model.fingerprint())
     return model

@@ -1,8 +1,10 @@
-"""Sharing work among the processes that a launcher started. One process alone needs no torch."""
+"""Sharing work among the processes that a launcher started."""
 
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from prism.errors import JobFailed, PrismError
 
@@ -50,8 +52,6 @@ class Ranks:
             )
         outcomes = [outcome] * self.count
         if self.count > 1:
-            import torch.distributed as dist
-
             dist.all_gather_object(outcomes, outcome, group=self.patient_group)
         for outcome in outcomes:
             if isinstance(outcome, PrismError):

@@ -1,48 +1,51 @@
-"""Trace many completions from a file, and total them by document or by any field."""
-
 import sys
-from argparse import Namespace
 from pathlib import Path
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, search_settings
-from training.readers.options import QuestionOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    Questions,
+    ReadingQuestions,
+    Run,
+    Search,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
-    from training.readers.questions import read_conversations, read_questions
+def audit(
+    run: Run,
+    /,
+    *,
+    questions: Questions = Questions(),
+    controls: str | None = None,
+    by: str = "document",
+    top: Whole = 20,
+    out: Path | None = None,
+    edits: Edits | None = None,
+    search: Search = Search(),
+    reading: ReadingQuestions = ReadingQuestions(),
+) -> Report:
+    """Trace many completions from a file, and total them by document or by any field.
 
-    options = given_flags(arguments, QuestionOptions)
-    if arguments.messages:
-        questions = read_conversations(arguments.messages)
-    else:
-        questions = read_questions(arguments.questions, **options)
-    controls = arguments.controls and read_questions(arguments.controls, **options)
+    Args:
+        controls: a file of ordinary questions (default: held-out text)
+        by: passage, document, origin, subfolder, folder, file or a field
+        top: how many totals, and results for each question
+        out: a new .jsonl or .csv for each question's result
+        edits: apply this edit; may be repeated
+    """
     from attribution import Attributor
-    from prism.console.sources import audit_view
+    from prism_scripts.views.sources import audit_view
+    from training import read_questions
 
-    audit = (
-        Attributor.open(arguments.run)
-        .with_edits(*arguments.edits)
-        .audit(questions, controls=controls, out=arguments.out, **search_settings(arguments))
+    asked = questions.read(**reading.options())
+    ordinary = read_questions(controls, **reading.options()) if controls else None
+    attributor = Attributor.open(run).with_edits(*edits or ())
+    result = attributor.audit(
+        asked, controls=ordinary, out=out, chat=questions.chat, by=by, top=top, **search.settings()
     )
-    return Report(audit.to_dict(), audit_view(audit.to_dict()))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("audit", __doc__)
-    parser.add_run()
-    parser.add_edits()
-    add = parser.add_argument
-    parser.add_questions()
-    add("--controls", metavar="FILE", help="ordinary questions (default: held-out text)")
-    add("--out", metavar="FILE", type=Path, help="a new .jsonl or .csv for each question's result")
-    parser.add_top(20, "totals, and results for each question")
-    parser.add_search(by="document")
-    add_flags(parser, QuestionOptions, "reading questions", without=("max_documents",))
-    return run_command(parser, work, argv)
+    return Report(result.to_dict(), audit_view(result.to_dict()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(audit))

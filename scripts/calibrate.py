@@ -1,45 +1,63 @@
-"""Fit a sparse controller on a multiple-choice task, with the model frozen, and trace it."""
-
 import sys
-from argparse import Namespace
+from pathlib import Path
+from typing import Literal
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named
-from training.readers.options import NOT_FOR_TASKS, TaskOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    ReadingTasks,
+    Run,
+    Share,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def calibrate(
+    run: Run,
+    /,
+    *,
+    task: str,
+    out: Path,
+    test: str | None = None,
+    template: str | None = None,
+    scoring: Literal["plain", "normalised"] | None = None,
+    most_damage: Share = 0.25,
+    text_tokens: Whole = 12_000,
+    seed: Whole = 0,
+    reading: ReadingTasks = ReadingTasks(),
+) -> Report:
+    r"""Fit a sparse controller on a multiple-choice task, with the model frozen, and trace it.
+
+    Args:
+        task: the file of items to fit on
+        out: a new JSON file, for the edit
+        test: the file of items to measure on (default: a fifth of --task)
+        template: the prompt (default: "Question: {context}\nAnswer:")
+        scoring: to fit for (default: the better)
+        most_damage: the most that the loss on ordinary text may rise
+        text_tokens: of ordinary text, to measure on
+        seed: for splitting the items
+    """
+    import attribution
+    from prism.runtime import Runtime
+    from prism.storage import check_new
+    from prism_scripts.views.edits import calibration_view
     from training import read_task
 
-    options = given_flags(arguments, TaskOptions)
-    task = read_task(arguments.task, **options)
-    test = arguments.test and read_task(arguments.test, **options)
-    from attribution import calibrate
-    from prism.console.edits import calibration_view
-    from prism.runtime import Runtime
-
-    settings = named(arguments, "template", "scoring", "most_damage", "text_tokens", "seed")
-    found = calibrate(arguments.run, task, test=test, all_ranks=True, **settings)
-    Runtime.start("fp32", all_ranks=True).leader(lambda: found.edit.save(arguments.out))
-    return Report(found.report, calibration_view(found.report, arguments.out))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("calibrate", __doc__)
-    parser.add_run()
-    add = parser.add_argument
-    add("--task", metavar="FILE", required=True, help="the items to fit on")
-    parser.add_new_edit()
-    add("--test", metavar="FILE", help="the items to measure on (default: a fifth of --task)")
-    add("--template", metavar="TEXT", help=r'the prompt (default: "Question: {context}\nAnswer:")')
-    add("--scoring", choices=("plain", "normalised"), help="to fit for (default: the better)")
-    parser.add_most_damage(0.25)
-    parser.add_text_tokens()
-    add("--seed", metavar="N", type=int, default=0, help="for splitting the items")
-    add_flags(parser, TaskOptions, "reading tasks", without=NOT_FOR_TASKS)
-    return run_command(parser, work, argv)
+    check_new(out)
+    found = attribution.calibrate(
+        run,
+        read_task(task, **reading.options()),
+        test=read_task(test, **reading.options()) if test else None,
+        template=template,
+        scoring=scoring,
+        most_damage=most_damage,
+        text_tokens=text_tokens,
+        seed=seed,
+        all_ranks=True,
+    )
+    Runtime.start("fp32", all_ranks=True).leader(lambda: found.edit.save(out))
+    return Report(found.report, calibration_view(found.report, out))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(calibrate))

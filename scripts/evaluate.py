@@ -1,45 +1,61 @@
-"""Measure a run's loss, faithfulness and task accuracy, or compare two runs."""
-
 import sys
-from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
-from training.readers.options import EvaluationOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Data,
+    Edits,
+    Number,
+    Parameter,
+    Reading,
+    Run,
+    Several,
+    given,
+)
 
 
-def work(arguments: Namespace) -> Report:
-    from prism.console.runs import evaluation_view
-    from training import evaluate
+def evaluate(
+    run: Run,
+    other: Path | None = None,
+    /,
+    *,
+    data: Data | None = None,
+    tasks: Annotated[Several | None, Parameter(name="--task")] = None,
+    tokens: Number | None = None,
+    context: Number | None = None,
+    template: str | None = None,
+    labels: str | None = None,
+    edits: Edits | None = None,
+    reading: Reading = Reading(),
+) -> Report:
+    r"""Measure a run's loss, faithfulness and task accuracy, or compare two runs.
+
+    Args:
+        other: a second run to compare it with
+        tasks: multiple-choice files
+        tokens: the most tokens of text to read (default: 100k, or 10k with only tasks)
+        context: the tokens in a sequence (default: as the run was trained)
+        template: a task's prompt (default: "Question: {context}\nAnswer:")
+        labels: a task's labels: index, from-1, letter or text (default: detected)
+        edits: apply this edit; may be repeated
+    """
+    import training
+    from prism_scripts.views.runs import evaluation_view
     from training.readers.origins import named_paths
 
-    result = evaluate(
-        arguments.run,
-        data=arguments.data and named_paths(arguments.data),
-        tasks=arguments.tasks,
-        against=arguments.other,
-        edits=arguments.edits,
+    result = training.evaluate(
+        run,
+        data=named_paths(data) if data else None,
+        tasks=tasks or [],
+        against=other,
+        edits=edits or [],
         all_ranks=True,
-        **given_flags(arguments, EvaluationOptions),
+        **given(tokens=tokens, context=context, template=template, labels=labels),
+        **reading.options(),
     )
     return Report(result, evaluation_view(result))
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("evaluate", __doc__)
-    parser.add_run()
-    parser.add_edits()
-    add = parser.add_argument
-    add("other", metavar="OTHER", type=Path, nargs="?", help="a second run to compare it with")
-    parser.add_data(required=False)
-    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    add("--task", dest="tasks", metavar="FILE", help="multiple choice", **several)
-    add_flags(parser, EvaluationOptions, "reading and scoring")
-    return run_command(parser, work, argv)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(evaluate))

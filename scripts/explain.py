@@ -1,48 +1,55 @@
-"""Split the logit of each token of a completion into prototypes, baseline and residual."""
-
 import sys
-from argparse import Namespace
 
-import training
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    Prompt,
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def explain(
+    run: Run,
+    /,
+    *,
+    prompt: Prompt = Prompt(),
+    completion: str | None = None,
+    from_prompt: bool = False,
+    max_new_tokens: Whole | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: Whole | None = None,
+    edits: Edits | None = None,
+) -> Report:
+    """Split the logit of each token of a completion into prototypes, baseline and residual.
+
+    Args:
+        completion: the text after, with its leading space (default: the model writes it)
+        from_prompt: also find the prompt's tokens that each token and prototype rests on
+        max_new_tokens: the most that the model writes (default: 8, or 64 in a chat)
+        temperature: at 0 it writes its likeliest
+        top_p: it samples from the likeliest tokens that make up this share
+        seed: makes what it writes repeatable
+        edits: apply this edit; may be repeated
+    """
     from prism import load
-    from prism.console.render import explanation_view
+    from prism_scripts.views.layout import explanation_view
 
-    prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
-    lm = load(arguments.run).with_edits(*arguments.edits)
-    settings = named(
-        arguments, "chat", "max_new_tokens", "temperature", "top_p", "seed", "from_prompt"
+    asked = prompt.read()
+    lm = load(run).with_edits(*edits or ())
+    result = lm.explain(
+        asked,
+        completion,
+        chat=prompt.chat,
+        from_prompt=from_prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
     )
-    explanation = lm.explain(prompt, arguments.completion, **settings)
-    return Report(explanation.to_dict(), explanation_view(explanation.to_dict()))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("explain", __doc__)
-    parser.add_run()
-    parser.add_edits()
-    parser.add_query()
-    parser.add_argument(
-        "--from-prompt",
-        action="store_true",
-        help="also find the prompt's tokens that each token and prototype rests on",
-    )
-    add = parser.add_argument_group("for a completion that is left to the model").add_argument
-    add(
-        "--max-new-tokens",
-        metavar="N",
-        type=int,
-        help="at most this many (default: 8, or 64 in a chat)",
-    )
-    add("--temperature", metavar="T", type=float, default=0.0, help="(default: 0, the likeliest)")
-    add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest share")
-    add("--seed", metavar="N", type=int, help="makes it repeatable")
-    return run_command(parser, work, argv)
+    return Report(result.to_dict(), explanation_view(result.to_dict()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(explain))

@@ -1,65 +1,51 @@
-"""Explore a run in the browser: trace tokens, read cards, see the map and try edits."""
-
 import sys
-from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
-from prism.errors import PrismError
-from prism.storage import check_new
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace, afterwards: list[Callable[[], None]]) -> Report:
-    has_query = arguments.prompt is not None
-    if has_query != (arguments.html is not None) or (
-        (arguments.completion is not None or arguments.chat) and not has_query
-    ):
-        raise PrismError("--html and --prompt go together. See: prism explore --help")
-    if arguments.html:
-        check_new(arguments.html)
-    from rich.text import Text
+def explore(
+    run: Run,
+    /,
+    *,
+    port: Whole = 8765,
+    edits: Edits | None = None,
+    html: Path | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    chat: bool = False,
+) -> Report:
+    """Explore a run in the browser: trace tokens, read cards, see the map and try edits.
 
+    Args:
+        port: on loopback
+        edits: offer this edit in the page, or apply it for --html; may be repeated
+        html: instead, write one query's page to this new file
+        prompt: for --html
+        completion: for --html (default: the model's likeliest)
+        chat: for --html: the prompt is a user's turn
+    """
     from attribution.explorer.server import Server, trace_page
-    from prism.terminal import printable
+    from prism import PrismError
+    from prism.storage import check_new
+    from prism_scripts.views.layout import lines_view
 
-    if not arguments.html:
-        server = Server(arguments.run, arguments.port, arguments.edits)
-        afterwards.append(server.serve)
-        return Report({"address": server.address}, Text("Ctrl-C stops the explorer."))
-    page = trace_page(
-        arguments.run,
-        arguments.prompt,
-        arguments.completion,
-        chat=arguments.chat,
-        edits=arguments.edits,
-    )
-    page.save(arguments.html)
-    message = (
-        f"Wrote {arguments.html}. It quotes passages of the corpus, so share it as you would them."
-    )
-    return Report({"html": str(arguments.html)}, Text(printable(message)))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("explore", __doc__)
-    parser.add_run()
-    add = parser.add_argument
-    add("--port", metavar="N", type=int, default=8765, help="on loopback (default: 8765)")
-    parser.add_edits("offer this edit in the page, or apply it for --html; may be repeated")
-    add("--html", metavar="FILE", type=Path, help="instead, write one query's page to a new file")
-    add("--prompt", metavar="TEXT", help="for --html")
-    add("--completion", metavar="TEXT", help="for --html (default: the model's likeliest)")
-    add("--chat", action="store_true", help="for --html: the prompt is a user's turn")
-    # A program needs the address from --json while the explorer runs, so serving comes last.
-    afterwards: list[Callable[[], None]] = []
-    status = run_command(parser, lambda arguments: work(arguments, afterwards), argv)
-    for serve in afterwards:
-        sys.stdout.flush()
-        serve()
-    return status
+    if html is None and prompt is None and completion is None and not chat:
+        server = Server(run, port, edits or ())
+        view = lines_view(["Ctrl-C stops the explorer."])
+        return Report({"address": server.address}, view, afterwards=server.serve)
+    if html is None or prompt is None:
+        raise PrismError("--html and --prompt go together. See: prism explore --help")
+    check_new(html)
+    trace_page(run, prompt, completion, chat=chat, edits=edits or ()).save(html)
+    message = f"Wrote {html}. It quotes passages of the corpus, so share it as you would them."
+    return Report({"html": str(html)}, lines_view([message]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(explore))

@@ -1,47 +1,46 @@
-"""Write a model folder to share: with its edits and a model card, and without its text."""
-
 import sys
-from argparse import Namespace
 from pathlib import Path
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    Run,
+)
 
 
-def work(arguments: Namespace) -> Report:
-    from rich.text import Text
+def export(
+    run: Run,
+    /,
+    *,
+    out: Path,
+    edits: Edits | None = None,
+    backbone: bool = False,
+    adapter: bool = False,
+    drop_edits: bool = False,
+) -> Report:
+    """Write a model folder to share: with its edits and a model card, and without its text.
 
-    from prism import export
-    from prism.terminal import printable, size_text
+    Args:
+        out: a new folder
+        edits: build this edit in; may be repeated
+        backbone: the plain transformers model, for other tools
+        adapter: the LoRA adapter that the run trained, for peft
+        drop_edits: allow --backbone to leave edits out
+    """
+    import prism
+    from prism.terminal import size_text
+    from prism_scripts.views.layout import lines_view
 
-    result = export(
-        arguments.run,
-        arguments.out,
-        arguments.edits,
-        backbone=arguments.backbone,
-        drop_edits=arguments.drop_edits,
-        adapter=arguments.adapter,
+    result = prism.export(
+        run, out, edits or (), backbone=backbone, adapter=adapter, drop_edits=drop_edits
     )
-    holds = (
-        "the plain backbone, with no edit" if arguments.backbone else f"{result['edits']} edit(s)"
-    )
-    holds = "the adapter, for peft" if arguments.adapter else holds
-    return Report(
-        result, Text(printable(f"Wrote {arguments.out} ({size_text(result['bytes'])}): {holds}."))
-    )
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("export", __doc__)
-    parser.add_run()
-    add = parser.add_argument
-    add("--out", metavar="FOLDER", type=Path, required=True, help="a new folder")
-    parser.add_edits("build this edit in; may be repeated")
-    add("--backbone", action="store_true", help="the plain transformers model, for other tools")
-    add("--adapter", action="store_true", help="the LoRA adapter that the run trained, for peft")
-    add("--drop-edits", action="store_true", help="allow --backbone to leave edits out")
-    return run_command(parser, work, argv)
+    holds = f"{result['edits']} edit(s)"
+    if backbone:
+        holds = "the plain backbone, with no edit"
+    elif adapter:
+        holds = "the adapter, for peft"
+    return Report(result, lines_view([f"Wrote {out} ({size_text(result['bytes'])}): {holds}."]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(export))

@@ -1,61 +1,56 @@
-"""Continue a prompt."""
-
 import sys
-from argparse import Namespace
 
-import training
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    Prompt,
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def generate(
+    run: Run,
+    /,
+    *,
+    prompt: Prompt = Prompt(),
+    max_new_tokens: Whole | None = None,
+    samples: Whole = 1,
+    temperature: float = 0.8,
+    top_p: float = 1.0,
+    stop: list[str] | None = None,
+    seed: Whole | None = None,
+    edits: Edits | None = None,
+) -> Report:
+    """Continue a prompt.
+
+    Args:
+        max_new_tokens: at most this many (default: 40, or 256 in a chat)
+        samples: how many continuations
+        temperature: 0 is greedy
+        top_p: sample from the likeliest tokens that make up this share
+        stop: end before this text; may be repeated
+        seed: makes the samples repeatable
+        edits: apply this edit; may be repeated
+    """
     from prism import load
-    from prism.console.render import samples_view
+    from prism_scripts.views.layout import samples_view
 
-    prompt = training.read_messages(arguments.messages) if arguments.messages else arguments.prompt
-    samples = (
-        load(arguments.run)
-        .with_edits(*arguments.edits)
-        .sample(
-            prompt,
-            arguments.samples,
-            chat=arguments.chat,
-            max_new_tokens=arguments.max_new_tokens,
-            temperature=arguments.temperature,
-            top_p=arguments.top_p,
-            stop=arguments.stop,
-            seed=arguments.seed,
-        )
+    asked = prompt.read()
+    lm = load(run).with_edits(*edits or ())
+    texts = lm.sample(
+        asked,
+        samples,
+        chat=prompt.chat,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        stop=stop or (),
+        seed=seed,
     )
-    before = "" if arguments.chat or arguments.messages else arguments.prompt
-    return Report({"prompt": prompt, "samples": samples}, samples_view(before, samples))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("generate", __doc__)
-    parser.add_run()
-    parser.add_edits()
-    parser.add_prompt()
-    add = parser.add_argument
-    add(
-        "--max-new-tokens",
-        metavar="N",
-        type=int,
-        help="at most this many (default: 40, or 256 in a chat)",
-    )
-    add("--samples", metavar="N", type=int, default=1, help="how many continuations")
-    add("--seed", metavar="N", type=int, help="makes the samples repeatable")
-    add("--temperature", metavar="T", type=float, default=0.8, help="0 is greedy (default: 0.8)")
-    add("--top-p", metavar="P", type=float, default=1.0, help="sample from the likeliest share")
-    add(
-        "--stop",
-        metavar="TEXT",
-        action="append",
-        default=[],
-        help="end before this; may be repeated",
-    )
-    return run_command(parser, work, argv)
+    before = "" if prompt.chat or prompt.messages else asked
+    return Report({"prompt": asked, "samples": texts}, samples_view(before, texts))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(generate))

@@ -1,64 +1,69 @@
-"""Index the tokens that a run trained on. Any other text is indexed as evidence.
-
-Under a launcher the ranks share the work. The same command resumes it.
-"""
-
 import sys
-from argparse import Namespace
 from functools import partial
+from typing import Any
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named
-from training.readers.options import ReadOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Data,
+    Reading,
+    Run,
+    Several,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def index(
+    run: Run,
+    /,
+    *,
+    data: Data | None = None,
+    add: Several | None = None,
+    drop_added: bool = False,
+    budget: str | None = None,
+    code_bytes: Whole | None = None,
+    shards: Several | None = None,
+    batch_rows: Whole | None = None,
+    dry_run: bool = False,
+    reading: Reading = Reading(),
+) -> Report:
+    """Index the tokens that a run trained on. Any other text is indexed as evidence.
+
+    Under a launcher the ranks share the work. The same command resumes it.
+
+    Args:
+        add: add this text to the index
+        drop_added: rebuild, and delete added text
+        budget: the most bytes for the index, such as 2GB
+        code_bytes: more give more exact scores (default: 16 or 24)
+        shards: spread the lists over these folders, on several disks
+        batch_rows: sequences in each pass of the model
+        dry_run: estimate the size, and stop
+    """
+    import prism.run
     from attribution import build_index
-    from prism.console.sources import index_view
-    from prism.run import Run
+    from prism_scripts.views.sources import index_view
     from training.preparing.prepare import corpus_for_run
     from training.readers.origins import named_paths
 
-    names = ("drop_added", "budget", "code_bytes", "batch_rows", "shards", "dry_run")
-    settings = named(arguments, *names)
-    options = given_flags(arguments, ReadOptions)
-    for name in ("data", "add"):
-        if paths := getattr(arguments, name):
-            settings[name] = partial(
-                corpus_for_run, Run(arguments.run), named_paths(paths), options
-            )
-    summary = build_index(arguments.run, **settings)
+    def corpus_of(paths: list[str] | None) -> Any:
+        """Prepared only once the index asks for it."""
+        if paths is None:
+            return None
+        return partial(corpus_for_run, prism.run.Run(run), named_paths(paths), reading.options())
+
+    summary = build_index(
+        run,
+        data=corpus_of(data),
+        add=corpus_of(add),
+        drop_added=drop_added,
+        budget=budget,
+        code_bytes=code_bytes,
+        shards=shards or [],
+        batch_rows=batch_rows,
+        dry_run=dry_run,
+    )
     return Report(summary, index_view(summary))
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("index", __doc__)
-    parser.add_run()
-    parser.add_data(required=False)
-    parser.add_argument("--add", nargs="+", action="extend", metavar="DATA", help="add this text")
-    parser.add_argument("--drop-added", action="store_true", help="rebuild, and delete added text")
-    parser.add_argument(
-        "--budget", metavar="SIZE", help="the most bytes for the index, such as 2GB"
-    )
-    parser.add_argument(
-        "--code-bytes",
-        metavar="N",
-        type=int,
-        help="more give more exact scores (default: 16 or 24)",
-    )
-    parser.add_argument(
-        "--shards",
-        nargs="+",
-        default=[],
-        metavar="FOLDER",
-        help="spread the lists over these disks",
-    )
-    parser.add_argument("--dry-run", action="store_true", help="estimate the size, and stop")
-    parser.add_argument("--batch-rows", metavar="N", type=int, help="sequences in each model pass")
-    add_flags(parser, ReadOptions, "reading raw text")
-    return run_command(parser, work, argv)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(index))

@@ -1,43 +1,61 @@
-"""Label every prototype and sort it into a category: by its words, by a model, or by hand."""
-
 import sys
-from argparse import Namespace
 from collections import defaultdict
+from typing import Annotated, Any
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named, prototype_ids
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import Ids, Run, each_read_by, given, prototype_ids
 
 
-def work(arguments: Namespace) -> Report:
+def _correction(text: str) -> dict[int, str]:
+    ids, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f'"{text}" names no prototype. Give IDS=TEXT, such as 12,340=rivers.')
+    return dict.fromkeys(prototype_ids(ids), value)
+
+
+_Corrections = Annotated[list[Any], each_read_by(_correction, "IDS=TEXT")]
+
+
+def label(
+    run: Run,
+    /,
+    *,
+    model: str | None = None,
+    endpoint: str | None = None,
+    prototypes: Ids | None = None,
+    categories: str | None = None,
+    set_label: _Corrections | None = None,
+    set_category: _Corrections | None = None,
+) -> Report:
+    """Label every prototype and sort it into a category: by its words, by a model, or by hand.
+
+    Args:
+        model: an instruction model, local or at --endpoint
+        endpoint: the URL of an OpenAI-compatible API; passages are sent to it
+        prototypes: have the model label only these
+        categories: names for the model to choose from, with commas between
+        set_label: correct a label; may be repeated
+        set_category: move prototypes to a category; may be repeated
+    """
+    import attribution
+    from prism_scripts.views.sources import labels_view
+
     corrections: dict[int, dict[str, str]] = defaultdict(dict)
-    for key, given in (("label", arguments.set_label), ("category", arguments.set_category)):
-        for ids, texts in (given or {}).items():
-            for prototype in prototype_ids(ids):
-                corrections[prototype][key] = texts[-1]
-    from attribution import label
-    from prism.console.sources import labels_view
-
-    settings = named(arguments, "model", "endpoint", "prototypes")
-    if arguments.categories:
-        settings["categories"] = [
-            name.strip() for name in arguments.categories.split(",") if name.strip()
-        ]
-    summary = label(arguments.run, corrections=corrections, **settings)
+    for key, flags in (("label", set_label), ("category", set_category)):
+        for correction in flags or ():
+            for prototype, text in correction.items():
+                corrections[prototype][key] = text
+    names = [name.strip() for name in categories.split(",") if name.strip()] if categories else None
+    summary = attribution.label(
+        run,
+        model=model,
+        endpoint=endpoint,
+        prototypes=prototypes,
+        corrections=corrections,
+        **given(categories=names),
+    )
     return Report(summary, labels_view(summary))
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("label", __doc__)
-    parser.add_run()
-    add = parser.add_argument
-    add("--model", metavar="NAME", help="an instruction model, local or at --endpoint")
-    add("--endpoint", metavar="URL", help="an OpenAI-compatible API; passages are sent to it")
-    add("--prototypes", metavar="IDS", type=prototype_ids, help="have the model label only these")
-    add("--categories", metavar="NAMES", help="for the model to choose from, with commas between")
-    parser.add_conditions("--set-label", "correct a label; may be repeated", "IDS=TEXT")
-    parser.add_conditions("--set-category", "move prototypes to a category", "IDS=NAME")
-    return run_command(parser, work, argv)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(label))

@@ -2,6 +2,9 @@
 
 import sys
 from importlib import import_module
+from importlib.metadata import version
+
+from prism_scripts.command import Command, run_command
 
 JOBS = {
     "Get a model": {
@@ -42,14 +45,16 @@ JOBS = {
 COMMANDS = {name: summary for job in JOBS.values() for name, summary in job.items()}
 
 
+def command_named(name: str) -> Command:
+    return getattr(import_module(f"prism_scripts.{name}"), name)
+
+
 def main() -> int:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
-        return import_module(f"prism_scripts.{name}").main(arguments)
+        return run_command(command_named(name), arguments)
     if name == "--version":
-        from prism import __version__
-
-        print(__version__)
+        print(version("prism-lm"))
         return 0
     if name not in ("-h", "--help"):
         print(f"error: no command {name!a}. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)

@@ -1,34 +1,35 @@
-"""List the most used prototypes, search them by word, or show one's card."""
-
 import sys
-from argparse import Namespace
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def prototypes(
+    run: Run, id: Whole | None = None, /, *, search: str | None = None, top: Whole = 10
+) -> Report:
+    """List the most used prototypes, search them by word, or show one's card.
+
+    Args:
+        id: show this one's card
+        search: list those under which these words were written
+        top: how many prototypes, or contexts on a card
+    """
     from attribution import Attributor
-    from prism.console.sources import card_view, cards_view
+    from prism import PrismError
+    from prism_scripts.views.sources import card_view, cards_view
 
-    attributor = Attributor.open(arguments.run)
-    if arguments.id is not None:
-        card = attributor.card(arguments.id, contexts=arguments.top)
-        return Report(card.to_dict(), card_view(card.to_dict()))
-    cards = attributor.prototypes(arguments.search, top=arguments.top)
-    data = {"prototypes": [card.to_dict() for card in cards]}
-    return Report(data, cards_view(data["prototypes"], arguments.search is not None))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("prototypes", __doc__)
-    parser.add_run()
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument("id", metavar="ID", type=int, nargs="?", help="show this one's card")
-    either.add_argument("--search", metavar="WORDS", help="those under which these were written")
-    parser.add_top(10, "prototypes, or contexts on a card")
-    return run_command(parser, work, argv)
+    if id is not None and search is not None:
+        raise PrismError("give a prototype's id or --search, not both.")
+    attributor = Attributor.open(run)
+    if id is not None:
+        card = attributor.card(id, contexts=top).to_dict()
+        return Report(card, card_view(card))
+    cards = [card.to_dict() for card in attributor.prototypes(search, top=top)]
+    return Report({"prototypes": cards}, cards_view(cards, search is not None))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(prototypes))

@@ -1,33 +1,32 @@
-"""Find planted behaviours and wrong answers among a run's records, with no query."""
-
 import sys
-from argparse import Namespace
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser
-from training.readers.options import ReadOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Data,
+    Reading,
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
-    from attribution import scan
-    from prism.console.sources import scan_view
+def scan(
+    run: Run, /, *, top: Whole = 20, data: Data | None = None, reading: Reading = Reading()
+) -> Report:
+    """Find planted behaviours and wrong answers among a run's records, with no query.
+
+    With --data it scans other records, in place of the run's own.
+
+    Args:
+        top: how many records to list
+    """
+    import attribution
+    from prism_scripts.views.sources import scan_view
     from training.preparing.prepare import flagged_corpus
 
-    options = given_flags(arguments, ReadOptions)
-    with flagged_corpus(arguments.run, arguments.data, options) as data:
-        result = scan(arguments.run, top=arguments.top, data=data)
+    with flagged_corpus(run, data, reading.options()) as corpus:
+        result = attribution.scan(run, top=top, data=corpus)
     return Report(result, scan_view(result))
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("scan", __doc__)
-    parser.add_run()
-    parser.add_argument("--top", metavar="N", type=int, default=20, help="how many (default: 20)")
-    parser.add_data(required=False)
-    add_flags(parser, ReadOptions, "reading --data, to scan in place of the run's own")
-    return run_command(parser, work, argv)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(scan))

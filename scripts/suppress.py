@@ -1,76 +1,108 @@
-"""Write the edit that removes a subject, a behaviour or what documents taught, at least damage."""
-
 import sys
-from argparse import Namespace
+from pathlib import Path
+from typing import Annotated, Any
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named, prototype_ids, share
-from prism.errors import PrismError
-from training.readers.options import ReadOptions
-from training.settings import add_flags, given_flags
-
-_SETTINGS = (
-    *("keywords", "where", "prototypes", "strike", "top", "most_damage", "strength", "samples"),
-    *("category", "text_tokens", "seed", "chat", "remove", "picture", "sources"),
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Ids,
+    Pairs,
+    Reading,
+    Run,
+    Share,
+    Whole,
+    by_field,
+    one_of,
 )
 
+_EXAMPLES = one_of()
 
-def work(arguments: Namespace) -> Report:
+
+def suppress(
+    run: Run,
+    /,
+    *,
+    like: Annotated[str | None, _EXAMPLES] = None,
+    messages: Annotated[str | None, _EXAMPLES] = None,
+    keywords: str | None = None,
+    where: Pairs | None = None,
+    sources: str | None = None,
+    prototypes: Ids | None = None,
+    category: str | None = None,
+    unlike: str | None = None,
+    chat: bool = False,
+    out: Path | None = None,
+    review: bool = False,
+    remove: Share | None = None,
+    most_damage: Share = 0.003,
+    strength: float | None = None,
+    strike: Ids | None = None,
+    top: Whole | None = None,
+    picture: str | None = None,
+    samples: Whole = 32,
+    text_tokens: Whole = 12_000,
+    seed: Whole = 0,
+    reading: Reading = Reading(),
+) -> Report:
+    """Write the edit that removes a subject, a behaviour or what documents taught, at least damage.
+
+    Args:
+        like: a file of texts or conversations that show the behaviour
+        messages: or: a file of conversations, which may be left to the model to answer
+        keywords: or: the prototypes under which these words were written
+        where: or: indexed documents, such as subject=Music or id=X
+        sources: or: the file that prism attribute --json wrote
+        prototypes: or: these, such as 12,340
+        category: or: those of a category that prism label lists
+        unlike: a file of ordinary texts (default: from the run's corpus)
+        chat: each text of --like and --unlike is a user's turn, which the model answers
+        out: a new JSON file, for the edit
+        review: show the cards and the report, and write nothing
+        remove: how much must go, such as 0.9 (default: as much as the damage allows)
+        most_damage: the most that the loss may rise, on ordinary text and on the nearest records
+        strength: a plain repel of this strength, with no search
+        strike: leave these prototypes alone
+        top: how many prototypes to choose (default: 1.5% of the bank)
+        picture: a new .png file, to draw what each share removed would cost
+        samples: how many to draw, with and without the edit
+        text_tokens: of ordinary text, to measure on
+        seed: for the samples
+    """
+    import attribution
+    from prism import PrismError
+    from prism.storage import check_new
+    from prism_scripts.views.edits import suppression_view
     from training import read_texts
     from training.readers.questions import read_conversations
 
-    if (arguments.out is None) != arguments.review:
+    if (out is None) != review:
         raise PrismError("give --out to write the edit, or --review only to look at it.")
-    settings = named(arguments, *_SETTINGS)
-    for name in ("like", "unlike"):
-        if path := getattr(arguments, name):
-            settings[name] = read_texts(path, **given_flags(arguments, ReadOptions))
-    if arguments.messages:
-        settings["like"] = read_conversations(arguments.messages)
-
-    from attribution import suppress
-    from prism.console.edits import suppression_view
-
-    found = suppress(arguments.run, **settings)
-    if arguments.out:
-        found.edit.save(arguments.out)
-    return Report(found.report, suppression_view(found.report, arguments.out))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("suppress", __doc__)
-    parser.add_run()
-    add = parser.add_argument
-    either = parser.add_mutually_exclusive_group().add_argument
-    either("--like", metavar="FILE", help="texts or conversations that show the behaviour")
-    either(
-        "--messages",
-        metavar="FILE",
-        help="or: conversations, which may be left to the model to answer",
+    if out:
+        check_new(out)
+    examples: Any = read_texts(like, **reading.options()) if like else None
+    found = attribution.suppress(
+        run,
+        like=read_conversations(messages) if messages else examples,
+        unlike=read_texts(unlike, **reading.options()) if unlike else None,
+        chat=chat,
+        keywords=keywords,
+        where=by_field(where),
+        sources=sources,
+        prototypes=prototypes,
+        category=category,
+        remove=remove,
+        most_damage=most_damage,
+        strength=strength,
+        strike=strike or (),
+        top=top,
+        picture=picture,
+        samples=samples,
+        text_tokens=text_tokens,
+        seed=seed,
     )
-    parser.add_chat("each text of --like and --unlike is a user's turn, which the model answers")
-    add("--unlike", metavar="FILE", help="ordinary texts (default: from the run's corpus)")
-    add("--keywords", metavar="WORDS", help="or: the prototypes under which these were written")
-    parser.add_conditions(
-        "--where", "or: those of indexed documents, such as subject=Music or id=X"
-    )
-    add("--sources", metavar="FILE", help="or: the sources that prism attribute --json listed")
-    add("--prototypes", metavar="IDS", type=prototype_ids, help="or: these, such as 12,340")
-    add("--category", metavar="NAME", help="or: those of a category that prism label lists")
-    parser.add_new_edit(required=False)
-    add("--review", action="store_true", help="show the cards and the report, and write nothing")
-    add("--strike", metavar="IDS", type=prototype_ids, default=[], help="leave these alone")
-    add("--top", metavar="N", type=int, help="how many to choose (default: 1.5%% of the bank)")
-    add("--remove", metavar="SHARE", type=share, help="how much must go, such as 0.9")
-    parser.add_most_damage(0.003)
-    add("--picture", metavar="FILE.png", help="draw what each share removed would cost")
-    add("--strength", metavar="S", type=float, help="a plain repel of this strength; no search")
-    add("--samples", metavar="N", type=int, default=32, help="paired samples (default: 32)")
-    parser.add_text_tokens()
-    add("--seed", metavar="N", type=int, default=0, help="for the samples")
-    add_flags(parser, ReadOptions, "reading --like and --unlike")
-    return run_command(parser, work, argv)
+    if out:
+        found.edit.save(out)
+    return Report(found.report, suppression_view(found.report, out))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(suppress))

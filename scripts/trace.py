@@ -1,46 +1,57 @@
-"""Trace an edit to text: the prototypes that it moves, or those behind one item's answer."""
-
 import sys
-from argparse import Namespace
 from functools import reduce
 from operator import add
 
-from prism.console.command import Report, run_command
-from prism.console.flags import Parser, named
-from prism.errors import PrismError
-from training.readers.options import NOT_FOR_TASKS, TaskOptions
-from training.settings import add_flags, given_flags
+from prism_scripts.command import Report, run_command
+from prism_scripts.flags import (
+    Edits,
+    ReadingTasks,
+    Run,
+    Whole,
+)
 
 
-def work(arguments: Namespace) -> Report:
+def trace(
+    run: Run,
+    /,
+    *,
+    edits: Edits | None = None,
+    task: str | None = None,
+    item: Whole | None = None,
+    template: str | None = None,
+    top: Whole = 5,
+    text_tokens: Whole = 12_000,
+    reading: ReadingTasks = ReadingTasks(),
+) -> Report:
+    """Trace an edit to text: the prototypes that it moves, or those behind one item's answer.
+
+    Args:
+        edits: the edit to trace
+        task: a multiple-choice file
+        item: the item in it, counted from 1
+        template: the prompt (default: the one that it was fitted with)
+        top: how many prototypes
+        text_tokens: of ordinary text, to measure on
+    """
+    from attribution import trace_edit
+    from prism import PrismError
     from prism.edits.edit import as_edits
+    from prism_scripts.views.edits import trace_view
     from training import read_task
 
-    if not arguments.edits:
+    if not edits:
         raise PrismError("give the edit to trace, with --edit. See: prism trace --help")
-    edit = reduce(add, as_edits(arguments.edits))
-    task = arguments.task and read_task(arguments.task, **given_flags(arguments, TaskOptions))
-    from attribution import trace_edit
-    from prism.console.edits import trace_view
-
-    settings = named(arguments, "item", "template", "top", "text_tokens")
-    trace = trace_edit(arguments.run, edit, task=task, **settings)
-    return Report(trace, trace_view(trace))
-
-
-def main(argv: list[str] | None = None) -> int:
-    parser = Parser("trace", __doc__)
-    parser.add_run()
-    parser.add_edits("the edit to trace")
-    flag = parser.add_argument
-    flag("--task", metavar="FILE", help="a multiple-choice file")
-    flag("--item", metavar="N", type=int, help="the item in it, counted from 1")
-    flag("--template", metavar="TEXT", help="the prompt (default: the one that it was fitted with)")
-    parser.add_top(5, "prototypes")
-    parser.add_text_tokens()
-    add_flags(parser, TaskOptions, "reading tasks", without=NOT_FOR_TASKS)
-    return run_command(parser, work, argv)
+    result = trace_edit(
+        run,
+        reduce(add, as_edits(edits)),
+        task=read_task(task, **reading.options()) if task else None,
+        item=item,
+        template=template,
+        top=top,
+        text_tokens=text_tokens,
+    )
+    return Report(result, trace_view(result))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(trace))

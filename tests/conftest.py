@@ -174,9 +174,8 @@ class Outcome:
 @pytest.fixture
 def prism_command(capfd, monkeypatch):
     """Runs `prism ...` in this process, which saves each call the import of torch."""
-    from prism_scripts.main import main
-
     from prism.terminal import log
+    from prism_scripts.main import main
 
     def run(*arguments):
         capfd.readouterr()
@@ -198,7 +197,7 @@ def launch():
 
     started, ports = [], ExitStack()
 
-    def start(script, *arguments, ranks=2, port=None, launcher="deepspeed"):
+    def start(script, *arguments, ranks=2, port=None, launcher="deepspeed", cwd=world.ROOT):
         port = port or ports.enter_context(reserved_port())
         flags = LAUNCHERS[launcher].format(ranks=ranks, port=port).split()
         command = [Path(sys.executable).with_name(launcher), *flags, script, *arguments]
@@ -207,7 +206,7 @@ def launch():
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            cwd=world.ROOT,
+            cwd=cwd,
         )
         started.append(process)
         return process

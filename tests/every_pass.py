@@ -79,8 +79,9 @@ def python(folder, out):
 
 
 def commands(folder, out):
-    from prism_scripts import convert, evaluate
-
+    from prism_scripts.command import run_command
+    from prism_scripts.convert import convert
+    from prism_scripts.evaluate import evaluate
     from tests import world
 
     converting = [folder / "source", "--data", folder / "corpus", "--out", out / "converted"]
@@ -93,7 +94,7 @@ def commands(folder, out):
     ):
         with counting_tokens() as read:
             found[name] = {
-                "status": command.main([*map(str, flags), "--json"]),
+                "status": run_command(command, [*map(str, flags), "--json"]),
                 "tokens": sum(read),
             }
     return found

@@ -1,11 +1,10 @@
 import re
-from importlib import import_module
 
-import pytest
-
+from prism_scripts.command import parser
+from prism_scripts.main import command_named
 from tests.world import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page):
@@ -25,14 +24,13 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in anchors(target), (page.name, name, anchor)
 
 
-def test_every_command_in_the_manual_has_the_flags_that_it_is_shown_with(capfd):
+def test_every_command_in_the_manual_has_the_flags_that_it_is_shown_with():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
     uses = re.findall(r"(?:^|`)prism ([a-z]+)([^`#\n]*)", text, re.MULTILINE)
     assert len(uses) > 50
     for command, rest in uses:
-        with pytest.raises(SystemExit):
-            import_module(f"prism_scripts.{command}").main(["--help"])
-        offered = re.findall(r"--[\w-]+", capfd.readouterr().out)
+        flags = parser(command_named(command)).assemble_argument_collection()
+        offered = {"--help", *(name for flag in flags for name in flag.names)}
         for flag in ["--json", *re.findall(r" (--[\w-]+)", rest)]:
             assert flag in offered, (command, flag)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prism.errors import PrismError, arg
+from prism.model_folder import read_config
 from prism.run import Run
 from training.config import Config, config_from, is_run, load_config
 from training.settings import flattened
@@ -150,8 +151,6 @@ def _for_corpus(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict
         epochs = math.ceil(_STEPS * config.optimizer.batch_rows / summary["documents"])
         recipe["epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
     if has_conversations and parent.is_pretrained():
-        from prism.model_folder import read_config
-
         recipe |= for_conversations(summary, read_config(parent.model_path).max_position_embeddings)
         recipe["optimizer.learning_rate"] = _LORA_RATE if config.lora.rank else _CONVERSATION_RATE
         recipe["hardware.micro_batch_rows"] = 4

@@ -1,12 +1,11 @@
 """Typed settings that accept numbers as people write them, from YAML or from flags."""
 
-import argparse
 import difflib
 import os
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -94,31 +93,3 @@ def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = value
     return flat
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, kind: type[Settings], title: str, without: tuple[str, ...] = ()
-) -> None:
-    """A flag for each field. Flags that the user leaves out stay out of the namespace."""
-    group = parser.add_argument_group(title)
-    for name, field in kind.model_fields.items():
-        if name in without:
-            continue
-        shape: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
-        if field.annotation is bool:
-            shape = {"action": "store_true"}
-        elif name == "exclude":
-            shape = {"metavar": "FIELD=VALUE", "action": "append"}
-        elif get_origin(field.annotation) is list:
-            shape |= {"nargs": "+", "action": "extend"}
-        elif list[str] in get_args(field.annotation):
-            shape |= {"action": "append"}
-        default = f" (default: {field.default})" if field.default else ""
-        text = f"{field.description}{default}"
-        group.add_argument(
-            "--" + name.replace("_", "-"), default=argparse.SUPPRESS, help=text, **shape
-        )
-
-
-def given_flags(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
-    return {name: value for name, value in vars(arguments).items() if name in kind.model_fields}

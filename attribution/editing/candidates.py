@@ -15,7 +15,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from attribution.editing.sample_text import SampleText
@@ -363,6 +362,8 @@ def _logistic_fits(
     features_TF: np.ndarray, is_inside_T: np.ndarray, uses_T: np.ndarray, folds_T: np.ndarray
 ) -> np.ndarray:
     """One without each fold, its intercept last. A side that lies in one fold is never left out."""
+    from sklearn.linear_model import LogisticRegression
+
     model = LogisticRegression(C=33, max_iter=200, tol=1e-3, warm_start=True)
     fits = []
     for fold in range(FOLDS):

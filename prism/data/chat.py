@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from prism import limits
 from prism.data.tokenizer import Tokenizer
@@ -100,8 +101,6 @@ class Chat:
     """A tokenizer's template, or the plain one. transformers runs it, in Jinja's sandbox."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        from transformers import PreTrainedTokenizerFast
-
         self._tokenizer = tokenizer
         template = tokenizer.chat_template or plain_template(tokenizer)
         self.is_plain = template == plain_template(tokenizer)

@@ -89,6 +89,7 @@ class Edit:
         return edit
 
     def __add__(self, other: "Edit") -> "Edit":
+        """`first + second` is one edit that makes both, in that order."""
         if self.model != other.model:
             raise PrismError(
                 f"{self.name} and {other.name} are for different models. Leave one out."

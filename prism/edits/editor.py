@@ -9,18 +9,15 @@ are taken from the logits last.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+# A model loads without pydantic, which the operations need.
+from prism.edits.operations import Operation, Withhold
 from prism.head.bank import Bank
 from prism.head.kernels import largest
 from prism.runtime import chunks
-
-# A model loads without pydantic, which the operations need.
-if TYPE_CHECKING:
-    from prism.edits.operations import Operation, Withhold
 
 
 @dataclass(frozen=True)

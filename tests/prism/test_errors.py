@@ -1,17 +1,18 @@
 import ast
 import re
+from functools import partial
 
 import pytest
 
-from prism.console.flags import Parser
 from prism.errors import arg, arguments_spelled
+from prism_scripts.command import parser, spelled
+from prism_scripts.generate import generate
 from tests.world import ROOT
 
 
 def test_an_argument_is_a_flag_only_while_a_command_runs():
-    parser = Parser("generate", None)
-    parser.add_edits()
-    with pytest.raises(KeyError), arguments_spelled(parser.spell):
+    flags = parser(generate).assemble_argument_collection()
+    with pytest.raises(KeyError), arguments_spelled(partial(spelled, flags)):
         assert [arg("edits"), arg("top_p"), arg("out", "a b")] == [
             "--edit",
             "--top-p",
@@ -37,12 +38,11 @@ def test_no_library_file_spells_one_of_our_flags():
     recorded = (ROOT / "tests/promises/recorded/commands.txt").read_text()
     # The library starts a command of its own with --json, and shows it to no one.
     ours = set(re.findall(r" (--[\w-]+):", recorded)) - {"--json"}
-    assert "--prompt" in ours & flags_spelled((ROOT / "prism/console/flags.py").read_text())
-    spelled = {
+    assert "--prompt" in ours & flags_spelled((ROOT / "scripts/explore.py").read_text())
+    in_library = {
         str(path.relative_to(ROOT)): found
         for package in ("prism", "training", "attribution")
         for path in (ROOT / package).rglob("*.py")
-        if path.parent != ROOT / "prism/console"
-        and (found := ours & flags_spelled(path.read_text()))
+        if (found := ours & flags_spelled(path.read_text()))
     }
-    assert spelled == {}
+    assert in_library == {}

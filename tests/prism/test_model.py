@@ -108,12 +108,11 @@ def test_loading_runs_no_code_from_the_folder(model, tmp_path):
         load_model(tmp_path)
 
 
-def test_a_bare_import_is_light_yet_teaches_transformers_the_model(facts_run):
+def test_a_bare_import_teaches_transformers_the_model(facts_run):
     program = f"""
 import sys
-import prism
-assert "torch" not in sys.modules
 sys.modules.update(dict.fromkeys(["deepspeed", "faiss", "datasets"]))
+import prism
 from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained({str(facts_run / "model")!r})
 tokenizer = AutoTokenizer.from_pretrained({str(facts_run / "model")!r})

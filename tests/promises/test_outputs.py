@@ -8,12 +8,12 @@ import pytest
 import torch
 import yaml
 from fastapi.testclient import TestClient
-from prism_scripts.main import COMMANDS
 
 from attribution import Attributor
 from attribution.explorer.api import make_app
 from attribution.explorer.explorer import Explorer
 from prism.runtime import Runtime
+from prism_scripts.main import COMMANDS
 from tests import world
 from tests.promises.examples import EXAMPLES, OPERATIONS, QUESTION
 from training import check

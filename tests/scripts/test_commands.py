@@ -5,21 +5,66 @@ import subprocess
 import sys
 
 import pytest
-from prism_scripts.main import COMMANDS
+from cyclopts import Token
 
+from prism_scripts.command import parser
+from prism_scripts.flags import Preparing, Reading, ReadingQuestions
+from prism_scripts.main import COMMANDS, command_named
 from tests import world
+from training.readers.options import DataOptions, QuestionOptions, ReadOptions
 
 
 def test_every_command_shows_help_without_importing_torch():
     program = (
-        "import contextlib, importlib, sys\n"
-        f"for name in {list(COMMANDS)}:\n"
-        "    with contextlib.suppress(SystemExit):\n"
-        "        importlib.import_module('prism_scripts.' + name).main(['--help'])\n"
+        "import sys\n"
+        "from prism_scripts.main import COMMANDS, command_named, run_command\n"
+        "assert all(run_command(command_named(name), ['--help']) == 0 for name in COMMANDS)\n"
+        "assert run_command(command_named('scan'), ['nowhere']) == 2\n"
         "assert 'torch' not in sys.modules"
     )
     shown = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert shown.count("usage: prism") == len(COMMANDS)
+    assert shown.count("Usage: prism") == len(COMMANDS)
+
+
+def flags_of(name):
+    flags = parser(command_named(name)).assemble_argument_collection(parse_docstring=True)
+    return [flag for flag in flags if flag.name != "*"]
+
+
+def test_every_flag_is_explained():
+    shown = [(name, flag) for name in COMMANDS for flag in flags_of(name) if flag.show]
+    assert [(name, flag.name) for name, flag in shown if not flag.parameter.help] == []
+
+
+def test_no_count_is_rounded():
+    counts = [
+        (name, f.name) for name in COMMANDS for f in flags_of(name) if f.hint in (int, int | None)
+    ]
+    assert len(counts) > 30
+    for name, flag in counts:
+        if flag.startswith("--") and flag != "--local-rank":
+            app = parser(command_named(name))
+            [argument] = (one for one in app.assemble_argument_collection() if one.name == flag)
+            with pytest.raises(ValueError, match="whole number"):
+                argument.parameter.converter(int, [Token(value="2.5")])
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "others"),
+    [
+        (Reading, ReadOptions, set()),
+        (ReadingQuestions, QuestionOptions, {"max_documents"}),
+        (Preparing, DataOptions, {"vocabulary"}),
+    ],
+)
+def test_every_option_of_the_readers_has_its_flag(flags, options, others):
+    assert set(vars(flags())) | others == set(options.model_fields)
+
+
+@pytest.mark.parametrize("text", ["None", "null", "- a list", "-", '["a"]', "{}", "--chat it is"])
+def test_a_value_is_the_text_that_was_typed(prism_command, facts_run, text):
+    flags = ["--prompt", text, "--stop", text, "--max-new-tokens", 1, "--json"]
+    assert prism_command("generate", facts_run, *flags).json["prompt"] == text
 
 
 def test_from_a_file_to_a_source_with_the_promised_keys(prism_command, tmp_path):
@@ -61,6 +106,9 @@ def test_from_a_file_to_a_source_with_the_promised_keys(prism_command, tmp_path)
         (["attribute", "--prompt", "x" * 1_000_001], "limit is 1,000,000"),
         (["attribute", "--prompt", "a", "--top", "10001"], "from 1 to 10,000"),
         (["attribute", "--prompt", "The", "--by", "colour"], "--by takes: passage"),
+        (["generate", "--prompt", "--chat"], "--prompt requires"),
+        (["generate", "--prompt", "a", "--samples", "2.5"], "not a whole number"),
+        (["generate", "--prompt", "a", "--sample", "2"], "--sample"),
         (["prototypes", "64"], "from 0 to 63"),
         (["index", "--data", "nowhere.txt"], "nowhere.txt does not exist"),
     ],
@@ -117,10 +165,12 @@ def test_the_demo_runs_and_runs_again(prism_command, tmp_path):
 
 def test_attributing_imports_nothing_that_it_does_not_use(facts_run):
     script = (
-        "import sys; from prism_scripts import attribute; status = attribute.main(sys.argv[1:]);"
-        "sys.exit(status or ' '.join({'pandas', 'pydantic', 'deepspeed'} & set(sys.modules)) or 0)"
+        "import sys; from prism_scripts.main import main; status = main();"
+        "sys.exit(status or ' '.join({'pandas', 'fastapi', 'deepspeed'} & set(sys.modules)) or 0)"
     )
-    subprocess.run([sys.executable, "-c", script, facts_run, "--prompt", "The fox"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", script, "attribute", facts_run, "--prompt", "The fox"], check=True
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the setting is GNU OpenMP's")
@@ -140,3 +190,16 @@ def test_no_script_that_is_run_by_path_hides_a_module_of_pythons(tmp_path):
     for script in ("select", "train"):
         command = [sys.executable, world.ROOT / f"scripts/{script}.py", "--help"]
         assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+
+
+def test_a_users_own_folders_hide_none_of_ours(tmp_path, launch):
+    for name in ("training", "attribution", "prism"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "training/__init__.py").write_text("raise SystemExit('the wrong package')")
+    (tmp_path / "notes.txt").write_text("The fox ran to the river.")
+    flags = ["prism_scripts.prepare", "--data", "notes.txt", "--vocabulary", "260", "--out"]
+    subprocess.run([sys.executable, "-m", *flags, "alone"], cwd=tmp_path, check=True)
+    process = launch("--module", *flags, "launched", cwd=tmp_path)
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, output
+    assert world.snapshot(tmp_path / "launched/shards").keys()

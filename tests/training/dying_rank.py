@@ -7,9 +7,10 @@ import signal
 import sys
 
 import torch
-from prism_scripts.train import main
 
 from prism.runtime import Runtime
+from prism_scripts.command import run_command
+from prism_scripts.train import train
 from training import checkpoint, job
 from training.trainer import Trainer
 
@@ -51,4 +52,4 @@ def dying_polish(*arguments):
 
 
 Trainer._learn, checkpoint._write, job.polish = dying_learn, dying_write, dying_polish
-sys.exit(main())
+sys.exit(run_command(train))

@@ -199,10 +199,11 @@ def stored(path):
 
 IN_PIECES = """
 import sys
-from prism_scripts.prepare import main
+from prism_scripts.command import run_command
+from prism_scripts.prepare import prepare
 from training.readers import origins
 origins.PIECE_BYTES = 4000
-sys.exit(main())
+sys.exit(run_command(prepare))
 """
 
 

@@ -26,6 +26,7 @@ from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.ranks import Ranks, is_launched
 from prism.run import Run
+from prism.runtime import Runtime
 from prism.storage import PARTIAL, checksums, holds_files, locked, remove, replacing, write_manifest
 from prism.terminal import log
 from training.preparing import shards
@@ -57,8 +58,6 @@ def prepare(
     """
     ranks = Ranks()
     if all_ranks and is_launched():
-        from prism.runtime import Runtime
-
         ranks = Runtime.start("fp32", all_ranks=True)
     return prepare_corpus(data, Path(out), validate(DataOptions, options), None, ranks)
 

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from transformers import AutoTokenizer
 
 from prism import limits
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
+from prism.model import quiet_transformers
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -64,10 +66,6 @@ def original_tokenizer(source: Any) -> Tokenizer:
 
     transformers rebuilds some, which then split a few texts otherwise than their file says.
     """
-    from transformers import AutoTokenizer
-
-    from prism.model import quiet_transformers
-
     filed, loaded = None, source
     if isinstance(source, str | os.PathLike):
         filed, path = existing_tokenizer(os.fspath(source)), _find(os.fspath(source))

@@ -1,7 +1,7 @@
 """The options for reading documents, queries and tasks, and for preparing a corpus.
 
 Each field is a keyword argument, a flag and, for `DataOptions`, a key under `data` in a config.
-Every command's help imports this module, so it imports nothing heavy.
+`scripts/flags.py` says what each is for.
 """
 
 import codecs
@@ -16,10 +16,6 @@ from prism.errors import arg
 from training.settings import Count, Real, Settings, Whole, listed, path_text
 
 HOLDOUT = 0.01
-NOT_FOR_TASKS = (
-    *("text_field", "id_field", "separator"),
-    *("user_template", "answer_template", "control_tokens"),
-)
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 
 
@@ -51,51 +47,21 @@ FieldNames = Annotated[str | list[str], BeforeValidator(_field_names)]
 
 
 class ReadOptions(Settings):
-    text_field: FieldNames = Field(
-        default="text",
-        description="the field or column that holds the text; repeat it to join several",
-    )
-    id_field: FieldName = Field(
-        default=None, description='the field that names a document (default: "id", if present)'
-    )
-    format: Format | None = Field(
-        default=None,
-        description="text, jsonl, json, csv, tsv, parquet or arrow (default: by the file's ending)",
-    )
-    encoding: str | None = Field(
-        default=None, description="such as cp1251 (default: UTF-8, UTF-16 or Windows-1252)"
-    )
-    separator: str | None = Field(
-        default=None,
-        min_length=1,
-        description='in text files, the line between documents, or "line" or "blank" for a '
-        "document per line or paragraph (default: a document per file)",
-    )
-    delimiter: str | None = Field(
-        default=None, description='between cells: one character, or "tab" (default: detected)'
-    )
-    header_line: Count | None = Field(
-        default=None, description="the line of a table's header (default: detected)"
-    )
-    no_header: bool = Field(
-        default=False, description="a table has no header: its columns are named 1, 2, 3"
-    )
-    literal_quotes: bool = Field(default=False, description="quote marks in a table are only text")
-    skip_broken: bool = Field(default=False, description="count broken records instead of stopping")
-    max_documents: Count | None = Field(
-        default=None, description="read at most this many documents from each origin"
-    )
+    text_field: FieldNames = "text"
+    id_field: FieldName = None
+    format: Format | None = None
+    encoding: str | None = None
+    separator: str | None = Field(default=None, min_length=1)
+    delimiter: str | None = None
+    header_line: Count | None = None
+    no_header: bool = False
+    literal_quotes: bool = False
+    skip_broken: bool = False
+    max_documents: Count | None = None
 
-    user_template: str | None = Field(
-        default=None, description='makes a conversation of other fields: such as "Sum up: {body}"'
-    )
-    answer_template: str | None = Field(
-        default=None, description='the answer in that conversation, such as "{title}"'
-    )
-    control_tokens: Literal["tokens", "text"] | None = Field(
-        default=None,
-        description='in a text, these are "tokens" if it was templated beforehand, or else "text"',
-    )
+    user_template: str | None = None
+    answer_template: str | None = None
+    control_tokens: Literal["tokens", "text"] | None = None
 
     @property
     def text_fields(self) -> list[str]:
@@ -133,48 +99,27 @@ class ReadOptions(Settings):
 
 
 class QuestionOptions(ReadOptions):
-    text_field: FieldNames = Field(
-        default="prompt", description="the field that holds the prompt; repeat it to join several"
-    )
-    id_field: FieldName = Field(
-        default=None, description='the field that names a question (default: "id", if present)'
-    )
-    separator: str | None = Field(
-        default=None, min_length=1, description="in text files (default: a prompt per line)"
-    )
+    text_field: FieldNames = "prompt"
+    id_field: FieldName = None
+    separator: str | None = Field(default=None, min_length=1)
     control_tokens: ClassVar[None] = None  # type: ignore[misc]
 
 
 class TaskOptions(ReadOptions):
-    labels: Literal["index", "from-1", "letter", "text"] | None = Field(
-        default=None, description="index, from-1, letter or text (default: detected)"
-    )
+    labels: Literal["index", "from-1", "letter", "text"] | None = None
 
 
 class DataOptions(ReadOptions):
-    tokenizer: Annotated[str | None, BeforeValidator(path_text)] = Field(
-        default=None, description="a hub name, folder or tokenizer.json (default: train a BPE)"
-    )
-    vocabulary: Count = Field(
-        default=4096, ge=257, le=limits.VOCABULARY, description="the size of the BPE to train"
-    )
-    holdout: Real = Field(default=HOLDOUT, le=0.5, description="the share of documents held out")
+    tokenizer: Annotated[str | None, BeforeValidator(path_text)] = None
+    vocabulary: Count = Field(default=4096, ge=257, le=limits.VOCABULARY)
+    holdout: Real = Field(default=HOLDOUT, le=0.5)
     weights: Annotated[list[Annotated[Real, Field(gt=0)]], BeforeValidator(listed)] = Field(
-        default=[], description="each origin's share of the training tokens (default: its size)"
+        default=[]
     )
-    exclude: Annotated[list[str], BeforeValidator(_conditions)] = Field(
-        default=[], description="leave out documents with this value; may be repeated"
-    )
+    exclude: Annotated[list[str], BeforeValidator(_conditions)] = Field(default=[])
 
 
 class EvaluationOptions(TaskOptions):
-    tokens: Whole | None = Field(
-        default=None,
-        description="the most tokens of text to read (default: 100k, or 10k with only tasks)",
-    )
-    context: Count | None = Field(
-        default=None, description="the tokens in a sequence (default: as the run was trained)"
-    )
-    template: str | None = Field(
-        default=None, description=r'the prompt (default: "Question: {context}\nAnswer:")'
-    )
+    tokens: Whole | None = None
+    context: Count | None = None
+    template: str | None = None

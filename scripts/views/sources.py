@@ -3,7 +3,8 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from prism.console.render import (
+from prism.terminal import printable, quoted, shown, size_text
+from prism_scripts.views.layout import (
     NOT_TRAINED,
     Data,
     indented,
@@ -15,7 +16,6 @@ from prism.console.render import (
     with_interval,
     with_its_interval,
 )
-from prism.terminal import printable, quoted, shown, size_text
 
 _SOURCES_BY_TOKEN = 3
 _COPIES_NAMED = 3
@@ -63,12 +63,7 @@ def _result_facts(result: Data) -> str:
     return f"{residual} The index holds {share} of the tokens that the model trained on."
 
 
-def audit_sections(audit: Data) -> list[tuple[str, list[Data]]]:
-    how = "{method}, {questions:,} questions, {controls:,} controls".format_map(audit)
-    return _sections(audit, how)
-
-
-def audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
+def _audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
     """The headers, and then a row for each total."""
     rows = [[audit["by"], "share", "enrichment", "score", "tokens", "per 1M tokens"]]
     for total in totals:
@@ -159,8 +154,9 @@ def _tokens_table(result: Data) -> RenderableType:
 
 def audit_view(audit: Data) -> RenderableType:
     parts: list[RenderableType] = []
-    for heading, totals in audit_sections(audit):
-        headers, *cells = audit_cells(audit, totals)
+    how = "{method}, {questions:,} questions, {controls:,} controls".format_map(audit)
+    for heading, totals in _sections(audit, how):
+        headers, *cells = _audit_cells(audit, totals)
         rows = table(*map(printable, headers), numeric=range(1, len(headers)))
         for row in cells:
             rows.add_row(*(Text(shown(cell)) for cell in row))

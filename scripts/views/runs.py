@@ -4,7 +4,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prism.console.render import (
+from prism.terminal import printable, size_text
+from prism_scripts.views.layout import (
     Data,
     indented,
     lines_view,
@@ -12,7 +13,6 @@ from prism.console.render import (
     table,
     with_its_interval,
 )
-from prism.terminal import printable, size_text
 
 _ACCURACIES = ("accuracy", "normalised_accuracy")
 
@@ -185,3 +185,23 @@ def harness_view(result: Data) -> RenderableType:
                 name = Text(printable(key.removesuffix(",none")))
                 rows.add_row(Text(printable(task)), name, f"{value:.4f}", shown)
     return rows
+
+
+def verification_view(result: Data) -> RenderableType:
+    parts: list[RenderableType] = []
+    counts = []
+    for kind in ("damaged", "unreadable", "unfinished"):
+        for one in result[kind]:
+            fault = printable(f"{one['file']}: {one['cause']}.")
+            parts.append(Text.assemble((f"{kind:<12}", "red"), fault))
+            parts.append(indented(Text(printable(f"{one['remedy']}.")), 12))
+        if result[kind]:
+            counts.append(f"{len(result[kind])} {kind}")
+    parts.append(Text(f"Read {result['files']:,} file(s): {', '.join(counts) or 'none damaged'}."))
+    if unchecked := result["unchecked"]:
+        note = (
+            f"{len(unchecked):,} file(s) have no checksum, such as {unchecked[0]}, so some damage "
+            "to them would not be seen. A new index or export has checksums."
+        )
+        parts += note_lines([note])
+    return Group(*parts)

@@ -3,7 +3,8 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from prism.console.render import (
+from prism.terminal import printable, quoted, shown
+from prism_scripts.views.layout import (
     NOT_TRAINED,
     Data,
     indented,
@@ -13,7 +14,6 @@ from prism.console.render import (
     token_list,
     with_interval,
 )
-from prism.terminal import printable, quoted, shown
 
 
 def _prototype(card: Data, facts: str, style: str = "dim") -> list[RenderableType]:

@@ -1,1 +1,0 @@
-"""What the commands share: flags, output, and the pieces of terminal views."""
