@@ -31,6 +31,10 @@ PARTLY_PUBLIC: dict[type, tuple[str, ...]] = {
     Corpus: (),
     prism.PrismForCausalLM: ("forward", "states", "fingerprint"),
     prism.PrismConfig: (),
+    attribution.Attributor: (
+        *("open", "lm", "with_edits", "attribute", "attribute_many"),
+        *("audit", "card", "prototypes"),
+    ),
 }
 
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
 from prism.data.chat import stop_at_turn_ends
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
@@ -147,7 +149,12 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
     _check_residual(read_config(run.model_path), "adapter")
     with _new_export(folder) as partial:
         copy_folder(run.adapter_path, partial)
-        Tokenizer.open(run.model_path).save(partial)
+        tokenizer = Tokenizer.open(run.model_path)
+        tokenizer.save(partial)
+        # The base's own settings may not stop where a turn ends.
+        generation = GenerationConfig.from_pretrained(run.model_path)
+        stop_at_turn_ends(generation, tokenizer)
+        generation.to_json_file(partial / "generation_config.json")
     if not json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path"):
         log.warning(
             "This adapter names no base, since its base is no published model. To write that out, "

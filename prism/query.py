@@ -93,21 +93,23 @@ def encode_query(
     return replace(query, id=id, against=other, notes=[*dict.fromkeys(query.notes + other.notes)])
 
 
-def Question(
-    prompt: str | Messages,
-    completion: str | None = None,
-    against: str | None = None,
-    span: Span | None = None,
-    id: str | None = None,
-) -> dict[str, Any]:
-    """One question for `attribute_many`, `audit` or `select`, as the mapping that they take.
+@dataclass(frozen=True)
+class Question:
+    """What a user asks of `attribute_many`, `audit` or `select`, before it is tokenized.
 
-    The first four are as in `Attributor.attribute`. `id` names the question in the results.
+    The first four fields are as in `Attributor.attribute`. `id` names the question in the results.
     """
-    return {"prompt": prompt, "completion": completion, "against": against, "span": span, "id": id}
+
+    prompt: str | Messages
+    completion: str | None = None
+    against: str | None = None
+    span: Span | None = None
+    id: str | None = None
 
 
 def _as_mapping(question: Any) -> Mapping[str, Any]:
+    if isinstance(question, Question):
+        return vars(question)
     if isinstance(question, Mapping):
         if "messages" in question:
             return {**question, "prompt": {key: question.get(key) for key in ("messages", "tools")}}
@@ -153,7 +155,9 @@ def as_queries(
         raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
     queries = []
     for number, question in enumerate(questions, 1):
-        given = question.get("id") if isinstance(question, Mapping) else None
+        given = (
+            question.get("id") if isinstance(question, Mapping) else getattr(question, "id", None)
+        )
         name = str(number if given is None else given)
         try:
             named = {**_as_mapping(question), "id": name}

@@ -147,3 +147,12 @@ def test_every_command_line_that_a_manual_showed_is_still_understood(tmp_path, m
                 Path(word).mkdir(parents=True, exist_ok=True)
         app = parser(command_named(name))
         assert app.parse_args(words)[0] is app.default_command, line
+
+
+def test_a_question_is_made_by_its_constructor_and_keeps_its_id(nile_run):
+    from attribution import Attributor, Question
+
+    question = Question("The Nile flows", " north", id="nile")
+    assert (question.prompt, question.completion) == ("The Nile flows", " north")
+    [found] = Attributor.open(nile_run).attribute_many([question])
+    assert (found.id, found.completion) == ("nile", " north")
