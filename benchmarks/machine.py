@@ -24,7 +24,7 @@ from prism.runtime import default_device
 
 # Dense bf16 TFLOPS from the makers' sheets, by the first of these that the card's name has.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_READING = ("pydantic", "pyarrow", "xxhash", "psutil", "filelock", "datasets", "faiss")
+_READING = ("datasets", "faiss")
 _NEEDS = {"check": (*_READING, "deepspeed"), "training": (), "indexing": _READING}
 # Each part's claim on the time. What one leaves goes to those after it.
 _CLAIMS = {"check": 4, "training": 2, "indexing": 1}
@@ -43,7 +43,7 @@ def figures(part: str, name: str, peak_tflops: float | None) -> dict[str, Any]:
     from training import load_config
 
     tokens = _GPU_INDEX_TOKENS if device.type == "cuda" else 2 * CPU_STEP_TOKENS
-    return build_time(load_config(name), preset.vocabulary, tokens, 2)
+    return build_time(load_config(name), preset.data.vocabulary, tokens, 2)
 
 
 def outcome(part: str, flags: list[str], seconds: float) -> dict[str, Any]:

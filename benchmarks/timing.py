@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 Times = dict[str, list[float]]
@@ -58,9 +59,6 @@ class Cost:
 
 
 def measure(command: list[object]) -> Cost:
-    # Late, since the speed benchmark runs where only torch and transformers are installed.
-    import psutil
-
     started = time.perf_counter()
     peak = 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)

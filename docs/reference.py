@@ -73,7 +73,7 @@ def entry(name: str, thing: Any) -> Iterator[str]:
         yield f"Fields: {', '.join(f'`{one}`' for one in names)}."
     for member, value in members(thing) if inspect.isclass(thing) else ():
         text = re.sub(r"\n(?=.)", "\n  ", explanation(f"{name}.{member}", value))
-        yield f"- `{call(member, value)}`\n\n  {text}"
+        yield f"- `{call(member, value)}`: {text}"
 
 
 def page() -> str:

@@ -1,6 +1,6 @@
 """A training step beside the reference head's, the dense twin's and stock transformers'.
 
-It runs on a CPU or one GPU, and needs only torch and transformers.
+It runs on a CPU or one GPU, and needs neither DeepSpeed nor FAISS.
 """
 
 import argparse

@@ -1,19 +1,12 @@
-"""Four ways to take a training step on the same backbone and sequences.
+"""Four ways to take a training step on the same backbone and sequences."""
 
-Presets are read here without the project's config classes, which need pydantic.
-"""
-
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
@@ -22,63 +15,26 @@ from prism.head.losses import LossWeights, StepStatistics, Strided
 from prism.model import PrismForCausalLM
 from prism.runtime import Runtime, uses_bf16
 from training.backbones import model_config
+from training.config import Config, load_config
 from training.engine import Engine, Objective, tune_for_training
 
 _WEIGHTS = LossWeights(r1=0.1, r2=0.15, residual=0.15)
 # Small, so that many steps on the same random sequences leave the weights ordinary.
 _RATE_SCALE = 1e-2
-_FOLDER = Path(__file__).parents[2] / "configs"
 _GPT2_VOCABULARY = 50257
-_UNREAD = ("dead_after_tokens",)
-# What a step reads and a preset may leave out. A test holds these to the real defaults.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "model": {"dropout": 0.0, "dense": False},
-    "head": {"form": "margin", "stride": 4},
-    "optimizer": {
-        "bank_learning_rate": 3e-2,
-        "weight_decay": 0.1,
-        "beta1": 0.9,
-        "beta2": 0.95,
-        "epsilon": 1e-8,
-        "clip": 1.0,
-    },
-    "hardware": {
-        "micro_batch_rows": 16,
-        "precision": "auto",
-        "activation_checkpointing": False,
-        "compile": False,
-    },
-}
 
 
-def read_preset(name: str) -> Any:
-    """With the attributes of a `Config` that a step reads, and the `vocabulary`."""
-    stored = yaml.safe_load((_FOLDER / f"{name}.yaml").read_text())
-    sections = {
-        key: SimpleNamespace(
-            **defaults | {k: _number(v) for k, v in stored[key].items() if k not in _UNREAD}
-        )
-        for key, defaults in _DEFAULTS.items()
-    }
-    return SimpleNamespace(
-        vocabulary=stored["data"].get("vocabulary", _GPT2_VOCABULARY), **sections
-    )
+def read_preset(name: str) -> Config:
+    """A preset that names a tokenizer names GPT-2's, whose size is all that a step needs."""
+    config = load_config(name)
+    return changed(config, _GPT2_VOCABULARY) if config.data.tokenizer else config
 
 
-def changed(preset: Any, vocabulary: int | None = None, **sections: dict[str, Any]) -> Any:
-    other = copy.deepcopy(preset)
-    other.vocabulary = vocabulary or preset.vocabulary
-    for name, values in sections.items():
-        vars(getattr(other, name)).update(values)
-    return other
-
-
-def _number(value: Any) -> Any:
-    """To YAML 1.1, 4e-3 is text."""
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+def changed(preset: Config, vocabulary: int | None = None, **sections: dict[str, Any]) -> Config:
+    """Unchecked, since parts of a model are timed in shapes that nobody would train."""
+    sections["data"] = {"vocabulary": vocabulary or preset.data.vocabulary}
+    parts = {name: getattr(preset, name).model_copy(update=new) for name, new in sections.items()}
+    return preset.model_copy(update=parts)
 
 
 @dataclass(frozen=True)
@@ -115,7 +71,7 @@ class _ReferenceObjective(Objective):
 def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) -> Contender:
     """The step that `prism train` takes in one process."""
     torch.manual_seed(0)
-    model = PrismForCausalLM(model_config(preset, preset.vocabulary, 0))
+    model = PrismForCausalLM(model_config(preset, preset.data.vocabulary, 0))
     runtime = Runtime(device)
     tune_for_training(model, preset, device)
     engine = Engine(kind(model, _WEIGHTS).train(), preset, runtime)
@@ -137,7 +93,7 @@ def _ours(preset: Any, device: torch.device, kind: type[Objective] = Objective) 
 def _stock(preset: Any, device: torch.device) -> Contender:
     """As transformers' Trainer does by default: fused AdamW, fused attention and clipping."""
     torch.manual_seed(0)
-    config = model_config(preset, preset.vocabulary, 0).text_config
+    config = model_config(preset, preset.data.vocabulary, 0).text_config
     if config.model_type == "gpt2":
         config.activation_function = type(config)().activation_function
     model = AutoModelForCausalLM.from_config(config).to(device).train()

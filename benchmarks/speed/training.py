@@ -62,7 +62,7 @@ def _whole(
 ) -> tuple[Times, dict[str, int]]:
     draw = torch.Generator().manual_seed(0)
     shape = (sequences, preset.model.context + 1)
-    tokens_BL = torch.randint(preset.vocabulary, shape, generator=draw).to(device)
+    tokens_BL = torch.randint(preset.data.vocabulary, shape, generator=draw).to(device)
     contenders: dict[str, Contender] = {}
 
     def placed(name: str) -> AbstractContextManager[None]:
@@ -133,7 +133,9 @@ def _move(contender: Contender, device: torch.device) -> None:
 
 def _parameters(preset: Any) -> int:
     """In matrices. The two architectures' blocks are about the same size."""
-    return (12 * preset.model.layers * preset.model.width + preset.vocabulary) * preset.model.width
+    return (
+        12 * preset.model.layers * preset.model.width + preset.data.vocabulary
+    ) * preset.model.width
 
 
 def _flops_per_token(preset: Any) -> int:
@@ -146,7 +148,7 @@ def _fits(preset: Any, device: torch.device, sequences: int, names: Collection[s
     model = preset.model
     size = 2 if device.type == "cuda" else 4
     # The stock model keeps the most: about 32 vectors in each block, and all its logits in fp32.
-    per_token = size * 32 * model.layers * model.width + 12 * preset.vocabulary
+    per_token = size * 32 * model.layers * model.width + 12 * preset.data.vocabulary
     working = 4 * _parameters(preset) + sequences * model.context * per_token
     waiting = 12 * _parameters(preset) * len(names)
     host = _USABLE_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -124,3 +124,11 @@ def test_a_read_only_run_is_exported_and_trained_further(adapted, tmp_path, ordi
     for made in ("adapter", "further"):
         assert attribution.verify(tmp_path / made)["passed"]
         shutil.rmtree(tmp_path / made)
+
+
+def test_an_exported_adapter_says_where_a_turn_ends(adapted, tmp_path):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    prism.export(adapted / "tuned", tmp_path / "adapter", adapter=True)
+    end = AutoTokenizer.from_pretrained(tmp_path / "adapter").convert_tokens_to_ids("<|end|>")
+    assert end in GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id
