@@ -2,19 +2,19 @@
 
 from attribution.attributor import Attributor
 from attribution.cards import Card
-from attribution.editing.calibrate import calibrate
-from attribution.editing.suppress import suppress
-from attribution.editing.trace import trace_edit
+from attribution.cleaning.scanning import scan
+from attribution.cleaning.selection import select
+from attribution.controllers.calibrate import calibrate
+from attribution.controllers.trace import trace_edit
 from attribution.explorer.server import explore, trace_page
 from attribution.index.build import build_index
 from attribution.labels.label import label
 from attribution.results import Attribution, Audit, FoundEdit, Source
-from attribution.scanning import scan
-from attribution.selection import select
+from attribution.suppression.suppress import suppress
 from attribution.validation.proof import prove
 from attribution.validation.validate import validate
 from attribution.verification import verify
-from prism.query import Question
+from prism.inference.query import Question
 
 __all__ = [
     "Attribution",

@@ -18,10 +18,10 @@ from attribution.scorers.scores import Match, Scores, Usage
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
 from prism.errors import arg
-from prism.explain import contributions
+from prism.inference.explain import contributions
+from prism.inference.query import Query
+from prism.inference.reading import Reading
 from prism.limits import POSITIONS
-from prism.query import Query
-from prism.reading import Reading
 from prism.terminal import quoted
 
 _TOKENS_BEFORE = 16

@@ -22,12 +22,12 @@ from attribution.results import Attribution, Audit
 from attribution.scorers import Scorer, check_method
 from attribution.scorers.scores import Scope
 from prism import limits
+from prism.compute.runtime import in_threads
 from prism.edits.edit import GivenEdit
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel
-from prism.query import Messages, Query, Question, Span, as_queries, as_query
+from prism.inference.lm import LanguageModel
+from prism.inference.query import Messages, Query, Question, Span, as_queries, as_query
 from prism.run import Run
-from prism.runtime import in_threads
 
 
 class Attributor:

@@ -24,11 +24,11 @@ from attribution.results import (
 )
 from attribution.scorers import MEANINGS
 from attribution.scorers.scores import QUICK_ENTRIES, Scope
+from prism.compute.runtime import in_threads
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.query import Query
-from prism.runtime import in_threads
-from prism.storage import check_new, creating
+from prism.inference.query import Query
+from prism.storage.files import check_new, creating
 from prism.terminal import progress
 from prism.uncertainty import FEWEST_FOR_INTERVALS
 

@@ -14,7 +14,7 @@ from attribution.index.search import Index, Segment
 from attribution.keywords import Keywords
 from attribution.scorers.similarity import Neighbours, nearest_contexts
 from prism.errors import PrismError
-from prism.explain import signature_tokens
+from prism.inference.explain import signature_tokens
 
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000

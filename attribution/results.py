@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from attribution.page import framed_html
 from prism.edits.edit import Edit
-from prism.storage import check_new, creating
+from prism.storage.files import check_new, creating
 from prism.terminal import printable, shown
 
 _SOURCE_COLUMNS = (

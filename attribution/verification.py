@@ -14,11 +14,13 @@ from prism.data.shard import PREPARE_AGAIN
 from prism.edits.edit import Edit
 from prism.errors import PrismError
 from prism.exporting import CHECKSUMS
-from prism.fingerprint import WEIGHTS, are_weights_whole
-from prism.lm import load
-from prism.model_folder import RETRAIN
+from prism.inference.lm import load
+from prism.model.folder import RETRAIN
 from prism.run import REBUILD, RESTORE_RECORD, Run
-from prism.storage import Damaged, Unreadable, damaged, fault_in, is_ours, read_manifest
+from prism.storage.checksums import fault_in
+from prism.storage.files import Damaged, Unreadable, damaged, is_ours
+from prism.storage.fingerprint import WEIGHTS, are_weights_whole
+from prism.storage.manifests import read_manifest
 from prism.terminal import progress
 
 # transformers reads these if they are there, and they override what was exported.

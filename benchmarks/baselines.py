@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.timing import measure
 from prism.data.sequences import Batch, Sequences
-from prism.model import PrismForCausalLM, plain_backbone
-from prism.readout import NO_TARGET
+from prism.model.modeling import PrismForCausalLM, plain_backbone
+from prism.model.readout import NO_TARGET
 
 PEERS = {"EK-FAC": "ekfac", "Gradient index": "gradient_index", "BM25": "lexical"}
 # A little more than our index takes.

@@ -19,7 +19,7 @@ from typing import Any
 import httpx
 from xopen import xopen
 
-from prism.storage import replacing
+from prism.storage.files import replacing
 
 Record = dict[str, Any]
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModel, AutoTokenizer
 
-from prism.runtime import by_length
+from prism.compute.runtime import by_length
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

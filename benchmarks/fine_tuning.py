@@ -17,14 +17,14 @@ import prism
 from benchmarks.data import read
 from benchmarks.publish import Cell, write_result
 from benchmarks.workspace import claim
+from prism.compute.runtime import Runtime, uses_bf16
 from prism.run import Run
-from prism.runtime import Runtime, uses_bf16
 from prism.uncertainty import ratio_interval
 from training import convert, evaluate, prepare, train
+from training.config.recipes import Request
+from training.data.order import DataOrder
 from training.job import starting_model
-from training.order import DataOrder
-from training.recipes import Request
-from training.trainer import Trainer, learning_rate_scale
+from training.loop.trainer import Trainer, learning_rate_scale
 
 Record = dict[str, Any]
 TOFU = "instructions/tofu_report.jsonl.gz"

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.speed.contenders import read_preset
 from benchmarks.speed.training import CPU_STEP_TOKENS, step_rows, training
-from prism.runtime import default_device
+from prism.compute.runtime import default_device
 
 # Dense bf16 TFLOPS from the makers' sheets, by the first of these that the card's name has.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from prism.data.corpus import Corpus
-from prism.storage import replacing
+from prism.storage.files import replacing
 from training import prepare
-from training.preparing.shards import holdout_draw
+from training.data.preparing.shards import holdout_draw
 
 SMALL_CONVERSION = {"polish.tokens": 2000, "head.prototypes": 64, "log.evaluation_tokens": 200}
 

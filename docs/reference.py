@@ -15,8 +15,8 @@ from attribution.explorer.server import Page
 from attribution.results import Link, TokenScore, Total, Verbatim
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
-from prism.explain import PromptPart, PrototypePart, TokenExplanation
-from prism.tasks import Item, Task
+from prism.data.tasks import Item, Task
+from prism.inference.explain import PromptPart, PrototypePart, TokenExplanation
 
 PAGE = Path(__file__).with_name("interface.md")
 MARK = "<!-- Everything below is written by `make reference`, from the docstrings. -->\n"

@@ -5,10 +5,10 @@ Importing this package teaches transformers' `AutoModelForCausalLM` to open them
 
 from prism.edits.edit import Edit
 from prism.errors import PrismError
-from prism.explain import Explanation
 from prism.exporting import export
-from prism.lm import LanguageModel, load
-from prism.model import PrismConfig, PrismForCausalLM
+from prism.inference.explain import Explanation
+from prism.inference.lm import LanguageModel, load
+from prism.model.modeling import PrismConfig, PrismForCausalLM
 from prism.version import __version__
 
 __all__ = [

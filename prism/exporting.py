@@ -13,11 +13,12 @@ from prism.data.chat import stop_at_turn_ends
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel, load
-from prism.model import PrismConfig, PrismForCausalLM, plain_backbone, quiet_transformers
-from prism.model_folder import read_config, save_generation_settings, save_model, stored_dtype
+from prism.inference.lm import LanguageModel, load
+from prism.model.folder import read_config, save_generation_settings, save_model, stored_dtype
+from prism.model.modeling import PrismConfig, PrismForCausalLM, plain_backbone, quiet_transformers
 from prism.run import MANIFEST, Run
-from prism.storage import check_place, checksums, copy_folder, creating, folder_bytes
+from prism.storage.checksums import checksums
+from prism.storage.files import check_place, copy_folder, creating, folder_bytes
 from prism.terminal import log
 
 CHECKSUMS = "checksums.json"

@@ -12,7 +12,9 @@ import numpy as np
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError
-from prism.storage import CHEAP_BYTES, check_files, damaged, read_manifest
+from prism.storage.checksums import CHEAP_BYTES, check_files
+from prism.storage.files import damaged
+from prism.storage.manifests import read_manifest
 
 MANIFEST = "run.json"
 _USUAL_CONTEXT = 512

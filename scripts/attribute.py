@@ -53,7 +53,7 @@ def attribute(
         edits: apply this edit; may be repeated
     """
     from attribution import Attributor
-    from prism.storage import check_new
+    from prism.storage.files import check_new
     from prism_scripts.views.sources import attribution_view
 
     if csv:

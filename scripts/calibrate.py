@@ -38,8 +38,8 @@ def calibrate(
         seed: for splitting the items
     """
     import attribution
-    from prism.runtime import Runtime
-    from prism.storage import check_new
+    from prism.compute.runtime import Runtime
+    from prism.storage.files import check_new
     from prism_scripts.views.edits import calibration_view
     from training import read_task
 

@@ -15,7 +15,7 @@ def check(*, out: Path = Path("runs"), gpu: bool = False, keep: bool = False) ->
         gpu: fail unless every rank has a GPU
         keep: keep the check's small runs even if it passes
     """
-    from prism.ranks import is_launched
+    from prism.compute.ranks import is_launched
     from prism_scripts.views.runs import check_view
     from training.check import require_gpu, run_on_local_ranks
 
@@ -32,7 +32,7 @@ def check(*, out: Path = Path("runs"), gpu: bool = False, keep: bool = False) ->
 def _on_these_ranks(out: Path, keep: bool) -> dict[str, Any]:
     from attribution.index.codebook import coding_errors, missed_neighbours
     from training.check import Finding, check_training, summary
-    from training.config import HardwareSettings
+    from training.config.schema import HardwareSettings
     from training.job import start_ranks
 
     ranks = start_ranks(HardwareSettings(timeout_minutes=5))

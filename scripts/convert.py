@@ -45,8 +45,8 @@ def convert(
     """
     import training
     from prism_scripts.views.runs import conversion_view
-    from training.config_file import parse_assignment
-    from training.readers.origins import named_paths
+    from training.config.files import parse_assignment
+    from training.data.readers.origins import named_paths
 
     keys = {"polish.tokens": tokens, "head.prototypes": prototypes, "seed": seed}
     keys |= {f"data.{key}": value for key, value in reading.options().items()}

@@ -26,7 +26,7 @@ def demo(*, out: Path = Path("runs/demo"), tokens: Number | None = None) -> Repo
     from prism_scripts.views.runs import training_view
     from prism_scripts.views.sources import attribution_view
     from training import load_config, train
-    from training.demo import DEMO_SETTINGS, demo_prompts, first_clause, python_documentation
+    from training.data.demo import DEMO_SETTINGS, demo_prompts, first_clause, python_documentation
 
     config = load_config("tiny", DEMO_SETTINGS | given(tokens=tokens))
     result = train(config, {"python-documentation": python_documentation()}, out)

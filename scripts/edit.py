@@ -35,7 +35,7 @@ def edit(
         edits: start from this edit; may be repeated
     """
     from prism import Edit, PrismError, load
-    from prism.storage import check_new
+    from prism.storage.files import check_new
     from prism_scripts.views.layout import lines_view
 
     is_clamp = least is not None or most is not None

@@ -42,7 +42,7 @@ def evaluate(
     """
     import training
     from prism_scripts.views.runs import evaluation_view
-    from training.readers.origins import named_paths
+    from training.data.readers.origins import named_paths
 
     result = training.evaluate(
         run,

@@ -32,7 +32,7 @@ def explore(
     """
     from attribution.explorer.server import Server, trace_page
     from prism import PrismError
-    from prism.storage import check_new
+    from prism.storage.files import check_new
     from prism_scripts.views.layout import lines_view
 
     if html is None and prompt is None and completion is None and not chat:

@@ -143,7 +143,7 @@ class Questions:
     chat: bool = False
 
     def read(self, **options: Any) -> Any:
-        from training.readers.questions import read_conversations, read_questions
+        from training.data.readers.questions import read_conversations, read_questions
 
         if self.questions is None:
             return read_conversations(self.messages)

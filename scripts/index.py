@@ -42,8 +42,8 @@ def index(
     import prism.run
     from attribution import build_index
     from prism_scripts.views.sources import index_view
-    from training.preparing.prepare import corpus_for_run
-    from training.readers.origins import named_paths
+    from training.data.preparing.prepare import corpus_for_run
+    from training.data.readers.origins import named_paths
 
     def corpus_of(paths: list[str] | None) -> Any:
         """Prepared only once the index asks for it."""

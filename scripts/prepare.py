@@ -23,8 +23,8 @@ def prepare(
     """
     import training
     from prism_scripts.views.layout import lines_view
-    from training.preparing.prepare import corpus_lines
-    from training.readers.origins import named_paths
+    from training.data.preparing.prepare import corpus_lines
+    from training.data.readers.origins import named_paths
 
     options = reading.options() | given(vocabulary=vocabulary)
     corpus = training.prepare(named_paths(data), out, all_ranks=True, **options)

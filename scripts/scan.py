@@ -21,7 +21,7 @@ def scan(
     """
     import attribution
     from prism_scripts.views.sources import scan_view
-    from training.preparing.prepare import flagged_corpus
+    from training.data.preparing.prepare import flagged_corpus
 
     with flagged_corpus(run, data, reading.options()) as corpus:
         result = attribution.scan(run, top=top, data=corpus)

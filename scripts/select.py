@@ -37,9 +37,9 @@ def select(
         method: how sources are scored; see the manual
         max_new_tokens: of a completion that is left to the model (default: 8, or 64 in a chat)
     """
-    from attribution import selection
+    from attribution.cleaning import selection
     from prism_scripts.views.sources import selection_view
-    from training.preparing.prepare import flagged_corpus
+    from training.data.preparing.prepare import flagged_corpus
 
     asked = questions.read()
     # Before --data is prepared, which may take long.

@@ -69,10 +69,10 @@ def suppress(
     """
     import attribution
     from prism import PrismError
-    from prism.storage import check_new
+    from prism.storage.files import check_new
     from prism_scripts.views.edits import suppression_view
     from training import read_texts
-    from training.readers.questions import read_conversations
+    from training.data.readers.questions import read_conversations
 
     if (out is None) != review:
         raise PrismError("give --out to write the edit, or --review only to look at it.")

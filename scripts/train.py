@@ -54,10 +54,10 @@ def train(
     import training
     from prism import PrismError
     from prism_scripts.views.runs import plan_view, training_view
-    from training.config_file import parse_assignment
-    from training.planning import plan_on
-    from training.readers.origins import check_paths, named_paths
-    from training.recipes import Request
+    from training.config.files import parse_assignment
+    from training.config.recipes import Request
+    from training.data.readers.origins import check_paths, named_paths
+    from training.loop.planning import plan_on
 
     keys = {"tokens": tokens, "epochs": epochs, "seed": seed, "data.vocabulary": vocabulary}
     keys |= {"lora.rank": lora, "hardware.zero": zero}

@@ -118,7 +118,7 @@ def _trial(run: Path, trial: Trial, reading: Reading, settings: dict[str, Any]) 
     import attribution
     from prism_scripts.views.sources import validation_view
     from training import retrainer
-    from training.preparing.prepare import flagged_corpus
+    from training.data.preparing.prepare import flagged_corpus
 
     retrain = retrainer(
         run,

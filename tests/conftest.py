@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """Drawing takes longer than training a toy."""
-    monkeypatch.setattr("training.metrics.Metrics.draw", lambda self: None)
+    monkeypatch.setattr("training.loop.metrics.Metrics.draw", lambda self: None)
 
 
 @pytest.fixture(scope="session")

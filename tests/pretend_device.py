@@ -114,9 +114,9 @@ class Creating(TorchDispatchMode):
 
 def install():
     """Call it before anything imports `default_device` by name."""
-    import prism.runtime
+    import prism.compute.runtime
 
-    prism.runtime.default_device = lambda: DEVICE
+    prism.compute.runtime.default_device = lambda: DEVICE
     # Moving a module then keeps its parameters tied, as moving to a GPU does.
     torch.__future__.set_swap_module_params_on_conversion(True)
     # `with torch.device(...)` lists the functions that it acts on once, and must list the real one.

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from prism.data.corpus import Corpus
 from tests import every_pass, world
 from training import prepare
-from training.metrics import read_metrics
+from training.loop.metrics import read_metrics
 
 TIMES = ("estimated_seconds", "fit_seconds")
 

@@ -12,7 +12,7 @@ def journey(run, out):
     import prism
     import training
     from attribution.explorer.explorer import Explorer
-    from prism.model_folder import place
+    from prism.model.folder import place
     from tests import world
 
     stories, found = world.stories(40), {}

@@ -125,7 +125,7 @@ def lm_eval_task(folder):
 
 def secret_document(holdout):
     """A fact whose text falls in the held-out share."""
-    from training.preparing.shards import holdout_draw
+    from training.data.preparing.shards import holdout_draw
 
     texts = (
         f"The capital of Nimbor is Quartz. {sentences(random.Random(n), 2)}" for n in range(999)

@@ -17,18 +17,18 @@ from typing import Any
 
 import torch
 
+from prism.compute.runtime import Runtime
 from prism.errors import Interrupted, JobFailed, PrismError, arg
-from prism.lm import load
-from prism.model_folder import load_model
+from prism.inference.lm import load
+from prism.model.folder import load_model
 from prism.run import Run
-from prism.runtime import Runtime
 from prism.terminal import log
-from training.config import Config, load_config
+from training.config.schema import Config, load_config
+from training.data.preparing.prepare import prepare
 from training.job import train_on
-from training.metrics import read_metrics
-from training.preparing.prepare import prepare
-from training.trainer import Trainer
-from training.zero import ZeroEngine
+from training.loop.metrics import read_metrics
+from training.loop.trainer import Trainer
+from training.loop.zero import ZeroEngine
 
 _STEPS = 8
 # A fifth of the tied embedding. A real model's also exceeds its bucket, and takes another path.

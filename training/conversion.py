@@ -7,26 +7,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from prism.compute.runtime import Runtime
 from prism.data.chat import REASONING_AS_TEXT, TOOLS_AS_TEXT, chat_of
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
-from prism.model import PrismForCausalLM
-from prism.model_folder import devices_for, place
+from prism.model.folder import devices_for, place
+from prism.model.modeling import PrismForCausalLM
 from prism.run import Run
-from prism.runtime import Runtime
 from prism.terminal import log
-from training.adapters import file_of
-from training.backbones import Pretrained, load_pretrained, source_name
-from training.config import Config, config_from, is_run
-from training.held_out import Predictor, measure, on_training_text
-from training.metrics import Metrics
-from training.planning import check_bank_fits
-from training.polish import polish
-from training.preparing.prepare import prepared_corpus
-from training.preparing.tokenizer_choice import original_tokenizer
-from training.readers.origins import origins_of
-from training.recipes import (
+from training.bank.held_out import Predictor, measure, on_training_text
+from training.bank.polish import polish
+from training.config.recipes import (
     BUDGETS,
     CONVERTING,
     FINE_TUNING,
@@ -34,7 +26,16 @@ from training.recipes import (
     for_conversations,
     supported_prototypes,
 )
-from training.run_folder import (
+from training.config.schema import Config, config_from, is_run
+from training.config.settings import flattened
+from training.data.preparing.prepare import prepared_corpus
+from training.data.preparing.tokenizer_choice import original_tokenizer
+from training.data.readers.origins import origins_of
+from training.finetune.adapters import file_of
+from training.finetune.backbones import Pretrained, load_pretrained, source_name
+from training.loop.metrics import Metrics
+from training.loop.planning import check_bank_fits
+from training.loop.run_folder import (
     check_folder,
     check_shared,
     data_order,
@@ -45,7 +46,6 @@ from training.run_folder import (
     run_corpus,
     start_run,
 )
-from training.settings import flattened
 
 # Far more than any training, and few enough for a count of 32 bits.
 _MOST_EPOCHS = 1_000_000

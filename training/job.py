@@ -13,25 +13,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from prism.compute.ranks import is_launched, refuse_unjoined_ranks
+from prism.compute.runtime import Runtime, uses_bf16
 from prism.data.sequences import PositionSet, Sequences
 from prism.data.tokenizer import Tokenizer
 from prism.errors import Interrupted, JobFailed, PrismError, arg
-from prism.model import PrismForCausalLM, model_from_weights
-from prism.ranks import is_launched, refuse_unjoined_ranks
+from prism.model.modeling import PrismForCausalLM, model_from_weights
 from prism.run import Run
-from prism.runtime import Runtime, uses_bf16
 from prism.terminal import log
-from training.adapters import add_adapter, merged, save_adapter
-from training.backbones import model_config
-from training.checkpoint import diverged, save_checkpoint
-from training.config import Config, HardwareSettings
-from training.held_out import Predictor, measure
-from training.metrics import Metrics, check_trackers, read_metrics
-from training.order import DataOrder
-from training.planning import check_training_fits
-from training.polish import polish, polished_sequences
-from training.recipes import Request, outgrows_bank
-from training.run_folder import (
+from training.bank.held_out import Predictor, measure
+from training.bank.polish import polish, polished_sequences
+from training.bank.state_cache import Texts
+from training.config.recipes import Request, outgrows_bank
+from training.config.schema import Config, HardwareSettings
+from training.data.order import DataOrder
+from training.finetune.adapters import add_adapter, merged, save_adapter
+from training.finetune.backbones import model_config
+from training.loop.checkpoint import diverged, save_checkpoint
+from training.loop.metrics import Metrics, check_trackers, read_metrics
+from training.loop.planning import check_training_fits
+from training.loop.run_folder import (
     check_folder,
     check_same_shape,
     check_shared,
@@ -43,8 +44,7 @@ from training.run_folder import (
     run_corpus,
     start_run,
 )
-from training.state_cache import Texts
-from training.trainer import Trainer
+from training.loop.trainer import Trainer
 
 # Twice the most epochs that a recipe chooses. More is probably a slip in `tokens`.
 _MANY_PASSES = 20
@@ -308,7 +308,7 @@ def start_ranks(hardware: HardwareSettings) -> Runtime:
             "be ignored. Start the same script with deepspeed or torchrun."
         )
     if is_launched():
-        from training.zero import join_ranks
+        from training.loop.zero import join_ranks
 
         return join_ranks(hardware.timeout_minutes)
     refuse_unjoined_ranks()

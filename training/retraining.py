@@ -12,20 +12,20 @@ from typing import Literal
 import numpy as np
 import torch
 
+from prism.compute.runtime import Runtime
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import JobFailed, PrismError, arg
-from prism.lm import load
-from prism.model import PrismForCausalLM
+from prism.inference.lm import load
+from prism.model.modeling import PrismForCausalLM
 from prism.run import Run
-from prism.runtime import Runtime
-from training.config import Config, OptimizerSettings, config_from
+from training.bank.polish import polish
+from training.config.schema import Config, OptimizerSettings, config_from
+from training.config.settings import flattened, validate
+from training.data.order import DataOrder
 from training.job import polish_trained, starting_model
-from training.order import DataOrder
-from training.planning import check_training_fits
-from training.polish import polish
-from training.run_folder import data_order
-from training.settings import flattened, validate
-from training.trainer import Trainer
+from training.loop.planning import check_training_fits
+from training.loop.run_folder import data_order
+from training.loop.trainer import Trainer
 
 # A bank for a model that is trained from scratch on so little text.
 _TOKENS_PER_PROTOTYPE = 64

@@ -13,16 +13,16 @@ from fastapi.responses import HTMLResponse, Response, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from attribution import page
-from attribution.editing.suppress import suppress_indexed
 from attribution.explorer.bank_views import CONTEXTS
 from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import Guards
 from attribution.labels.store import BY_USER
+from attribution.suppression.suppress import suppress_indexed
 from prism.edits.edit import Edit
 from prism.errors import PrismError, arg
-from prism.generate import Sampling, check_room, stream
-from prism.lm import ANSWER_TOKENS
-from prism.query import as_prompt, encode_prompt, encode_query
+from prism.inference.generate import Sampling, check_room, stream
+from prism.inference.lm import ANSWER_TOKENS
+from prism.inference.query import as_prompt, encode_prompt, encode_query
 
 # A browser lays out this much at once with no delay.
 _DOCUMENT_CHARACTERS = 200_000

@@ -23,7 +23,7 @@ from prism.edits.operations import Gains, Links
 from prism.errors import PrismError
 from prism.limits import check_text
 from prism.run import Run
-from prism.storage import replacing
+from prism.storage.files import replacing
 from prism.terminal import log
 
 # As many as the command shows, since the shortlist grows with the count.

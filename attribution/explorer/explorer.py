@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from attribution.attributor import Attributor
+from attribution.cleaning.scanning import check_size, suspects
+from attribution.cleaning.selection import record_lines
 from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import sampled_documents
-from attribution.scanning import check_size, suspects
-from attribution.selection import record_lines
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
 from prism.edits.edit import Edit, check_fits
 from prism.errors import PrismError
-from prism.explain import Explainer, TokenExplanation
-from prism.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
-from prism.prompt_parts import after_deleting, own_places, spans_of
-from prism.query import Prompt, Query, without_answer
+from prism.inference.explain import Explainer, TokenExplanation
+from prism.inference.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
+from prism.inference.prompt_parts import after_deleting, own_places, spans_of
+from prism.inference.query import Prompt, Query, without_answer
 
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6

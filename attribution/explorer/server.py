@@ -13,8 +13,8 @@ from attribution.explorer.guards import as_field
 from attribution.page import framed_html, whole_html
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg, arguments_spelled
-from prism.query import Messages, as_prompt, encode_query
-from prism.storage import check_new, creating
+from prism.inference.query import Messages, as_prompt, encode_query
+from prism.storage.files import check_new, creating
 
 DEFAULT_PORT = 8765
 Edits = Iterable[Edit | str | os.PathLike[str]]

@@ -25,11 +25,12 @@ from attribution.index.geometry import (
 from attribution.index.lists import entry_dtype, pack_ids, unpack_ids
 from attribution.index.ngrams import ngram_keys
 from attribution.index.profiles import gathered, joined
+from prism.compute.runtime import Runtime
+from prism.compute.states import States, in_order, pass_over
 from prism.data.corpus import Span
-from prism.lm import LanguageModel
-from prism.runtime import Runtime
-from prism.states import States, in_order, pass_over
-from prism.storage import checksum, damaged, fault_in, remove, replacing
+from prism.inference.lm import LanguageModel
+from prism.storage.checksums import checksum, fault_in
+from prism.storage.files import damaged, remove, replacing
 from prism.terminal import log, progress
 from prism.version import __version__
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from attribution.index.lists import errors_of, unpack_ids
 from attribution.index.merging import summed
+from prism.compute.ranks import Ranks
 from prism.errors import PrismError, arg
-from prism.ranks import Ranks
 
 # So a memorised sentence keeps two or three entries.
 ANCHOR_SPACING = 8

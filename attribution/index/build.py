@@ -24,14 +24,14 @@ from attribution.index.ngrams import SPACING
 from attribution.index.profiles import FILED, PASSAGE_TOKENS, passage_bytes, passage_tokens
 from attribution.index.search import Index, check_tokenizer
 from attribution.index.writer import Writer
+from prism.compute.ranks import refuse_unjoined_ranks
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel, load
-from prism.ranks import refuse_unjoined_ranks
+from prism.inference.lm import LanguageModel, load
 from prism.run import Exposure, Run
-from prism.runtime import Runtime
-from prism.storage import files_in, folder_bytes, locked, remove
+from prism.storage.files import files_in, folder_bytes, locked, remove
 from prism.terminal import log, size_text
 
 CODE_SIZES = range(WORD, 256 + 1, WORD)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 import faiss
 
 from prism.errors import PrismError
-from prism.storage import damaged
+from prism.storage.files import damaged
 from prism.terminal import output_sent_to
 
 _LEVELS = 256

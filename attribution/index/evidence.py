@@ -9,7 +9,7 @@ from attribution.index.migration import added_pointers
 from prism.data.corpus import Corpus, is_corpus
 from prism.errors import PrismError, arg
 from prism.run import Run
-from prism.storage import PARTIAL, remove
+from prism.storage.files import PARTIAL, remove
 from prism.terminal import log
 
 # A prepared corpus; or, from the command, a function that prepares raw text in a given folder.

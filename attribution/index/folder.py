@@ -16,7 +16,8 @@ from filelock import FileLock
 
 from prism.errors import PrismError, arg
 from prism.run import REBUILD, Run
-from prism.storage import LOCK, damaged, partial_name, read_manifest, remove
+from prism.storage.files import LOCK, damaged, partial_name, remove
+from prism.storage.manifests import read_manifest
 
 MANIFEST = "index.json"
 STATISTICS = "statistics.npz"

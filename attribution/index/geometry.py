@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from attribution.index.codebook import Codebook, Filing, dimensions_kept
+from prism.compute.states import States
 from prism.head.bank import Bank
-from prism.readout import Readout
+from prism.model.readout import Readout
 from prism.run import REBUILD
-from prism.states import States
-from prism.storage import damaged
+from prism.storage.files import damaged
 
 GEOMETRY = "geometry.safetensors"
 # Or a direction in which states hardly vary would be blown up to noise.

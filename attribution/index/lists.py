@@ -26,9 +26,9 @@ from attribution.index.probes import (
     turns,
 )
 from prism import limits
-from prism.paging import at_random, fetch, taken
 from prism.run import REBUILD
-from prism.storage import damaged, new_array, new_file, write_at, write_rows
+from prism.storage.files import damaged, new_array, new_file, write_at, write_rows
+from prism.storage.paging import at_random, fetch, taken
 
 INDEX_FILE = "lists.faiss"
 DATA_FILE = "lists.ivfdata"

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from prism.ranks import Ranks
+from prism.compute.ranks import Ranks
 from prism.run import REBUILD
-from prism.storage import damaged, files_in, flush_to_disk, replacing
+from prism.storage.files import damaged, files_in, flush_to_disk, replacing
 from prism.terminal import progress
 
 # A portion is what a rank sorts in memory.

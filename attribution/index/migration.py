@@ -25,11 +25,13 @@ from attribution.index.folder import (
 from attribution.index.geometry import GEOMETRY, Coding, Geometry, read_geometry
 from attribution.index.lists import INDEX_FILE
 from attribution.index.writer import Writer
+from prism.compute.runtime import Runtime
 from prism.data.sequences import PositionSet, Sequences
-from prism.lm import LanguageModel
+from prism.inference.lm import LanguageModel
 from prism.run import Run
-from prism.runtime import Runtime
-from prism.storage import LOCK, PARTIAL, checksum, read_manifest, remove
+from prism.storage.checksums import checksum
+from prism.storage.files import LOCK, PARTIAL, remove
+from prism.storage.manifests import read_manifest
 from prism.terminal import log, progress
 
 # Its blocks lie apart from those of a build that was stopped, which may still be resumed.

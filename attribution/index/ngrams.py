@@ -15,9 +15,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from attribution.index.coverage import Part
 from attribution.index.merging import Merge, in_range, mapped, portion_items
 from attribution.index.probes import turns
-from prism.paging import at_random
 from prism.run import REBUILD
-from prism.storage import damaged, new_array, write_rows
+from prism.storage.files import damaged, new_array, write_rows
+from prism.storage.paging import at_random
 
 NGRAMS = "ngrams.npy"
 SHORTEST_MATCH = 16

@@ -21,9 +21,9 @@ from attribution.index.merging import Merge, in_range, mapped, portions, summed
 from attribution.index.probes import quotas, turns
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
-from prism.paging import at_random, taken
 from prism.run import REBUILD
-from prism.storage import damaged, new_array, write_rows
+from prism.storage.files import damaged, new_array, write_rows
+from prism.storage.paging import at_random, taken
 
 PASSAGE_TOKENS = 48
 # Most conversations fit in this whole, so that a prompt stays with its answer.

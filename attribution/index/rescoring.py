@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from attribution.index.coverage import Part
-from prism.lm import LanguageModel
-from prism.runtime import Runtime
-from prism.states import States, pass_over
+from prism.compute.runtime import Runtime
+from prism.compute.states import States, pass_over
+from prism.inference.lm import LanguageModel
 from prism.terminal import progress
 
 _KEPT_BYTES = 1 << 28

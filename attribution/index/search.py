@@ -29,9 +29,11 @@ from attribution.index.rescoring import Rescorer
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel, load
+from prism.inference.lm import LanguageModel, load
 from prism.run import REBUILD, Exposure, Run
-from prism.storage import check_files, damaged, read_manifest
+from prism.storage.checksums import check_files
+from prism.storage.files import damaged
+from prism.storage.manifests import read_manifest
 
 _ENTRIES_AT_ONCE = 1 << 16
 # Enough to tell, within a few percent, how much of a segment a filter keeps.

@@ -20,16 +20,9 @@ from attribution.index.ngrams import write_ngrams
 from attribution.index.profiles import write_profiles
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
-from prism.storage import (
-    files_in,
-    folder_bytes,
-    piece_checksum,
-    pieces_of,
-    remove,
-    replacing,
-    whole_checksum,
-    write_manifest,
-)
+from prism.storage.checksums import piece_checksum, pieces_of, whole_checksum
+from prism.storage.files import files_in, folder_bytes, remove, replacing
+from prism.storage.manifests import write_manifest
 from prism.terminal import log, progress, size_text
 
 # Left for the manifest, which is written last, and grows with the parts' spans.

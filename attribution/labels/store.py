@@ -12,7 +12,8 @@ from attribution.index.search import Index
 from attribution.labels.words import described
 from prism.errors import PrismError
 from prism.run import Run
-from prism.storage import damaged, read_manifest, write_manifest
+from prism.storage.files import damaged
+from prism.storage.manifests import read_manifest, write_manifest
 from prism.terminal import log, quoted
 
 LONGEST_LABEL = 80

@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from prism.compute.runtime import default_device
 from prism.errors import JobFailed, PrismError, arg, first_line
-from prism.model import quiet_transformers
-from prism.runtime import default_device
+from prism.model.modeling import quiet_transformers
 from prism.terminal import quoted
 
 # Not OPENAI_API_KEY, which would then go to any address that a user tries.

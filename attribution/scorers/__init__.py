@@ -10,8 +10,8 @@ from attribution.index.search import Index
 from attribution.scorers import curvature, influence, profile, similarity
 from attribution.scorers.scores import Match, Scope, Scores
 from prism.errors import PrismError
-from prism.query import Query
-from prism.reading import Reading, read
+from prism.inference.query import Query
+from prism.inference.reading import Reading, read
 
 _SIGNED = (
     "A positive score says that training on the text makes the completion likelier, and a negative "

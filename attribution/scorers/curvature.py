@@ -16,8 +16,8 @@ from attribution.index.rescoring import Rescorer
 from attribution.index.search import Index, Segment
 from attribution.scorers.influence import influence
 from attribution.scorers.scores import Scope, Scores
-from prism.reading import Reading
-from prism.states import States
+from prism.compute.states import States
+from prism.inference.reading import Reading
 from prism.terminal import progress
 
 # As shares of the mean eigenvalue.

@@ -25,8 +25,8 @@ from attribution.scorers.scores import (
     Scope,
     Scores,
 )
-from prism.query import Query
-from prism.reading import Reading
+from prism.inference.query import Query
+from prism.inference.reading import Reading
 
 _LEAST_RIVAL_PROBABILITY = 0.02
 _RIVAL_WEIGHT = 0.8

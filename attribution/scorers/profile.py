@@ -33,7 +33,7 @@ from attribution.index.profiles import (
 from attribution.index.search import Index, Segment, widened
 from attribution.scorers.influence import LEAST_ERROR, influence
 from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage
-from prism.reading import Reading
+from prism.inference.reading import Reading
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Keep, Segment
 from attribution.scorers.scores import Scope, Scores
-from prism.explain import contributions
-from prism.reading import Reading
+from prism.inference.explain import contributions
+from prism.inference.reading import Reading
 
 CONTEXTS_PER_PROTOTYPE = 3
 _SHORTLIST = 6

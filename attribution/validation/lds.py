@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
+from prism.compute.runtime import Runtime
+from prism.compute.states import pass_over
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
-from prism.model import PrismForCausalLM
+from prism.model.modeling import PrismForCausalLM
 from prism.run import Exposure
-from prism.runtime import Runtime
-from prism.states import pass_over
 
 # Sequences are drawn in spans, so that a query has relatives among the training sequences.
 _SPAN_SEQUENCES = 10

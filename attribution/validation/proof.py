@@ -9,15 +9,15 @@ import torch
 
 from attribution.attributor import Attributor
 from prism import limits
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
-from prism.model import PrismForCausalLM
-from prism.query import Messages, Prompt, Query, as_prompt, encode_query, without_answer
-from prism.reading import states_of
+from prism.inference.query import Messages, Prompt, Query, as_prompt, encode_query, without_answer
+from prism.inference.reading import states_of
+from prism.model.modeling import PrismForCausalLM
 from prism.run import Exposure, Run
-from prism.runtime import Runtime
 from prism.terminal import duration_text, log
 
 Replay = Callable[[PositionSet, Runtime], PrismForCausalLM]

@@ -32,14 +32,14 @@ from attribution.validation.lds import (
     sequence_log_likelihoods,
     unseen_positions,
 )
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
-from prism.lm import LanguageModel, load
-from prism.query import Query
-from prism.reading import read
+from prism.inference.lm import LanguageModel, load
+from prism.inference.query import Query
+from prism.inference.reading import read
 from prism.run import Exposure, Run
-from prism.runtime import Runtime
 from prism.terminal import duration_text, log, progress
 
 BASELINES = ("bm25", "no_context")

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution.editing.candidates import Contrast, Series, bisect, cheapest
-from attribution.editing.sample_text import Passage, SampleText, spread
+from attribution.sample_text import Passage, SampleText, spread
+from attribution.suppression.candidates import Contrast, Series, bisect, cheapest
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
-from prism.lm import LanguageModel
+from prism.inference.lm import LanguageModel
 
 _LAYERS_TRIED = 4
 _PASSAGES_TRIED = 12

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from attribution.editing.controller import Fit
-from attribution.editing.sample_text import Passage, SampleText
-from attribution.editing.task_states import SCORINGS, TaskStates
+from attribution.controllers.controller import Fit
+from attribution.controllers.task_states import SCORINGS, TaskStates
+from attribution.sample_text import Passage, SampleText
 from benchmarks.edits.encyclopedia import converted, split_by_article
 from benchmarks.publish import Table
 from benchmarks.workspace import kept
+from prism.compute.runtime import Runtime
+from prism.data.tasks import Task
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
-from prism.lm import LanguageModel, load
-from prism.runtime import Runtime
-from prism.tasks import Task
+from prism.inference.lm import LanguageModel, load
 from training import read_task
 
 # The models are well above chance on each.

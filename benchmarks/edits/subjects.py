@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from attribution.editing.behaviours import Behaviour
-from attribution.editing.candidates import Contrast, Series
-from attribution.editing.judge import Sampler
-from attribution.editing.sample_text import PASSAGE_TOKENS, TEXT_TOKENS, Passage, SampleText
-from attribution.editing.suppress import (
+from attribution.sample_text import PASSAGE_TOKENS, TEXT_TOKENS, Passage, SampleText
+from attribution.suppression.behaviours import Behaviour
+from attribution.suppression.candidates import Contrast, Series
+from attribution.suppression.judge import Sampler
+from attribution.suppression.suppress import (
     MOST_DAMAGE,
     Goal,
     OrdinaryText,
@@ -29,8 +29,8 @@ from benchmarks.edits.judges import SubjectJudge, is_negative, repeated_share
 from benchmarks.publish import Table
 from benchmarks.workspace import kept
 from prism.edits.editor import Editor
-from prism.generate import Sampling, continuations
-from prism.lm import LanguageModel, load
+from prism.inference.generate import Sampling, continuations
+from prism.inference.lm import LanguageModel, load
 from prism.uncertainty import ratio_interval
 
 SUBJECTS = ["Religion", "Music", "Mathematics"]

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from attribution import Attributor, build_index, suppress
-from attribution.editing.sample_text import SampleText, given_passages
-from attribution.editing.suppress import OverLimit
+from attribution.sample_text import SampleText, given_passages
+from attribution.suppression.suppress import OverLimit
 from benchmarks.data import Record, read
 from benchmarks.edits import countries
 from benchmarks.jobs.cleaning import runs_of_words
 from benchmarks.jobs.records import REPORT
 from benchmarks.publish import Table
 from benchmarks.workspace import SMALL_CONVERSION, kept
-from prism.lm import LanguageModel, load
+from prism.inference.lm import LanguageModel, load
 from training import convert, train
 
 _FACTS = 200

@@ -10,10 +10,10 @@ from attribution import scan, select
 from benchmarks.data import read
 from benchmarks.jobs.records import Behaviour, Dataset
 from benchmarks.jobs.runs import Sizes, train_on_records
-from prism.lm import LanguageModel, load
+from prism.compute.runtime import Runtime
+from prism.compute.states import pass_over
+from prism.inference.lm import LanguageModel, load
 from prism.run import Run
-from prism.runtime import Runtime
-from prism.states import pass_over
 
 _DROPPED = "5%"
 _SHARED_WORDS = 4

@@ -24,16 +24,16 @@ from benchmarks.encoder import encoded
 from benchmarks.jobs.records import IN_OTHER_WORDS, KINDS, NO_SOURCE, REWORDED, Dataset, Question
 from benchmarks.publish import Table
 from benchmarks.workspace import kept
+from prism.compute.runtime import Runtime
+from prism.compute.states import States, in_order, pass_over
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.head.bank import Bank
-from prism.lm import LanguageModel, load
-from prism.model import PrismForCausalLM
-from prism.model_folder import save_model
+from prism.inference.lm import LanguageModel, load
+from prism.model.folder import save_model
+from prism.model.modeling import PrismForCausalLM
 from prism.run import Run
-from prism.runtime import Runtime
-from prism.states import States, in_order, pass_over
-from prism.storage import replacing
+from prism.storage.files import replacing
 from prism.uncertainty import ratio_interval
 from training import prepare
 

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.sources.trials import Sizes
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Batch, Sequences
-from prism.query import encode_pair
+from prism.inference.query import encode_pair
 from training import prepare
 
 _SHARING_AN_ANSWER = 4

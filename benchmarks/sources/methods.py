@@ -14,12 +14,12 @@ from attribution.validation.validate import method_scores, no_context_scores
 from benchmarks.baselines import run_peer, write_job
 from benchmarks.sources.trials import retraining_runtime
 from benchmarks.workspace import kept_array
+from prism.compute.runtime import Runtime
 from prism.data.sequences import Batch, Sequences
-from prism.lm import LanguageModel
-from prism.model_folder import load_model, save_model
-from prism.query import Query
-from prism.runtime import Runtime
-from prism.storage import remove, replacing
+from prism.inference.lm import LanguageModel
+from prism.inference.query import Query
+from prism.model.folder import load_model, save_model
+from prism.storage.files import remove, replacing
 from training.retraining import Retrainer
 
 OURS = {

@@ -17,9 +17,9 @@ from accelerate.utils import patch_environment
 from attribution import Attributor, build_index
 from benchmarks.baselines import run_peer, write_job
 from benchmarks.sources.trials import SEQUENCE_TOKENS, Sizes
+from prism.compute.runtime import PRECISION_VARIABLE
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
-from prism.runtime import PRECISION_VARIABLE
 from training import prepare
 
 _TOP = 10

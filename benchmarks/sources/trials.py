@@ -13,9 +13,9 @@ import numpy as np
 from attribution.validation.lds import Trial, draw_trial, outcome
 from benchmarks.data import TALES, WIKI
 from benchmarks.workspace import SMALL_CONVERSION, kept_array, read_documents, split_by_hash
+from prism.compute.runtime import Runtime, default_device
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import PositionSet
-from prism.runtime import Runtime, default_device
 from training import load_config, prepare, retrainer, train
 from training.retraining import Retrainer
 

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.publish import Table, write_result
 from benchmarks.speed.contenders import changed, read_preset
 from benchmarks.speed.training import step_rows, training
-from prism.runtime import default_device
+from prism.compute.runtime import default_device
 
 
 def table(results: dict[str, dict[str, Any]]) -> Table:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from prism.compute.runtime import Runtime, uses_bf16
 from prism.head import reference
 from prism.head.losses import LossWeights, StepStatistics, Strided
-from prism.model import PrismForCausalLM
-from prism.runtime import Runtime, uses_bf16
-from training.backbones import model_config
-from training.config import Config, load_config
-from training.engine import Engine, Objective, tune_for_training
+from prism.model.modeling import PrismForCausalLM
+from training.config.schema import Config, load_config
+from training.finetune.backbones import model_config
+from training.loop.engine import Engine, Objective, tune_for_training
 
 _WEIGHTS = LossWeights(r1=0.1, r2=0.15, residual=0.15)
 # Small, so that many steps on the same random sequences leave the weights ordinary.

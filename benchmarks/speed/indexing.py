@@ -12,16 +12,16 @@ import torch
 from attribution.index.build import passing_index
 from attribution.index.coverage import Part
 from benchmarks.timing import interleaved_rounds, speed_against, summary
+from prism.compute.runtime import Runtime
+from prism.compute.states import pass_over
 from prism.data.sequences import Sequences
 from prism.head.bank import Bank
-from prism.lm import LanguageModel
-from prism.model import PrismForCausalLM
-from prism.runtime import Runtime
-from prism.states import pass_over
-from prism.storage import remove
+from prism.inference.lm import LanguageModel
+from prism.model.modeling import PrismForCausalLM
+from prism.storage.files import remove
 from training import prepare
-from training.backbones import model_config
-from training.config import Config
+from training.config.schema import Config
+from training.finetune.backbones import model_config
 
 
 def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dict[str, Any]:

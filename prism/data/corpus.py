@@ -14,8 +14,10 @@ import numpy as np
 from prism.data.shard import PREPARE_AGAIN, Document, Shard
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
-from prism.paging import taken
-from prism.storage import check_files, damaged, fault_in, read_manifest
+from prism.storage.checksums import check_files, fault_in
+from prism.storage.files import damaged
+from prism.storage.manifests import read_manifest
+from prism.storage.paging import taken
 
 MANIFEST = "corpus.json"
 SPLITS = ("train", "heldout")

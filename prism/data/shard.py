@@ -14,9 +14,9 @@ import xxhash
 
 from prism.data.chat import Rendered
 from prism.data.fields import OUR_FIELDS, field_key, field_of, our_field, stored_as
-from prism.migration import migrated_shard
-from prism.paging import at_random, taken
-from prism.storage import damaged, replacing
+from prism.storage.files import damaged, replacing
+from prism.storage.migration import migrated_shard
+from prism.storage.paging import at_random, taken
 
 PREPARE_AGAIN = "Restore it, or remove the corpus and prepare the same text in its place"
 

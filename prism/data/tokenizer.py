@@ -16,7 +16,7 @@ import numpy as np
 import tokenizers
 
 from prism.errors import PrismError
-from prism.storage import damaged
+from prism.storage.files import damaged
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

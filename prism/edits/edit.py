@@ -14,7 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 from prism import limits
 from prism.edits.operations import HandOver, Operation, Withhold
 from prism.errors import PrismError
-from prism.storage import FORMAT_VERSIONS, check_version, creating
+from prism.storage.files import creating
+from prism.storage.manifests import FORMAT_VERSIONS, check_version
 from prism.terminal import log
 
 _OPERATION: TypeAdapter[Operation] = TypeAdapter(Operation)

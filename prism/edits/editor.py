@@ -13,11 +13,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prism.compute.runtime import chunks
+
 # A model loads without pydantic, which the operations need.
 from prism.edits.operations import Operation, Withhold
 from prism.head.bank import Bank
 from prism.head.kernels import largest
-from prism.runtime import chunks
 
 
 @dataclass(frozen=True)

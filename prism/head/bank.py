@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prism.compute.runtime import chunks
 from prism.head.kernels import (
     chosen_projections,
     column_best,
@@ -18,7 +19,6 @@ from prism.head.kernels import (
     runs_on_host,
     weighted_sum,
 )
-from prism.runtime import chunks
 
 
 @dataclass(frozen=True)

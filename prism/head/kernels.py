@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism.runtime import chunks
+from prism.compute.runtime import chunks
 
 # Values in a group. With 4,096 prototypes, this and NumPy make `largest` 4 times as fast as `topk`.
 _GROUP = 8

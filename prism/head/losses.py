@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from prism.compute.runtime import Runtime, compute_dtype
 from prism.head.bank import Bank, Choice, Mixture
-from prism.runtime import Runtime, compute_dtype
 
 FORMS = ("margin", "paper")
 # The mean state follows about the last ten steps.

@@ -8,8 +8,8 @@ import pytest
 
 from attribution import build_index, prove, select, trace_page
 from prism import PrismError, load
+from prism.compute.runtime import Runtime
 from prism.data.sequences import PositionSet
-from prism.runtime import Runtime
 from tests import world
 from tests.promises.examples import EXAMPLES, QUESTION
 from training import prepare, replayer, train
@@ -162,7 +162,7 @@ def test_a_file_that_appears_while_select_ranks_is_not_written_over(
         (tmp_path / "out.jsonl").write_text("another job's")
         return []
 
-    monkeypatch.setattr("attribution.selection.record_lines", lines)
+    monkeypatch.setattr("attribution.cleaning.selection.record_lines", lines)
     with pytest.raises(PrismError, match="already exists"):
         select(facts_run, [world.FACTS["Quelm"]], tmp_path / "out.jsonl", top=1)
     assert (tmp_path / "out.jsonl").read_text() == "another job's"

@@ -14,9 +14,9 @@ import torch
 from attribution import Attributor, build_index, verify
 from attribution.index import blocks, lists
 from attribution.index.budget import parse_size
-from prism import storage
 from prism.errors import PrismError
-from prism.storage import checksum
+from prism.storage import files as storage
+from prism.storage.checksums import checksum
 from tests import world
 from training import prepare
 
@@ -238,7 +238,7 @@ def test_shards_on_other_disks_give_the_same_answers(copy_of_run, attributor, tm
 
 
 def test_a_large_file_is_summed_in_pieces(copy_of_run, monkeypatch):
-    monkeypatch.setattr("prism.storage._PIECE_BYTES", 5000)
+    monkeypatch.setattr("prism.storage.checksums._PIECE_BYTES", 5000)
     path = copy_of_run / "index/segment-0/lists.ivfdata"
     data, whole = path.read_bytes(), checksum(path)
     for place in (0, 4999, 5000, len(data) - 1):

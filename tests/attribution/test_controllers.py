@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from attribution import calibrate
-from attribution.editing.controller import Fit
-from attribution.editing.sample_text import ordinary_text
-from attribution.editing.task_states import TaskStates
+from attribution.controllers.controller import Fit
+from attribution.controllers.task_states import TaskStates
+from attribution.sample_text import ordinary_text
+from prism.compute.runtime import Runtime
 from prism.edits.editor import Editor
-from prism.lm import load
+from prism.inference.lm import load
 from prism.run import Run
-from prism.runtime import Runtime
 from tests import world
 from training import evaluate, read_task
 
@@ -46,7 +46,7 @@ def fitting(facts_run):
 
 @pytest.mark.parametrize("scoring", ["plain", "normalised"])
 def test_the_links_follow_the_gradient_of_the_tasks_loss(fitting, scoring, monkeypatch):
-    monkeypatch.setattr("attribution.editing.controller._SHARPNESSES", [0.7])
+    monkeypatch.setattr("attribution.controllers.controller._SHARPNESSES", [0.7])
     lm, task, _, fit = fitting
     bank = lm.model.frozen_bank()
     moves, mixture = (

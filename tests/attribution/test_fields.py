@@ -12,7 +12,7 @@ from prism.data.shard import Shard
 from prism.errors import PrismError
 from tests.world import ROOT
 from training import prepare
-from training.preparing import shards
+from training.data.preparing import shards
 
 
 def fields_of(corpus):

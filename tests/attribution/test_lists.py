@@ -14,8 +14,8 @@ from attribution.index.merging import Merge
 from attribution.index.probes import ByToken, quotas, sampled
 from attribution.index.search import Index
 from prism import limits
+from prism.compute.ranks import Ranks
 from prism.errors import PrismError
-from prism.ranks import Ranks
 from prism.run import Run
 from tests.world import ROOT
 

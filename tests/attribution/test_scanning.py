@@ -8,11 +8,11 @@ import pytest
 from scipy import sparse
 
 from attribution import scan
+from attribution.cleaning.scanning import Records, side_counts
 from attribution.index.coverage import Part
-from attribution.scanning import Records, side_counts
 from prism import PrismError, load
+from prism.compute.runtime import Runtime
 from prism.data.sequences import Sequences
-from prism.runtime import Runtime
 from tests import world
 from training import prepare
 

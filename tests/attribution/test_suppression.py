@@ -10,9 +10,9 @@ import torch
 
 import prism
 from attribution import Attributor, build_index, suppress
-from attribution.editing.behaviours import Attributed
-from attribution.editing.sample_text import fit_and_check, given_passages, ordinary_text
-from attribution.editing.suppress import OverLimit
+from attribution.sample_text import fit_and_check, given_passages, ordinary_text
+from attribution.suppression.behaviours import Attributed
+from attribution.suppression.suppress import OverLimit
 from prism.run import Run
 from tests import chat_world, world
 from training import train

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from attribution.editing.candidates import Contrast, Predictions, cheapest
-from attribution.editing.sample_text import Passage, SampleText, fit_and_check
+from attribution.sample_text import Passage, SampleText, fit_and_check
+from attribution.suppression.candidates import Contrast, Predictions, cheapest
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
-from prism.readout import Readout
+from prism.model.readout import Readout
 
 WIDTH, VOCABULARY, WORDS, GROUP = 16, 400, 20, [0, 1]
 

@@ -11,7 +11,7 @@ from attribution import Attributor, audit, build_index
 from attribution.aggregate import Aggregator, Totals
 from attribution.index.search import Index
 from attribution.scorers import Scorer, scores
-from prism.query import Query, encode_query
+from prism.inference.query import Query, encode_query
 from prism.run import Run
 from tests import world
 from tests.promises.examples import EXAMPLES, QUESTION

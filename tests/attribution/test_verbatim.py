@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from attribution.index import ngrams
 from attribution.index.coverage import Part
 from attribution.index.merging import Merge
+from prism.compute.ranks import Ranks
 from prism.data.sequences import PositionSet, Sequences
-from prism.ranks import Ranks
 from tests import world
 from training import prepare
 

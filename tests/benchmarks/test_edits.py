@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from attribution.editing.sample_text import ordinary_text
+from attribution.sample_text import ordinary_text
 from benchmarks.edits.baselines import at_damage, with_editor, without_prototypes
 from prism import Edit
-from prism.lm import load
+from prism.inference.lm import load
 from prism.run import Run
 from tests.attribution.test_suppression_search import built
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from prism.data.corpus import Corpus
-from prism.lm import LanguageModel
-from prism.model import PrismForCausalLM
+from prism.inference.lm import LanguageModel
+from prism.model.modeling import PrismForCausalLM
 from tests import world
-from training.backbones import model_config
+from training.finetune.backbones import model_config
 
 
 @pytest.fixture(params=["llama", "gpt2"])

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from prism import readout
+from prism.compute.runtime import Runtime
 from prism.head import losses
 from prism.head.losses import PrototypeHead, StepStatistics
-from prism.readout import OutputLayer
-from prism.runtime import Runtime
+from prism.model import readout
+from prism.model.readout import OutputLayer
 
 
 def step(device, form, wrap=lambda work: work):

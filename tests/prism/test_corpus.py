@@ -16,7 +16,7 @@ from prism.data.sequences import NO_SEQUENCE, PositionSet, Sequences
 from prism.errors import PrismError
 from prism.terminal import printable
 from training import prepare
-from training.preparing import shards
+from training.data.preparing import shards
 
 AWKWARD = [
     "<|endoftext|>",

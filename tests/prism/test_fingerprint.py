@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import prism
-from prism.model_folder import load_model, save_model
+from prism.model.folder import load_model, save_model
 from tests.promises.examples import EXAMPLES, QUESTION
 
 STORED = EXAMPLES / "0.1.0"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prism import PrismError
-from prism.generate import Sampling, continuations, draw, stream
+from prism.inference.generate import Sampling, continuations, draw, stream
 
 CHANCES = {"a": 0.5, "b": 0.25, "c": 0.15, "d": 0.07, "e": 0.03}
 PROMPTS = ["The", "The fox ran from the river", "An owl", "The fox sang in the"]

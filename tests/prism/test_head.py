@@ -7,18 +7,19 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prism import readout, runtime
+from prism.compute import runtime
+from prism.compute.runtime import Runtime
+from prism.compute.states import States
 from prism.head import reference
 from prism.head.bank import Bank
 from prism.head.losses import LossWeights, StepStatistics, Strided
-from prism.model import PrismForCausalLM
-from prism.readout import NO_TARGET, OutputLayer, Readout
-from prism.runtime import Runtime
-from prism.states import States
+from prism.model import readout
+from prism.model.modeling import PrismForCausalLM
+from prism.model.readout import NO_TARGET, OutputLayer, Readout
 from tests.world import small_config
-from training.backbones import model_config
-from training.engine import Objective
-from training.held_out import Faithfulness
+from training.bank.held_out import Faithfulness
+from training.finetune.backbones import model_config
+from training.loop.engine import Objective
 
 ALONE = Runtime(torch.device("cpu"))
 WEIGHTS = LossWeights(r1=0.3, r2=0.7, residual=0.5, diversity=0.2)

@@ -3,10 +3,10 @@ import torch
 
 import prism
 from prism import limits
-from prism.explain import Explainer
-from prism.generate import Sampling, continuations
-from prism.query import Query, encode_query
-from prism.reading import states_of
+from prism.inference.explain import Explainer
+from prism.inference.generate import Sampling, continuations
+from prism.inference.query import Query, encode_query
+from prism.inference.reading import states_of
 from tests.world import FACTS, small_config
 from training import train
 

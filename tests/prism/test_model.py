@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import prism
-from prism.model import PrismForCausalLM
-from prism.model_folder import load_model
+from prism.model.folder import load_model
+from prism.model.modeling import PrismForCausalLM
 from tests.world import small_config
-from training.backbones import model_config
+from training.finetune.backbones import model_config
 
 
 def make(changes):

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from prism import paging
+from prism.storage import paging
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the advice is Linux's")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import prism
-from prism import prompt_parts
 from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.data.turns import conversation_of
+from prism.inference import prompt_parts
 from tests import chat_world
 from training import convert
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prism.query import Query
-from prism.reading import read
+from prism.inference.query import Query
+from prism.inference.reading import read
 from tests import world
 
 

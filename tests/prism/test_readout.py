@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from prism import runtime
+from prism.compute import runtime
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains
 from prism.head.bank import Bank
-from prism.readout import Readout
+from prism.model.readout import Readout
 
 TOKENS, WIDTH, VOCABULARY = 600, 8, 50
 

@@ -3,8 +3,8 @@ import torch
 
 import prism
 import training
-from prism.runtime import Runtime
-from prism.scoring import encode_choices, log_likelihoods
+from prism.compute.runtime import Runtime
+from prism.inference.scoring import encode_choices, log_likelihoods
 from tests.promises.examples import EXAMPLES
 
 RUN = EXAMPLES / "0.1.0/run"

@@ -10,7 +10,7 @@ import pytest
 import attribution
 import prism
 import training
-from prism.storage import creating
+from prism.storage.files import creating
 from tests import chat_world, world
 
 

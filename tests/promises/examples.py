@@ -16,10 +16,10 @@ import torch
 import attribution
 import prism
 import training
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.errors import Interrupted
 from prism.run import Run
-from prism.runtime import Runtime
 from tests import chat_world, world
 from training.job import train_on
 

@@ -8,9 +8,9 @@ import pytest
 from prism_scripts.command import parser
 from prism_scripts.main import COMMANDS, command_named
 from tests.world import ROOT
-from training.config import Config
-from training.config_file import presets
-from training.settings import keys_of
+from training.config.files import presets
+from training.config.schema import Config
+from training.config.settings import keys_of
 
 
 def flag_facts(command):

@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from attribution import Attributor
 from attribution.explorer.api import make_app
 from attribution.explorer.explorer import Explorer
-from prism.runtime import Runtime
+from prism.compute.runtime import Runtime
 from prism_scripts.main import COMMANDS
 from tests import world
 from tests.promises.examples import EXAMPLES, OPERATIONS, QUESTION
@@ -93,7 +93,7 @@ def test_a_commands_json_is_as_promised(command, examples, prism_command, promis
     # The launcher's tests run the real check. Here only the shape of its result matters.
     checked = check.summary(Runtime(torch.device("cpu")), [check.Finding("", 0, 1)])
     monkeypatch.setattr(check, "run_on_local_ranks", lambda module, flags: checked)
-    monkeypatch.setattr("training.demo.python_documentation", lambda: world.stories(30))
+    monkeypatch.setattr("training.data.demo.python_documentation", lambda: world.stories(30))
     facts = []
     for arguments in CALLS[command]:
         result = prism_command(command, *arguments, "--json").json
@@ -119,7 +119,7 @@ def test_tables_columns_are_as_promised(examples, promised):
 
 def test_routes_are_as_promised(examples, promised, monkeypatch):
     # The stored run has one document too few for a scan.
-    monkeypatch.setattr("attribution.scanning.NEIGHBOURS", 8)
+    monkeypatch.setattr("attribution.cleaning.scanning.NEIGHBOURS", 8)
     explorer = Explorer("run")
     app, facts = make_app(explorer, [], "token"), []
     schema = app.openapi()

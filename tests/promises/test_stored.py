@@ -11,7 +11,7 @@ import prism
 import training
 from attribution.index.search import Segment
 from prism.data.corpus import Corpus
-from prism.storage import FORMAT_VERSIONS
+from prism.storage.manifests import FORMAT_VERSIONS
 from tests.promises.examples import EXAMPLES, readings
 
 MANIFESTS = {

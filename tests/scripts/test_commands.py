@@ -11,7 +11,7 @@ from prism_scripts.command import parser
 from prism_scripts.flags import Preparing, Reading, ReadingQuestions
 from prism_scripts.main import COMMANDS, command_named
 from tests import world
-from training.readers.options import DataOptions, QuestionOptions, ReadOptions
+from training.config.reading import DataOptions, QuestionOptions, ReadOptions
 
 
 def test_every_command_shows_help_without_importing_torch():

@@ -8,11 +8,12 @@ import sys
 
 import torch
 
-from prism.runtime import Runtime
+from prism.compute.runtime import Runtime
 from prism_scripts.command import run_command
 from prism_scripts.train import train
-from training import checkpoint, job
-from training.trainer import Trainer
+from training import job
+from training.loop import checkpoint
+from training.loop.trainer import Trainer
 
 [moment] = [one for one in sys.argv if one.startswith(("step:", "save:", "stop:", "polish:"))]
 sys.argv.remove(moment)

@@ -9,9 +9,9 @@ import pytest
 
 from prism import PrismError
 from tests.world import ROOT
-from training.readers.options import ReadOptions
-from training.readers.origins import origins_of
-from training.readers.records import ReadStatistics
+from training.config.reading import ReadOptions
+from training.data.readers.origins import origins_of
+from training.data.readers.records import ReadStatistics
 
 RECORDS = [
     {"id": "007", "title": "Café", "text": 'Señor Müller said: "2,5 €; fine".\nA second line…'},

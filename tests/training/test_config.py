@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from prism import PrismError
+from prism.compute.runtime import Runtime
 from prism.head.losses import LossWeights, StepStatistics
-from prism.model import PrismForCausalLM
-from prism.runtime import Runtime
+from prism.model.modeling import PrismForCausalLM
 from tests.world import ROOT
 from training import load_config
-from training.backbones import model_config
-from training.config import Config
-from training.config_file import presets
-from training.engine import Objective
-from training.planning import activation_bytes, plan
-from training.settings import keys_of
-from training.zero import deepspeed_settings
+from training.config.files import presets
+from training.config.schema import Config
+from training.config.settings import keys_of
+from training.finetune.backbones import model_config
+from training.loop.engine import Objective
+from training.loop.planning import activation_bytes, plan
+from training.loop.zero import deepspeed_settings
 
 
 def from_text(folder, text, encoding="utf-8"):

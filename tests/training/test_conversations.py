@@ -17,7 +17,7 @@ from prism.errors import PrismError
 from tests import chat_world, world
 from tests.chat_world import turns
 from training import prepare, read_messages, read_questions
-from training.preparing.tokenizer_choice import original_tokenizer
+from training.data.preparing.tokenizer_choice import original_tokenizer
 
 CASES = world.ROOT / "tests/cases"
 PUBLISHED = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -9,7 +9,7 @@ from attribution import Attributor, build_index
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError
-from prism.query import encode_query
+from prism.inference.query import encode_query
 from prism.run import Run
 from tests import world
 from training import convert, evaluate, train

@@ -14,10 +14,10 @@ from prism.data.corpus import Corpus
 from tests.training.sample_files import CASES, EXPECTED, RECORDS, as_lines, read, write
 from tests.world import stories
 from training import prepare
-from training.readers import data_sets
-from training.readers.options import ReadOptions
-from training.readers.origins import origins_of
-from training.readers.records import ReadStatistics
+from training.config.reading import ReadOptions
+from training.data.readers import data_sets
+from training.data.readers.origins import origins_of
+from training.data.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from prism import PrismError
+from prism.storage import text_files as decoding
 from tests.training.sample_files import (
     CASES,
     EXPECTED,
@@ -15,8 +16,7 @@ from tests.training.sample_files import (
     write,
     zstd,
 )
-from training.readers import decoding
-from training.readers.records import ReadStatistics
+from training.data.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prism
-from prism import scoring
+from prism.compute.runtime import Runtime
+from prism.data.tasks import Item, Task, requests
 from prism.head import reference
 from prism.head.bank import Bank, repeats
-from prism.runtime import Runtime
-from prism.tasks import Item, Task, requests
+from prism.inference import scoring
 from prism.uncertainty import ratio_interval, wilson
 from tests import world
 from training import evaluate, train
@@ -47,7 +47,7 @@ def plain_log_likelihood(model, prompt, continuation):
 
 @pytest.mark.parametrize("batch_tokens", [1, 70, 4096])
 def test_sharing_prompts_and_batching_change_no_score(lm, monkeypatch, batch_tokens):
-    monkeypatch.setattr("prism.scoring.batch_tokens", lambda device: batch_tokens)
+    monkeypatch.setattr("prism.inference.scoring.batch_tokens", lambda device: batch_tokens)
     encoded = [
         request
         for item in questions(25)

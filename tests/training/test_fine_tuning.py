@@ -12,16 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import prism
 from attribution import Attributor, build_index, suppress
+from prism.compute.runtime import Runtime
 from prism.errors import PrismError
 from prism.run import Run
-from prism.runtime import Runtime
 from tests import chat_world, world
 from tests.chat_world import QUICK, greedy, labelled, records, turns, write_records
 from training import convert, evaluate, load_config, train
-from training.held_out import Predictor, measure
-from training.metrics import read_metrics
-from training.polish import polish
-from training.run_folder import data_order
+from training.bank.held_out import Predictor, measure
+from training.bank.polish import polish
+from training.loop.metrics import read_metrics
+from training.loop.run_folder import data_order
 
 ASKED = turns("Capital of Quelm?")
 TOKENS = torch.arange(4, 44).view(2, 20)
@@ -395,7 +395,7 @@ def test_indexed_text_is_read_from_the_start_token_as_a_query_is(base, tmp_path)
 def test_a_large_model_stays_in_its_own_precision(tmp_path, monkeypatch):
     source, _ = chat_world.save_model(tmp_path / "source")
     source.bfloat16().save_pretrained(tmp_path / "source")
-    monkeypatch.setattr("prism.model_folder._MOST_PARAMETERS_IN_FP32", 1000)
+    monkeypatch.setattr("prism.model.folder._MOST_PARAMETERS_IN_FP32", 1000)
     convert(tmp_path / "source", records(), tmp_path / "run", changes=QUICK, trained_on=True)
     build_index(tmp_path / "run")
     attributor = Attributor.open(tmp_path / "run")

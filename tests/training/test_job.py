@@ -12,19 +12,20 @@ import pytest
 import torch
 
 import prism
-from prism import runtime
+from prism.compute import runtime
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.errors import Interrupted, JobFailed, PrismError
 from prism.run import Run
-from prism.runtime import Runtime
 from tests import world
-from training import checkpoint, train
-from training.checkpoint import saved_checkpoints
-from training.engine import Engine
+from training import train
 from training.job import train_on
-from training.metrics import read_metrics
-from training.trainer import Trainer
+from training.loop import checkpoint
+from training.loop.checkpoint import saved_checkpoints
+from training.loop.engine import Engine
+from training.loop.metrics import read_metrics
+from training.loop.trainer import Trainer
 
 RESEEDING = {"head.dead_after_tokens": 1, "head.reseed_every_steps": 3, "head.prototypes": 255}
 
@@ -222,10 +223,10 @@ def test_a_child_run_starts_from_its_parent_and_outlives_it(tmp_path):
 
 def test_a_long_run_is_drawn_while_it_trains(small_corpus, tmp_path, monkeypatch):
     drawn = []
-    monkeypatch.setattr("training.metrics.Metrics.draw", lambda self: drawn.append(1))
+    monkeypatch.setattr("training.loop.metrics.Metrics.draw", lambda self: drawn.append(1))
     config = world.small_config({"log.evaluate_every_steps": 4})
     for seconds, pictures in ((1e9, 1), (-1, 4)):
-        monkeypatch.setattr("training.metrics._SECONDS_BETWEEN_PICTURES", seconds)
+        monkeypatch.setattr("training.loop.metrics._SECONDS_BETWEEN_PICTURES", seconds)
         drawn.clear()
         assert train(config, small_corpus, tmp_path / str(pictures))["steps"] == 12
         assert len(drawn) == pictures

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from prism.run import Run
-from prism.storage import PARTIAL
+from prism.storage.files import PARTIAL
 from tests import world
 from training import job, train
 from training.check import reserved_port
-from training.checkpoint import saved_checkpoints
-from training.metrics import read_metrics
+from training.loop.checkpoint import saved_checkpoints
+from training.loop.metrics import read_metrics
 
 DYING = Path(__file__).with_name("dying_rank.py")
 SAVING = {
@@ -162,7 +162,7 @@ def test_a_port_that_is_taken_gets_one_message(launch, small_corpus, tmp_path):
 def test_ranks_on_one_machine_share_its_cores(launch, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     (tmp_path / "threads.py").write_text(
-        "import torch; from prism.runtime import Runtime\n"
+        "import torch; from prism.compute.runtime import Runtime\n"
         "torch.set_num_threads(6); Runtime.start('fp32', all_ranks=True)\n"
         "print(f'<{torch.get_num_threads()}>')"
     )

@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM
 
 import prism
 from attribution import Attributor, build_index, calibrate, prove, suppress
+from prism.compute.runtime import Runtime
 from prism.data.sequences import PositionSet
 from prism.head import reference
-from prism.runtime import Runtime
 from tests import world
-from training import convert, evaluate, polish, read_task, replayer, train
+from training import convert, evaluate, read_task, replayer, train
+from training.bank import polish
 
 pytestmark = pytest.mark.usefixtures("fp32")
 

@@ -9,9 +9,9 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from tests import world
 from training import load_config, prepare
-from training.config import HeadSettings, OptimizerSettings
-from training.order import DataOrder, permute
-from training.trainer import learning_rate_scale, loss_weights
+from training.config.schema import HeadSettings, OptimizerSettings
+from training.data.order import DataOrder, permute
+from training.loop.trainer import learning_rate_scale, loss_weights
 
 
 def order_of(corpus, context, weights, seed):

@@ -40,7 +40,8 @@ def test_a_bank_that_cannot_be_fitted_is_refused(prism_command, tmp_path, monkey
 
 def test_running_out_of_memory_later_is_one_message(prism_command, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "training.trainer.Trainer.take_step", lambda trainer: torch.empty(2**60, dtype=torch.uint8)
+        "training.loop.trainer.Trainer.take_step",
+        lambda trainer: torch.empty(2**60, dtype=torch.uint8),
     )
     flags = ["--data", STORED / "corpus", "--out", tmp_path / "run", *world.small_flags()]
     outcome = prism_command("train", "tiny", *flags)

@@ -6,21 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from prism import runtime
+from prism.compute import runtime
+from prism.compute.runtime import Runtime
+from prism.compute.states import States
 from prism.errors import JobFailed
 from prism.head import reference
 from prism.head.bank import Bank
-from prism.readout import Readout
+from prism.model.readout import Readout
 from prism.run import Run
-from prism.runtime import Runtime
-from prism.states import States
 from prism.terminal import log
 from tests import world
-from training import job, polish, train
-from training.metrics import Metrics, read_metrics
-from training.polish import Divergence, fit_bank
-from training.state_cache import StateCache
-from training.token_prototypes import token_prototypes
+from training import job, train
+from training.bank import polish
+from training.bank.polish import Divergence, fit_bank
+from training.bank.state_cache import StateCache
+from training.bank.token_prototypes import token_prototypes
+from training.loop.metrics import Metrics, read_metrics
 
 ALONE = Runtime(torch.device("cpu"))
 LONGER = {"tokens": 20_000, "optimizer.epsilon": 1e-8, "log.every_steps": 100}

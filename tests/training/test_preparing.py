@@ -9,14 +9,14 @@ import pytest
 
 from attribution import verify
 from prism import PrismError
+from prism.compute.ranks import Ranks
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
-from prism.ranks import Ranks
 from tests import chat_world
 from tests.world import ROOT, snapshot, stories
 from training import prepare
-from training.preparing import pieces, shards
-from training.readers import origins
+from training.data.preparing import pieces, shards
+from training.data.readers import origins
 
 
 def test_copies_of_a_text_fall_on_one_side_of_the_holdout_and_are_counted(tmp_path, monkeypatch):
@@ -61,10 +61,10 @@ def test_preparing_resumes_after_a_kill_without_tokenizing_again(tmp_path, monke
     program = f"""
 import os, signal, time
 from pathlib import Path
-from prism.storage import PARTIAL
+from prism.storage.files import PARTIAL
 from tests.world import stories
 from training import prepare
-from training.preparing import shards
+from training.data.preparing import shards
 shards.SHARD_BYTES = 4000
 out = Path({str(tmp_path / "killed")!r})
 write = shards.write_pending
@@ -201,7 +201,7 @@ IN_PIECES = """
 import sys
 from prism_scripts.command import run_command
 from prism_scripts.prepare import prepare
-from training.readers import origins
+from training.data.readers import origins
 origins.PIECE_BYTES = 4000
 sys.exit(run_command(prepare))
 """
@@ -278,6 +278,6 @@ def test_one_text_field_is_stored_as_a_string_however_it_was_given(prism_command
 
 
 def test_no_reader_spells_a_flag():
-    files = [*ROOT.glob("training/readers/*.py"), *ROOT.glob("training/preparing/*.py")]
+    files = [*ROOT.glob("training/data/readers/*.py"), *ROOT.glob("training/data/preparing/*.py")]
     assert len(files) > 5
     assert [flag for file in files for flag in re.findall(r"--[a-z-]+", file.read_text())] == []

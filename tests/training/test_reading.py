@@ -24,9 +24,9 @@ from tests.training.sample_files import (
     zstd,
 )
 from training import read_questions
-from training.readers.options import ReadOptions
-from training.readers.origins import named_paths, origins_of
-from training.readers.records import ReadStatistics
+from training.config.reading import ReadOptions
+from training.data.readers.origins import named_paths, origins_of
+from training.data.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

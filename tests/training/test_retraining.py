@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from prism.compute.runtime import Runtime
 from prism.data.sequences import Sequences
 from prism.errors import PrismError
-from prism.model import PrismForCausalLM
-from prism.runtime import Runtime
+from prism.model.modeling import PrismForCausalLM
 from tests import world
 from training import prepare
-from training.backbones import model_config
-from training.config import OptimizerSettings
+from training.config.schema import OptimizerSettings
+from training.finetune.backbones import model_config
 from training.retraining import Retrainer
 
 ALONE = Runtime(torch.device("cpu"))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.training.sample_files import CASES, RECORDS, as_table, read, refusal, texts, write
-from training.readers.records import ReadStatistics
+from training.data.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
 

@@ -16,7 +16,7 @@ from prism.run import Run
 from tests import chat_world, world
 from tests.chat_world import records, save_model, turns, write_records
 from training import convert, train
-from training.backbones import load_pretrained
+from training.finetune.backbones import load_pretrained
 
 QUICK = chat_world.QUICK | {"polish.least_steps": 1, "polish.passes": 1}
 TOKENS = torch.arange(4, 44).view(2, 20)

@@ -12,12 +12,12 @@ from prism.data.tokenizer import Tokenizer
 from prism.data.turns import Conversation
 from prism.errors import PrismError
 from prism.run import Exposure
-from training.order import scramble
-from training.preparing.prepare import prepared_corpus
-from training.readers.options import ReadOptions
-from training.readers.origins import origins_of
-from training.readers.records import ReadStatistics
-from training.settings import validate
+from training.config.reading import ReadOptions
+from training.config.settings import validate
+from training.data.order import scramble
+from training.data.preparing.prepare import prepared_corpus
+from training.data.readers.origins import origins_of
+from training.data.readers.records import ReadStatistics
 
 Text = str | Conversation
 

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from prism.compute.runtime import Runtime
 from prism.data.sequences import Sequences
+from prism.data.tasks import Task, checked_template
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.head.bank import Bank
-from prism.lm import LanguageModel, load
+from prism.inference.lm import LanguageModel, load
+from prism.inference.scoring import Request, choice_lengths, encode_task, log_likelihoods
 from prism.run import Run
-from prism.runtime import Runtime
-from prism.scoring import Request, choice_lengths, encode_task, log_likelihoods
-from prism.tasks import Task, checked_template
 from prism.uncertainty import ratio_interval, wilson
+from training.bank.held_out import Predictor
+from training.config.reading import DataOptions, EvaluationOptions
+from training.config.settings import flattened, validate
+from training.data.preparing.prepare import prepare_corpus
+from training.data.readers.records import ReadStatistics
+from training.data.readers.tasks import task_of
 from training.evaluation.documents import Text, count_seen, first_texts, given_texts, texts_from
 from training.evaluation.text import TextScores, score_text
-from training.held_out import Predictor
-from training.preparing.prepare import prepare_corpus
-from training.readers.options import DataOptions, EvaluationOptions
-from training.readers.records import ReadStatistics
-from training.readers.tasks import task_of
-from training.settings import flattened, validate
 
 # The manual's defaults for `tokens`: alone, and where only tasks are given.
 _TOKENS = 100_000

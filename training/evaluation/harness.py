@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prism.errors import PrismError, arg, first_line
-from prism.lm import load
+from prism.inference.lm import load
 
 
 def run_harness(

@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prism.compute.runtime import Runtime, chunks
+from prism.compute.states import States, pass_over_tokens
 from prism.data.chat import chat_of
 from prism.data.tokenizer import Tokenizer
 from prism.data.turns import answer_text
 from prism.errors import PrismError
 from prism.head.bank import Bank, repeats
-from prism.lm import LanguageModel
-from prism.runtime import Runtime, chunks
-from prism.states import States, pass_over_tokens
+from prism.inference.lm import LanguageModel
 from prism.terminal import progress
 from prism.uncertainty import ratio_interval
+from training.bank.held_out import Faithfulness
 from training.evaluation.documents import Text
-from training.held_out import Faithfulness
 
 # R1 is a maximum over tokens and rises with their number, so the number is fixed.
 GROUNDING_TOKENS = 20_000

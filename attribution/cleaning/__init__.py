@@ -1,0 +1,1 @@
+"""Finding bad records with no query, and keeping or dropping those behind one."""

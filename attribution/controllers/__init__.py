@@ -1,0 +1,1 @@
+"""Fitting prototypes' weights to a task, and tracing the correction to text."""

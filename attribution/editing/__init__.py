@@ -1,1 +1,0 @@
-"""Finding edits: controllers from a task, and suppressions from a behaviour."""

@@ -1,0 +1,1 @@
+"""From a behaviour to an edit that removes it, within a limit on damage."""

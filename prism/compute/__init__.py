@@ -1,0 +1,1 @@
+"""Where a pass over text runs: the device, the precision and the ranks."""

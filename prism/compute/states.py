@@ -1,0 +1,137 @@
+"""Passes of the backbone over text, for its final states. A `Runtime` spreads them over ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from prism.compute.runtime import Runtime, batch_tokens, by_length
+from prism.data.sequences import NO_SEQUENCE, Sequences
+
+StateFunction = Callable[[Tensor], Tensor]
+_BATCHES_IN_A_GROUP = 4
+
+
+@dataclass(frozen=True)
+class States:
+    """For each of T positions: the state that predicts it, and the token that stands there."""
+
+    states_TD: Tensor
+    targets_T: Tensor
+    positions_T: np.ndarray
+
+    def where(self, kept_T: np.ndarray) -> "States":
+        """By a mask, or by indices."""
+        kept = torch.from_numpy(kept_T).to(self.states_TD.device)
+        return States(self.states_TD[kept], self.targets_T[kept], self.positions_T[kept_T])
+
+
+def micro_batches(sequence_numbers: np.ndarray, batch_size: int, runtime: Runtime) -> np.ndarray:
+    """This rank's micro-batches, padded so that all ranks make the same calls."""
+    per_rank = -(-len(sequence_numbers) // runtime.count)
+    count = max(1, -(-per_rank // batch_size))
+    size = max(1, -(-per_rank // count))
+    mine = sequence_numbers[runtime.rank :: runtime.count]
+    return np.pad(mine, (0, count * size - len(mine)), constant_values=NO_SEQUENCE).reshape(
+        count, size
+    )
+
+
+def _computed(compute: StateFunction, inputs_BL: Tensor, runtime: Runtime) -> Tensor:
+    with torch.no_grad(), runtime.autocast():
+        return compute(inputs_BL.to(runtime.device)).float().reshape(inputs_BL.numel(), -1)
+
+
+def pass_over(
+    compute: StateFunction,
+    sequences: Sequences,
+    numbers: np.ndarray,
+    runtime: Runtime,
+    batch_size: int | None = None,
+) -> Iterator[States]:
+    """This rank's share of these sequences. TF32 stays on for the caller's work on each batch."""
+    if sequences.by_document and batch_size is None:
+        yield from _ragged_pass(compute, sequences, numbers[runtime.rank :: runtime.count], runtime)
+        return
+    batch_size = batch_size or max(1, batch_tokens(runtime.device) // sequences.context)
+    with runtime.tf32():
+        for mine in micro_batches(numbers, batch_size, runtime):
+            batch = sequences.read(mine)
+            yield States(
+                _computed(compute, torch.from_numpy(batch.inputs), runtime),
+                torch.from_numpy(batch.targets.flatten()).to(runtime.device),
+                batch.positions.flatten(),
+            ).where(batch.counted.flatten())
+
+
+def _ragged_pass(
+    compute: StateFunction, sequences: Sequences, numbers: np.ndarray, runtime: Runtime
+) -> Iterator[States]:
+    """In order, a group at a time. Within a group, sequences of like length share a batch."""
+    size = max(1, _BATCHES_IN_A_GROUP * batch_tokens(runtime.device) // sequences.usual_length)
+    if len(numbers) == 0:
+        yield from pass_over(compute, sequences, numbers, runtime.alone(), 1)
+    for start in range(0, len(numbers), size):
+        batch = sequences.read(numbers[start : start + size])
+        rows = zip(batch.inputs, batch.targets, batch.counted, strict=True)
+        tokens = [np.append(inputs[0], targets[counted]) for inputs, targets, counted in rows]
+        found = in_order(pass_over_tokens(compute, tokens, runtime.alone()))
+        yield replace(found, positions_T=batch.positions[batch.counted])
+
+
+def pass_over_tokens(
+    compute: StateFunction, sequences: Sequence[np.ndarray], runtime: Runtime
+) -> Iterator[States]:
+    """The same, for sequences of any lengths that are not in a corpus.
+
+    The first token of each is only read. Positions count through all the others, from 0.
+    """
+    lengths = np.array([len(tokens) - 1 for tokens in sequences])
+    firsts = lengths.cumsum() - lengths
+    with runtime.tf32():
+        for numbers in runtime.share(by_length(lengths, runtime.device)):
+            # Padding on the right changes no state.
+            tokens_BL = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True)
+            columns = np.arange(tokens_BL.shape[1] - 1)
+            yield States(
+                _computed(compute, tokens_BL[:, :-1], runtime),
+                tokens_BL[:, 1:].flatten().to(runtime.device),
+                (firsts[numbers, None] + columns).flatten(),
+            ).where((columns < lengths[numbers, None]).flatten())
+
+
+def in_order(parts: Iterable[States]) -> States:
+    """The batches of one rank's pass as one, sorted by position."""
+    states, targets, positions = zip(
+        *((part.states_TD, part.targets_T, part.positions_T) for part in parts), strict=True
+    )
+    joined = States(torch.cat(states), torch.cat(targets), np.concatenate(positions))
+    return joined.where(joined.positions_T.argsort())
+
+
+def states_at(
+    compute: StateFunction,
+    sequences: Sequences,
+    positions: np.ndarray,
+    runtime: Runtime,
+    batch_size: int | None = None,
+) -> Tensor:
+    """The states of these positions, each in the context of its sequence, on every rank."""
+    wanted, back = np.unique(positions, return_inverse=True)
+    numbers, found = np.unique(sequences.locate(wanted)[0]), None
+    for part in pass_over(compute, sequences, numbers, runtime, batch_size):
+        if found is None:
+            found = part.states_TD.new_zeros(len(wanted), part.states_TD.shape[1])
+        kept = part.where(np.isin(part.positions_T, wanted))
+        found[torch.from_numpy(np.searchsorted(wanted, kept.positions_T))] = kept.states_TD
+    assert found is not None
+    return runtime.sum(found)[torch.from_numpy(back)]
+
+
+def spread_sequences(sequences: Sequences, tokens: int) -> np.ndarray:
+    """Evenly spaced sequences that hold about this many tokens, or all if there are fewer."""
+    count = min(len(sequences), -(-tokens // sequences.usual_length))
+    return np.arange(count, dtype=np.int64) * len(sequences) // max(count, 1)

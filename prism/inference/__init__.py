@@ -1,0 +1,1 @@
+"""Asking a model: generating, reading a query, explaining and scoring."""

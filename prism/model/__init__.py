@@ -1,0 +1,1 @@
+"""The model as transformers sees it: its config, its output layer and its folder."""

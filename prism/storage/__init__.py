@@ -1,0 +1,1 @@
+"""Files: whole writes, manifests, checksums, and what earlier releases stored."""

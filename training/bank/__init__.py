@@ -1,0 +1,1 @@
+"""Fitting a bank to a frozen backbone, and measuring it."""

@@ -1,0 +1,144 @@
+"""Checkpoints as whole fp32 tensors in safetensors files.
+
+DeepSpeed's own checkpoints are pickles, tied to a world size and a stage. These open under any
+launcher, stage or number of ranks, and run no code.
+"""
+
+import errno
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from prism.errors import JobFailed, first_line
+from prism.storage.checksums import checksum, fault_in
+from prism.storage.files import damaged, finish_writing, partial_name, remove
+from prism.storage.manifests import read_manifest, write_manifest
+from training.loop.engine import MOMENTS, Engine
+
+MANIFEST = "checkpoint.json"
+RESUME_EARLIER = "Remove it to resume from the one before"
+# A quarter of a gigabyte. A rank holds one file at a time.
+_FILE_ELEMENTS = 1 << 26
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. A folder has its final name only once it is whole."""
+    return sorted(path for path in folder.glob("step-*") if path.name[5:].isdigit())
+
+
+def _entries(engine: Engine) -> Iterator[tuple[str, nn.Parameter, str | None]]:
+    """What is frozen is not saved: the parent has it."""
+    for name, parameter in engine.objective.model.named_parameters():
+        for moment in (None, *MOMENTS) if parameter.requires_grad else ():
+            yield f"{moment or 'weight'}/{name}", parameter, moment
+
+
+def _buffers(engine: Engine) -> dict[str, Tensor]:
+    """The head's alone. A backbone's follow from its config, and their names change."""
+    head = engine.objective.model.head
+    return {f"buffer/{name}": b for name, b in head.named_buffers("head")} if head else {}
+
+
+def _files(engine: Engine) -> Iterator[dict[str, Tensor]]:
+    """All ranks gather each file's tensors together; no rank holds more than one file."""
+    tensors = _buffers(engine)
+    for key, parameter, moment in _entries(engine):
+        tensors[key] = engine.read(parameter, moment)
+        if sum(tensor.numel() for tensor in tensors.values()) >= _FILE_ELEMENTS:
+            yield tensors
+            tensors = {}
+    if tensors:
+        yield tensors
+
+
+def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
+    runtime = engine.runtime
+    final = folder / f"step-{step:09}"
+    unfinished = partial_name(final)
+
+    def begin() -> None:
+        for leftover in folder.glob("step-*partial"):
+            remove(leftover)
+        unfinished.mkdir(parents=True)
+
+    def finish() -> None:
+        manifest = {"step": step, "files": len(written), "checksums": written}
+        write_manifest(unfinished / MANIFEST, "checkpoint", manifest)
+        unfinished.rename(final)
+        for outdated in saved_checkpoints(folder)[:-keep]:
+            remove(outdated.rename(partial_name(outdated)))
+
+    written: dict[str, str] = {}
+    files = enumerate(_files(engine), 1)
+    runtime.leader(begin)
+    try:
+        while True:
+            # Each rank keeps one of the next few files, then all write at once.
+            mine = None
+            for rank, (number, tensors) in enumerate(islice(files, runtime.count)):
+                if rank == runtime.rank:
+                    on_cpu = {key: one.detach().cpu().contiguous() for key, one in tensors.items()}
+                    mine = (unfinished / f"{number:05}.safetensors", on_cpu)
+            if not any(by_rank := runtime.each(partial(_write, mine, step))):
+                break
+            written.update(item for some in by_rank for item in some.items())
+        runtime.leader(finish)
+    except JobFailed:
+        if runtime.leads:
+            remove(unfinished)
+        raise
+
+
+def _write(file: tuple[Path, dict[str, Tensor]] | None, step: int) -> dict[str, str]:
+    if file is None:
+        return {}
+    path, tensors = file
+    for key, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise diverged(key, step)
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(errno.EIO, first_line(error), str(path)) from None
+    finish_writing(path)
+    return {path.name: checksum(path)}
+
+
+def diverged(what: str, step: int) -> JobFailed:
+    return JobFailed(
+        f"{what} is not finite at step {step}. Training stopped, and earlier checkpoints are kept. "
+        "Start a new run with a lower optimizer.learning_rate, or resume with "
+        "hardware.precision=fp32."
+    )
+
+
+@torch.no_grad()
+def load_checkpoint(path: Path, engine: Engine) -> int:
+    """Restore an engine that has taken a step, and so has moments to overwrite. Gives the step."""
+    manifest = read_manifest(path / MANIFEST, "checkpoint")
+
+    def check_share() -> None:
+        for name, expected in engine.runtime.share(list(manifest["checksums"].items())):
+            if fault := fault_in(path / name, expected):
+                raise damaged(path, f"{name}: {fault}", RESUME_EARLIER)
+
+    engine.runtime.each(check_share)
+    try:
+        file_of: dict[str, safe_open] = {}
+        for number in range(1, manifest["files"] + 1):
+            file = safe_open(path / f"{number:05}.safetensors", "pt")
+            file_of |= dict.fromkeys(file.keys(), file)
+        for key, parameter, moment in _entries(engine):
+            engine.write(parameter, file_of[key].get_tensor(key), moment)
+        for key, buffer in _buffers(engine).items():
+            buffer.copy_(file_of[key].get_tensor(key))
+    except (OSError, SafetensorError, KeyError) as error:
+        raise damaged(path, error, RESUME_EARLIER) from None
+    engine.set_steps_taken(manifest["step"])
+    return manifest["step"]
