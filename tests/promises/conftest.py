@@ -16,8 +16,11 @@ def promised():
     def check(name, facts):
         path, facts = RECORDS / f"{name}.txt", set(facts)
         recorded = set(path.read_text().splitlines()) if path.exists() else set()
-        # No program breaks when a flag that it had to give may be left out.
+        # No program breaks when a flag or a field that it had to give may be left out.
         relaxed = {fact.removesuffix("optional") + "required" for fact in facts}
+        relaxed |= {fact.replace(" takes ", " needs ") for fact in facts}
+        # A key that was null in the example is recorded with no type, so only the key is promised.
+        relaxed |= {fact.partition(": ")[0] for fact in facts}
         broken = sorted(recorded - facts - relaxed)
         assert not broken, "Users' programs rely on these:\n" + "\n".join(broken)
         if os.environ.get("PRISM_RECORD"):

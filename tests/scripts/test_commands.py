@@ -140,7 +140,8 @@ def test_a_folder_that_holds_something_else_is_not_overwritten(
     before = world.snapshot(copy_of_run)
     training = ["train", "tiny", "--data", small_corpus, "--out"]
     assert "holds another run" in prism_command(*training, copy_of_run).error
-    assert "holds other files" in prism_command(*training, copy_of_run / "model").error
+    assert "holds other files" in prism_command(*training, copy_of_run / "trained").error
+    assert "would be lost" in prism_command(*training, copy_of_run / "model").error
     assert "holds another run" in prism_command("demo", "--out", copy_of_run).error
     assert world.snapshot(copy_of_run) == before
 
