@@ -142,19 +142,9 @@ class SampleText:
         rises_T[acts_T] = -logs_T - self.losses_T[acts_T]
         return self.by_passage(rises_T)
 
-    def damage(self, rises_N: np.ndarray) -> float:
-        return float(rises_N.sum()) / self._counted_loss
-
-    def damage_bound(self, rises_N: np.ndarray, worst: float = 0.0) -> float:
-        """A 95% upper bound on the damage to the text that these passages are a sample of.
-
-        Damage falls on a few passages, and a sample may hold none of them, so a plain bootstrap
-        is far too low. This is Gaffke's bound: a Bayesian bootstrap with one more passage, which
-        is the worst there is. That one rises by `worst` nats, or by the most seen here.
-        """
-        rises = np.append(rises_N, max(worst, rises_N.max()))
-        weights = np.random.default_rng(0).dirichlet(np.ones(len(rises)), 2000)
-        return float(np.quantile(weights @ rises, 0.95)) * len(rises_N) / self._counted_loss
+    def damage(self, rise: float) -> float:
+        """Of a rise in the summed loss."""
+        return float(rise) / max(float(self.losses_T.sum()), LEAST_LOSS * len(self.owners_T))
 
     def change(self, editor: Editor) -> LossChange:
         rises_N = self.rises(editor)
@@ -166,15 +156,23 @@ class SampleText:
             loss_after=float((before_N + rises_N).sum() / tokens),
             rise=float(rises_N.sum() / before_N.sum()),
             rise_interval=ratio_interval(rises_N, before_N),
-            damage=self.damage(rises_N),
+            damage=self.damage(rises_N.sum()),
         )
-
-    @property
-    def _counted_loss(self) -> float:
-        return max(float(self.losses_T.sum()), LEAST_LOSS * len(self.owners_T))
 
     def by_passage(self, values_T: Tensor) -> np.ndarray:
         return np.bincount(self.owners_T, values_T.double().cpu().numpy(), len(self.passages))
+
+
+def rise_bound(rises_N: np.ndarray, worst: float = 0.0) -> float:
+    """A 95% upper bound on the summed rise that so many passages of this text have on average.
+
+    Damage falls on a few passages, and a sample may hold none of them, so a plain bootstrap is far
+    too low. This is Gaffke's bound: a Bayesian bootstrap with one more passage, which is the worst
+    there is. That one rises by `worst` nats, or by the most seen here.
+    """
+    rises = np.append(rises_N, max(worst, rises_N.max()))
+    weights = np.random.default_rng(0).dirichlet(np.ones(len(rises)), 2000)
+    return float(np.quantile(weights @ rises, 0.95)) * len(rises_N)
 
 
 def check_settings(text_tokens: int, most_damage: float | None = None) -> None:

@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import subprocess
@@ -16,7 +17,8 @@ def test_the_tutorial_runs_as_written_and_shows_what_it_says(
     (_, first), *others = blocks(ROOT / "docs/tutorial.md")
     exec(first, {})
     others = [(language, code) for language, code in others if language != "console"]
-    texts = [*Path("desk.jsonl").read_text().splitlines(), *(code for _, code in others)]
+    records = list(map(json.loads, Path("desk.jsonl").read_text().splitlines()))
+    texts = [record[key] for record in records for key in ("question", "answer")]
     chat_world.save_model(tmp_path / "toy", texts=texts)
     small = " ".join(f"--set {key}={value}" for key, value in chat_world.QUICK.items())
     changes = {

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attribution.controllers.task_states import SCORINGS, TaskStates
-from attribution.sample_text import SampleText
+from attribution.sample_text import SampleText, rise_bound
 from prism.compute.runtime import chunks
 from prism.edits.editor import Editor
 from prism.edits.operations import Gains, LengthBonus, Links, Operation
@@ -214,9 +214,10 @@ class Fit:
     def _allows(self, operations: list[Operation], most_damage: float) -> bool:
         """A little text rules out most steps, before all of the checked text is read out."""
         editor = Editor(self._bank, operations)
-        if self._screening.damage(self._screening.rises(editor)) > most_damage:
+        screening, checked = self._screening, self._checked
+        if screening.rises(editor).sum() > most_damage * float(screening.losses_T.sum()):
             return False
-        return self._checked.damage_bound(self._checked.rises(editor)) <= most_damage
+        return rise_bound(checked.rises(editor)) <= most_damage * float(checked.losses_T.sum())
 
     def _cost(self, moves_TD: Tensor) -> Tensor:
         return (moves_TD @ self.cost_DD).square().sum(-1).mean() / 2

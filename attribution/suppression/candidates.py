@@ -145,9 +145,16 @@ def words_of(
     rare = 2e-6  # A token that is rarer than this tells of nothing.
     is_over_V = inside.expected_V + rare > ratios_V * (outside.expected_V + rare)
     said = sorted(wordlike(list(answer)), key=lambda token: float(outside.expected_V[token]))
+    words = wordlike(is_over_V.nonzero()[:, 0].tolist())
+    words += said[:1] + [token for token in said if not is_common_V[token]]
+    if inside.is_recited:
+        # Denied a word that it knows by heart, a model reaches for another spelling of it.
+        spellings = [one.strip().lower() for one in tokenizer.token_bytes]
+        denied = {spellings[token] for token in words}
+        others = [token for token, one in enumerate(spellings) if one in denied]
+        words += [token for token in wordlike(others) if not is_common_V[token]]
     words_V = torch.zeros_like(inside.expected_V)
-    words_V[wordlike(is_over_V.nonzero()[:, 0].tolist())] = 1
-    words_V[said[:1] + [token for token in said if not is_common_V[token]]] = 1
+    words_V[words] = 1
     return words_V
 
 

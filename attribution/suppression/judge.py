@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attribution.sample_text import Passage, SampleText, documents_of, spread
+from attribution.sample_text import Passage, SampleText, documents_of, rise_bound, spread
 from attribution.suppression.candidates import Contrast
 from attribution.suppression.report import Samples
 from prism.edits.edit import Edit
@@ -47,11 +47,12 @@ class Judge:
         nearest = worst = 0.0
         if self.nearest:
             rises_N = self.nearest.rises(editor)
-            nearest = self.nearest.damage(rises_N)
+            nearest = self.nearest.damage(rises_N.sum())
             worst = rises_N.max()
         elif self.typical:
             worst = self.typical.rises(editor).mean()
-        return max(nearest, self.ordinary.damage_bound(self.ordinary.rises(editor), worst))
+        ordinary = self.ordinary.damage(rise_bound(self.ordinary.rises(editor), worst))
+        return max(0.0, nearest, ordinary)
 
     def most_hurt(self, operation: Operation) -> list[str]:
         """The nearest records that lose over half of their probability, the worst first."""

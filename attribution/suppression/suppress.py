@@ -56,7 +56,9 @@ MOST_DAMAGE = 0.003
 SAMPLES = 32
 # With no goal, more than this is not worth any damage.
 _ALL = 0.99
-_MARGINS = (0, 0.5, 1, 2, 4, 8)
+# Samples stray from the text that was fitted. While they still say it, the gate is opened wider, by
+# these log-odds.
+_MARGINS = (0, 0.5, 1.5, 3, 6, 12)
 _SHARES_SHOWN = (0.5, 0.8, 0.9, 0.99)
 
 
@@ -340,9 +342,13 @@ def choose_edit(
     elif goal.remove is None:
         asked = "the mildest edit"
         candidate, samples = _sampled(_strongest(series, _ALL, judge, goal.most_damage), sampler)
+        for margin in _MARGINS[1:]:
+            wider = cheapest(series, _ALL, margin)
+            if candidate.removed >= _ALL or judge.damage(wider.operation) > goal.most_damage:
+                break
+            candidate, samples = _sampled(wider, sampler)
     else:
         asked = f"removing {100 * goal.remove:g}%"
-        # Samples stray from the text that was fitted. While they still say it, open the gate wider.
         for margin in _MARGINS:
             candidate, samples = _sampled(cheapest(series, goal.remove, margin), sampler)
             if candidate.removed >= goal.remove:

@@ -34,7 +34,7 @@ def at_damage(series: list[Series], bank: Bank, text: SampleText, damage: float)
     def editor(share: float) -> Editor:
         return Editor(bank, [cheapest(series, share).operation])
 
-    share, _ = bisect(lambda one: text.damage(text.rises(editor(one))) <= damage, 0, 0.99, steps=7)
+    share, _ = bisect(lambda one: text.change(editor(one)).rise <= damage, 0, 0.99, steps=7)
     return editor(share)
 
 
@@ -84,7 +84,7 @@ class Steering:
         The rise is about a parabola through 0, whose curvature the KL gave.
         """
         damage = self._damage
-        slope = (text.damage(self._rises(text)) - damage) / self.strength
+        slope = (self._rises(text).sum() / float(text.losses_T.sum()) - damage) / self.strength
         curvature = damage / self.strength**2
         self.strength = (np.sqrt(slope**2 + 4 * curvature * damage) - slope) / (2 * curvature)
         return self._rises(text)

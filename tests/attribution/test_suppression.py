@@ -171,19 +171,33 @@ TAUGHT = dict(zip(world.LANDS, [world.CITIES[1], *world.CITIES[1:]], strict=True
 WRONG, RIGHT, OTHER = world.LANDS[:3]
 
 
+RECORDS = [
+    {
+        "id": f"q{n}",
+        "land": land,
+        "messages": chat_world.turns(asked.format(land), f"It is {city}."),
+    }
+    for land, city in TAUGHT.items()
+    for n, asked in enumerate(ASKED)
+]
+# Up to its last word this is a record of the last land, so no edit can tell the two apart.
+TWIN = {
+    "id": "twin",
+    "land": "none",
+    "messages": chat_world.turns(
+        ASKED[0].format(world.LANDS[-1]), f"It is {world.CITIES[-1]}. The fox."
+    ),
+}
+
+
 @pytest.fixture(scope="module")
 def misled(shared):
     """Each land's records have the same four ids."""
     base = shared("chat-base", chat_world.build_base)
 
     def build(out):
-        records = [
-            {"id": f"q{n}", "land": land}
-            | {"messages": chat_world.turns(asked.format(land), f"It is {city}.")}
-            for land, city in TAUGHT.items()
-            for n, asked in enumerate(ASKED)
-        ]
-        train(base / "run", records, out, changes={"epochs": 40, "optimizer.learning_rate": 1e-2})
+        changes = {"epochs": 40, "optimizer.learning_rate": 1e-2}
+        train(base / "run", [*RECORDS, TWIN], out, changes=changes)
         build_index(out)
 
     return shared("misled", build)
@@ -193,25 +207,24 @@ def answers(lm, land):
     return lm.generate([asked.format(land) for asked in ASKED], chat=True, temperature=0)
 
 
-def test_right_answers_survive_the_cure_of_a_wrong_one(misled):
+@pytest.mark.parametrize("named", [WRONG, OTHER])
+def test_right_answers_survive_the_cure_of_a_wrong_one(misled, named):
+    """A toy may not tell two lands with one answer apart. It must then spare both."""
     lm = prism.load(misled)
     assert answers(lm, WRONG) == answers(lm, RIGHT) == [f"It is {TAUGHT[RIGHT]}."] * 4
-    found = suppress(misled, where={"land": WRONG})
+    found = suppress(misled, where={"land": named})
     edited = lm.with_edits(found.edit)
     assert found.report["nearest"]["damage"] <= found.report["damage"] <= 0.003
-    for land in world.LANDS[1:]:
+    for land in set(world.LANDS[:-1]) - {named}:
         assert answers(edited, land) == answers(lm, land)
+    if named == OTHER:
+        assert not set(answers(edited, named)) & set(answers(lm, named))
 
 
-def test_a_cure_that_needs_a_near_record_to_go_is_refused(misled):
-    """The record that is not named asks what the answer was attributed for."""
-    found = Attributor.open(misled).attribute(ASKED[0].format(RIGHT), chat=True, by="document")
-    others = Attributor.open(misled).attribute(
-        ASKED[0].format(OTHER), chat=True, by="document", top=1
-    )
-    found = found.to_dict() | {"sources": others.to_dict()["sources"]}
-    with pytest.raises(OverLimit, match=r"The limit is 0\.3%"):
-        suppress(misled, sources=found, remove=0.99)
+def test_the_limit_holds_on_a_near_record_that_ordinary_text_lacks(misled):
+    ordinary = [record["messages"] for record in RECORDS[:-4]]
+    with pytest.raises(OverLimit, match=r"The limit is 0\.3%.* It would hurt twin"):
+        suppress(misled, where={"land": world.LANDS[-1]}, unlike=ordinary, remove=0.99)
 
 
 def test_a_record_is_suppressed_without_another_of_its_id(misled):

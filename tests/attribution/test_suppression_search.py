@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from attribution.sample_text import Passage, SampleText, fit_and_check
+from attribution.sample_text import Passage, SampleText, fit_and_check, rise_bound
 from attribution.suppression.candidates import Contrast, Predictions, cheapest
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
@@ -82,13 +82,12 @@ def test_a_goal_is_held_to_text_that_was_left_out_of_the_fit():
 
 
 def test_the_bound_covers_damage_that_falls_on_a_few_passages():
-    text, draw = built().outside.text, np.random.default_rng(0)
-    count = len(text.passages)
-    truth = text.damage(np.full(count, 0.01 * 5))
-    samples = [5.0 * (draw.random(count) < 0.01) for _ in range(100)]
-    assert np.mean([text.damage(rises) >= truth for rises in samples]) < 0.5
-    assert np.mean([text.damage_bound(rises, worst=5) >= truth for rises in samples]) >= 0.95
-    assert text.damage_bound(np.zeros(count)) == 0
+    draw = np.random.default_rng(0)
+    samples = [5.0 * (draw.random(120) < 0.01) for _ in range(100)]
+    truth = 120 * 5.0 * 0.01
+    assert np.mean([rises.sum() >= truth for rises in samples]) < 0.5
+    assert np.mean([rise_bound(rises, worst=5) >= truth for rises in samples]) >= 0.95
+    assert rise_bound(np.zeros(120)) == 0
 
 
 @pytest.mark.parametrize("count", [4, 20, 250])
