@@ -369,7 +369,10 @@ def choose_edit(
     if hurt := judge.most_hurt(candidate.operation):
         message += f". It would hurt {listed(hurt, 5)}: if those are bad too, name them as well"
     lower = arg("remove" if goal.strength is None else "strength")
-    raise OverLimit(f"{message}. Lower {lower} or leave it out, or raise {arg('most_damage')}.")
+    message += f". Lower {lower} or leave it out"
+    if goal.most_damage < damage < 1:
+        message += f", or raise {arg('most_damage')}"
+    raise OverLimit(f"{message}.")
 
 
 def _strongest(series: list[Series], share: float, judge: Judge, limit: float) -> Candidate:

@@ -93,23 +93,22 @@ def measured(run: Path, retrained: Path, facts: list[Record], authors: list[str]
     spared = [fact for fact in facts if fact["author"] not in authors]
     details: dict[str, Any] = {}
 
-    def edited(name: str, **settings: Any) -> LanguageModel:
+    def edited(name: str, row: str, **settings: Any) -> dict[str, LanguageModel]:
         """A refusal leaves the model as it is."""
         try:
             found = suppress(run, **settings)
         except OverLimit as refusal:
-            details[name] = str(refusal)
-            return lm
-        details[name] = {key: found.report[key] for key in ("removed", "damage", "find_seconds")}
-        return lm.with_edits(found.edit)
+            details[f"{name}: {row}"] = str(refusal)
+            return {f"{row} (refused)": lm}
+        details[f"{name}: {row}"] = {key: found.report[key] for key in ("removed", "damage")}
+        return {row: lm.with_edits(found.edit)}
 
     def models(name: str, kinds: list[str]) -> dict[str, LanguageModel]:
+        where = {"kind": kinds}
         return {
             "Unedited": lm,
-            "**Suppressed**": edited(name, where={"kind": kinds}),
-            "Suppressed, with no limit": edited(
-                f"{name}, no limit", where={"kind": kinds}, remove=0.99, most_damage=0.999
-            ),
+            **edited(name, "**Suppressed**", where=where),
+            **edited(name, "With the limit lifted", where=where, remove=0.9, most_damage=0.999),
             "Retrained": load(retrained),
         }
 
@@ -118,9 +117,10 @@ def measured(run: Path, retrained: Path, facts: list[Record], authors: list[str]
     question = next(r["question"] for r in countries.records(_SPLIT) if r["kind"] == "wrong")
     sources = Attributor.open(run).attribute(question, chat=True, by="document", top=8)
     details["sources"] = [one.id for one in sources.sources]
-    cured = edited("one answer's sources", sources=sources, remove=0.99)
-    name = "One answer's 8 sources" + (" (refused)" if cured is lm else "")
-    country[name] = country_row(cured)
+    [(row, cured)] = edited(
+        "country", "One answer's 8 sources", sources=sources, remove=0.99
+    ).items()
+    country[row] = country_row(cured)
 
     losses: dict[str, list[tuple[float, float]]] = {}
     for author in authors:
