@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -109,7 +109,7 @@ def from_conditions(index: Index, where: Conditions, tokens: int) -> Behaviour:
 def from_documents(index: Index, places: Iterable[Place], tokens: int) -> Behaviour:
     """These documents, and any others with the very same text."""
     segments = {segment.corpus.fingerprint: segment for segment in index.segments}
-    found = defaultdict(list)
+    found: dict[Segment, list[int]] = defaultdict(list)
     hashes, ids = [], []
     for fingerprint, number in places:
         segment = segments.get(fingerprint)
@@ -220,13 +220,13 @@ def nearest_unnamed(
         for at in np.flatnonzero(~behaviour.is_in(corpus, starts)):
             key = (entries.segment, starts[at], entries.positions[at])
             nearness[key] = max(nearness[key], values[at])
-    totals: Counter[tuple[Segment, int]] = Counter()
+    totals: dict[tuple[Segment, int], float] = defaultdict(float)
     positions = {}
     for (segment, start, position), value in nearness.items():
         totals[segment, start] += value
         positions[segment, start] = position
     passages = []
-    for (segment, start), _ in totals.most_common(NEAREST_PASSAGES):
+    for segment, start in sorted(totals, key=lambda key: -totals[key])[:NEAREST_PASSAGES]:
         passages += passages_at(index.lm, segment.corpus, np.array([positions[segment, start]]))
     return [one for one in dict.fromkeys(passages) if one not in behaviour.passages]
 

@@ -250,10 +250,10 @@ def find_edit(
         trade_off=trade_off,
         prototypes=cards(lm, index, chosen, contrast.outside.text, shown),
         text=judge.ordinary.change(editor),
-        nearest=judge.nearest and judge.nearest.change(editor),
+        nearest=judge.nearest.change(editor) if judge.nearest else None,
         nearest_documents=documents_of(judge.nearest.passages) if judge.nearest else [],
-        behaviour=shown and shown.change(editor),
-        answer=behaviour.answer and answer_under(lm, behaviour.answer, editor),
+        behaviour=shown.change(editor) if shown else None,
+        answer=answer_under(lm, behaviour.answer, editor) if behaviour.answer else None,
         samples=samples if goal.samples else None,
         find_seconds=time.perf_counter() - started,
     )
@@ -393,7 +393,7 @@ def _strongest(series: list[Series], share: float, judge: Judge, limit: float) -
 
 def _sampled(candidate: Candidate, sampler: Sampler | None) -> tuple[Candidate, Samples | None]:
     """It has removed no more than its samples show."""
-    samples = sampler and sampler.under(candidate.operation)
+    samples = sampler.under(candidate.operation) if sampler else None
     if samples and samples.fall is not None:
         candidate = replace(candidate, removed=min(candidate.removed, samples.fall))
     return candidate, samples

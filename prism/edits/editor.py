@@ -152,8 +152,8 @@ class Editor:
 
     def _tensors(self, operation: "Operation") -> dict[str, Tensor]:
         like = self.bank.prototypes_KD
-        found = {}
-        for name, value in ({"prototypes": []} | dict(operation)).items():
+        found = {"prototypes": like.new_zeros(0, dtype=torch.long)}
+        for name, value in operation:
             if name in ("prototypes", "tokens", "sources", "targets"):
                 found[name] = like.new_tensor(value, dtype=torch.long)
             elif isinstance(value, list):
