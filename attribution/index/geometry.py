@@ -27,10 +27,14 @@ MOST_PASSAGE_DIMENSIONS = 1024
 _MIXTURES_PER_PROTOTYPE = 4
 _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32
+# As a share of the mean variance. It keeps the inverse finite where the sample has no variance.
 _REACH_DAMPING = 0.3
 # The error on memorised text tends to zero, and its sources would vanish with it.
 ERROR_FLOOR = 0.4
+# Without it a rare token's few entries outweigh all else, and retraining agrees much less.
 _ERROR_DAMPING = 0.1
+# Below 1, or following one rare token would count for more than a whole like passage.
+_INPUT_POWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -162,8 +166,9 @@ class TokenWeights:
     """One number for each token of the vocabulary.
 
     `output_V`: a token that was predicted wrongly in many places owes less to each of them.
-    `input_V`: the same, for the token before. `reach_V`: how hard an error on the token pulls at
-    the layers below. `rarity_V`: what it is worth for two contexts to share the token.
+    `input_V`: the same, for the token before.
+    `reach_V`: how hard an error on the token pulls at the layers below.
+    `rarity_V`: what it is worth for two contexts to have the token in common.
     """
 
     output_V: np.ndarray
@@ -176,10 +181,9 @@ class TokenWeights:
         cls, counts_V: np.ndarray, squared_errors_V: np.ndarray, reach_V: np.ndarray
     ) -> "TokenWeights":
         damped_V = squared_errors_V / squared_errors_V.mean() + _ERROR_DAMPING
-        rarity_V = np.log((counts_V.sum() + 2) / (counts_V + 1)) ** 1.5
-        return cls(
-            *(a.astype(np.float32) for a in (1 / damped_V, damped_V**-0.75, reach_V, rarity_V))
-        )
+        rarity_V = np.log((counts_V.sum() + 2) / (counts_V + 1))
+        weights = 1 / damped_V, damped_V**-_INPUT_POWER, reach_V, rarity_V
+        return cls(*(one.astype(np.float32) for one in weights))
 
     def typical(self, tokens: np.ndarray | slice) -> np.ndarray:
         """About the score of these tokens' best entries, at an error of 1."""

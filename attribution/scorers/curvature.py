@@ -20,7 +20,7 @@ from prism.compute.states import States
 from prism.inference.reading import Reading
 from prism.terminal import progress
 
-# As shares of the mean eigenvalue.
+# As shares of the mean eigenvalue. Giving either the other value lowers agreement with retraining.
 CO_USAGE_DAMPING = 10.0
 GRADIENT_DAMPING = 1.0
 SHORTLIST_TOKENS = 8192

@@ -4,10 +4,10 @@ For a token q of the query, and an entry t whose next token is y:
 
     score = losses_t · e · error_t
             · (output_y · (0.5 + 0.35 cos)²
-               + max(|e|, 0.5) · reach_y · (0.2 (cos₊ + overlap)² + 0.6 input_x · same))
+               + reach_y · (0.2 (cos₊ + overlap)² + 0.6 input_x · same))
 
 `losses_t` is how often t had a loss in training.
-`e` is the model's error if y is q, and `−0.8 p(y)` if y is one of its rivals.
+`e` is the model's error if y is q, and `−p(y)` if y is one of its rivals.
 `same` is 1 if both come straight after the same token x. The three terms imitate a damped
 influence function on the output layer, on the layers between, and on the input embeddings.
 """
@@ -28,14 +28,14 @@ from attribution.scorers.scores import (
 from prism.inference.query import Query
 from prism.inference.reading import Reading
 
+# Rivals add to agreement with retraining. Less likely ones add only work.
 _LEAST_RIVAL_PROBABILITY = 0.02
-_RIVAL_WEIGHT = 0.8
 # Low, or markup that the model predicts perfectly would drown the rest of a query.
 LEAST_ERROR = 0.01
 # A memorised token scores little, and is read all the same: it leads to its source's passage.
 _LEAST_ERROR_READ = 0.25
+# About a clause, which is far enough back to hold its subject.
 WINDOW = 12
-_RECENCY = (0.9 ** np.arange(WINDOW)[::-1]).astype(np.float32)
 
 
 def influence(index: Index, reading: Reading, scope: Scope) -> Scores:
@@ -60,7 +60,7 @@ def probes_of(index: Index, reading: Reading, scope: Scope) -> tuple[NearestByTo
     errors = np.concatenate(
         [
             np.maximum(1 - reading.probabilities_T, LEAST_ERROR),
-            -_RIVAL_WEIGHT * rival_probabilities_TR[rows, slots],
+            -rival_probabilities_TR[rows, slots],
         ]
     )
     weights = np.where(errors > 0, np.maximum(errors, _LEAST_ERROR_READ), errors)
@@ -82,16 +82,18 @@ def probes_of(index: Index, reading: Reading, scope: Scope) -> tuple[NearestByTo
 
 def kernel(
     output: np.ndarray,
-    errors: np.ndarray,
     reach: np.ndarray,
     cosines: np.ndarray,
     overlaps: np.ndarray,
     inputs: np.ndarray,
 ) -> np.ndarray:
-    """The bracket of the formula. `inputs` is `input_x · same`."""
-    pull = reach * np.maximum(np.abs(errors), 0.5)
+    """The bracket of the formula. `inputs` is `input_x · same`.
+
+    The numbers were fitted to retraining on `tiny`. Without either term under `reach`, it agrees
+    less with retraining, and without `overlaps` it confuses facts that have the same answer.
+    """
     between = np.square(np.maximum(cosines, 0) + overlaps)
-    return output * np.square(0.5 + 0.35 * cosines) + pull * (0.2 * between + 0.6 * inputs)
+    return output * np.square(0.5 + 0.35 * cosines) + reach * (0.2 * between + 0.6 * inputs)
 
 
 def _score(
@@ -103,7 +105,6 @@ def _score(
     same = windows_NW[:, -1] == overlap.windows_TW[:, -1].take(columns)
     bracket = kernel(
         weights.output_V.take(entries.tokens),
-        errors,
         weights.reach_V.take(entries.tokens),
         entries.cosines.clip(-1, 1),
         overlap.overlaps(columns, windows_NW),
@@ -119,7 +120,7 @@ class NgramOverlap:
     The last state says what kind of token comes next, and little about whom the sentence is about.
     Training also moves the embeddings of the tokens in the context, which this stands for.
 
-    Each token of a window weighs `rarity · 0.9^distance`, scaled to a unit sum of squares.
+    Each token of a window weighs its rarity, scaled to a unit sum of squares.
     The overlap sums the products of weights over all pairs of equal tokens, up to 1.
     """
 
@@ -137,7 +138,7 @@ class NgramOverlap:
         self._slot_V = np.zeros(len(rarity_V), np.int64)
         self._slot_V[known] = np.arange(1, self._slots)
         squares_TW = self._squares_V[self.windows_TW]
-        products_TW = squares_TW * _RECENCY / self._lengths(squares_TW)[:, None]
+        products_TW = squares_TW / self._lengths(squares_TW)[:, None]
         cells = slots.reshape(-1, WINDOW) + 1 + self._slots * np.arange(len(windows_TW))[:, None]
         size = self._slots * len(windows_TW)
         self._table = np.bincount(cells.ravel(), products_TW.ravel(), size).astype(np.float32)
@@ -146,13 +147,8 @@ class NgramOverlap:
         cells = self._slot_V.take(windows_NW)
         cells += (columns * self._slots)[:, None]
         lengths = self._lengths(self._squares_V.take(windows_NW))
-        return np.minimum(_weighted(self._table.take(cells), _RECENCY) / lengths, 1)
+        return np.minimum(self._table.take(cells).sum(1) / lengths, 1)
 
     @staticmethod
     def _lengths(squares_NW: np.ndarray) -> np.ndarray:
-        return np.sqrt(_weighted(squares_NW, _RECENCY**2) + 1e-12)
-
-
-def _weighted(values_NW: np.ndarray, weights_W: np.ndarray) -> np.ndarray:
-    # NumPy's own matrix product would start threads that then fight torch's.
-    return np.einsum("nw,w->n", values_NW, weights_W)
+        return np.sqrt(squares_NW.sum(1) + 1e-12)

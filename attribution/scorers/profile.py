@@ -52,8 +52,10 @@ BONUS = 1 / 200
 USUAL_BEST = 2
 STANDS_OUT = 3
 _ORDINARY_PASSAGES = 256
-# Real sources may be among those, so the likest are left out.
+# Real sources may be among those, so the likest are left out. With them in, half of a planted
+# behaviour's records are not found.
 _TRIMMED_SHARE = 1 / 32
+# For text whose passages are all alike, where any difference would otherwise stand out.
 _LEAST_SPREAD = 0.005
 # A query compares a passage for so many entries of its bound. Of those, a share is chosen by
 # prototype, a share by influence, and a share at random, to stand for all the others.

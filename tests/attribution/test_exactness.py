@@ -70,7 +70,7 @@ class Plain:
         """For each token of the completion and each of its rivals: the error, and what to read."""
         for z, p, y, context in self.query(prompt, completion):
             rivals = [t for t in p.topk(4).indices.tolist() if t != y][:3]
-            errors = {y: max(1 - p[y], 0.01)} | {t: -0.8 * p[t] for t in rivals if p[t] >= 0.02}
+            errors = {y: max(1 - p[y], 0.01)} | {t: -p[t] for t in rivals if p[t] >= 0.02}
             for token, error in errors.items():
                 yield z, context, token, float(error), (self.y == token).nonzero()[:, 0].tolist()
 
@@ -82,8 +82,7 @@ class Plain:
 
         def bag(before):
             weights = [
-                (token, math.log((len(self.y) + 2) / (counts[token] + 1)) ** 1.5 * 0.9**distance)
-                for distance, token in enumerate(before[::-1][:12])
+                (token, math.log((len(self.y) + 2) / (counts[token] + 1))) for token in before[-12:]
             ]
             length = math.hypot(*(weight for _, weight in weights))
             return [(token, weight / length) for token, weight in weights]
@@ -96,7 +95,7 @@ class Plain:
                 overlap = min(1, sum(a * b for x, a in ours for other, b in theirs if x == other))
                 same = self.before[t][-1:] == context[-1:]
                 below = 0.2 * (max(cos, 0) + overlap) ** 2 + 0.6 * same * v[context[-1]] ** -0.75
-                below *= max(abs(error), 0.5) * self.geometry.reach_V[token]
+                below *= self.geometry.reach_V[token]
                 bracket = (0.5 + 0.35 * cos) ** 2 / v[token] + below
                 scores[t] += error * float(self.error[t]) * float(bracket)
         return self.by_document(self.epochs * torch.tensor(scores))
@@ -292,7 +291,7 @@ def test_bounded_work_says_so_and_still_finds_the_best(attributor):
     whole = attributor.attribute(*query, by="document")
     bounded = attributor.attribute(*query, by="document", entries=10)
     assert (whole.bounded, bounded.bounded) == (False, True)
-    assert "Only part of the index" in bounded.notes[-1]
+    assert "Totals are estimated" in bounded.notes[-1]
     assert bounded.sources[0].id == whole.sources[0].id
 
 

@@ -172,7 +172,7 @@ def haystack(shared, exact_run):
 
 
 def test_one_rare_token_does_not_decide_and_a_bound_finds_what_stands_out(haystack):
-    query = "Traders from Tuvane sell", " Velvet and ~ Marble."
+    query = "Traders from Tuvane sell", " Velvet and ~ Marble. Traders sell."
     bounded, whole = (haystack.attribute(*query, top=1, entries=one) for one in (2000, None))
     assert (bounded.bounded, whole.bounded) == (True, False)
     assert (bounded.evidence[0].document, bounded.stands_out) == ("odd", True)

@@ -137,7 +137,7 @@ def test_an_audits_totals_are_unbiased_too(many):
         found = many.audit([QUESTION, ("The owl", " sang")], controls=[], by="kind", **settings)
         return {total.id: total.score for total in found.evidence}
 
-    assert_unbiased([audited(entries=n) for n in range(2000, 2030)], audited(exhaustive=True))
+    assert_unbiased([audited(entries=n) for n in range(2000, 2090)], audited(exhaustive=True))
 
 
 @pytest.fixture

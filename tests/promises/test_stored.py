@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 import prism
 import training
 from attribution.index.search import Segment
+from attribution.scorers import influence
+from attribution.scorers.scores import Scores
 from prism.data.corpus import Corpus
 from prism.storage.manifests import FORMAT_VERSIONS
 from tests.promises.examples import EXAMPLES, readings
@@ -36,10 +39,36 @@ def roughly(value):
     return pytest.approx(value, rel=1e-3, abs=1e-4) if isinstance(value, float) else value
 
 
+def released_score(index, entries, columns, errors, overlap):
+    """`influence` with the constants that it had when the readings were stored."""
+    weights = index.weights
+    scores = Scores.of(entries.segment, entries.positions, columns, errors)
+    theirs = entries.segment.corpus.tokens_before(entries.positions, scores.offsets, 12)
+    ours = overlap.windows_TW[columns]
+
+    def bags(windows):
+        is_token = windows != index.tokenizer.separator
+        values = is_token * weights.rarity_V[windows] ** 1.5 * 0.9 ** np.arange(12)[::-1]
+        return values / np.linalg.norm(values, axis=1, keepdims=True).clip(min=1e-6)
+
+    equal = ours[:, :, None] == theirs[:, None]
+    overlaps = np.einsum("na,nb,nab->n", bags(ours), bags(theirs), equal).clip(max=1)
+    errors = np.where(errors < 0, 0.8 * errors, errors)
+    bracket = influence.kernel(
+        weights.output_V[entries.tokens],
+        weights.reach_V[entries.tokens] * np.abs(errors).clip(min=0.5),
+        entries.cosines.clip(-1, 1),
+        overlaps,
+        weights.input_V[theirs[:, -1]] * equal[:, -1, -1],
+    )
+    return replace(scores, values=errors * entries.errors * bracket)
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path, monkeypatch):
     # Their scores are from before a token counted as often as it had a loss.
     monkeypatch.setattr(Segment, "losses", lambda self, positions: np.ones(len(positions), int))
+    monkeypatch.setattr(influence, "_score", released_score)
     found = readings(Path(shutil.copytree(folder, tmp_path / "copy")))
     for key, expected in json.loads((folder / "readings.json").read_text()).items():
         assert found[key] == roughly(expected), key
