@@ -23,7 +23,7 @@ from prism.data.sequences import Sequences
 from training import prepare
 
 _TOP = 10
-_ROUNDS = 3
+_OURS = {"**`profile`, the default**": None, "With `--entries 25000`": 25_000}
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -66,22 +66,21 @@ def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes
     ]
     attributor = Attributor.open(run)
 
-    def ask(some: list[tuple[str, str]]) -> object:
-        return list(attributor.attribute_many(some, top=_TOP))
+    def ask(some: list[tuple[str, str]], entries: int | None) -> object:
+        return list(attributor.attribute_many(some, top=_TOP, entries=entries))
 
-    # This brings the index into memory.
-    ask(questions[: sizes.single_queries])
-    singles = [_seconds(partial(ask, [one])) for one in questions[: sizes.single_queries]]
-    batches = [_seconds(partial(ask, questions)) for _ in range(_ROUNDS)]
     many = f"seconds_for_{sizes.batch_queries}"
-    costs = {
-        "**`profile`, the default**": {
+    costs = {}
+    for name, entries in _OURS.items():
+        # This brings the index into memory.
+        ask(questions[: sizes.single_queries], entries)
+        alone = [partial(ask, [one], entries) for one in questions[: sizes.single_queries]]
+        costs[name] = {
             "build_seconds": build_seconds,
             "bytes": size,
-            "seconds_for_1": median(singles),
-            many: median(batches),
+            "seconds_for_1": median(map(_seconds, alone)),
+            many: _seconds(partial(ask, questions, entries)),
         }
-    }
     if python:
         text = Sequences(corpus, [corpus.train_span], SEQUENCE_TOKENS)
         write_job(folder / "job", attributor.lm.model, text, batch)

@@ -170,7 +170,7 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
             assert row["Our lead"][0] == pytest.approx(lead, abs=1e-5)
     assert list(tables["facts"])[5:] == peers
     assert all(0 < row["Mean reciprocal rank"] <= 1 for row in tables["facts"].values())
-    assert list(tables["speed"]) == [OURS, *peers]
+    assert list(tables["speed"]) == [OURS, "With `--entries 25000`", *peers]
     assert all(cost > 0 for row in tables["speed"].values() for cost in row.values())
 
 
