@@ -3,6 +3,7 @@
 Documents with the same text are one group: their scores are that text's.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from attribution.index.profiles import passage_tokens
 from attribution.index.search import Index, Segment
 from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
 from attribution.scorers import MEANINGS, SAMPLED, Scorer
-from attribution.scorers.scores import Match, Scores, Usage
+from attribution.scorers.scores import Match, Scope, Scores, Usage
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
 from prism.errors import arg
@@ -104,8 +105,9 @@ def _word_end(text: str, at: int) -> int:
 
 def _each_span_first(matches: list[Match]) -> list[Match]:
     """The longest first, but every span of the query once before any comes again."""
-    firsts, repeats = list[Match](), list[Match]()
-    covered = set[int]()
+    firsts: list[Match] = []
+    repeats: list[Match] = []
+    covered: set[int] = set()
     for match in sorted(matches, key=lambda one: (-one.length, not one.segment.part.trained)):
         places = set(range(match.place, match.place + match.length))
         (repeats if places <= covered else firsts).append(match)
@@ -145,14 +147,17 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Aggregator:
-    """`by` is "passage", "document", or the name of `field`."""
+    """Scores queries, and totals them `by` "passage", "document", or the name of `field`."""
 
     index: Index
     scorer: Scorer
+    scope: Scope
     by: str
     field: Field | None
     top: int
-    is_filtered: bool = False
+
+    def results(self, queries: list[Query]) -> Iterator[Attribution]:
+        return (self.result(*scored) for scored in self.scorer(queries, self.scope))
 
     def keys(self, corpus: Corpus, documents: np.ndarray, passages: np.ndarray) -> np.ndarray:
         if self.field:
@@ -280,18 +285,23 @@ class Aggregator:
         parts = [contributions(index.bank, index.readout, side) for side in reading.sides]
         residuals = np.abs(np.concatenate([part[2].cpu() for part in parts]))
         wholes = residuals + np.abs(np.concatenate([part[1].sum(-1).cpu() for part in parts]))
-        columns = {
-            "token": np.array(list(map(index.tokenizer.label, targets.tolist())), object),
-            "token_id": targets,
-            "against": np.arange(len(targets)) >= len(query.places),
-            "probability": np.concatenate([side.probabilities_T for side in reading.sides]),
-            "residual_share": residuals / wholes.clip(min=1e-12),
-            "support": np.bincount(pairs.columns, values.clip(min=0), len(targets)) * 1.0,
-            "opposition": np.bincount(pairs.columns, values.clip(max=0), len(targets)) * 1.0,
-            "occurrences": np.sum([segment.entries_V[targets] for segment in index.basis], axis=0),
-        }
-        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-        tokens = [TokenScore(**dict(zip(columns, row, strict=True))) for row in rows]
+        shares = residuals / wholes.clip(min=1e-12)
+        probabilities = np.concatenate([side.probabilities_T for side in reading.sides])
+        supports = np.bincount(pairs.columns, values.clip(min=0), len(targets))
+        oppositions = np.bincount(pairs.columns, values.clip(max=0), len(targets))
+        tokens = [
+            TokenScore(
+                token=index.tokenizer.label(token),
+                token_id=token,
+                against=column >= len(query.places),
+                probability=float(probabilities[column]),
+                residual_share=float(shares[column]),
+                support=float(supports[column]),
+                opposition=float(oppositions[column]),
+                occurrences=sum(int(segment.entries_V[token]) for segment in index.basis),
+            )
+            for column, token in enumerate(targets.tolist())
+        ]
         return tokens, float(residuals.sum() / max(wholes.sum(), 1e-12))
 
     def bounded_note(self) -> str:
@@ -314,7 +324,7 @@ class Aggregator:
             text = "training text" if index.has_sources else "text"
             notes.append(f"The indexed {text} never has {named}{more} as the next token.")
         if not has_support:
-            text = "text that passes the filter" if self.is_filtered else "text"
+            text = "text that passes the filter" if self.scope.filter else "text"
             notes.append(f"The indexed {text} holds no evidence for this completion.")
         elif scores.stands_out is False:
             notes.append(BY_CHANCE)

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from attribution.aggregate import Aggregator
-from attribution.audit import check_stream, held_out_controls, run_audit
+from attribution.audit import check_stream, run_audit
 from attribution.cards import Card, by_words, make_card
 from attribution.fields import Conditions, Fields
 from attribution.index.search import Index
 from attribution.results import Attribution, Audit
-from attribution.scorers import Scorer, check_method
+from attribution.scorers import SAMPLED, Scorer, check_method
 from attribution.scorers.scores import Scope
 from prism import limits
 from prism.compute.runtime import in_threads
@@ -87,11 +87,11 @@ class Attributor:
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
         A score is an estimate from the last layer, not proof of copying.
         """
-        aggregator, scope = self.search(by, top, method, where, exclude, entries, exhaustive)
+        aggregator = self.aggregator(by, top, method, where, exclude, entries, exhaustive)
         question = Question(prompt, completion, against, span)
         query = as_query(self.lm.model, self.lm.corpus_tokenizer, question, chat, max_new_tokens)
-        [(reading, scores)] = aggregator.scorer([query], scope)
-        return aggregator.result(reading, scores)
+        [result] = aggregator.results([query])
+        return result
 
     def attribute_many(
         self,
@@ -106,12 +106,8 @@ class Attributor:
         All are checked first. The results come in order, as they are found.
         `settings` are those of `attribute`, from `by` to `exhaustive`.
         """
-        aggregator, scope = self.search(**settings)
-
-        def results(batch: list[Query]) -> Iterator[Attribution]:
-            return (aggregator.result(*scored) for scored in aggregator.scorer(batch, scope))
-
-        return in_threads(results, self.queries(questions, chat, max_new_tokens))
+        aggregator = self.aggregator(**settings)
+        return in_threads(aggregator.results, self.queries(questions, chat, max_new_tokens))
 
     def audit(
         self,
@@ -135,15 +131,13 @@ class Attributor:
                 f"an audit totals by document or by a field. Choose another {arg('by')}."
             )
         check_stream(out)
-        aggregator, scope = self.search(by, top, **settings)
+        aggregator = self.aggregator(by, top, **settings)
         queries = self.queries(questions, chat, max_new_tokens)
         if not queries:
             raise PrismError("there are no questions. Give at least one.")
-        if controls is None:
-            usual = held_out_controls(self.index, queries)
-        else:
-            usual = self.queries(controls, chat, max_new_tokens, "control")
-        return run_audit(aggregator, scope, queries, usual, controls is None, out)
+        if controls is not None:
+            controls = self.queries(controls, chat, max_new_tokens, "control")
+        return run_audit(aggregator, queries, controls, out)
 
     def card(self, prototype: int, *, contexts: int = 5) -> Card:
         """One prototype, with its nearest contexts from different documents."""
@@ -165,7 +159,7 @@ class Attributor:
     ) -> list[Query]:
         return as_queries(self.lm.model, self.lm.corpus_tokenizer, given, chat, new_tokens, kind)
 
-    def search(
+    def aggregator(
         self,
         by: str = "passage",
         top: int = 5,
@@ -174,13 +168,13 @@ class Attributor:
         exclude: Conditions = None,
         entries: int | None = None,
         exhaustive: bool = False,
-    ) -> tuple[Aggregator, Scope]:
-        """What scores and totals queries under these settings, and what it may read."""
+    ) -> Aggregator:
+        """What scores and totals queries under these settings."""
         limits.check_count("top", top, limits.RESULTS)
         check_method(method)
         if entries is not None:
             limits.check_count("entries", entries, limits.POSITIONS)
-            if method not in ("profile", "influence") or exhaustive:
+            if method not in SAMPLED or exhaustive:
                 raise PrismError(
                     f"{arg('entries')} bounds profile and influence alone, and not with "
                     f"{arg('exhaustive')}."
@@ -191,6 +185,4 @@ class Attributor:
         with self._lock:
             if method not in self._scorers:
                 self._scorers[method] = Scorer(method, self.index)
-        return Aggregator(
-            self.index, self._scorers[method], by, field, top, only is not None
-        ), scope
+        return Aggregator(self.index, self._scorers[method], scope, by, field, top)

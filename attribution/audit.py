@@ -4,8 +4,8 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from attribution.results import (
     result_rows,
 )
 from attribution.scorers import MEANINGS
-from attribution.scorers.scores import QUICK_ENTRIES, Scope
+from attribution.scorers.scores import QUICK_ENTRIES
 from prism.compute.runtime import in_threads
 from prism.data.corpus import Corpus
 from prism.errors import PrismError, arg
@@ -46,14 +46,8 @@ _KEPT_TOTALS = 1 << 25
 _FEWEST_KEPT = 1 << 14
 
 _QUESTION_COLUMNS = ("question", "prompt", "completion")
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    totals: list[tuple[np.ndarray, np.ndarray]]
-    is_verbatim: bool
-    is_bounded: bool
-    result: Attribution | None
+# Some groups' keys, and their totals for one question.
+Sums = tuple[np.ndarray, np.ndarray]
 
 
 class Accumulator:
@@ -87,7 +81,7 @@ class Accumulator:
         return table
 
 
-def _thinned(keys: np.ndarray, scores: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _thinned(keys: np.ndarray, scores: np.ndarray, most: int) -> Sums:
     """Priority sampling: large totals stay as they are, and a sample stands for the small ones."""
     if len(keys) <= most:
         return keys, scores
@@ -98,23 +92,28 @@ def _thinned(keys: np.ndarray, scores: np.ndarray, most: int) -> tuple[np.ndarra
     return keys[kept], np.sign(scores[kept]) * np.abs(scores[kept]).clip(min=threshold)
 
 
+@dataclass
+class Tally:
+    """Of some queries. `verbatim` counts those with a match, and `is_bounded` is true of any."""
+
+    sources: Accumulator = field(default_factory=Accumulator)
+    evidence: Accumulator = field(default_factory=Accumulator)
+    verbatim: int = 0
+    is_bounded: bool = False
+
+
 def run_audit(
     aggregator: Aggregator,
-    scope: Scope,
     queries: list[Query],
-    controls: list[Query],
-    are_ours: bool,
+    given: list[Query] | None,
     out: str | os.PathLike[str] | None,
 ) -> Audit:
-    """`are_ours` says that the user gave no controls."""
-    asked, flagged, is_bounded = accumulate(aggregator, scope, "Auditing", queries, out)
-    usual, _, _ = accumulate(aggregator, scope, "Scoring the controls", controls, None)
-    sources, evidence = (
-        summarise(ours, theirs, aggregator, trained)
-        for ours, theirs, trained in zip(asked, usual, (True, False), strict=True)
-    )
-    notes = _notes(aggregator.index, queries, controls, are_ours)
-    if is_bounded:
+    """`given` are the user's controls, if any."""
+    controls = held_out_controls(aggregator.index, queries) if given is None else given
+    asked = accumulate(aggregator, "Auditing", queries, out)
+    usual = accumulate(aggregator, "Scoring the controls", controls)
+    notes = _notes(aggregator.index, queries, controls, are_ours=given is None)
+    if asked.is_bounded:
         notes.append(aggregator.bounded_note())
     if queries[0].readout.editor:
         notes.append(EDITED)
@@ -125,10 +124,10 @@ def run_audit(
         by=aggregator.by,
         questions=len(queries),
         controls=len(controls),
-        verbatim=flagged,
-        sources=sources,
-        evidence=evidence,
-        bounded=is_bounded,
+        verbatim=asked.verbatim,
+        sources=summarise(asked.sources, usual.sources, aggregator, trained=True),
+        evidence=summarise(asked.evidence, usual.evidence, aggregator, trained=False),
+        bounded=asked.is_bounded,
         meaning=MEANINGS[aggregator.scorer.method],
         notes=notes,
     )
@@ -136,18 +135,16 @@ def run_audit(
 
 def accumulate(
     aggregator: Aggregator,
-    scope: Scope,
     label: str,
     queries: list[Query],
-    out: str | os.PathLike[str] | None,
-) -> tuple[list[Accumulator], int, bool]:
-    """Totals of sources and of evidence, the verbatim count, and whether any was bounded."""
-
+    out: str | os.PathLike[str] | None = None,
+) -> Tally:
+    scope = aggregator.scope
     if scope.entries is None and len(queries) * QUICK_ENTRIES > _SHARED_ENTRIES:
         scope = replace(scope, entries=max(_FEWEST_ENTRIES, _SHARED_ENTRIES // len(queries)))
     most = max(_FEWEST_KEPT, _KEPT_TOTALS // max(1, len(queries)))
 
-    def outcomes(batch: list[Query]) -> Iterator[_Outcome]:
+    def outcomes(batch: list[Query]) -> Iterator[tuple[list[Sums], bool, bool, Attribution | None]]:
         for reading, scores in aggregator.scorer(batch, scope):
             sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
             is_bounded = scores.is_bounded
@@ -155,23 +152,20 @@ def accumulate(
                 sums = [_thinned(*pair, most) for pair in sums]
                 is_bounded = True
             result = None if out is None else aggregator.result(reading, scores)
-            yield _Outcome(sums, bool(scores.matches), is_bounded, result)
+            yield sums, bool(scores.matches), is_bounded, result
 
-    accumulators = [Accumulator(), Accumulator()]
-    flagged = 0
-    is_bounded = False
-    with ExitStack() as stack:
-        write = None if out is None else stack.enter_context(streaming(out))
-        report = stack.enter_context(progress(label, len(queries)))
-        for done, outcome in enumerate(in_threads(outcomes, queries), 1):
-            for accumulator, sums in zip(accumulators, outcome.totals, strict=True):
-                accumulator.add(*sums)
-            flagged += outcome.is_verbatim
-            is_bounded |= outcome.is_bounded
-            if write and outcome.result:
-                write(outcome.result)
-            report(done, f"{done:,} questions")
-    return accumulators, flagged, is_bounded
+    tally = Tally()
+    stream = nullcontext() if out is None else streaming(out)
+    with stream as write, progress(label, len(queries)) as report:
+        for (sources, evidence), is_verbatim, is_bounded, result in in_threads(outcomes, queries):
+            tally.sources.add(*sources)
+            tally.evidence.add(*evidence)
+            tally.verbatim += is_verbatim
+            tally.is_bounded |= is_bounded
+            if write and result:
+                write(result)
+            report(len(tally.sources), f"{len(tally.sources):,} questions")
+    return tally
 
 
 def _with_held_out_text(index: Index) -> Corpus | None:
@@ -307,13 +301,15 @@ def _describe(
             rows = np.flatnonzero(covered)
             theirs = aggregator.keys(corpus, first + rows, rows)
             listed = np.isin(theirs, keys)
-            rows, columns = rows[listed], order[keys[order].searchsorted(theirs[listed])]
+            rows = rows[listed]
+            columns = order[keys[order].searchsorted(theirs[listed])]
             np.add.at(sizes, columns, covered[rows])
             for column, at in zip(*np.unique(columns, return_index=True), strict=True):
                 names[column] = names[column] or corpus.document(first + int(rows[at])).id
             first += len(covered)
-    field = aggregator.field
-    return [field.values[key] for key in keys.tolist()] if field else names, sizes
+    if aggregator.field:
+        names = [aggregator.field.values[key] for key in keys.tolist()]
+    return names, sizes
 
 
 def check_stream(path: str | os.PathLike[str] | None) -> None:
@@ -335,8 +331,14 @@ def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], 
         new.touch()
     with Path(path).open("wb", buffering=0) as file:
 
-        def append() -> None:
-            """All of `text` or, on a full disk, none of it."""
+        def write(result: Attribution) -> None:
+            """All of it or, on a full disk, none of it."""
+            if rows:
+                values = (result.id, result.prompt, result.completion)
+                query = dict(zip(_QUESTION_COLUMNS, values, strict=True))
+                rows.write(query | row for row in result_rows(result) or [{"kind": "none"}])
+            else:
+                print(json.dumps(result.to_dict(), allow_nan=False), file=text)
             whole = file.tell()
             data = text.getvalue().encode(CSV_ENCODING if is_csv and not whole else "utf-8")
             text.seek(0)
@@ -347,14 +349,5 @@ def streaming(path: str | os.PathLike[str]) -> Iterator[Callable[[Attribution], 
             except OSError:
                 file.truncate(whole)
                 raise
-
-        def write(result: Attribution) -> None:
-            if rows:
-                values = (result.id, result.prompt, result.completion)
-                query = dict(zip(_QUESTION_COLUMNS, values, strict=True))
-                rows.write(query | row for row in result_rows(result) or [{"kind": "none"}])
-            else:
-                print(json.dumps(result.to_dict(), allow_nan=False), file=text)
-            append()
 
         yield write

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +46,14 @@ def verify(path: str | os.PathLike[str]) -> dict[str, Any]:
     run = Run(folder)
     found = _Findings()
     if is_corpus(folder):
-        found.attempt(folder, lambda: _corpus(Corpus(folder), found))
+        with found.reading(folder):
+            _corpus(Corpus(folder), found)
     elif run.manifest_path.is_file():
-        found.attempt(run.manifest_path, lambda: _run(run, found))
+        with found.reading(run.manifest_path):
+            _run(run, found)
     elif (folder / CHECKSUMS).is_file() or is_ours(folder):
-        found.attempt(folder / CHECKSUMS, lambda: _export(run, found))
+        with found.reading(folder / CHECKSUMS):
+            _export(run, found)
     elif any(folder.glob("*config.json")):
         raise PrismError(
             f"{folder} is no PRISM model and has no {CHECKSUMS}, so there is nothing to check it "
@@ -82,12 +85,13 @@ class _Findings:
     unfinished: list[Damaged] = field(default_factory=list)
     unchecked: list[Path] = field(default_factory=list)
 
-    def attempt(self, path: Path, check: Callable[[], object]) -> None:
-        """One bad file must not hide the next."""
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[None]:
+        """An error is noted and not raised, since one bad file must not hide the next."""
         if path.is_file():
             self.read.add(path)
         try:
-            check()
+            yield
         except Damaged as error:
             self.note(error)
         except PrismError as error:
@@ -141,9 +145,15 @@ def _run(run: Run, found: _Findings) -> None:
             found.expected[path] = entry["checksum"], RESTORE_RECORD
         else:
             found.unchecked.append(path)
-            found.attempt(path, partial(run.times, entry, path))
+            with found.reading(path):
+                run.times(entry, path)
     for folder in sorted(run.checkpoints_path.glob("step-*[0-9]")):
-        found.attempt(folder / "checkpoint.json", partial(_checkpoint, folder, found))
+        with found.reading(folder / "checkpoint.json"):
+            checksums = read_manifest(folder / "checkpoint.json", "checkpoint")["checksums"]
+            remedy = f"Remove {folder}. An unfinished run resumes from the one before"
+            found.expect(folder, checksums, remedy)
+            if not checksums:
+                found.unchecked += sorted(folder.glob("*.safetensors"))
     _additions(run, [manifest["corpus"], *(entry["corpus"] for entry in records.values())], found)
 
 
@@ -152,30 +162,33 @@ def _additions(run: Run, pointers: list[dict[str, Any]], found: _Findings) -> No
     if run.indexing_path.exists():
         found.unfinished.append(Damaged(run.indexing_path, "indexing has not ended", _RESUME))
     if run.labels_path.exists():
-        found.attempt(run.labels_path, lambda: read_manifest(run.labels_path, "labels"))
+        with found.reading(run.labels_path):
+            read_manifest(run.labels_path, "labels")
     for path in sorted(run.edits_path.glob("*.json")):
-        found.attempt(path, partial(Edit.load, path))
-
-    if run.index_path.exists():
-        found.attempt(run.index_path / MANIFEST, lambda: pointers.extend(_index(run, found)))
+        with found.reading(path):
+            Edit.load(path)
+    if (index := run.index_path).exists():
+        with found.reading(index / MANIFEST):
+            manifest = read_manifest(index / MANIFEST, "index", REBUILD)
+            found.expect(index, manifest["checksums"], REBUILD)
+            files = {*index.glob("segment-*[0-9]/*"), *index.glob("*.safetensors")}
+            found.unchecked += sorted(files - found.expected.keys())
+            pointers = pointers + [segment["corpus"] for segment in manifest["segments"]]
     corpora: dict[Path, Corpus] = {}
-
-    def include(find: Callable[[], Corpus]) -> None:
-        corpus = find()
-        corpora.setdefault(corpus.path.resolve(), corpus)
-
     for pointer in filter(None, pointers):
-        found.attempt(
-            run.path / pointer["paths"][0], partial(include, partial(run.follow, pointer))
-        )
+        with found.reading(run.path / pointer["paths"][0]):
+            corpus = run.follow(pointer)
+            corpora.setdefault(corpus.path.resolve(), corpus)
     for folder in filter(is_corpus, sorted(run.evidence_path.glob("*"))):
-        found.attempt(folder, partial(include, partial(Corpus, folder)))
+        with found.reading(folder):
+            corpora.setdefault(folder.resolve(), Corpus(folder))
     for corpus in corpora.values():
         _corpus(corpus, found)
 
 
 def _model(folder: Path, fingerprint: str | None, found: _Findings) -> None:
-    def check() -> None:
+    found.read.add(folder / WEIGHTS)
+    with found.reading(folder / "config.json"):
         lm = load(folder, device="cpu")
         has_checksum = are_weights_whole(folder) is not None
         if fingerprint is not None and lm.model.fingerprint() != fingerprint:
@@ -184,31 +197,12 @@ def _model(folder: Path, fingerprint: str | None, found: _Findings) -> None:
         if fingerprint is None and not has_checksum and not lm.edits:
             found.unchecked.append(folder / WEIGHTS)
 
-    found.read.add(folder / WEIGHTS)
-    found.attempt(folder / "config.json", check)
-
-
-def _checkpoint(folder: Path, found: _Findings) -> None:
-    manifest = read_manifest(folder / "checkpoint.json", "checkpoint")
-    remedy = f"Remove {folder}. An unfinished run resumes from the one before"
-    found.expect(folder, manifest["checksums"], remedy)
-    if not manifest["checksums"]:
-        found.unchecked += sorted(folder.glob("*.safetensors"))
-
-
-def _index(run: Run, found: _Findings) -> list[dict[str, Any]]:
-    """Returns the pointers to its corpora."""
-    manifest = read_manifest(run.index_path / MANIFEST, "index", REBUILD)
-    found.expect(run.index_path, manifest["checksums"], REBUILD)
-    files = [*run.index_path.glob("segment-*[0-9]/*"), *run.index_path.glob("*.safetensors")]
-    found.unchecked += sorted(set(files) - found.expected.keys())
-    return [segment["corpus"] for segment in manifest["segments"]]
-
 
 def _corpus(corpus: Corpus, found: _Findings) -> None:
     found.expect(corpus.path, corpus.manifest["checksums"], PREPARE_AGAIN)
     if not corpus.manifest["checksums"]:
         with progress("Verifying a corpus", len(corpus.shard_paths)) as report:
             for number, path in enumerate(corpus.shard_paths):
-                found.attempt(path, partial(corpus.check_shard, number))
+                with found.reading(path):
+                    corpus.check_shard(number)
                 report(number + 1, f"{number + 1:,} shards")

@@ -63,11 +63,13 @@ def select(
         raise PrismError("there are no questions. Give at least one.")
     with tempfile.TemporaryDirectory() as folder:
         index = Index.of(home, lm) if data is None else _index_of(home, lm, corpus, Path(folder))
-        aggregator, scope = Attributor(home, index).search("document", method=method)
+        aggregator = Attributor(home, index).aggregator("document", method=method)
         if _ENTRIES_PER_RECORD * count > QUICK_ENTRIES:
-            scope = replace(scope, entries=_ENTRIES_PER_RECORD * count)
-        (sources, evidence), _, _ = accumulate(aggregator, scope, "Ranking", queries, None)
-        ranked, shares = (sources if index.has_sources else evidence).leading(sys.maxsize)
+            scope = replace(aggregator.scope, entries=_ENTRIES_PER_RECORD * count)
+            aggregator = replace(aggregator, scope=scope)
+        tally = accumulate(aggregator, "Ranking", queries)
+        totals = tally.sources if index.has_sources else tally.evidence
+        ranked, shares = totals.leading(sys.maxsize)
         notes = _unranked(index, corpus)
     hashes = corpus.hashes(np.arange(len(corpus)))
     is_ours = np.isin(ranked, hashes)

@@ -114,11 +114,11 @@ class Explorer:
             )
         self.attributor.fields.field(field, "field")
         query = replace(whole, places=whole.places[start:end])
-        aggregator, scope = self.attributor.search("document")
-        [(reading, scores)] = aggregator.scorer([query], scope)
+        aggregator = self.attributor.aggregator("document")
+        [(reading, scores)] = aggregator.scorer([query], aggregator.scope)
         results = {}
         for name, by in (("passage", "passage"), ("document", "document"), ("field", field)):
-            aggregator, _ = self.attributor.search(by, _SOURCES)
+            aggregator = self.attributor.aggregator(by, _SOURCES)
             results[name] = aggregator.result(reading, scores).to_dict()
         tokens = self._explainer.explain(query, reading.states_TD, with_signatures=False).tokens
         texts = self.index.tokenizer.whole_texts(whole.targets.tolist())[start:end]

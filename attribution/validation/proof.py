@@ -102,8 +102,8 @@ def _sources(
     attributor: Attributor, query: Query, own: Exposure, top: int, method: str
 ) -> tuple[np.ndarray, list[str]]:
     """The hashes of the best documents that the run itself trained on, and any notes."""
-    aggregator, scope = attributor.search("document", top, method)
-    [(_, scores)] = aggregator.scorer([query], scope)
+    aggregator = attributor.aggregator("document", top, method)
+    [(_, scores)] = aggregator.scorer([query], aggregator.scope)
     totals = aggregator.totals(scores, trained=True)
     ranked = totals.keys[totals.best(1, len(totals.keys))]
     is_own = np.isin(ranked, np.concatenate(list(own.text_hashes())))

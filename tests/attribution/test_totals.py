@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from attribution import Attributor, audit, build_index
-from attribution.aggregate import Aggregator, Totals
+from attribution.aggregate import Totals
 from attribution.index.search import Index
 from attribution.scorers import Scorer, scores
 from prism.inference.query import Query, encode_query
@@ -83,7 +83,7 @@ def test_beyond_that_totals_by_field_are_unbiased(many, question, settings):
 
 
 def test_beyond_that_totals_by_document_are_unbiased(many):
-    aggregator = Aggregator(many.index, Scorer("influence", many.index), "document", None, 10)
+    aggregator = many.aggregator("document", 10, "influence")
     query = encode_query(many.lm.model, many.lm.corpus_tokenizer, *QUESTION)
 
     def found(entries):
