@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -163,11 +164,11 @@ class Fields:
         return Filter(conditions) if conditions else None
 
 
+@dataclass(frozen=True, eq=False)
 class Filter:
     """A document passes if it meets every condition: a field is, or is not, among some values."""
 
-    def __init__(self, conditions: list[tuple[Field, list[str], bool]]) -> None:
-        self._conditions = conditions
+    conditions: list[tuple[Field, list[str], bool]]
 
     def __call__(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
         return self.passes_at(segment.corpus, positions)
@@ -175,6 +176,6 @@ class Filter:
     def passes_at(self, corpus: Corpus, positions: np.ndarray) -> np.ndarray:
         documents = corpus.locate(positions)[0]
         passes = np.ones(len(documents), bool)
-        for field, values, is_wanted in self._conditions:
+        for field, values, is_wanted in self.conditions:
             passes &= field.is_among(values, corpus, documents) == is_wanted
         return passes

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from zipfile import BadZipFile
@@ -156,11 +156,7 @@ class Blocks:
         self.runtime.each(lambda: self._encode([self._blocks[number] for number in mine]))
 
     def check(self) -> None:
-        def check_mine() -> None:
-            for block in self.runtime.share(self._blocks):
-                block.check()
-
-        self.runtime.each(check_mine)
+        self.runtime.each(lambda: list(map(Block.check, self.runtime.share(self._blocks))))
 
     def coding(self) -> Coding:
         geometry = Geometry.of(read_geometry(self.folder, self.lm.model.device))
@@ -188,12 +184,8 @@ class Blocks:
         else:
             codes = coding
         parts = [
-            [
-                part.sequences.corpus.fingerprint,
-                part.sequences.entry(),
-                digest(part.positions.edges),
-            ]
-            for part in self.parts
+            [one.sequences.corpus.fingerprint, one.sequences.entry(), digest(one.positions.edges)]
+            for one in self.parts
         ]
         spans = [block.span for block in self._blocks]
         return json.dumps([__version__, self.lm.model.fingerprint(), codes, parts, spans])
@@ -208,24 +200,27 @@ class Blocks:
     def _sample(self) -> list[States]:
         """A short text is read whole, and kept, so that the model reads it only once."""
         wanted = sample_tokens(self.lm.model.frozen_bank())
-        wanted = self.tokens if self.tokens <= _SAMPLES_IN_A_SHORT_TEXT * wanted else wanted
-        samples: list[list[States]] = []
+        is_short = self.tokens <= _SAMPLES_IN_A_SHORT_TEXT * wanted
+        wanted = self.tokens if is_short else wanted
+        sample = []
+        done = 0
         with progress("Reading a sample", wanted) as report:
             for part in self.parts:
                 share = wanted / self.tokens * part.positions.size
                 count = math.ceil(share / part.sequences.usual_length)
-                numbers = part.sequence_numbers() if wanted == self.tokens else part.spaced(count)
-                samples.append([])
+                numbers = part.sequence_numbers() if is_short else part.spaced(count)
+                batches = []
                 for states in self._states(part, numbers):
-                    samples[-1].append(states)
-                    done = sum(len(one.positions_T) for some in samples for one in some)
+                    batches.append(states)
+                    done += len(states.positions_T)
                     report(min(done, wanted), f"{done:,} tokens")
-        sample = list(map(in_order, samples))
-        self._sampled = sample if wanted == self.tokens else []
+                sample.append(in_order(batches))
+        self._sampled = sample if is_short else []
         return sample
 
     def _text_of(self, block: Block) -> Part:
-        return self.parts[block.part].within(*block.span)
+        part = self.parts[block.part]
+        return replace(part, positions=part.positions.within(*block.span))
 
     def _block_states(self, block: Block) -> Iterable[States]:
         part = self._text_of(block)

@@ -78,8 +78,9 @@ def build_index(
     lm = load(home.path, device=str(runtime.device))
     lm.model.frozen_bank()
     given = add if data is None else data
-    if home.is_export and given is None and not evidence.added_corpora(home):
-        raise PrismError(f"{run} is a model alone, with no text. Give yours with {arg('add')}.")
+    if home.is_export and given is None and (drop_added or not evidence.added_corpora(home)):
+        how = arg("data" if drop_added else "add")
+        raise PrismError(f"{run} is a model alone, with no text. Give yours with {how}.")
 
     def take_text() -> Path | None:
         """Under the lock, so that a second job is refused before it has written anything."""
@@ -139,13 +140,12 @@ def _parts(
 ) -> list[Part]:
     """`is_default` includes the run's own text. Each position is in one part at most."""
     exposures = run.exposures()
-    cut = partial(whole_text, run, lm)
     covered = [segment.part for segment in old.segments] if old else []
     parts = []
     if is_default and not run.is_export:
-        parts = plan_parts(exposures, None, cut, [], True) if exposures else [_fitted(run, texts)]
+        parts = plan_parts(exposures, None, []) if exposures else [_fitted(run, texts)]
     for text in texts:
-        parts += plan_parts(exposures, text, cut, covered + parts, False)
+        parts += plan_parts(exposures, whole_text(run, lm, text), covered + parts)
     if not run.is_export and not _is_own_model(run, lm):
         log.warning(
             f"{run.model_path} is not the model that this run trained, so nothing is known "
@@ -240,8 +240,6 @@ def passing_index(
     part: Part,
     folder: Path,
     runtime: Runtime,
-    code_bytes: int | None = None,
-    budget: int | None = None,
     like: Index | None = None,
     exposures: tuple[Exposure, ...] = (),
 ) -> Index:
@@ -250,11 +248,9 @@ def passing_index(
     However little text there is, codes are as short as a large index's, so trials pay for them.
     """
     blocks = Blocks(folder / "blocks", lm, [part], runtime)
-    blocks.begin(
-        like.coding if like else code_bytes or usual_code_bytes(lm.model.config.hidden_size)
-    )
+    blocks.begin(like.coding if like else _usual_code_bytes(lm))
     blocks.encode()
-    Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, budget)
+    Writer(blocks, lambda corpus: {}, None).write(folder / "index", blocks.tokens, None)
     return Index(folder / "index", lm, lambda pointer: part.sequences.corpus, exposures)
 
 
@@ -266,8 +262,8 @@ def whole_text(run: Run, lm: LanguageModel, text: Corpus) -> Sequences:
     )
 
 
-def usual_code_bytes(width: int) -> int:
-    return 16 if width <= 128 else 24
+def _usual_code_bytes(lm: LanguageModel) -> int:
+    return 16 if lm.model.config.hidden_size <= 128 else 24
 
 
 def choose_code_bytes(asked: int | None, lm: LanguageModel, tokens: int, old: Index | None) -> int:
@@ -277,7 +273,7 @@ def choose_code_bytes(asked: int | None, lm: LanguageModel, tokens: int, old: In
             f"{arg('code_bytes')} is {asked}. Give a multiple of 8, up to {CODE_SIZES[-1]}."
         )
     if old is not None:
-        frozen = old.codebook.code_bytes
+        frozen = old.coding.codebook.code_bytes
         if asked not in (None, frozen):
             raise PrismError(
                 f"this index has codes of {frozen} bytes. Leave out {arg('code_bytes')}."
@@ -285,27 +281,26 @@ def choose_code_bytes(asked: int | None, lm: LanguageModel, tokens: int, old: In
         return frozen
     if tokens < _FEWEST_FOR_SHORT_CODES:
         return asked or next((size for size in CODE_SIZES if size > width), CODE_SIZES[-1])
-    return asked or usual_code_bytes(width)
+    return asked or _usual_code_bytes(lm)
 
 
 def estimated_bytes(lm: LanguageModel, parts: list[Part], code_bytes: int) -> int:
     bank = lm.model.frozen_bank()
     vocabulary = lm.model.config.vocab_size
     lists, width = bank.prototypes_KD.shape
-    tokens = [part.positions.size for part in parts]
-    # Distinct pairs of token and list grow more slowly than the text does.
-    slices = sum(min(count, 17 * count**0.73, lists * vocabulary) for count in tokens)
+    tokens = sum(part.positions.size for part in parts)
+    kept = min(width, MOST_PASSAGE_DIMENSIONS)
+    geometry = 4 * (min(tokens, sample_tokens(bank)) * bank.active + width * (2 * width + kept))
     per_segment = 4 * (lists * width + (256 + width) * dimensions_kept(width, code_bytes))
     per_segment += 24 * (lists + vocabulary)
-    kept = min(width, MOST_PASSAGE_DIMENSIONS)
-    geometry = 4 * (
-        min(sum(tokens), sample_tokens(bank)) * bank.active + width * (2 * width + kept)
-    )
-    entries = sum(tokens) * (code_bytes + WORD) + slices * slice_dtype(lists).itemsize
-    # Each document's last passage is half empty.
-    passages = sum(
-        count * (1 / passage_tokens(corpus) + len(corpus) / corpus.token_count / 2)
-        for count, corpus in zip(tokens, (part.sequences.corpus for part in parts), strict=True)
-    )
-    tables = passages * passage_bytes(lists, kept) + sum(tokens) * WORD / SPACING
-    return int(entries + tables + len(parts) * per_segment + geometry * bool(parts))
+    total: float = geometry if parts else 0
+    for part in parts:
+        size = part.positions.size
+        corpus = part.sequences.corpus
+        # Distinct pairs of token and list grow more slowly than the text does.
+        slices = min(size, 17 * size**0.73, lists * vocabulary)
+        # Each document's last passage is half empty.
+        passages = size * (1 / passage_tokens(corpus) + len(corpus) / corpus.token_count / 2)
+        total += per_segment + size * (code_bytes + WORD + WORD / SPACING)
+        total += slices * slice_dtype(lists).itemsize + passages * passage_bytes(lists, kept)
+    return int(total)

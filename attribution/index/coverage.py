@@ -1,8 +1,8 @@
 """Which positions an index covers, and which of them the model is known to have trained on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,9 +29,6 @@ class Part:
         numbers = PositionSet.of(firsts, lasts + 1)
         return numbers.at(np.arange(numbers.size))
 
-    def within(self, start: int, end: int) -> "Part":
-        return replace(self, positions=self.positions.within(start, end))
-
     def spaced(self, count: int) -> np.ndarray:
         """The sequences of this many evenly spaced positions, from the first."""
         positions = self.positions.at(np.arange(count) * self.positions.size // count)
@@ -39,16 +36,12 @@ class Part:
 
 
 def plan_parts(
-    exposures: list[Exposure],
-    text: Corpus | None,
-    cut: Callable[[Corpus], Sequences],
-    covered: list[Part],
-    with_training: bool,
+    exposures: list[Exposure], other: Sequences | None, covered: list[Part]
 ) -> list[Part]:
-    """What to index beyond what is `covered`: the training text, some other `text`, or both.
+    """What to index beyond what is `covered`: some `other` text, or else the training text.
 
     Where the other text repeats a training document, the tokens that were trained on are indexed
-    as the sources that they are. The rest is evidence, in the sequences that `cut` makes.
+    as the sources that they are. The rest is evidence.
     """
     done: dict[str, PositionSet] = defaultdict(PositionSet.of)
     for part in covered:
@@ -61,36 +54,32 @@ def plan_parts(
             done[sequences.corpus.fingerprint] |= positions
             parts.append(Part(sequences, positions, trained))
 
-    not_evidence = PositionSet.of()
+    if other is None:
+        for exposure in exposures:
+            add(exposure.sequences, exposure.positions(), trained=True)
+        return parts
+    text = other.corpus
+    evidence = PositionSet.of([0], [text.token_count])
     for exposure in exposures:
-        trained = exposure.positions()
-        there = PositionSet.of()
-        if text is not None:
-            there, here = _copies(exposure.corpus, trained, text)
-            not_evidence |= here
-        add(exposure.sequences, trained if with_training else there, trained=True)
-    if text is not None:
-        everything = PositionSet.of([0], [text.token_count]) - not_evidence
-        for part in covered:
-            if not part.trained and part.sequences.corpus.fingerprint != text.fingerprint:
-                everything -= _copies(part.sequences.corpus, part.positions, text)[1]
-        add(cut(text), everything, trained=False)
+        there, here = _copies(exposure.corpus, exposure.positions(), text)
+        add(exposure.sequences, there, trained=True)
+        evidence -= here
+    for part in covered:
+        if not part.trained and part.sequences.corpus.fingerprint != text.fingerprint:
+            evidence -= _copies(part.sequences.corpus, part.positions, text)[1]
+    add(other, evidence, trained=False)
     return parts
 
 
 def _copies(corpus: Corpus, marked: PositionSet, text: Corpus) -> tuple[PositionSet, PositionSet]:
     """The marked positions of `corpus` in documents that `text` has too, there and in `text`."""
-    there, here = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    there = [np.empty((0, 2), np.int64)]
+    here = [np.empty((0, 2), np.int64)]
     for theirs, ours in _same_documents(corpus, text):
         start, end = corpus.document_span(theirs)
-        edges = marked.within(start, end).edges
-        there.append(edges)
-        here.append(edges - start + text.document_span(ours)[0])
-    edges_there, edges_here = np.concatenate(there), np.concatenate(here)
-    return (
-        PositionSet.of(edges_there[0::2], edges_there[1::2]),
-        PositionSet.of(edges_here[0::2], edges_here[1::2]),
-    )
+        there.append(marked.within(start, end).edges.reshape(-1, 2))
+        here.append(there[-1] - start + text.document_span(ours)[0])
+    return PositionSet.of(*np.concatenate(there).T), PositionSet.of(*np.concatenate(here).T)
 
 
 def _same_documents(corpus: Corpus, text: Corpus) -> Iterator[tuple[int, int]]:

@@ -48,7 +48,10 @@ def added_corpora(run: Run) -> list[Corpus]:
         raise PrismError(
             f"{error} To go on without any added text: {arg('drop_added', True)}"
         ) from None
-    return list({corpus.fingerprint: corpus for corpus in reversed(corpora)}.values())[::-1]
+    distinct: dict[str, Corpus] = {}
+    for corpus in corpora:
+        distinct.setdefault(corpus.fingerprint, corpus)
+    return list(distinct.values())
 
 
 def delete_unused(run: Run) -> None:

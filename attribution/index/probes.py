@@ -73,7 +73,9 @@ def sampled(sizes: np.ndarray, taken: np.ndarray, draw: np.random.Generator) -> 
     nearest = np.where(taken < sizes, taken // 2, taken)
     drawn = np.flatnonzero(ranks >= nearest.take(groups))
     own = groups.take(drawn)
-    first, others, parts = nearest.take(own), (sizes - nearest).take(own), (taken - nearest)[own]
+    first = nearest.take(own)
+    others = sizes.take(own) - first
+    parts = taken.take(own) - first
     starts = first + (ranks[drawn] - first) * others // parts
     ends = first + (ranks[drawn] - first + 1) * others // parts
     ranks[drawn] = draw.integers(starts, ends)

@@ -7,7 +7,7 @@ Shape suffixes: N passages, P prototypes kept in a profile, T tokens, k active p
 E whitened dimensions.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
 
@@ -118,7 +118,8 @@ def gathered(
     corpus: Corpus, positions: np.ndarray, mixture: Mixture, directions_TE: Tensor, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A batch's whole passages; and the loose tokens of its first and last, which may go on."""
-    active, width = mixture.ids.shape[1:], directions_TE.shape[1:]
+    active = mixture.ids.shape[1:]
+    width = directions_TE.shape[1:]
     fields = [("ids", "<i4", active), ("weights", "<f4", active), ("direction", "<f4", width)]
     tokens = np.empty(len(positions), [("position", "<i8", ()), *fields])
     tokens["position"] = positions
@@ -132,13 +133,13 @@ def gathered(
 
 
 def joined(
-    corpus: Corpus, whole: np.ndarray, before: np.ndarray, loose: Iterable[np.ndarray], size: int
+    corpus: Corpus, whole: np.ndarray, before: np.ndarray, loose: Iterator[np.ndarray], size: int
 ) -> np.ndarray:
     """The passages that begin in one block, from what `gathered` gave.
 
     `loose` is for this block and the later ones. `before` has the position before it, if any.
     """
-    own = next(loose := iter(loose))
+    own = next(loose)
     later = []
     own = own[~np.isin(passage_starts(corpus, own["position"]), passage_starts(corpus, before))]
     last = passage_starts(corpus, own["position"][-1:])

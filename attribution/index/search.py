@@ -134,8 +134,7 @@ class Index:
         self._lists = [
             Lists(home, entry["entries"], self.geometry.shrinkage) for home, entry in stored.items()
         ]
-        self.codebook = self._lists[0].codebook
-        self.coding = Coding(self.geometry, self.codebook)
+        self.coding = Coding(self.geometry, self._lists[0].codebook)
         self.sizes_K: np.ndarray = np.sum([lists.sizes for lists in self._lists], axis=0)
         self.segments = [
             self._segment(number, entry, follow(entry["corpus"]), exposures)
