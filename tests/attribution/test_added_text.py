@@ -75,6 +75,13 @@ def test_indexing_other_text_instead_loses_neither_text(run, prism_command):
     assert "--drop-added" in prism_command("index", run).error
 
 
+def test_an_export_is_not_said_to_have_dropped_its_only_text(run, prism_command):
+    assert prism_command("index", "exported", "--add", "one.jsonl").status == 0
+    assert "--data" in prism_command("index", "exported", "--drop-added").error
+    assert prism_command("index", "exported", "--drop-added", "--data", "two.jsonl").status == 0
+    assert kept_texts(Path("exported")) == [TEXTS["two"]]
+
+
 def test_a_second_job_is_refused_and_leaves_the_first_ones_work_alone(
     run, prism_command, monkeypatch
 ):
