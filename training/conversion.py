@@ -42,7 +42,6 @@ from training.loop.run_folder import (
     finish_run,
     held_folder,
     parent_model,
-    record_reading,
     run_corpus,
     start_run,
 )
@@ -140,7 +139,6 @@ def convert(
     with ExitStack() as stack:
         manifest = runtime.leader(start)
         if "result" in manifest:
-            log.info(f"{run.path} has already finished.")
             return manifest["result"]
         runtime.each(lambda: check_shared(run))
         return _fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
@@ -249,12 +247,7 @@ def _fit(
     measured = measure(Predictor.of(model, runtime), order, config.log.evaluation_tokens)
     measured = on_training_text(measured) if manifest.get("trained_on") else measured
     result = {"tokens": tokens, "prototypes": config.head.prototypes, "loss": None} | measured
-
-    def finish() -> None:
-        with Metrics(run, config, 0) as metrics:
-            metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
-        finish_run(run, model, tokenizer, order, result)
-
-    record_reading(run, order, count, runtime)
-    runtime.leader(finish)
+    with Metrics(run, config, 0, runtime) as metrics:
+        metrics.record({"step": 0, "tokens": tokens, "polished": True} | measured)
+    finish_run(run, model, tokenizer, order, count, result, runtime)
     return result

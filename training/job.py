@@ -40,7 +40,6 @@ from training.loop.run_folder import (
     finish_run,
     held_folder,
     parent_model,
-    record_reading,
     run_corpus,
     start_run,
 )
@@ -83,7 +82,6 @@ def train_on(
     with ExitStack() as stack:
         manifest = runtime.leader(lambda: _open_folder(stack, run, asked, data, runtime))
         if "result" in manifest:
-            log.info(f"{run.path} has already finished.")
             return manifest["result"]
         runtime.each(lambda: check_shared(run))
         config = Config.model_validate(manifest["config"])
@@ -96,7 +94,8 @@ def train_on(
             trainer.resume(run)
             metrics = stack.enter_context(Metrics(run, config, trainer.step, runtime))
             _train(trainer, run, metrics, lambda trainer: is_requested() or should_stop(trainer))
-            shape, weights = trainer.model.config, trainer.weights()
+            shape = trainer.model.config
+            weights = trainer.weights()
         final: dict[str, Any] = {}
         if trainer.seconds:
             final["tokens_per_second"] = trainer.tokens_timed / trainer.seconds
@@ -117,8 +116,12 @@ def train_on(
             metrics.record(last_step | {"polished": True} | measured)
             final |= measured
         runtime.leader(metrics.draw)
-        record_reading(run, order, order.total(config), runtime)
-        return runtime.leader(lambda: _finish(run, order, parent, model, final))
+        result = runtime.leader(lambda: _result(run, order, model)) | final
+        tokenizer = (
+            Tokenizer.open(parent.model_path) if parent else order.sequences.corpus.tokenizer
+        )
+        finish_run(run, model, tokenizer, order, order.total(config), result, runtime)
+        return result
 
 
 def _open_folder(
@@ -285,19 +288,13 @@ def _earlier_text(parent: Run, order: DataOrder, tokens: int) -> Texts:
     return texts
 
 
-def _finish(
-    run: Run, order: DataOrder, parent: Run | None, model: PrismForCausalLM, final: dict[str, Any]
-) -> dict[str, Any]:
-    """The result is the last step's line of metrics, with the `final` measurements over it."""
-    corpus = order.sequences.corpus
+def _result(run: Run, order: DataOrder, model: PrismForCausalLM) -> dict[str, Any]:
+    """From the last step's line of metrics."""
     last = [line for line in read_metrics(run.metrics_path) if "polished" not in line][-1]
     result = {"steps": last["step"], "loss": None, "parameters": model.num_parameters()}
     result |= {key: value for key, value in last.items() if key not in _NOT_RESULTS}
-    if corpus.conversations:
+    if order.sequences.corpus.conversations:
         result["cut_conversations"] = len(order.cut)
-    result |= final
-    tokenizer = Tokenizer.open(parent.model_path) if parent else corpus.tokenizer
-    finish_run(run, model, tokenizer, order, result)
     return result
 
 

@@ -232,6 +232,6 @@ def test_a_polished_bank_that_is_no_better_than_chance_is_a_warning(
     warnings = []
     monkeypatch.setattr(log, "warning", warnings.append)
     line = {"step": 1, "tokens": 9, "evaluated_tokens": 9, "loss": 1.0, "polished": True}
-    with Metrics(Run(tmp_path), world.small_config(), 0) as metrics:
+    with Metrics(Run(tmp_path), world.small_config(), 0, ALONE) as metrics:
         metrics.record(line | {"prototype_kl": kl, "random_bank_kl": 2.06})
     assert len(warnings) == is_warned

@@ -59,11 +59,9 @@ class Metrics:
     Lines from after the checkpoint being resumed are dropped.
     """
 
-    def __init__(
-        self, run: Run, config: Config, resumed_step: int, ranks: Ranks | None = None
-    ) -> None:
+    def __init__(self, run: Run, config: Config, resumed_step: int, ranks: Ranks) -> None:
         self._path = run.metrics_path
-        self._ranks = ranks or Ranks()
+        self._ranks = ranks
         self._trackers: list[Any] = []
         self._drawn_at = time.monotonic()
         self._ranks.leader(lambda: self._open(run, config, resumed_step))
@@ -153,10 +151,9 @@ def _start_tracker(name: str, run: Run, config: Config) -> Any:
     PartialState()
     if name == "tensorboard":
         tracker = tracking.TensorBoardTracker("tensorboard", run.path)
-        tracker.start()
-        return tracker
-    identity = {"id": run.manifest()["id"], "name": run.path.resolve().name, "resume": "allow"}
-    settings = flattened(config.model_dump())
-    tracker = tracking.WandBTracker("prism", dir=str(run.path), config=settings, **identity)
+    else:
+        identity = {"id": run.manifest()["id"], "name": run.path.resolve().name, "resume": "allow"}
+        settings = flattened(config.model_dump())
+        tracker = tracking.WandBTracker("prism", dir=str(run.path), config=settings, **identity)
     tracker.start()
     return tracker

@@ -131,15 +131,16 @@ def start_run(
 ) -> dict[str, Any]:
     """The run's manifest, written if it is new. `origin` describes a model that is converted."""
     origin = {"converted_from": None} | origin
-    stored = run.manifest() if run.manifest_path.is_file() else None
-    if stored and any(stored.get(key, value) != value for key, value in origin.items()):
-        raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
-    if stored:
-        manifest = stored | {"corpus": run.pointer_to(corpus)}
-        if "result" in stored:
-            return stored
+    if run.manifest_path.is_file():
+        manifest = run.manifest()
+        if any(manifest.get(key, value) != value for key, value in origin.items()):
+            raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
+        if "result" in manifest:
+            log.info(f"{run.path} has already finished.")
+            return manifest
+        manifest["corpus"] = run.pointer_to(corpus)
     else:
-        DataOrder.of(corpus, config)
+        DataOrder.of(corpus, config)  # refuses a corpus that cannot be trained on
         manifest = {
             "id": uuid.uuid4().hex,
             "corpus": run.pointer_to(corpus),
@@ -147,7 +148,7 @@ def start_run(
             and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
             **origin,
             "start_token": config.model.architecture == "pretrained",
-            "summary": {key: corpus.manifest["summary"].get(key, 0) for key in _SUMMARY},
+            "summary": {key: corpus.manifest["summary"][key] for key in _SUMMARY},
             "trained": inherit_record(parent, run) if parent else [],
         }
     manifest["config"] = config.model_dump()
@@ -169,11 +170,8 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
         )
     check_template(corpus, tokenizer or corpus.tokenizer)
     usual = DataOptions().model_dump()
-    unused = [
-        k
-        for k, value in config.data.model_dump().items()
-        if value != usual[k] and k not in ("weights", "exclude")
-    ]
+    given = config.data.model_dump(exclude={"weights", "exclude"})
+    unused = [key for key, value in given.items() if value != usual[key]]
     if unused:
         log.warning(
             f"{corpus.path} is already prepared, with {corpus.tokenizer.size:,} tokens in its "
@@ -181,37 +179,47 @@ def _check_prepared(corpus: Corpus, config: Config, tokenizer: Tokenizer | None)
         )
 
 
-def record_reading(run: Run, order: DataOrder, sequences_read: int, ranks: Ranks) -> None:
-    """Write how often each sequence was read, for `finish_run` to name."""
-
-    def begin() -> Path:
-        (path := _record_path(run, run.manifest())).parent.mkdir(exist_ok=True)
-        new_array(path, np.dtype(np.uint32), len(order.sequences))
-        return path
-
-    def write() -> None:
-        for first in ranks.share(range(0, len(order.sequences), _COUNTED_AT_ONCE)):
-            numbers = np.arange(first, min(first + _COUNTED_AT_ONCE, len(order.sequences)))
-            write_rows(path, first, order.times_read(sequences_read, numbers))
-
-    path = ranks.leader(begin)
-    ranks.each(write)
-
-
-def _record_path(run: Run, manifest: dict[str, Any]) -> Path:
-    is_converted = manifest["converted_from"] is not None
-    return run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
-
-
 def finish_run(
     run: Run,
     model: PrismForCausalLM,
     tokenizer: Tokenizer,
     order: DataOrder,
+    sequences_read: int,
+    result: dict[str, Any],
+    ranks: Ranks,
+) -> None:
+    """All ranks count how often each sequence was read, and the first saves the rest."""
+    count = len(order.sequences)
+
+    def begin() -> Path:
+        manifest = run.manifest()
+        is_converted = manifest["converted_from"] is not None
+        path = run.fitted_path if is_converted else run.times_path(len(manifest["trained"]))
+        path.parent.mkdir(exist_ok=True)
+        new_array(path, np.dtype(np.uint32), count)
+        return path
+
+    def write() -> None:
+        for first in ranks.share(range(0, count, _COUNTED_AT_ONCE)):
+            numbers = np.arange(first, min(first + _COUNTED_AT_ONCE, count))
+            write_rows(record, first, order.times_read(sequences_read, numbers))
+
+    record = ranks.leader(begin)
+    ranks.each(write)
+    ranks.leader(lambda: _save(run, model, tokenizer, order.sequences, record, result))
+
+
+def _save(
+    run: Run,
+    model: PrismForCausalLM,
+    tokenizer: Tokenizer,
+    sequences: Sequences,
+    record: Path,
     result: dict[str, Any],
 ) -> None:
     """The manifest is written last: until it has a result, the run is unfinished."""
-    manifest, corpus = run.manifest(), order.sequences.corpus
+    manifest = run.manifest()
+    corpus = sequences.corpus
     if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
         raise diverged("a weight", result.get("steps", 0))
     # A model that was trained elsewhere never saw the plain template.
@@ -228,13 +236,12 @@ def finish_run(
         loss = manifest["config"]["loss"]
         return names | sequences.entry() | {"loss": loss, "checksum": checksum(path)}
 
-    read = entry(order.sequences, _record_path(run, manifest))
     if manifest["converted_from"] is None:
-        manifest["trained"].append(read)
+        manifest["trained"].append(entry(sequences, record))
     else:
-        manifest["fitted"] = read
+        manifest["fitted"] = entry(sequences, record)
     if manifest.get("trained_on"):
-        whole = order.sequences.but(spans=[corpus.train_span, corpus.heldout_span])
+        whole = sequences.but(spans=[corpus.train_span, corpus.heldout_span])
         path = run.times_path(len(manifest["trained"]))
         with replacing(path) as partial, partial.open("wb") as file:
             np.save(file, np.full(len(whole), manifest.get("declared_epochs", 1), np.uint32))
