@@ -83,11 +83,6 @@ def summary(runtime: Runtime, findings: list[Finding]) -> dict[str, Any]:
     }
 
 
-def _weight_difference(one: Run, other: Run) -> float:
-    ours, theirs = (load_model(run.model_path).state_dict() for run in (one, other))
-    return max(float((ours[name] - theirs[name]).abs().max()) for name in ours)
-
-
 def _logit_difference(one: Run, other: Run) -> float:
     ours, theirs = (load(run.path, device="cpu").explain("lo ka", " mine") for run in (one, other))
     return max(abs(a.logit - b.logit) for a, b in zip(ours.tokens, theirs.tokens, strict=True))
@@ -116,6 +111,7 @@ class _Checks:
     def __init__(self, runtime: Runtime, folder: Path) -> None:
         self._runtime = runtime
         self._folder = folder
+        self._corpus = folder / "corpus"
         # A GPU sums in an order that depends on the shape of the batch.
         self._tolerance = 1e-5 if runtime.device.type == "cpu" else 1e-4
         # What was seen of the engines while they trained.
@@ -124,7 +120,8 @@ class _Checks:
         self._rounded_buffers = 0
 
     def all(self) -> Iterator[Finding]:
-        runtime, tolerance = self._runtime, self._tolerance
+        runtime = self._runtime
+        tolerance = self._tolerance
         runtime.leader(self._prepare)
         alone = self._train_alone("alone", {})
 
@@ -173,7 +170,7 @@ class _Checks:
         draw = random.Random(0)
         words = ["".join(draw.choices("aeioklmnrst", k=draw.randint(2, 6))) for _ in range(50)]
         texts = [" ".join(draw.choices(words, k=draw.randint(20, 60))) for _ in range(100)]
-        prepare(texts, self._folder / "corpus", vocabulary=301, holdout=0.1)
+        prepare(texts, self._corpus, vocabulary=301, holdout=0.1)
         buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), _BUCKET_ELEMENTS)
         (self._folder / "deepspeed.json").write_text(json.dumps({"zero_optimization": buckets}))
 
@@ -195,8 +192,7 @@ class _Checks:
 
         run = Run(self._folder / name)
         with suppress(Interrupted) if stop_after else nullcontext():
-            corpus = self._folder / "corpus"
-            train_on(self._runtime, self._config(changes), corpus, run, should_stop)
+            train_on(self._runtime, self._config(changes), self._corpus, run, should_stop)
         return run
 
     def _inspect(self, trainer: Trainer) -> None:
@@ -210,9 +206,10 @@ class _Checks:
         self._rounded_buffers = max(self._rounded_buffers, rounded)
 
     def _train_alone(self, name: str, changes: dict[str, Any]) -> Run:
-        run, corpus = Run(self._folder / name), self._folder / "corpus"
+        run = Run(self._folder / name)
+        alone = Runtime(self._runtime.device)
         config = self._config(changes | {"hardware.micro_batch_rows": 1 << 20})
-        self._runtime.leader(lambda: train_on(Runtime(self._runtime.device), config, corpus, run))
+        self._runtime.leader(lambda: train_on(alone, config, self._corpus, run))
         return run
 
     def _metric_difference(self, one: Run, other: Run, key: str) -> float:
@@ -221,8 +218,11 @@ class _Checks:
         return max(abs(ours[key] - theirs[key]) for ours, theirs in pairs if key in ours)
 
     def _same_weights(self, name: str, run: Run, reference: Run) -> Finding:
-        difference = self._runtime.leader(lambda: _weight_difference(run, reference))
-        return Finding(f"{name}, weights", difference, self._tolerance)
+        def difference() -> float:
+            ours, theirs = (load_model(one.model_path).state_dict() for one in (run, reference))
+            return max(float((ours[key] - theirs[key]).abs().max()) for key in ours)
+
+        return Finding(f"{name}, weights", self._runtime.leader(difference), self._tolerance)
 
 
 def require_gpu() -> None:

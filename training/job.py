@@ -128,7 +128,8 @@ def _open_folder(
     stack: ExitStack, run: Run, request: Request, data: Any, runtime: Runtime
 ) -> dict[str, Any]:
     """The run's manifest. All that can be refused without the data is refused first."""
-    asked, parent = request.config, request.parent
+    asked = request.config
+    parent = request.parent
     if parent is None:
         model_config(asked, asked.data.vocabulary, 0)
         if asked.lora.rank or not asked.head.trained:
@@ -184,7 +185,7 @@ def _train(
 ) -> None:
     """The loop, with what a run adds to it: measuring, logging, saving and stopping."""
     config, order, runtime = trainer.config, trainer.order, trainer.runtime
-    polishes = polished_sequences(config, order) > 0
+    polishes = polished_sequences(config, order.total(config), order.sequences.usual_length) > 0
 
     def after_step(line: dict[str, Any]) -> None:
         step = trainer.step
@@ -256,7 +257,8 @@ def polish_trained(
     left_out: PositionSet | None = None,
 ) -> bool:
     """The last stage of a run, if it has one. `left_out` is as for `Trainer`."""
-    if not (count := min(polished_sequences(config, order), len(order))):
+    wanted = polished_sequences(config, order.total(config), order.sequences.usual_length)
+    if not (count := min(wanted, len(order))):
         return False
 
     def learned(sequences: Sequences, positions: np.ndarray) -> np.ndarray:

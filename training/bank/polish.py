@@ -25,7 +25,7 @@ from prism.terminal import progress
 from training.bank.state_cache import Learned, StateCache, Texts, cached_states
 from training.bank.token_prototypes import token_prototypes
 from training.config.schema import Config
-from training.data.order import DataOrder, permute, scramble
+from training.data.order import permute, scramble
 
 # A larger vocabulary is sampled, so that a step's cost does not grow with it.
 SAMPLED_TOKENS = 4096
@@ -98,18 +98,14 @@ class Divergence:
         return self._readout.only(kept_V, -chance_V[kept_V].log()), kept_V.cumsum(0)[tokens] - 1
 
 
-def polished_sequences(config: Config, order: DataOrder | None = None) -> int:
-    """How many a training run polishes on.
+def polished_sequences(config: Config, trained: int, length: int) -> int:
+    """How many a run polishes on, if it has `trained` on so many sequences of this `length`.
 
     A bank that was trained with the backbone gets no more than a fifth of what that read. One
     that learns next tokens would memorise them, so it gets new text for each of its passes.
     """
     if not config.polishes:
         return 0
-    if order is None:
-        length, trained = config.model.context, config.steps * config.optimizer.batch_rows
-    else:
-        length, trained = order.sequences.usual_length, order.total(config)
     wanted = -(-config.polish.tokens // length)
     if not config.head.residual:
         return min(config.polish.passes * wanted, trained)

@@ -100,8 +100,6 @@ class ReadOptions(Settings):
 
 class QuestionOptions(ReadOptions):
     text_field: FieldNames = "prompt"
-    id_field: FieldName = None
-    separator: str | None = Field(default=None, min_length=1)
     control_tokens: ClassVar[None] = None  # type: ignore[misc]
 
 

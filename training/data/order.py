@@ -57,14 +57,14 @@ class DataOrder:
         sequences: Sequences,
         seed: int,
         usable: np.ndarray | None = None,
-        weights: Sequence[float] = (1.0,),
+        weights: Sequence[float] = (),
         cut: Sequence[int] = (),
     ) -> None:
         self.sequences = sequences
         self.cut = cut
         self._seed = seed
         self._usable = usable
-        self._weights = weights
+        self._weights = weights or [1.0]
         self._sizes = sequences.counts_by_span if len(weights) > 1 else np.array([len(sequences)])
         if usable is not None:
             self._sizes = np.diff(usable.searchsorted(self._sizes.cumsum()), prepend=0)
@@ -85,14 +85,14 @@ class DataOrder:
                 raise PrismError(f"all of {origin['name']} is held out. Lower {arg('holdout')}.")
         sequences = Sequences(corpus, spans, context, bool(corpus.conversations), start_token)
         if not corpus.conversations:
-            return cls(sequences, config.seed, weights=weights or [1.0])
+            return cls(sequences, config.seed, weights=weights)
         starts, ends = sequences.bounds(np.arange(len(sequences)))
         documents, offsets = corpus.locate(starts)
         # A conversation's first token is only read, so its sequences start one token later.
         is_text = offsets % context == 0
         is_usable = is_text | ((offsets == 1) & (corpus.predicted[2][documents] < ends))
         cut = np.unique(documents[~is_usable]).tolist()
-        order = cls(sequences, config.seed, np.flatnonzero(is_usable), weights or [1.0], cut)
+        order = cls(sequences, config.seed, np.flatnonzero(is_usable), weights, cut)
         if not order._sizes.all():
             raise PrismError(
                 f"no answer begins within the context of {context:,} tokens. Raise "

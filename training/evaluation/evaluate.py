@@ -82,6 +82,11 @@ class _Scores:
             | {"tasks": [task.summary() for task in self.tasks], "notes": self.notes}
         )
 
+    def minus(self, other: "_Scores", same_tokenizer: bool) -> dict[str, Any]:
+        text = self.text.minus(other.text, same_tokenizer) if self.text and other.text else {}
+        pairs = zip(self.tasks, other.tasks, strict=True)
+        return text | {"tasks": [ours.minus(theirs) for ours, theirs in pairs]}
+
 
 def evaluate(
     run: str | os.PathLike[str],
@@ -107,7 +112,7 @@ def evaluate(
         checked_template(settings.template)
     runs = [Run(path) for path in (run, against) if path is not None]
     manifests = [one.record() for one in runs]
-    read = [task_of(task, settings, settings.labels) for task in tasks]
+    read = [task_of(task, settings) for task in tasks]
     loaded = as_edits(edits)
     precision = "fp32" if any(one.precision() == "fp32" for one in runs) else "auto"
     runtime = Runtime.start(precision, all_ranks)
@@ -134,7 +139,7 @@ def evaluate(
     if against is not None:
         same_tokenizer = tokenizer.reads_like(models[1].corpus_tokenizer)
         result["other"] = scores[1].summary()
-        result["difference"] = _difference(scores[0], scores[1], same_tokenizer)
+        result["difference"] = scores[0].minus(scores[1], same_tokenizer)
         result["differing"] = _differing(manifests[0], manifests[1], same_tokenizer)
         if loaded:
             result["differing"]["edits"] = [len(loaded), 0]
@@ -201,15 +206,14 @@ def _score(
         for verb, read in {"trained": run.exposures(), "had its bank fitted": run.fitted()}.items():
             if seen := count_seen(texts, lm.corpus_tokenizer, read):
                 notes.append(f"{run.path} {verb} on {seen:,} of these {len(texts):,} documents.")
-    scored = [
-        _score_task(lm, task, items, runtime) for task, items in zip(tasks, encoded, strict=True)
-    ]
-    notes += [
-        f"In {scores.task.name}, {scores.cut_items:,} prompt(s) lost their start, to fit the "
-        f"context of {run.path}."
-        for scores in scored
-        if scores.cut_items
-    ]
+    scored = []
+    for task, items in zip(tasks, encoded, strict=True):
+        scored.append(_score_task(lm, task, items, runtime))
+        if cut := scored[-1].cut_items:
+            notes.append(
+                f"In {task.name}, {cut:,} prompt(s) lost their start, to fit the context of "
+                f"{run.path}."
+            )
     return _Scores(run, text, scored, notes)
 
 
@@ -226,12 +230,6 @@ def _banks(
             corpus = run.corpus()
         sequences = Sequences(corpus, [corpus.train_span], context, corpus.conversations > 0)
         return Predictor.of(lm.model, runtime).banks(sequences)
-
-
-def _difference(ours: _Scores, theirs: _Scores, same_tokenizer: bool) -> dict[str, Any]:
-    text = ours.text.minus(theirs.text, same_tokenizer) if ours.text and theirs.text else {}
-    pairs = zip(ours.tasks, theirs.tasks, strict=True)
-    return text | {"tasks": [one.minus(other) for one, other in pairs]}
 
 
 def _differing(

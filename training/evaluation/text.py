@@ -86,7 +86,8 @@ def score_text(
     health = BankHealth(*banks, total, runtime) if banks else None
 
     def my_losses() -> np.ndarray:
-        losses_T, done = np.zeros(total), 0
+        losses_T = np.zeros(total)
+        done = 0
         with progress("Evaluating", total) as report:
             for read in pass_over_tokens(lm.model.states, sequences, runtime):
                 part = replace(read, positions_T=numbers[read.positions_T])

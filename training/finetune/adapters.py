@@ -92,14 +92,14 @@ def file_of(name: str, file: str) -> Path | None:
     return None
 
 
-def adapter_folder(name: str) -> Path | None:
+def find_folder(name: str) -> Path | None:
     if (config := file_of(name, CONFIG)) is None:
         return None
     file_of(name, WEIGHTS)
     return config.parent
 
 
-def adapter_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     try:
         settings = dict(json.loads((folder / CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
@@ -123,7 +123,7 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def adapter_shapes(folder: Path) -> dict[str, list[int]]:
+def tensor_shapes(folder: Path) -> dict[str, list[int]]:
     try:
         with safe_open(folder / WEIGHTS, "pt") as file:
             return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
@@ -167,7 +167,7 @@ def with_adapter(base: Any, folder: Path, base_name: str) -> Any:
             config.megatron_config = None
             tokens = getattr(config, "trainable_token_indices", None) or []
             tokens = next(iter(tokens.values())) if isinstance(tokens, dict) else tokens
-            _resize_for(base, adapter_shapes(folder), tokens)
+            _resize_for(base, tensor_shapes(folder), tokens)
             if tokens and "lm_head" in (config.modules_to_save or ()):
                 # TRL's recipe. peft can run it only on a model whose output layer is its own.
                 _untie(base.get_output_embeddings())

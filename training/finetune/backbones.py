@@ -23,16 +23,8 @@ from prism.model.folder import working_dtype
 from prism.model.modeling import PrismConfig, PrismForCausalLM, quiet_transformers
 from prism.storage.files import damaged
 from prism.terminal import log, progress
-from training.finetune.adapters import CONFIG as ADAPTER_CONFIG
-from training.finetune.adapters import (
-    PROBE,
-    adapter_folder,
-    adapter_settings,
-    adapter_shapes,
-    file_of,
-    merged,
-    with_adapter,
-)
+from training.finetune import adapters
+from training.finetune.adapters import PROBE, file_of, merged
 
 if TYPE_CHECKING:
     from training.config.schema import Config
@@ -112,7 +104,7 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
         plain = _from_memory(source)
         return Pretrained(_as_prism(plain, name), plain.config.name_or_path or None)
     place = _latest_output(os.path.expanduser(name))  # noqa: PTH111
-    if (adapter := adapter_folder(place)) is None:
+    if (adapter := adapters.find_folder(place)) is None:
         if base is not None:
             raise PrismError(f"{name} is no adapter. Leave out {arg('base')}.")
         plain = _download(place)
@@ -121,7 +113,7 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
         base = None if _is_wrapper(plain.config) else stored
         tokenizer = _tokenizer_with(place) or place
         return Pretrained(_as_prism(plain, name), tokenizer, base, _trainers_epochs(place))
-    settings = adapter_settings(adapter)
+    settings = adapters.read_settings(adapter)
     named = os.fspath(base or settings.get("base_model_name_or_path") or "")
     remedy = f"Name the model that it was trained on, with plain weights, by {arg('base')}."
     if not named:
@@ -131,9 +123,9 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
     except PrismError as error:
         cause = str(error).rpartition(". ")[0]
         raise PrismError(f"{name} is an adapter, and its base {cause}. {remedy}") from None
-    if not any("language_model" in tensor for tensor in adapter_shapes(adapter)):
+    if not any("language_model" in tensor for tensor in adapters.tensor_shapes(adapter)):
         plain = _text_model(plain, named)
-    plain = merged(with_adapter(plain, adapter, named), name)
+    plain = merged(adapters.with_adapter(plain, adapter, named), name)
     tokenizer = _tokenizer_with(place) or named
     return Pretrained(_as_prism(plain, name), tokenizer, epochs=_trainers_epochs(place))
 
@@ -177,7 +169,7 @@ def _latest_output(name: str) -> str:
 
 
 def _holds_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+    return (folder / "config.json").is_file() or (folder / adapters.CONFIG).is_file()
 
 
 def _from_memory(source: Any) -> Any:

@@ -44,7 +44,8 @@ class Objective(nn.Module):
         cross_entropy = self.model.lm_head(states_TD, targets_T) / statistics.tokens
         if self.model.head is None:
             return cross_entropy, cross_entropy.detach()[None]
-        weights, columns = self.weights, statistics.seen.columns
+        weights = self.weights
+        columns = statistics.seen.columns
         seen_TD = states_BLD[:, columns].flatten(0, 1)
         counted_T = targets_BL[:, columns].flatten() != NO_TARGET
         r1, r2, residual, diversity = self.model.head(

@@ -54,7 +54,8 @@ def plan_on(
     request: Request, data: Any, gpus: int | None, tflops: float | None = None
 ) -> dict[str, Any]:
     """Epochs and conversations depend on the data, so raw data is then prepared, and not kept."""
-    config, parent = request.config, request.parent
+    config = request.config
+    parent = request.parent
     corpus = prepared_corpus(data)
     with tempfile.TemporaryDirectory() as folder:
         if data and corpus is None and (config.epochs or _starts_with_conversation(data, config)):
@@ -62,7 +63,7 @@ def plan_on(
             corpus = prepare_corpus(data, Path(folder) / "corpus", config.data, tokenizer)
         if corpus is not None:
             config = request.config_for(corpus.manifest["summary"])
-        return plan(config, corpus, gpus, parent.path if parent else None, tflops)
+        return plan(config, corpus, gpus, parent, tflops)
 
 
 def _starts_with_conversation(data: Any, config: Config) -> bool:
@@ -74,7 +75,7 @@ def plan(
     config: Config,
     data: Any = None,
     gpus: int | None = None,
-    parent: Path | None = None,
+    parent: Run | None = None,
     tflops: float | None = None,
 ) -> dict[str, Any]:
     """Precision "auto" is planned as bf16, which is what a recent GPU will use.
@@ -89,8 +90,8 @@ def plan(
     if parent is None:
         shape = model_config(config, _vocabulary(config, corpus), 0)
     else:
-        check_same_shape(Run(parent), config)
-        shape = read_config(Run(parent).model_path)
+        check_same_shape(parent, config)
+        shape = read_config(parent.model_path)
     with torch.device("meta"):
         model = PrismForCausalLM(shape)
         if config.lora.rank:
@@ -103,14 +104,16 @@ def plan(
         Runtime(torch.device("meta"), count=gpus),
     ).shape
     activations = activation_bytes(config, shape, sequences)
-    steps, order = config.steps, None
+    steps = config.steps
     length = config.model.context
-    tokens = steps * config.optimizer.batch_rows * length
+    total = steps * config.optimizer.batch_rows
     if corpus is not None and (config.epochs or corpus.conversations):
         order = DataOrder.of(corpus, config)
         steps = order.steps(config)
         length = order.sequences.usual_length
-        tokens = order.total(config) * length
+        total = order.total(config)
+    tokens = total * length
+    polished = polished_sequences(config, total, length) * length
     # Passages' mean states add a byte a token for each 96 of the width, up to 11.
     state_bytes = min(shape.hidden_size // 96, 11)
     frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
@@ -140,7 +143,7 @@ def plan(
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * trained * (config.checkpoint.keep + 1),
-            "polishing": (2 * shape.hidden_size + 4) * polished_sequences(config, order) * length,
+            "polishing": (2 * shape.hidden_size + 4) * polished,
             "model": 4 * parameters,
             "corpus": _CORPUS_BYTES_PER_TOKEN * (corpus.token_count if corpus else tokens),
             "index": (_INDEX_BYTES_PER_TOKEN + state_bytes) * indexed,
@@ -160,7 +163,7 @@ def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) ->
     A CPU's allocations succeed until they are touched, and the system then kills the job.
     """
     smallest = config.model_copy(update={"data": DataOptions(vocabulary=257)})
-    planned = plan(smallest, None, runtime.count, parent.path if parent else None)
+    planned = plan(smallest, None, runtime.count, parent)
     remedy = "Lower head.prototypes, model.context, the model's size or hardware.micro_batch_rows"
     # Every rank builds the whole model on its CPU.
     model_bytes = (2 if config.lora.rank else 4) * planned["parameters"]
@@ -197,7 +200,8 @@ def _vocabulary(config: Config, corpus: Corpus | None) -> int:
 
 def activation_bytes(config: Config, shape: PrismConfig, sequences: int) -> int:
     """What the forward pass of one micro-batch keeps for the backward pass."""
-    model, width = config.model, shape.hidden_size
+    model = config.model
+    width = shape.hidden_size
     size = 4 if config.hardware.precision == "fp32" else 2
     if shape.text_config.model_type == "gpt2":
         # Two norms' inputs and outputs, q, k, v, attention's output, and the MLP's 4D twice.

@@ -97,7 +97,7 @@ class Trainer:
 
     def take_step(self) -> dict[str, Any]:
         started = time.perf_counter()
-        config, head = self.config, self.model.head
+        config = self.config
         self.step += 1
         scale = learning_rate_scale(self.step, self.steps, config.optimizer)
         self.engine.scale_learning_rate(scale)
@@ -108,7 +108,7 @@ class Trainer:
             # DeepSpeed gives a norm of -1 for one that is not finite.
             if not math.isfinite(value) or (name == "gradient_norm" and value < 0):
                 raise diverged(name, self.step)
-        if head is not None:
+        if (head := self.model.head) is not None:
             head.close_step(statistics)
             dead = (head.idle_tokens >= config.head.dead_after_tokens).nonzero()[:, 0]
             line["dead_prototypes"] = len(dead)
@@ -210,14 +210,14 @@ class Trainer:
         return targets
 
     def sequences_at(self, step: int) -> np.ndarray:
-        size, sequences = self.config.optimizer.batch_rows, self.order.sequences
+        size = self.config.optimizer.batch_rows
         done = (step - 1) * size
         left = self.order.total(self.config) - done
         # Reading ahead goes past the last step, and so may a benchmark.
         numbers = self.order.take(done, left if 0 < left < size else size)
-        if sequences.by_document:
+        if self.order.sequences.by_document:
             # Longest first, so that micro-batches need little padding.
-            starts, ends = sequences.bounds(numbers)
+            starts, ends = self.order.sequences.bounds(numbers)
             numbers = numbers[np.argsort(starts - ends, kind="stable")]
         return np.pad(numbers, (0, size - len(numbers)), constant_values=NO_SEQUENCE)
 
@@ -232,7 +232,8 @@ class Trainer:
         is_due = every and self.step % every == 0 and self.step <= SETTLING_SHARE * self.steps
         if not is_due or len(dead) == 0:
             return 0
-        engine, sequences = self.engine, self.order.sequences
+        engine = self.engine
+        sequences = self.order.sequences
         positions = drawn_positions(sequences, numbers, len(dead), self._key(self.step))
         dead = dead[: len(positions)]
         states = states_at(engine.states, sequences, positions, self.runtime, self.micro_batch_rows)

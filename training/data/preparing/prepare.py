@@ -58,9 +58,7 @@ def prepare(
     `data` in a config, such as `text_field="body"` or `text_field=["title", "body"]`.
     With `all_ranks`, every rank of a launcher makes this call, and they share the files.
     """
-    ranks = Ranks()
-    if all_ranks and is_launched():
-        ranks = Runtime.start("fp32", all_ranks=True)
+    ranks = Runtime.start("fp32", all_ranks=True) if all_ranks and is_launched() else None
     return prepare_corpus(data, Path(out), validate(DataOptions, options), None, ranks)
 
 
@@ -203,14 +201,12 @@ def check_template(corpus: Corpus, tokenizer: Tokenizer) -> None:
 
 
 def _summary(receipts: list[Receipt]) -> dict[str, Any]:
-    def total(what: str, splits: tuple[str, ...]) -> int:
-        return sum(receipt[split][what] for receipt in receipts for split in splits)
-
+    parts = [receipt[split] for receipt in receipts for split in SPLITS]
     return {
-        "documents": total("documents", SPLITS),
-        "tokens": total("tokens", SPLITS),
-        "heldout_documents": total("documents", ("heldout",)),
-        "heldout_tokens": total("tokens", ("heldout",)),
+        "documents": sum(part["documents"] for part in parts),
+        "tokens": sum(part["tokens"] for part in parts),
+        "heldout_documents": sum(receipt["heldout"]["documents"] for receipt in receipts),
+        "heldout_tokens": sum(receipt["heldout"]["tokens"] for receipt in receipts),
         "conversations": sum(receipt.get("conversations", 0) for receipt in receipts),
         "longest_conversation": max(one.get("longest_conversation", 0) for one in receipts),
     }

@@ -79,7 +79,7 @@ class Pending:
 
 
 def cut_into_shards(
-    documents: Iterable[Document], holdout: float, is_all: bool = True
+    documents: Iterable[Document], holdout: float, is_all: bool
 ) -> Iterator[Pending]:
     """`is_all` says that the corpus has no other documents."""
     pending = Pending(0)

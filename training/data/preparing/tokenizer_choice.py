@@ -66,9 +66,11 @@ def original_tokenizer(source: Any) -> Tokenizer:
 
     transformers rebuilds some, which then split a few texts otherwise than their file says.
     """
-    filed, loaded = None, source
+    filed = None
+    loaded = source
     if isinstance(source, str | os.PathLike):
-        filed, path = existing_tokenizer(os.fspath(source)), _find(os.fspath(source))
+        filed = existing_tokenizer(os.fspath(source))
+        path = _find(os.fspath(source))
         if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").is_file():
             return filed
         try:

@@ -31,7 +31,8 @@ def read_text(
     as_record = rf'\{{(?=.*"{re.escape(options.text_fields[0])}").*\}}\s*'
     text = io.StringIO()
     problem: Record | None = None
-    first, boundaries = 1, 0
+    first = 1
+    boundaries = 0
     for number, line in enumerate(file.lines(), 1):
         if number == 1 and options.format is None and re.fullmatch(as_record, line):
             raise PrismError(
@@ -131,7 +132,8 @@ def _invalid(error: Exception) -> BrokenRecord:
 def _by_value(file: TextFile) -> Iterator[Record]:
     """Top-level values, or the items of top-level arrays. The file's text is held in memory."""
     text = "".join(file.lines())
-    start, line = 0, 1
+    start = 0
+    line = 1
     in_array = needs_comma = False
     while start < len(text):
         if gap := _BETWEEN_VALUES.match(text, start):

@@ -200,7 +200,8 @@ class Origin:
                 except BrokenRecord as problem:
                     place = f"{stream.place}, {record.place}"
                     if self.options.skip_broken:
-                        statistics.skip(place, problem)
+                        statistics.skipped += 1
+                        statistics.note(f"Skipped {place}: {problem.cause}.")
                     elif number == 1 and not stream.is_whole:
                         # The rest of the file is likely the same, so skipping is no remedy.
                         raise PrismError(f"{place}: {problem}.") from None

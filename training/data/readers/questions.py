@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prism.data.fields import field_key
 from prism.errors import PrismError
 from prism.terminal import log
 from training.config.reading import QuestionOptions, ReadOptions
@@ -14,6 +13,7 @@ from training.data.readers.records import (
     BrokenRecord,
     Record,
     Stream,
+    by_key,
     names,
     take_id,
     take_text,
@@ -63,7 +63,7 @@ def _question(value: Any, options: ReadOptions) -> dict[str, Any]:
         asked = conversation if "prompt" in conversation else {"prompt": conversation}
     elif not isinstance(value, Mapping):
         raise BrokenRecord("it is neither text nor a record", 'Give each question a "prompt"')
-    fields = {field_key(str(name)): item for name, item in value.items()}
+    fields = by_key(value)
     beside = {name: text_of(fields.get(name), name) for name in ("against", "span")}
     beside["id"] = take_id(fields, options.id_field) or ""
     if not found:

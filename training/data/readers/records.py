@@ -71,10 +71,6 @@ class ReadStatistics:
         else:
             self.more_notes += 1
 
-    def skip(self, place: str, problem: BrokenRecord) -> None:
-        self.skipped += 1
-        self.note(f"Skipped {place}: {problem.cause}.")
-
     def add(self, other: "ReadStatistics") -> None:
         for name, value in vars(other).items():
             if name != "notes":
@@ -87,6 +83,10 @@ class ReadStatistics:
             log.warning(note)
         if self.more_notes:
             log.warning(f"... and {self.more_notes:,} more like these.")
+
+
+def by_key(record: Mapping[Any, Any]) -> dict[str, Any]:
+    return {field_key(str(name)): item for name, item in record.items()}
 
 
 def names(fields: Any) -> str:

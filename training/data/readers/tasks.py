@@ -9,14 +9,13 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from prism.data.fields import field_key
 from prism.data.tasks import Item, Task
 from prism.errors import PrismError, arg
 from prism.terminal import log
-from training.config.reading import ReadOptions, TaskOptions
+from training.config.reading import TaskOptions
 from training.config.settings import validate
 from training.data.readers.origins import origins_of
-from training.data.readers.records import BrokenRecord, Record, Stream, names, text_of
+from training.data.readers.records import BrokenRecord, Record, Stream, by_key, names, text_of
 from training.data.readers.tables import unpadded
 
 _PASSAGES = ("passage", "article", "premise")
@@ -49,11 +48,10 @@ class _Unlabelled(NamedTuple):
 
 def read_task(data: Any, **options: Any) -> Task:
     """A multiple-choice task, from a file or a list of mappings. `options` are as for `prepare`."""
-    settings = validate(TaskOptions, options)
-    return task_of(data, settings, settings.labels)
+    return task_of(data, validate(TaskOptions, options))
 
 
-def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
+def task_of(data: Any, options: TaskOptions) -> Task:
     widths: dict[str, int] = {}
 
     def parse(stream: Stream, record: Record, _: int) -> _Unlabelled:
@@ -84,7 +82,7 @@ def task_of(data: Any, options: ReadOptions, labels: str | None = None) -> Task:
             f"{name}: the text in {names(unused)} is not shown to the model. If an item needs it, "
             'put it in a "passage" field.'
         )
-    return Task(name, _labelled(found, labels, name))
+    return Task(name, _labelled(found, options.labels, name))
 
 
 def _by_position(cells: list[str]) -> dict[str, Any]:
@@ -101,15 +99,11 @@ def _task_name(path: str) -> str:
     return f"{file.parent.name}/{stem}" if is_split else stem
 
 
-def _by_key(value: Mapping[Any, Any]) -> dict[str, Any]:
-    return {field_key(str(name)): item for name, item in value.items()}
-
-
 def _unlabelled(value: Mapping[Any, Any], place: str) -> _Unlabelled:
-    fields = _by_key(value)
+    fields = by_key(value)
     if isinstance(fields.get("question"), Mapping):
         # As ARC has it, with its stem and choices inside.
-        inner = _by_key(fields.pop("question"))
+        inner = by_key(fields.pop("question"))
         fields = inner | fields
 
     def first_of(wanted: tuple[str, ...]) -> str:
@@ -157,9 +151,9 @@ def _choices(value: Any) -> tuple[list[str], list[str]]:
     if isinstance(value, str):
         value = _list_in_a_cell(value)
     if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
-        value = {key: [_by_key(item).get(key) for item in value] for key in ("text", "label")}
+        value = {key: [by_key(item).get(key) for item in value] for key in ("text", "label")}
     if isinstance(value, Mapping):
-        columns = _by_key(value)
+        columns = by_key(value)
         if not isinstance(columns.get("text"), list):
             columns = {"text": list(value.values()), "label": list(value)}
         keys = columns.get("label") or []
