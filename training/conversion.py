@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +36,9 @@ from training.loop.metrics import Metrics
 from training.loop.planning import check_bank_fits
 from training.loop.run_folder import (
     check_folder,
-    check_shared,
     data_order,
     finish_run,
-    held_folder,
+    open_run,
     parent_model,
     run_corpus,
     start_run,
@@ -124,7 +122,6 @@ def convert(
     runtime.each(lambda: check_bank_fits(config, runtime.device))
 
     def start() -> dict[str, Any]:
-        stack.enter_context(held_folder(run))
         corpus = run_corpus(run, config, data, own)
         if trained_on:
             _check_format(run, corpus, own, name)
@@ -136,11 +133,9 @@ def convert(
         check_folder(run, sized, parent)
         return start_run(run, sized, corpus, parent, **origin)
 
-    with ExitStack() as stack:
-        manifest = runtime.leader(start)
+    with open_run(run, runtime, start) as manifest:
         if "result" in manifest:
             return manifest["result"]
-        runtime.each(lambda: check_shared(run))
         return _fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
 
 

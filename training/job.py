@@ -35,10 +35,9 @@ from training.loop.planning import check_training_fits
 from training.loop.run_folder import (
     check_folder,
     check_same_shape,
-    check_shared,
     data_order,
     finish_run,
-    held_folder,
+    open_run,
     parent_model,
     run_corpus,
     start_run,
@@ -79,14 +78,20 @@ def train_on(
 ) -> dict[str, Any]:
     """`train`, on ranks that have already joined."""
     asked = Request(request) if isinstance(request, Config) else request
-    with ExitStack() as stack:
-        manifest = runtime.leader(lambda: _open_folder(stack, run, asked, data, runtime))
+    parent = asked.parent
+
+    def start() -> dict[str, Any]:
+        tokenizer = Tokenizer.open(parent.model_path) if parent else None
+        corpus = run_corpus(run, asked.config, data, tokenizer)
+        known = run.manifest() if run.manifest_path.is_file() else corpus.manifest
+        return start_run(run, asked.config_for(known["summary"]), corpus, parent)
+
+    runtime.leader(lambda: _check_request(run, asked, runtime))
+    with open_run(run, runtime, start) as manifest, ExitStack() as stack:
         if "result" in manifest:
             return manifest["result"]
-        runtime.each(lambda: check_shared(run))
         config = Config.model_validate(manifest["config"])
         order = data_order(run, manifest)
-        parent = asked.parent
 
         trainer = Trainer(starting_model(config, order, parent, runtime), config, order, runtime)
         _announce(trainer)
@@ -124,10 +129,8 @@ def train_on(
         return result
 
 
-def _open_folder(
-    stack: ExitStack, run: Run, request: Request, data: Any, runtime: Runtime
-) -> dict[str, Any]:
-    """The run's manifest. All that can be refused without the data is refused first."""
+def _check_request(run: Run, request: Request, runtime: Runtime) -> None:
+    """Refuse all that can be refused without the data."""
     asked = request.config
     parent = request.parent
     if parent is None:
@@ -142,16 +145,11 @@ def _open_folder(
         if not asked.head.trained:
             # Polishing will read the text that its bank was fitted on.
             parent.fitted()
-    config = None
     if run.manifest_path.is_file():
-        config = request.config_for(run.manifest()["summary"])
-        check_folder(run, config, parent)
+        check_folder(run, request.config_for(run.manifest()["summary"]), parent)
     else:
         check_folder(run, asked, parent)
         check_training_fits(asked, parent, runtime)
-    stack.enter_context(held_folder(run))
-    corpus = run_corpus(run, asked, data, Tokenizer.open(parent.model_path) if parent else None)
-    return start_run(run, config or request.config_for(corpus.manifest["summary"]), corpus, parent)
 
 
 def _announce(trainer: Trainer) -> None:

@@ -2,8 +2,8 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,14 +75,25 @@ def check_folder(run: Run, config: Config, parent: Run | None) -> None:
 
 
 @contextmanager
-def held_folder(run: Run) -> Iterator[None]:
-    """Lock the folder. If it is new and the job is refused, nothing is left of it."""
+def open_run(
+    run: Run, ranks: Ranks, start: Callable[[], dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """Lock the folder, and yield the manifest that `start` gives on the first rank.
+
+    If the folder is new and the job is refused, nothing is left of it.
+    """
     is_new = not run.path.exists()
     try:
-        with locked(run.path):
-            yield
+        with ExitStack() as held:
+            ranks.leader(lambda: held.enter_context(locked(run.path)))
+            manifest = ranks.leader(start)
+            if not all(ranks.each(run.manifest_path.is_file)):
+                raise PrismError(
+                    f"some ranks cannot see {run.path}. Put {arg('out')} on a shared file system."
+                )
+            yield manifest
     except PrismError:
-        if is_new and not holds_files(run.path):
+        if ranks.leads and is_new and not holds_files(run.path):
             shutil.rmtree(run.path, ignore_errors=True)
         raise
 
@@ -297,10 +308,3 @@ def inherit_record(parent: Run, run: Run) -> list[dict[str, Any]]:
         shutil.copyfile(parent.times_path(number), run.times_path(number))
         entries.append(entry | {"corpus": pointer})
     return entries
-
-
-def check_shared(run: Run) -> None:
-    if not run.manifest_path.is_file():
-        raise PrismError(
-            f"some ranks cannot see {run.path}. Put {arg('out')} on a shared file system."
-        )
