@@ -152,6 +152,8 @@ def _read_template(path: Path) -> str:
 
 def _whole_epochs(epochs: float) -> int:
     """Which records a part of an epoch read is not known, so all count alike."""
+    if not 0 < epochs <= _MOST_EPOCHS:
+        raise PrismError(f"trainer_state.json says {epochs:g} epochs. Give {arg('epochs')}.")
     whole = max(1, round(epochs))
     log.info(f"Each record counts as trained on {whole:,} time(s), for {epochs:g} epoch(s).")
     return whole

@@ -199,3 +199,9 @@ def test_grounding_ignores_the_metric_and_duplicates_are_counted_once():
     expected = (cosines.amax(0).mean().item(), cosines.amax(1).mean().item())
     assert grounding(bank, states) == pytest.approx(expected, abs=1e-6)
     assert repeats(prototypes, DUPLICATE_COSINE).nonzero().flatten().tolist() == [7, 2999]
+
+
+def test_tasks_may_come_from_an_iterator_such_as_a_glob(facts_run, tmp_path):
+    (tmp_path / "quiz.json").write_text(json.dumps(questions(3)))
+    [task] = evaluate(facts_run, tasks=tmp_path.glob("*.json"), tokens=0)["tasks"]
+    assert (task["name"], task["items"]) == ("quiz", 3)

@@ -5,7 +5,7 @@ import pytest
 from prism.errors import PrismError
 from prism.terminal import log
 from tests.world import ROOT
-from training import read_task
+from training import read_messages, read_questions, read_task
 
 EXPECTED = [("Sky?", ["red", "blue", "café"], 1), ("Grass?", ["green", "pink"], 0)]
 
@@ -168,3 +168,12 @@ def test_an_item_that_lacks_the_passage_which_others_have_is_named(tmp_path, war
     [warning] = warnings
     assert "1 item(s) have no passage" in warning
     assert warning.endswith("line 2.")
+
+
+@pytest.mark.parametrize("reader", [read_task, read_questions, read_messages])
+def test_several_files_are_refused_where_one_is_read(reader, tmp_path):
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    for path in paths:
+        path.write_text("{}")
+    with pytest.raises(PrismError, match="2 files or sets were given where one is read"):
+        reader(paths)

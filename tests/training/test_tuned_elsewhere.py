@@ -243,5 +243,8 @@ def test_a_trainers_folder_gives_its_tokenizer_and_its_epochs(tmp_path):
         assert set(exposure.times) == {times}
     theirs.save_pretrained(out)
     assert load_pretrained(out).epochs == 3.98
+    (out / "trainer_state.json").write_text('{"epoch": NaN}')
+    with pytest.raises(PrismError, match="says nan epochs"):
+        convert(out, records(), tmp_path / "damaged", changes=QUICK, trained_on=True)
     shutil.copytree(tmp_path / "base", out / "checkpoint-20", ignore=shutil.ignore_patterns("tok*"))
     assert load_pretrained(out / "checkpoint-20").tokenizer == str(out.resolve())

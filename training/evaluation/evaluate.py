@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def evaluate(
     run: str | os.PathLike[str],
     *,
     data: Any = None,
-    tasks: Sequence[Any] = (),
+    tasks: Iterable[Any] = (),
     against: str | os.PathLike[str] | None = None,
     edits: Iterable[Edit | str | os.PathLike[str]] = (),
     all_ranks: bool = False,
@@ -106,6 +106,8 @@ def evaluate(
     With `all_ranks`, the processes of a launcher share the work, and each must make this call.
     """
     settings = validate(EvaluationOptions, options)
+    if isinstance(tasks, Iterator):
+        tasks = list(tasks)
     if isinstance(tasks, str | os.PathLike) or any(isinstance(t, Mapping) for t in tasks):
         tasks = [tasks]
     if settings.template is not None:

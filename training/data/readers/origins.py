@@ -239,6 +239,16 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
     return [Origin(name, value, options) for name, value in named.items()]
 
 
+def only_origin(data: Any, options: ReadOptions) -> Origin:
+    """For questions, messages and tasks, which are read from one place."""
+    if len(origins := origins_of(data, options)) > 1:
+        raise PrismError(
+            f"{len(origins)} files or sets were given where one is read. Give one, or a folder or "
+            "a glob that covers them."
+        )
+    return origins[0]
+
+
 def check_paths(named: dict[str, Any], options: ReadOptions) -> None:
     for name, path in named.items():
         Origin(name, path, options)

@@ -8,7 +8,7 @@ from prism.terminal import log
 from training.config.reading import QuestionOptions, ReadOptions
 from training.config.settings import validate
 from training.data.readers.conversations import take_conversation
-from training.data.readers.origins import origins_of
+from training.data.readers.origins import only_origin
 from training.data.readers.records import (
     BrokenRecord,
     Record,
@@ -38,8 +38,7 @@ def read_questions(data: Any, **options: Any) -> list[dict[str, Any]]:
     def parse(stream: Stream, record: Record, _: int) -> dict[str, Any]:
         return {"id": f"{stream.file}, {record.place}"} | _question(record.value, settings)
 
-    [origin] = origins_of(data, settings)
-    questions = origin.read_all(parse, "questions")
+    questions = only_origin(data, settings).read_all(parse, "questions")
     bare = [question["id"] for question in questions if not _has_completion(question)]
     if 0 < len(bare) < len(questions):
         log.warning(
@@ -95,7 +94,7 @@ def _prompt_and_completion(fields: dict[str, Any], options: ReadOptions) -> dict
 
 def read_conversations(path: Any) -> list[dict[str, Any]]:
     """A file that is one list of messages, or whose records are conversations."""
-    [origin] = origins_of(path, ReadOptions())
+    origin = only_origin(path, ReadOptions())
     records = origin.read_all(lambda stream, record, number: record, "messages")
     values = [record.value for record in records]
     if all(isinstance(one, dict) and {"role", "from"} & one.keys() for one in values):

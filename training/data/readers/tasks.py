@@ -14,7 +14,7 @@ from prism.errors import PrismError, arg
 from prism.terminal import log
 from training.config.reading import TaskOptions
 from training.config.settings import validate
-from training.data.readers.origins import origins_of
+from training.data.readers.origins import only_origin
 from training.data.readers.records import BrokenRecord, Record, Stream, by_key, names, text_of
 from training.data.readers.tables import unpadded
 
@@ -66,7 +66,7 @@ def task_of(data: Any, options: TaskOptions) -> Task:
         return _unlabelled(fields, f"{stream.place}, {record.place}")
 
     # A table's header, or a JSON file's list of items, is found by any of these fields.
-    [origin] = origins_of(data, options.model_copy(update={"text_field": list(_CONTEXTS)}))
+    origin = only_origin(data, options.model_copy(update={"text_field": list(_CONTEXTS)}))
     found = origin.read_all(parse, "items")
     name = _task_name(origin.data) if isinstance(origin.data, str) else origin.name
     if widths:
