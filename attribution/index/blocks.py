@@ -14,14 +14,7 @@ import xxhash
 
 from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
-from attribution.index.geometry import (
-    Coding,
-    Geometry,
-    fit_geometry,
-    floored_errors,
-    read_geometry,
-    sample_tokens,
-)
+from attribution.index.geometry import Coding, Geometry, fit_geometry, read_geometry, sample_tokens
 from attribution.index.lists import entry_dtype, pack_ids, unpack_ids
 from attribution.index.ngrams import ngram_keys
 from attribution.index.profiles import gathered, joined
@@ -45,6 +38,8 @@ _FEWEST_BLOCKS = 16
 _MOST_BLOCKS = 16_384
 # A text of up to this many samples is short: its states fit in memory.
 _SAMPLES_IN_A_SHORT_TEXT = 4
+# The error on memorised text tends to zero, and its sources would vanish with it.
+_ERROR_FLOOR = 0.4
 
 
 @dataclass(frozen=True)
@@ -250,7 +245,7 @@ class Blocks:
         model = self.lm.model
         geometry, codebook = coding
         logs_T = model.readout(edited=False).log_probabilities(states.states_TD, states.targets_T)
-        errors_T = floored_errors(logs_T.exp()).cpu().numpy()
+        errors_T = (1 - logs_T.exp()).clamp(min=_ERROR_FLOOR).cpu().numpy()
         directions_TE = geometry.whitening.directions(states.states_TD).cpu().numpy()
         mixture = model.frozen_bank().mixture(states.states_TD)
         entries = np.empty(len(errors_T), entry_dtype(codebook.code_bytes))

@@ -29,8 +29,6 @@ _FEWEST_MIXTURES = 16_384
 _GRADIENTS_PER_DIMENSION = 32
 # As a share of the mean variance. It keeps the inverse finite where the sample has no variance.
 _REACH_DAMPING = 0.3
-# The error on memorised text tends to zero, and its sources would vanish with it.
-ERROR_FLOOR = 0.4
 # Without it a rare token's few entries outweigh all else, and retraining agrees much less.
 _ERROR_DAMPING = 0.1
 # Below 1, or following one rare token would count for more than a whole like passage.
@@ -155,10 +153,6 @@ def _reach(readout: Readout, covariance_DD: Tensor, targets_T: Tensor) -> Tensor
     centred_VD = readout.rows() - readout.rows(targets_T).mean(0)
     squares_V = (centred_VD @ (axes * scales)).square().sum(-1)
     return squares_V / squares_V[targets_T].mean().clamp(min=1e-12)
-
-
-def floored_errors(probabilities_T: Tensor) -> Tensor:
-    return (1 - probabilities_T).clamp(min=ERROR_FLOOR)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ def errors_of(entries: np.ndarray) -> np.ndarray:
 
 def pack_ids(tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
     # Narrower integers shift to zero without a word.
-    tokens, positions = tokens.astype(np.int64), positions.astype(np.int64)
+    tokens = tokens.astype(np.int64)
+    positions = positions.astype(np.int64)
     if ((tokens < 0) | (tokens >= limits.VOCABULARY)).any():
         raise ValueError("a token does not fit in an entry's id")
     if ((positions < 0) | (positions >= limits.POSITIONS)).any():

@@ -27,6 +27,12 @@ MEANINGS = {
         "for each token. It shows resemblance, not cause or copying."
     ),
 }
+_MAKERS: dict[str, Callable[[Index], Callable[[Reading, Scope], Scores]]] = {
+    "profile": profile.Profile,
+    "influence": lambda index: partial(influence.influence, index),
+    "curvature": curvature.Curvature,
+    "similarity": lambda index: partial(similarity.similarity, index),
+}
 # These draw a sample of what they do not read. The others rank a shortlist.
 SAMPLED = ("profile", "influence")
 
@@ -43,13 +49,7 @@ class Scorer:
         check_method(method)
         self.method = method
         self._index = index
-        self._score: Callable[[Index, Reading, Scope], Scores] = influence.influence
-        if method == "profile":
-            self._score = profile.Profile(index)
-        elif method == "curvature":
-            self._score = curvature.Curvature(index)
-        elif method == "similarity":
-            self._score = similarity.similarity
+        self._score = _MAKERS[method](index)
 
     def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Reading, Scores]]:
         """Each query's reading and scores. They share the model's passes."""
@@ -61,9 +61,9 @@ class Scorer:
     def _scores(self, reading: Reading, scope: Scope) -> Scores:
         """The other completion's scores are negated, and have the columns after the first one's."""
         query = reading.query
-        scores = self._score(self._index, reading, scope)
+        scores = self._score(reading, scope)
         if reading.against is not None:
-            other = self._score(self._index, reading.against, scope)
+            other = self._score(reading.against, scope)
             other = replace(other, columns=other.columns + len(query.places), values=-other.values)
             both = Scores.joined([scores, other], scores.is_bounded or other.is_bounded)
             scores = replace(both, usage=scores.usage, stands_out=scores.stands_out)

@@ -28,7 +28,8 @@ SHORTLIST_TOKENS = 8192
 
 def co_usage(ids_Tk: Tensor, weights_Tk: Tensor, size: int) -> Tensor:
     """`G`, the mean of `a aᵀ`."""
-    ids_Tk, weights_Tk = ids_Tk.long(), weights_Tk.float()
+    ids_Tk = ids_Tk.long()
+    weights_Tk = weights_Tk.float()
     total = weights_Tk.new_zeros(size * size)
     for ids_T, weights_T in zip(ids_Tk.T, weights_Tk.T, strict=True):
         cells_Tk = ids_T[:, None] * size + ids_Tk
@@ -45,6 +46,7 @@ class Curvature:
     """Factors `G` and `S` once, for all later queries."""
 
     def __init__(self, index: Index) -> None:
+        self._index = index
         geometry = index.geometry
         size = len(index.sizes_K)
         with progress("Factoring the prototypes' co-usage", None):
@@ -59,12 +61,12 @@ class Curvature:
 
         self._rescorer = Rescorer(index.lm, derive)
 
-    def __call__(self, index: Index, reading: Reading, scope: Scope) -> Scores:
-        rough = influence(index, reading, Scope(filter=scope.filter))
-        usage_KT, covariance_DT = self._solved(index, reading)
+    def __call__(self, reading: Reading, scope: Scope) -> Scores:
+        rough = influence(self._index, reading, Scope(filter=scope.filter))
+        usage_KT, covariance_DT = self._solved(reading)
         parts = []
         is_bounded = False
-        for segment in index.segments:
+        for segment in self._index.segments:
             part = segment.part
             numbers = part.sequence_numbers() if scope.is_exhaustive else _shortlist(segment, rough)
             is_bounded |= part.sequences.token_count(numbers) < part.positions.size
@@ -79,12 +81,11 @@ class Curvature:
                 parts.append(_every_pair(segment, positions, scores_NT, scope))
         return Scores.joined(parts, is_bounded)
 
-    def _solved(self, index: Index, reading: Reading) -> tuple[Tensor, Tensor]:
+    def _solved(self, reading: Reading) -> tuple[Tensor, Tensor]:
         """`G⁻¹ a` and `S⁻¹ u`, with a column for each of the query's tokens."""
         states_TD = reading.states_TD
-        mixture = reading.mixture
         weights_TK = states_TD.new_zeros(len(states_TD), len(self._usage_KK))
-        weights_TK.scatter_(1, mixture.ids, mixture.weights)
+        weights_TK.scatter_(1, reading.mixture.ids, reading.mixture.weights)
         _, gradients_TD = reading.query.readout.losses_and_gradients(states_TD, reading.targets_T)
         return _solve(self._usage_KK, weights_TK.T), _solve(self._covariance_DD, gradients_TD.T)
 

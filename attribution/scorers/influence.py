@@ -20,11 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from attribution.index.probes import NearestByToken
 from attribution.index.search import Entries, Index, widened
-from attribution.scorers.scores import (
-    QUICK_ENTRIES,
-    Scope,
-    Scores,
-)
+from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores
 from prism.inference.query import Query
 from prism.inference.reading import Reading
 
@@ -54,15 +50,10 @@ def influence(index: Index, reading: Reading, scope: Scope) -> Scores:
 def probes_of(index: Index, reading: Reading, scope: Scope) -> tuple[NearestByToken, np.ndarray]:
     """A probe for each of the query's tokens and for each of their rivals, with its error `e`."""
     query = reading.query
-    rivals_TR, rival_probabilities_TR = reading.rivals_TR, reading.rival_probabilities_TR
-    rows, slots = np.nonzero(rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
-    tokens = np.concatenate([query.targets, rivals_TR[rows, slots]])
-    errors = np.concatenate(
-        [
-            np.maximum(1 - reading.probabilities_T, LEAST_ERROR),
-            -rival_probabilities_TR[rows, slots],
-        ]
-    )
+    rows, slots = np.nonzero(reading.rival_probabilities_TR >= _LEAST_RIVAL_PROBABILITY)
+    tokens = np.concatenate([query.targets, reading.rivals_TR[rows, slots]])
+    own_errors = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
+    errors = np.concatenate([own_errors, -reading.rival_probabilities_TR[rows, slots]])
     weights = np.where(errors > 0, np.maximum(errors, _LEAST_ERROR_READ), errors)
     is_quick = all(
         segment.entries_V[tokens].sum() <= widened(QUICK_ENTRIES, segment, scope.keeps)

@@ -36,16 +36,10 @@ from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage
 from prism.inference.reading import Reading
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
-
-
-class Shares(NamedTuple):
-    state: float
-    profile: float
-    words: float
-
-
 # Each finds sources that the others miss. A weak model's states do not tell facts apart.
-SHARES = Shares(0.15, 0.55, 0.3)
+_PROFILE_SHARE = 0.55
+_STATE_SHARE = 0.15
+_WORDS_SHARE = 0.3
 # More would find no more sources, and would cost agreement with retraining.
 BONUS = 1 / 200
 # In units of z₀. Likeness has a heavier tail than a Gaussian: a query with no source gets about 2.
@@ -107,17 +101,15 @@ class Window:
         has[self.slot_V.take(passages.tokens_NL) + slots * np.arange(count)[:, None]] = 1
         words_N = np.einsum("ns,s->n", has.reshape(count, slots), self.words)
         states_N = np.square(state_cosines(stored_N, self.state_E).clip(min=0))
-        return (
-            SHARES.state * states_N
-            + SHARES.profile / LEVELS * products_NP.sum(1)
-            + SHARES.words * words_N
-        )
+        profiles_N = _PROFILE_SHARE / LEVELS * products_NP.sum(1)
+        return _STATE_SHARE * states_N + profiles_N + _WORDS_SHARE * words_N
 
 
 class Profile:
     """Reads the ordinary passages once, for all later queries."""
 
     def __init__(self, index: Index) -> None:
+        self._index = index
         count = sum(len(segment.profiles) for segment in index.basis)
         self._chance = math.sqrt(2 * math.log(max(count, 2)))
         self._ordinary = []
@@ -126,14 +118,17 @@ class Profile:
             taken = min(size, math.ceil(_ORDINARY_PASSAGES * size / count))
             self._ordinary.append(Passages.read(segment, np.arange(taken) * size // taken))
         self._counts_V = index.basis_counts_V
-        self._rarity_V = rarity(self._counts_V, self._counts_V.sum() / PASSAGE_TOKENS)
+        # An inverse document frequency. A token that the text lacks tells no passage from another.
+        passages = self._counts_V.sum() / PASSAGE_TOKENS
+        self._rarity_V = np.log1p(passages / (self._counts_V + 1)) * (self._counts_V > 0)
 
-    def __call__(self, index: Index, reading: Reading, scope: Scope) -> Scores:
+    def __call__(self, reading: Reading, scope: Scope) -> Scores:
+        index = self._index
         query = reading.query
         rough = influence(index, reading, scope)
         errors_T = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
-        windows, usage = self.windows(index, reading)
+        windows, usage = self._windows(reading)
         usual = USUAL_BEST * self._chance
         parts = [rough]
         is_bounded = rough.is_bounded
@@ -143,7 +138,7 @@ class Profile:
             bonuses_T = BONUS * np.linalg.norm(own) * own / own.sum()
             first_token = query.targets[window.columns[0]]
             mean, spread = self.ordinary(window)
-            for segment, numbers, counts, is_all in self._candidates(index, window, rough, scope):
+            for segment, numbers, counts, is_all in self._candidates(window, rough, scope):
                 is_bounded |= not is_all
                 passages = Passages.read(segment, numbers)
                 z_N = (window.likeness(passages) - mean) / spread
@@ -163,7 +158,7 @@ class Profile:
         stands_out = bool(best >= STANDS_OUT * self._chance)
         return replace(Scores.joined(parts, is_bounded), usage=usage, stands_out=stands_out)
 
-    def windows(self, index: Index, reading: Reading) -> tuple[list[Window], Usage]:
+    def _windows(self, reading: Reading) -> tuple[list[Window], Usage]:
         """A long completion is compared in parts, none longer than the longest passage."""
         query = reading.query
         both = reading.before, reading.mixture
@@ -171,10 +166,10 @@ class Profile:
         weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
         before = len(both[0].ids)
         count = len(query.places)
-        size = len(index.sizes_K)
+        size = len(self._index.sizes_K)
         tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
         states_TD = torch.cat([reading.before_TD, reading.states_TD])
-        directions_TE = index.geometry.passage_whitening.directions(states_TD).cpu().numpy()
+        directions_TE = self._index.geometry.passage_whitening.directions(states_TD).cpu().numpy()
         windows = []
         for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):
             first = before + columns[0]
@@ -205,9 +200,10 @@ class Profile:
         return float(values.mean()), max(float(values.std()), _LEAST_SPREAD)
 
     def _candidates(
-        self, index: Index, window: Window, rough: Scores, scope: Scope
+        self, window: Window, rough: Scores, scope: Scope
     ) -> Iterator[tuple[Segment, np.ndarray, np.ndarray, bool]]:
         """Some passages to compare, how many each stands for, and whether none is left out."""
+        index = self._index
         largest = max(len(segment.profiles) for segment in index.segments)
         is_quick = largest * _ENTRIES_PER_PASSAGE <= QUICK_ENTRIES
         limit = scope.limit(index, len(window.columns), is_quick)
@@ -218,7 +214,7 @@ class Profile:
                 numbers = np.arange(len(segment.profiles))
                 counts = np.ones(len(numbers))
             else:
-                numbers, counts = self._chosen(index, segment, window, rough, most)
+                numbers, counts = self._chosen(segment, window, rough, most)
             if scope.filter:
                 kept = scope.filter(segment, segment.profiles.starts[numbers])
                 numbers, counts = numbers[kept], counts[kept]
@@ -227,14 +223,14 @@ class Profile:
                 yield segment, numbers[some], counts[some], is_all
 
     def _chosen(
-        self, index: Index, segment: Segment, window: Window, rough: Scores, most: float
+        self, segment: Segment, window: Window, rough: Scores, most: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """The sorted numbers of the likeliest passages and of a sample, with their counts."""
         profiles = segment.profiles
         context = np.unique(window.context)
         context = context[self._counts_V[context].argsort(kind="stable")]
         rare = context[self._counts_V[context].cumsum() <= _RARE_ENTRIES]
-        having = index.search(ByToken(rare, _RARE_ENTRIES))
+        having = self._index.search(ByToken(rare, _RARE_ENTRIES))
         positions = [entries.positions for entries in having if entries.segment is segment]
         positions.append(_influential(rough, segment, window, math.ceil(most * _BY_INFLUENCE)))
         ids_P = np.flatnonzero(window.profile_K)
@@ -244,11 +240,6 @@ class Profile:
         drawn = draw.choice(len(profiles), math.ceil(most * _AT_RANDOM), replace=False)
         numbers = np.union1d(likeliest, drawn)
         return numbers, np.where(np.isin(numbers, likeliest), 1, len(profiles) / len(drawn))
-
-
-def rarity(counts: np.ndarray, passages: float) -> np.ndarray:
-    """An inverse document frequency. A token that the text lacks tells no passage from another."""
-    return np.log1p(passages / (counts + 1)) * (counts > 0)
 
 
 def _influential(rough: Scores, segment: Segment, window: Window, most: int) -> np.ndarray:
