@@ -30,6 +30,7 @@ def main() -> None:
     add("--split", choices=("choose", "report"), default="report", help="tune only on the first")
     add("--models", nargs="+", default=["EleutherAI/pythia-14m"], help="models to fine-tune")
     add("--retrain", nargs="+", default=[], help="those to train again after select --drop")
+    add("--quick", nargs="+", default=[], help="those to spare the two controls that need an index")
     add("--items", type=int, help="from each task, to hide the records among (default: 300)")
     add("--encoder", default=MINILM, help="the sentence encoder")
     add("--peers", type=Path, help="a Python that has BM25 (default: skip it)")
@@ -48,7 +49,8 @@ def main() -> None:
         folder = out / f"{name}-{arguments.split}"
         fine_tune(model, folder, data, sizes)
         job = Job(folder, data, sizes.epochs)
-        tables[name], behind = compared(job, arguments.encoder, arguments.peers)
+        is_quick = model in arguments.quick
+        tables[name], behind = compared(job, arguments.encoder, arguments.peers, is_quick)
         tables["warned"][name] = behind["warned"]
         by_behaviour[name] = behind["by_behaviour"]
         tables["scan"][name] = kept(folder / "scan.json", partial(scanned, folder / "tuned", data))

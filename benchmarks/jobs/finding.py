@@ -5,6 +5,7 @@ Shape suffixes: Q questions, R records, F the first ten of a ranking, E whitened
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -189,17 +190,20 @@ class Job:
         return rankings
 
 
-def compared(job: Job, encoder: str, python: Path | None) -> tuple[Table, dict[str, Any]]:
+def compared(
+    job: Job, encoder: str, python: Path | None, is_quick: bool
+) -> tuple[Table, dict[str, Any]]:
     """The table, and the figures behind it.
 
     A baseline with settings gets its best for each kind of question, on these very questions.
     """
-    others = {
-        "k-means in the place of the prototypes": ("k-means", job.k_means),
-        "The cosine of mean states, alone": ("mean-state", job.mean_state),
-        "The model before fine-tuning": ("before", job.before_fine_tuning),
-        "MiniLM": ("encoder", partial(job.sentence_encoder, encoder)),
+    others: dict[str, tuple[str, Callable[[], list[Rankings]]]] = {
+        "The cosine of mean states, alone": ("mean-state", job.mean_state)
     }
+    if not is_quick:
+        others["k-means in the place of the prototypes"] = ("k-means", job.k_means)
+        others["The model before fine-tuning"] = ("before", job.before_fine_tuning)
+    others["MiniLM"] = ("encoder", partial(job.sentence_encoder, encoder))
     if python:
         others["BM25"] = ("bm25", partial(job.bm25, python))
     tried = {OURS: [job.ours("profile")["rankings"]]}
