@@ -11,7 +11,7 @@ import numpy as np
 
 from attribution.cards import typical_contexts
 from attribution.index.search import Index
-from attribution.labels.store import BY_USER, BY_WORDS, LONGEST_LABEL, Label, Labels
+from attribution.labels.store import BY_USER, BY_WORDS, LONGEST_LABEL, Label, Labels, checked_text
 from attribution.labels.writers import Endpoint, LocalModel, NoAnswer
 from prism.errors import JobFailed, PrismError, arg
 from prism.run import Run
@@ -48,6 +48,7 @@ def label(
             f"{arg('endpoint')} and {arg('prototypes')} need {arg('model')}, which names the "
             f"labeller."
         )
+    categories = [checked_text(one, "category") for one in categories]
     home = Run(run)
     index = Index.open(home)
     labels = Labels(home, index)
@@ -60,7 +61,7 @@ def label(
         by = f"model: {model}"
         if left := _left_to_label(labels, index, prototypes, by):
             writer = LocalModel(model) if endpoint is None else Endpoint(endpoint, model)
-            unusable = _write(labels, index, writer, left, list(categories), by)
+            unusable = _write(labels, index, writer, left, categories, by)
     known = labels.all()
     return {
         "prototypes": len(known),
@@ -146,12 +147,15 @@ def parse_answer(answer: str, categories: list[str]) -> dict[str, str]:
     """A category outside the list is left out, so that a category stays a group."""
     # Some templates open the thought in the prompt, and some models never close it.
     answer = answer.rpartition("</think>")[2].partition("<think>")[0]
-    fields = {name.lower(): text.strip(' *"`.\r') for name, text in _FIELD.findall(answer)}
-    text = fields.get("label") or answer.strip().partition("\n")[0].strip(' *"`.\r')
-    if not 0 < len(text) <= LONGEST_LABEL or text.lower().startswith(
-        ("category", "label", "two to five", "the marked")
-    ):
+    fields = {name.lower(): _bare(text) for name, text in _FIELD.findall(answer)}
+    text = fields.get("label") or _bare(answer.strip().partition("\n")[0])
+    repeats_question = text.lower().startswith(("category", "label", "two to five", "the marked"))
+    if repeats_question or not 0 < len(text) <= LONGEST_LABEL:
         return {}
     known = {category.casefold(): category for category in categories}
     category = known.get(fields.get("category", "").casefold())
     return {"label": text} | ({"category": category} if category else {})
+
+
+def _bare(text: str) -> str:
+    return " ".join(text.split()).strip(' *"`.')

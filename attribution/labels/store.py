@@ -1,12 +1,13 @@
 """`labels.json`: each prototype's label and category, and who wrote them."""
 
-import os
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
 
 from attribution.index.search import Index
 from attribution.labels.words import described
@@ -17,7 +18,8 @@ from prism.storage.manifests import read_manifest, write_manifest
 from prism.terminal import log, quoted
 
 LONGEST_LABEL = 80
-BY_WORDS, BY_USER = "words", "user"
+BY_WORDS = "words"
+BY_USER = "user"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Label:
     category: str
     by: str
     topics: list[str]
+
+
+_STORED = TypeAdapter(list[Label])
 
 
 def checked_text(text: str, what: str) -> str:
@@ -41,7 +46,7 @@ class Labels:
     """Made from the index's words on first use. Changes by other processes are seen and kept."""
 
     def __init__(self, run: Run, index: Index) -> None:
-        self._run = run
+        self._path = run.labels_path
         self._index = index
         self._file_lock = FileLock(run.labels_path.with_name(".labels.lock"))
         self._lock = threading.RLock()
@@ -50,17 +55,16 @@ class Labels:
 
     def all(self) -> list[Label]:
         with self._lock:
-            if self._run.labels_path.exists():
-                self._read()
-            elif not self._labels:
+            if not self._labels and not self._path.exists():
                 self._labels = self._from_words()
                 try:
                     with self._file_lock:
-                        self._read() if self._run.labels_path.exists() else self._write()
+                        if not self._path.exists():
+                            self._write(self._labels)
                 except OSError as error:
-                    log.warning(
-                        f"The labels could not be kept in {self._run.path}: {error.strerror}."
-                    )
+                    log.warning(f"The labels could not be kept in {self._path}: {error.strerror}.")
+            if self._path.exists() and _stamp(self._path) != self._stamp:
+                self._read()
             return self._labels
 
     def check_ids(self, prototypes: list[int]) -> None:
@@ -82,8 +86,7 @@ class Labels:
                     if name := checked.get("category"):
                         checked["category"] = spelled.setdefault(name.casefold(), name)
                     labels[prototype] = replace(labels[prototype], by=by, **checked)
-            self._labels = labels
-            self._write()
+            self._write(labels)
 
     def in_category(self, name: str) -> list[int]:
         labels = self.all()
@@ -101,30 +104,29 @@ class Labels:
         ]
 
     def _read(self) -> None:
-        path = self._run.labels_path
-        if (stamp := _stamp(path.stat())) == self._stamp:
-            return
+        path = self._path
+        stamp = _stamp(path)
         stored = read_manifest(path, "labels")
         if stored.get("model_fingerprint") != self._index.manifest["model_fingerprint"]:
             raise PrismError(f"{path} is for other weights. Move it away, and new labels are made.")
         try:
-            labels = [Label(**entry) for entry in stored["prototypes"]]
-        except (KeyError, TypeError) as error:
-            raise damaged(path, error) from None
-        is_text = all(
-            isinstance(t, str) for one in labels for t in (one.label, one.category, one.by)
-        )
-        if len(labels) != len(self._index.bank.prototypes_KD) or not is_text:
+            labels = _STORED.validate_python(stored.get("prototypes"))
+        except ValidationError:
+            labels = []
+        if len(labels) != len(self._index.bank.prototypes_KD):
             raise damaged(path, "it does not have a label for each prototype")
         self._labels = labels
         self._stamp = stamp
 
-    def _write(self) -> None:
+    def _write(self, labels: list[Label]) -> None:
+        """They become ours only once they are stored."""
         fingerprint = self._index.manifest["model_fingerprint"]
-        content = {"model_fingerprint": fingerprint, "prototypes": list(map(asdict, self._labels))}
-        write_manifest(self._run.labels_path, "labels", content)
-        self._stamp = _stamp(self._run.labels_path.stat())
+        content = {"model_fingerprint": fingerprint, "prototypes": list(map(asdict, labels))}
+        write_manifest(self._path, "labels", content)
+        self._labels = labels
+        self._stamp = _stamp(self._path)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
     return status.st_ino, status.st_mtime_ns, status.st_size

@@ -60,9 +60,8 @@ class Contexts:
     def shared_phrase(self) -> str:
         """The longest that most of them come straight after."""
         shared = [one for one, count in self.phrases.items() if self.is_shared(count)]
-        return "".join(
-            max(shared, key=lambda one: (len(one), self.phrases[one]), default=())
-        ).strip()
+        longest = max(shared, key=lambda one: (len(one), self.phrases[one]), default=())
+        return "".join(longest).strip()
 
     def is_shared(self, count: int) -> bool:
         return count >= max(2, _SHARED * self.count)
@@ -75,11 +74,10 @@ def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED)
     for entries in index.search(ByPrototype(prototypes, most)):
         corpus = entries.segment.corpus
         offsets = corpus.locate(entries.positions)[1]
-        places = (entries.positions[:, None] + np.arange(_AFTER + 1)).clip(
-            max=corpus.token_count - 1
-        )
+        places = entries.positions[:, None] + np.arange(_AFTER + 1)
         befores = corpus.tokens_before(entries.positions, offsets, _BEFORE)
-        wholes = np.concatenate([befores, corpus.tokens(places)], 1)
+        afters = corpus.tokens(places.clip(max=corpus.token_count - 1))
+        wholes = np.concatenate([befores, afters], 1)
         # Control tokens stay, or the words on either side of one would run together.
         texts = (decode(tokens.tolist(), skip_special_tokens=False) for tokens in (befores, wholes))
         for owner, before, whole in zip(entries.probes.tolist(), *texts, strict=True):
@@ -91,14 +89,17 @@ def sampled_contexts(index: Index, prototypes: np.ndarray, most: int = _SAMPLED)
 
 def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
     """Each prototype's label, the words around it, and its category."""
+    from sklearn.feature_extraction import DictVectorizer
+
     contexts = sampled_contexts(index, np.arange(len(index.sizes_K)))
-    names = sorted({word for one in contexts for word in (*one.following, *one.around)})
-    following_KW, around_KW = (
-        distinctive(_matrix([getattr(one, side) for one in contexts], names))
-        for side in ("following", "around")
+    columns_of = DictVectorizer()
+    counts = columns_of.fit_transform(
+        side for one in contexts for side in (one.following, one.around)
     )
+    names = columns_of.feature_names_
+    following_KW = distinctive(counts[0::2])
+    around_KW = distinctive(counts[1::2])
     signatures = Signatures.of(index, set(names))
-    labels, topics = [], []
 
     def best(scores_KW: Any, rows: Any, count: int) -> list[str]:
         cells = sparse.coo_array(scores_KW[rows])
@@ -111,6 +112,7 @@ def described(index: Index) -> tuple[list[str], list[list[str]], list[str]]:
         words = best(following_KW, members, _LABEL_WORDS)
         return " ".join(words or signatures.top(members, _LABEL_WORDS))
 
+    labels, topics = [], []
     for row, one in enumerate(contexts):
         least = 1 if one.count < _FEW_CONTEXTS else max(2, one.count / _FEW_CONTEXTS)
         parts = best(following_KW, [row], _LABEL_WORDS)
@@ -139,17 +141,11 @@ def _word_at(text: str, at: int) -> tuple[int, str]:
     return (earlier.start(), earlier[0] + start[0]) if earlier else (at, start[0])
 
 
-def _matrix(counts: list[Counter[str]], names: list[str]) -> Any:
-    column = {word: number for number, word in enumerate(names)}
-    cells = [(row, column[w], n) for row, some in enumerate(counts) for w, n in some.items()]
-    rows, columns, values = np.array(cells, np.int32).reshape(-1, 3).T
-    return sparse.csr_array((values, (rows, columns)), shape=(len(counts), len(names)))
-
-
 def distinctive(counts: Any) -> Any:
     """Each word's part in the divergence of a row's words from everyone's, if it stands out."""
     cells = sparse.coo_array(counts)
-    (rows, columns), values = cells.coords, cells.data
+    rows, columns = cells.coords
+    values = cells.data
     shares = values / np.bincount(rows, values)[rows]
     ratios = shares * values.sum() / np.bincount(columns, values)[columns]
     # Seen once or twice is mostly chance. A common word must fill the row to be its mark.
@@ -170,10 +166,8 @@ class Signatures:
     def of(cls, index: Index, words: Collection[str] = ()) -> "Signatures":
         """A token is whole if it is a mark, or is one of the `words` and begins after a space."""
         tokenizer = index.tokenizer
-        counts_V = index.counts_V
-        common = np.argsort(-counts_V, kind="stable")[
-            : min(_COMMON_TOKENS, np.count_nonzero(counts_V))
-        ]
+        count = min(_COMMON_TOKENS, np.count_nonzero(index.counts_V))
+        common = np.argsort(-index.counts_V, kind="stable")[:count]
         texts = {token: shown(tokenizer.label(token)).strip() for token in common.tolist()}
         whole = [token for token, text in texts.items() if "\\x" not in text] or list(texts)
         raised_KS = index.readout.signatures(index.bank.prototypes_KD, whole).cpu().numpy()

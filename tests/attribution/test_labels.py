@@ -1,3 +1,4 @@
+import errno
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -10,7 +11,9 @@ import prism
 from attribution import label
 from attribution.labels import writers
 from attribution.labels.label import parse_answer
+from attribution.labels.store import Labels
 from attribution.labels.words import Contexts
+from prism.run import Run
 from tests import world
 
 
@@ -238,3 +241,27 @@ def test_an_answer_that_is_no_label_is_not_kept():
     assert parse_answer("Label: x\nCategory: made up", ["a"]) == {"label": "x"}
     for answer in ("", "Category: a", "word " * 40, "Label: two to five words"):
         assert parse_answer(answer, ["a"]) == {}
+    for blank in ("\t", "\xa0"):
+        assert parse_answer(f"Label:{blank}\nCategory: a", ["a"]) == {}
+
+
+def test_a_category_that_cannot_be_stored_is_refused_before_the_model_is_asked(
+    copy_of_run, endpoint
+):
+    with pytest.raises(prism.PrismError, match="a category needs from 1 to 80"):
+        label(copy_of_run, model="m", endpoint=endpoint.url, categories=["x" * 81])
+    assert endpoint.seen == []
+
+
+def test_a_correction_that_could_not_be_stored_is_not_shown_as_made(
+    copy_of_run, attributor, monkeypatch
+):
+    def full_disk(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    labels = Labels(Run(copy_of_run), attributor.index)
+    before = labels.all()[2]
+    monkeypatch.setattr("attribution.labels.store.write_manifest", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        labels.change({2: {"label": "mine"}}, "user")
+    assert labels.all()[2] == before
