@@ -55,7 +55,8 @@ class Trial:
 def unseen_positions(corpus: Corpus, exposures: list[Exposure]) -> PositionSet:
     """The documents of which no part, and no exact copy, was trained on."""
     seen = [hashes for exposure in exposures for hashes in exposure.text_hashes()]
-    seen_hashes, starts, ends = np.concatenate([np.empty(0, np.uint64), *seen]), [], []
+    seen_hashes = np.concatenate([np.empty(0, np.uint64), *seen])
+    starts, ends = [], []
     for hashes, edges in corpus.hashes_and_edges():
         is_new = ~np.isin(hashes, seen_hashes)
         starts.append(edges[:-1][is_new])
@@ -75,7 +76,8 @@ def draw_trial(
 ) -> Trial:
     lengths = (positions.ends - positions.starts) // row_tokens * row_tokens
     bounds = np.stack([positions.starts, positions.starts + lengths], 1)[lengths > 0]
-    candidates, wanted = Sequences(corpus, bounds.tolist(), row_tokens), rows + queries
+    candidates = Sequences(corpus, bounds.tolist(), row_tokens)
+    wanted = rows + queries
     if len(candidates) < wanted:
         raise PrismError(
             f"the trial needs {wanted:,} sequences of {row_tokens} tokens that the model has not "
@@ -98,10 +100,10 @@ def draw_trial(
 def sequence_log_likelihoods(
     model: PrismForCausalLM, sequences: Sequences, runtime: Runtime
 ) -> np.ndarray:
-    readout, numbers = model.to(runtime.device).readout(), np.arange(len(sequences))
+    readout = model.to(runtime.device).readout()
     parts = [
         readout.log_probabilities(part.states_TD, part.targets_T)
-        for part in pass_over(model.states, sequences, numbers, runtime)
+        for part in pass_over(model.states, sequences, np.arange(len(sequences)), runtime)
     ]
     return torch.cat(parts).view(len(sequences), -1).double().sum(1).cpu().numpy()
 
@@ -152,7 +154,8 @@ def resampled_lds(
     scores_QR: np.ndarray, subsets_HR: np.ndarray, outcomes_NQ: np.ndarray
 ) -> np.ndarray:
     """A bootstrap over subsets and queries. Every method gets the same draws, so they pair."""
-    draw, predicted_HQ = np.random.default_rng(0), subsets_HR @ scores_QR.T
+    draw = np.random.default_rng(0)
+    predicted_HQ = subsets_HR @ scores_QR.T
     values = np.empty(_RESAMPLES)
     for number in range(_RESAMPLES):
         picked = np.ix_(*(draw.integers(size, size=size) for size in predicted_HQ.shape))

@@ -13,7 +13,7 @@ from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.inference.query import Messages, Prompt, Query, as_prompt, encode_query, without_answer
 from prism.inference.reading import states_of
 from prism.model.modeling import PrismForCausalLM
@@ -48,6 +48,8 @@ def prove(
     """
     limits.check_count("top", top, limits.RESULTS)
     limits.check_count("draws", draws, _MOST_DRAWS)
+    if seed < 0:
+        raise PrismError(f"{arg('seed')} is {seed}. Give 0 or more.")
     home = Run(run)
     result = home.finished_manifest()["result"]
     runtime = Runtime.start("fp32", all_ranks)

@@ -124,7 +124,8 @@ def _cost(trial: Trial, retrain: Retrain, retrainings: int, runtime: Runtime) ->
 
     A query costs a third of a training sequence.
     """
-    sequences, numbers = trial.training, np.arange(min(_TIMED_SEQUENCES, len(trial.training)))
+    sequences = trial.training
+    numbers = np.arange(min(_TIMED_SEQUENCES, len(sequences)))
     for _ in range(2):
         started = time.perf_counter()
         retrain(sequences, numbers, 0, runtime.alone())
@@ -188,7 +189,8 @@ def _measure(
 
 def sequence_queries(lm: LanguageModel, sequences: Sequences) -> list[Query]:
     """Each is about all the tokens that its sequence predicts."""
-    batch, readout = sequences.read(np.arange(len(sequences))), lm.model.readout()
+    batch = sequences.read(np.arange(len(sequences)))
+    readout = lm.model.readout()
     return [
         Query.of_tokens(readout, inputs[:1].tolist(), targets[counted].tolist())
         for inputs, targets, counted in zip(batch.inputs, batch.targets, batch.counted, strict=True)
@@ -216,8 +218,8 @@ def compare(
 
 def method_scores(index: Index, name: str, queries: list[Query], scope: Scope) -> np.ndarray:
     """Each query's summed score for each training sequence."""
-    sequences, scorer = index.segments[0].part.sequences, Scorer(name, index)
-    found = (scores for _, scores in scorer(queries, scope))
+    sequences = index.segments[0].part.sequences
+    found = (scores for _, scores in Scorer(name, index)(queries, scope))
     return np.stack(
         [np.bincount(sequences.locate(s.positions)[0], s.values, len(sequences)) for s in found]
     )
@@ -225,8 +227,8 @@ def method_scores(index: Index, name: str, queries: list[Query], scope: Scope) -
 
 def no_context_scores(index: Index, queries: list[Query]) -> np.ndarray:
     """The first term of `influence` with every context alike, and with no bound on its work."""
-    [segment], size = index.segments, len(index.sizes_K)
-    sequences = segment.part.sequences
+    size = len(index.sizes_K)
+    sequences = index.segments[0].part.sequences
     no_directions_KE = np.zeros((size, 1), np.float32)
     errors_VR = sparse.csr_array((len(index.readout), len(sequences)))
     for entries in index.search(ByPrototype(np.arange(size), np.inf), no_directions_KE):

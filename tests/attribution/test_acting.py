@@ -155,6 +155,11 @@ def test_a_proofs_flags_and_those_of_lds_do_not_mix(taught, prism_command):
     assert "4 retrainings" in prism_command("validate", taught, *asked, "--top", 1, "--dry-run").out
 
 
+def test_a_proof_refuses_a_negative_seed(facts_run):
+    with pytest.raises(PrismError, match="Give 0 or more"):
+        prove(facts_run, None, *world.FACTS["Quelm"], seed=-1)
+
+
 def test_a_file_that_appears_while_select_ranks_is_not_written_over(
     facts_run, tmp_path, monkeypatch
 ):
