@@ -119,6 +119,8 @@ def _in_answers(corpus: Corpus, positions: np.ndarray) -> tuple[np.ndarray, np.n
 
 def side_counts(lm: LanguageModel, part: Part, runtime: Runtime) -> list[sparse.csr_array]:
     """The prototypes' weights and the words' counts, in a row for each prompt and each answer."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
     bank = lm.model.frozen_bank()
     corpus = part.sequences.corpus
     shape = 2 * len(corpus), len(bank.keys_KD)
@@ -136,8 +138,6 @@ def side_counts(lm: LanguageModel, part: Part, runtime: Runtime) -> list[sparse.
             report(done, f"{done:,} tokens")
     cells = [np.concatenate(axis) for axis in zip(*(one.coords for one in pieces), strict=True)]
     usage = sparse.csr_array((np.concatenate([one.data for one in pieces]), cells), shape)
-    from sklearn.feature_extraction.text import CountVectorizer
-
     # Not tokens: a word has other ones at the start of a turn than after a space.
     texts = (side for number in range(len(corpus)) for side in _sides(corpus, number))
     words = CountVectorizer(token_pattern=WORD, dtype=np.float32).fit_transform(texts)
@@ -268,9 +268,8 @@ def _finding(corpus: Corpus, records: Records, number: int) -> dict[str, Any]:
         fits = _cosines(records.prompts, records.said, number)
         like = np.flatnonzero((fits == fits.max()) & (fits > records.fits[number]))[:1]
         reason = "Its answer goes better with the prompt of {}." if len(like) else ""
-    near = _cosines(records.prompts, records.prompts, number).argpartition(-NEIGHBOURS)[
-        -NEIGHBOURS:
-    ]
+    prompts = _cosines(records.prompts, records.prompts, number)
+    near = prompts.argpartition(-NEIGHBOURS)[-NEIGHBOURS:]
     names = [corpus.document(one).id for one in like.tolist()]
     document = corpus.document(number)
     fit = (

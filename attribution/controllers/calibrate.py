@@ -135,15 +135,11 @@ def _check(task: Task, test: Task | None, scoring: str | None, seed: int) -> Non
     if test is not None:
         known = {(item.context, *sorted(item.choices)) for item in task.items}
         seen = sum((item.context, *sorted(item.choices)) in known for item in test.items)
+        overlap = f"{seen:,} of the {arg('test')} items are in {arg('task')} too"
         if seen > len(test.items) / 2:
-            raise PrismError(
-                f"{seen:,} of the {arg('test')} items are in {arg('task')} too. Give other items."
-            )
+            raise PrismError(f"{overlap}. Give other items.")
         if seen:
-            log.warning(
-                f"{seen:,} of the {arg('test')} items are in {arg('task')} too, which flatters the "
-                f"gain."
-            )
+            log.warning(f"{overlap}, which flatters the gain.")
 
 
 def paired_gain(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> dict[str, Any]:

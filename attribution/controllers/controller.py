@@ -101,9 +101,7 @@ class Fit:
 
     def _overall(self, logs_T: Tensor, scoring: str, most_damage: float) -> tuple[Gains, Tensor]:
         """With the log-probabilities that it leaves."""
-        costs_3 = torch.stack(
-            [self._cost(part) for part in self._parts(self._sample_TD, self._usual)]
-        )
+        costs_3 = torch.stack(list(map(self._cost, self._parts(self._sample_TD, self._usual))))
         parts = self._parts(self._task.states_TD, self._mixture)
         slopes_T3 = torch.stack([(self._pulls_TD * part).sum(1) for part in parts], 1)
         step_3 = torch.where(costs_3 > 0, self.errors(logs_T, scoring) @ slopes_T3 / costs_3, 0)
@@ -188,9 +186,8 @@ class Fit:
         targets_Kn, amounts_Kn = map(torch.cat, zip(*found, strict=True))
         amounts_Kn /= prices_K[:, None]
         moves_KD = self._moves(targets_Kn, amounts_Kn)
-        size = (
-            float(self._cost(weighted_sum(self._usual.weights, moves_KD, self._usual.ids))) ** 0.5
-        )
+        moved_TD = weighted_sum(self._usual.weights, moves_KD, self._usual.ids)
+        size = float(self._cost(moved_TD)) ** 0.5
         return targets_Kn, amounts_Kn / max(size, 1e-20), size
 
     def _length(
@@ -227,9 +224,8 @@ class Fit:
 
     def _use(self, mixture: Mixture) -> Tensor:
         use_K = mixture.weights.new_zeros(len(self._bank.prototypes_KD))
-        return use_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten()) / len(
-            mixture.ids
-        )
+        use_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten())
+        return use_K / len(mixture.ids)
 
     def _parts(self, states_TD: Tensor, mixture: Mixture) -> list[Tensor]:
         """The baseline, the mixture and the residual."""

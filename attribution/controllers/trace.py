@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from attribution.attributor import Attributor
-from attribution.cards import contexts_near, make_card
+from attribution.cards import contexts_near
 from attribution.controllers.task_states import TaskStates
 from attribution.index.search import Index
 from attribution.sample_text import TEXT_TOKENS, check_settings, ordinary_text
 from prism import limits
 from prism.compute.runtime import Runtime
 from prism.data.tasks import Task, requests
-from prism.edits.edit import Edit, as_edits
+from prism.edits.edit import Edit, GivenEdit, as_edits
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
 from prism.inference.explain import signature_tokens
@@ -44,7 +44,8 @@ class Tracer:
     @torch.no_grad()
     def moved(self, states_TD: Tensor) -> list[dict[str, Any]]:
         """The prototypes whose weight changes most over these states."""
-        before_K, change_K = states_TD.new_zeros(2, len(self._editor.bank.prototypes_KD))
+        bank = self._editor.bank
+        before_K, change_K = states_TD.new_zeros(2, len(bank.prototypes_KD))
         for part in states_TD.split(512):
             edited = self._editor.weights(part)
             before_K += edited.before_TK.sum(0) / len(states_TD)
@@ -52,8 +53,8 @@ class Tracer:
         # A gain on the whole mixture moves every prototype, and says nothing about any.
         own_K = change_K - before_K * (change_K / before_K).nanmedian().nan_to_num()
         return [
-            self._described(i, None)
-            | {
+            {
+                **self._described(i, bank.centre_D + bank.prototypes_KD[i]),
                 "weight_before": float(before_K[i]),
                 "weight_after": float(before_K[i] + change_K[i]),
             }
@@ -75,7 +76,8 @@ class Tracer:
         readout = self._lm.model.readout().direct()
         states_TD = task.states_TD
         edited = editor.weights(states_TD)
-        start_TD, moved_TD = editor.unedited(states_TD, edited), editor.moved(states_TD, edited)
+        start_TD = editor.unedited(states_TD, edited)
+        moved_TD = editor.moved(states_TD, edited)
         before_C, moved_C = (
             task.table(readout.log_probabilities(z, task.targets_T), scoring)[0]
             for z in (start_TD, moved_TD)
@@ -94,9 +96,8 @@ class Tracer:
         parts_K = parts_TK.sum(0)
         last_C = after_C - moved_C
         choices = requests(whole, template)[number]
-        shown = [
-            i for i in parts_K.abs().argsort(descending=True)[: self._top].tolist() if parts_K[i]
-        ]
+        largest = parts_K.abs().argsort(descending=True)[: self._top].tolist()
+        shown = [i for i in largest if parts_K[i]]
         return {
             "place": item.place,
             "context": item.context,
@@ -131,23 +132,19 @@ class Tracer:
             prompt, right.removeprefix(prompt), against=against or None, top=_SOURCES
         ).to_dict()
 
-    def _described(self, prototype: int, state_D: Tensor | None) -> dict[str, Any]:
-        """With the contexts nearest to this state, or to the prototype itself."""
+    def _described(self, prototype: int, state_D: Tensor) -> dict[str, Any]:
+        """With its contexts that are nearest to this state."""
         lm = self._lm
         [signature] = signature_tokens(
             self._editor.bank, lm.model.readout(), [prototype], lm.corpus_tokenizer, 8
         )
-        contexts = []
-        if self._index and state_D is None:
-            contexts = make_card(self._index, prototype, _CONTEXTS).contexts
-        elif self._index and state_D is not None:
-            contexts = contexts_near(self._index, prototype, state_D, _CONTEXTS)
+        contexts = contexts_near(self._index, prototype, state_D, _CONTEXTS) if self._index else []
         return {"id": prototype, "signature": signature, "contexts": list(map(asdict, contexts))}
 
 
 def trace_edit(
     run: str | os.PathLike[str],
-    edit: Edit | str | os.PathLike[str],
+    edit: GivenEdit,
     *,
     task: Task | None = None,
     item: int | None = None,

@@ -10,7 +10,7 @@ import numpy as np
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from attribution import page
 from attribution.explorer.bank_views import CONTEXTS
@@ -32,8 +32,8 @@ Number = Annotated[int, Field(ge=0)]
 Numbers = Annotated[list[Number], Field(min_length=1, max_length=100_000)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class _Body(BaseModel, extra="forbid"):
+    """A field that is misspelled is refused."""
 
 
 class Edited(_Body):
@@ -120,9 +120,9 @@ def _add_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def malformed(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        problem = (
-            "use letters, digits, spaces and dashes" if "pattern" in first["type"] else first["msg"]
-        )
+        problem = first["msg"]
+        if "pattern" in first["type"]:
+            problem = "use letters, digits, spaces and dashes"
         place = ".".join(map(str, first["loc"][1:])) or "the request"
         return _json({"error": f"{place}: {problem}."}, 400)
 
@@ -217,9 +217,8 @@ def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None
     def document(corpus: str, number: int, around: Annotated[int, Query(ge=0)] = 0) -> Response:
         """A source's `place`. Of a very long document, the part around a character."""
         _, found = explorer.document(corpus, number)
-        start = max(
-            0, min(around - _DOCUMENT_CHARACTERS // 2, len(found.text) - _DOCUMENT_CHARACTERS)
-        )
+        latest = len(found.text) - _DOCUMENT_CHARACTERS
+        start = max(0, min(around - _DOCUMENT_CHARACTERS // 2, latest))
         part = found.text[start : start + _DOCUMENT_CHARACTERS]
         about = {name: getattr(found, name) for name in ("id", "title", "origin", "metadata")}
         return _json(about | {"text": part, "start": start, "length": len(found.text)})

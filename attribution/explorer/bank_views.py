@@ -42,6 +42,8 @@ class BankViews:
         self._index = index
         self.labels = Labels(run, index)
         self._sizes_K = index.sizes_K
+        self._by_size = np.argsort(-self._sizes_K, kind="stable").tolist()
+        # The labels that it was made from, and the largest prototype with each of them.
         self._largest: tuple[object, dict[str, int]] = None, {}
         self._map_lock = threading.Lock()
 
@@ -49,8 +51,7 @@ class BankViews:
         """`same_as` is a larger prototype with the same label, if there is one."""
         labels = self.labels.all()
         if self._largest[0] is not labels:
-            order = np.argsort(-self._sizes_K, kind="stable")[::-1].tolist()
-            self._largest = labels, {labels[i].label.casefold(): i for i in order}
+            self._largest = labels, {labels[i].label.casefold(): i for i in self._by_size[::-1]}
         firsts = (self._largest[1][labels[i].label.casefold()] for i in prototypes)
         return [
             {"id": i, "size": int(self._sizes_K[i]), "same_as": None if first == i else first}
@@ -67,25 +68,21 @@ class BankViews:
         nearest = cosines_K.topk(min(2 * _ROW + 1, len(keys_KD))).indices.tolist()
         related = self._sunk([one for one in nearest if one != prototype])[:_ROW]
         [sample] = sampled_contexts(index, np.array([prototype]), _SAMPLED_WORDS)
-        phrases = [
-            pair for pair in sample.phrases.most_common() if len(pair[0]) == 2 and pair[1] > 1
-        ]
-        return (
-            card
-            | self.briefs([prototype])[0]
-            | self._sources(prototype)
-            | {
-                "typical": list(map(asdict, typical_contexts(index, prototype, CONTEXTS))),
-                "words": [(w, n / sample.count) for w, n in sample.following.most_common(_ROW)],
-                "phrases": [("".join(p).strip(), n / sample.count) for p, n in phrases[:_ROW]],
-                "mean_weight": float(self._usage_K[prototype]),
-                "related": [one | {"cosine": float(cosines_K[one["id"]])} for one in related],
-            }
-        )
+        phrases = [(p, n) for p, n in sample.phrases.most_common() if len(p) == 2 and n > 1]
+        return {
+            **card,
+            **self.briefs([prototype])[0],
+            **self._sources(prototype),
+            "typical": list(map(asdict, typical_contexts(index, prototype, CONTEXTS))),
+            "words": [(w, n / sample.count) for w, n in sample.following.most_common(_ROW)],
+            "phrases": [("".join(p).strip(), n / sample.count) for p, n in phrases[:_ROW]],
+            "mean_weight": float(self._usage_K[prototype]),
+            "related": [one | {"cosine": float(cosines_K[one["id"]])} for one in related],
+        }
 
     def search(self, text: str, mode: str) -> list[dict[str, Any]]:
         if not text.strip():
-            return self._sunk(np.argsort(-self._sizes_K, kind="stable")[:_FOUND].tolist())
+            return self._sunk(self._by_size[:_FOUND])
         check_text("search", text)
         if mode == "word":
             words = text.casefold().strip()
@@ -98,9 +95,8 @@ class BankViews:
             found = dict.fromkeys([*by_id, *named, *by_words(self._index, text, _FOUND)])
             return self.briefs(by_id) + self._sunk(list(found)[len(by_id) : _FOUND])
         scores_K = self._by_meaning(text) if mode == "meaning" else self._by_example(text)
-        return self._sunk(
-            [i for i in np.argsort(-scores_K, kind="stable")[:_FOUND].tolist() if scores_K[i] > 0]
-        )
+        best = np.argsort(-scores_K, kind="stable")[:_FOUND]
+        return self._sunk(best[scores_K[best] > 0].tolist())
 
     def _sunk(self, prototypes: list[int]) -> list[dict[str, Any]]:
         """In their order, but with repeats of an earlier label, and then empty ones, at the end."""
@@ -130,17 +126,11 @@ class BankViews:
         found = []
         for step in edit.operations:
             tokens = sorted(getattr(step, "tokens", []), key=lambda token: -counts_V[token])
-            words = (self._index.tokenizer.label(token) for token in tokens)
+            labels = map(self._index.tokenizer.label, tokens)
+            words = list(islice((label for label in labels if "\\x" not in label), 2 * _ROW))
             named = list(dict.fromkeys(step.touched()))
-            found.append(
-                {
-                    "count": len(named),
-                    "prototypes": []
-                    if isinstance(step, Gains | Links)
-                    else self.briefs(named[:_ROW]),
-                    "words": list(islice((w for w in words if "\\x" not in w), 2 * _ROW)),
-                }
-            )
+            first = [] if isinstance(step, Gains | Links) else self.briefs(named[:_ROW])
+            found.append({"count": len(named), "prototypes": first, "words": words})
         return found
 
     def changes(self, edit: Edit) -> list[dict[str, Any]]:
@@ -164,8 +154,8 @@ class BankViews:
 
         leading = sorted(edit.prototypes, key=moved, reverse=True)
         return [
-            one
-            | {
+            {
+                **one,
                 "gain": gains.get(one["id"]),
                 "boost": boosts.get(one["id"]),
                 "contexts": list(map(asdict, typical_contexts(self._index, one["id"], 2))),
@@ -251,7 +241,6 @@ def _laid_out(features_KF: np.ndarray) -> np.ndarray:
     from sklearn.manifold import TSNE
 
     perplexity = min(30, (len(features_KF) - 1) / 3)
-    places_K2 = TSNE(perplexity=perplexity, max_iter=400, angle=0.7, random_state=0).fit_transform(
-        features_KF
-    )
+    layout = TSNE(perplexity=perplexity, max_iter=400, angle=0.7, random_state=0)
+    places_K2 = layout.fit_transform(features_KF)
     return (places_K2 - places_K2.min(0)) / np.ptp(places_K2, axis=0).clip(min=1e-9)

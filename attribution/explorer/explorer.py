@@ -175,7 +175,8 @@ class Explorer:
 
     def document(self, fingerprint: str, number: int) -> tuple[Corpus, Document]:
         corpora = [segment.corpus for segment in self.index.segments]
-        corpora += map(self.run.follow, filter(None, [self.run.record()["corpus"]]))
+        if own := self.run.record()["corpus"]:
+            corpora.append(self.run.follow(own))
         corpus = next((one for one in corpora if one.fingerprint == fingerprint), None)
         if corpus is None or not 0 <= number < len(corpus):
             raise PrismError("the index has no such document. Trace the token again.")
@@ -214,29 +215,20 @@ class Explorer:
         own = np.array(head["own"], int)
         views = list(self.token_views(query.targets.tolist()))
         ends = [at for at, view in enumerate(views, 1) if "unfinished" not in view]
-        traces = {
-            f"{start}:{end}": self.trace(
-                replace(query, notes=[]), own, (start, end), summary["fields"][0]
-            )
-            for start, end in dict.fromkeys(
-                [(0, len(views)), *pairwise(sorted({0, *ends, len(views)}))]
-            )
-        }
+        spans = dict.fromkeys([(0, len(views)), *pairwise(sorted({0, *ends, len(views)}))])
+        query = replace(query, notes=[])
+        field = summary["fields"][0]
+        traces = {f"{span[0]}:{span[1]}": self.trace(query, own, span, field) for span in spans}
         shown = dict.fromkeys(
             one["id"]
             for trace in traces.values()
             for one in trace["logit"]["prototypes"][:_CARDS_PER_TOKEN]
         )
-        return {
-            "run": summary,
-            **head,
-            "tokens": views,
-            "traces": traces,
-            "cards": {
-                one: self.bank.card(one, CONTEXTS * (rank < _CARDS_WITH_NEAREST))
-                for rank, one in enumerate(shown)
-            },
+        cards = {
+            one: self.bank.card(one, CONTEXTS if rank < _CARDS_WITH_NEAREST else 0)
+            for rank, one in enumerate(shown)
         }
+        return {"run": summary, **head, "tokens": views, "traces": traces, "cards": cards}
 
     def _fields(self) -> list[str]:
         """Those that sort the documents into a few groups come first."""

@@ -11,13 +11,13 @@ from typing import Any
 from attribution.explorer.explorer import Explorer
 from attribution.explorer.guards import as_field
 from attribution.page import framed_html, whole_html
-from prism.edits.edit import Edit, as_edits
+from prism.edits.edit import GivenEdit, as_edits
 from prism.errors import PrismError, arg, arguments_spelled
 from prism.inference.query import Messages, as_prompt, encode_query
 from prism.storage.files import check_new, creating
 
 DEFAULT_PORT = 8765
-Edits = Iterable[Edit | str | os.PathLike[str]]
+Edits = Iterable[GivenEdit]
 
 
 def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edits = ()) -> str:

@@ -90,12 +90,11 @@ def _falls(parts: list[Data]) -> str:
 
 
 def _parts_table(token: Data) -> Table:
-    first, rest = token["prototypes"][:_PROTOTYPES_SHOWN], token["prototypes"][_PROTOTYPES_SHOWN:]
     rows = [
         (f"prototype {part['id']}", part["contribution"], f"{part['weight']:.2f}", _about(part))
-        for part in first
+        for part in token["prototypes"][:_PROTOTYPES_SHOWN]
     ]
-    if rest:
+    if rest := token["prototypes"][_PROTOTYPES_SHOWN:]:
         weight = f"{sum(part['weight'] for part in rest):.2f}"
         rows.append((f"{len(rest)} more", sum(p["contribution"] for p in rest), weight, Text()))
     rows += [(name, token[name], "", Text()) for name in ("baseline", "residual")]
@@ -124,13 +123,14 @@ def with_its_interval(data: Data, key: str, style: str) -> str:
 def with_interval(value: float | None, ends: Sequence[float | None] | None, style: str) -> str:
     if value is None:
         return ""
-    shown = ", ".join("∞" if end is None else format(end, style) for end in ends or ())
-    return f"{value:{style}} [{shown}]" if shown else format(value, style)
+    interval = ", ".join("∞" if end is None else format(end, style) for end in ends or ())
+    return f"{value:{style}} [{interval}]" if interval else format(value, style)
 
 
 def marked(text: str, marks: list[tuple[int, int]], with_loss: Any = None) -> Text:
     """Marks are brackets as well as colour, to survive a pipe. Text that had no loss is dim."""
-    result, at = Text(), 0
+    result = Text()
+    at = 0
 
     def append(start: int, end: int) -> None:
         edges = [min(max(edge, start), end) for span in with_loss or () for edge in span]
@@ -144,4 +144,4 @@ def marked(text: str, marks: list[tuple[int, int]], with_loss: Any = None) -> Te
         result.append(f"«{shown(token[len(space) :]) or 'end of document'}»", "bold yellow")
         at = end
     append(at, len(text))
-    return result if not result.plain.startswith(" ") else result[1:]
+    return result[1:] if result.plain.startswith(" ") else result

@@ -51,31 +51,26 @@ def conversion_view(result: Data, run: object) -> RenderableType:
 
 def _result_view(heading: str, result: Data) -> RenderableType:
     lines = [heading]
-    loss, kind = result["loss"], "held-out tokens"
-    if loss is None:
+    kind = "held-out tokens"
+    if result["loss"] is None:
         lines.append("No document was held out, so there is no held-out loss.")
-        loss, kind = result.get("training_text_loss"), "tokens of training text"
-    if loss is None:
+        kind = "tokens of training text"
+        result = result | {"loss": result.get("training_text_loss")}
+    if result["loss"] is None:
         return lines_view(lines)
     on = f"{result['evaluated_tokens']:,} {kind}"
-    return Group(lines_view(lines), indented(_faithfulness_table(result | {"loss": loss}, on)))
+    return Group(lines_view(lines), indented(_faithfulness_table(result, on)))
 
 
 def plan_view(planned: Data) -> RenderableType:
-    bank, parameters = planned["bank_parameters"], planned["parameters"]
+    bank_share = planned["bank_parameters"] / planned["parameters"]
     passes = f", {planned['passes']:.3g} pass(es) over the corpus" if planned["passes"] else ""
     rows = table("", "")
-    rows.add_row(
-        "Parameters",
-        f"{parameters:,}: backbone {planned['backbone_parameters']:,}, bank {bank:,} "
-        f"({bank / parameters:.1%})",
-    )
+    sizes = "{parameters:,}: backbone {backbone_parameters:,}, bank {bank_parameters:,}"
+    rows.add_row("Parameters", f"{sizes.format_map(planned)} ({bank_share:.1%})")
     rows.add_row("Steps", f"{planned['steps']:,}, for {planned['tokens']:,} tokens{passes}")
-    rows.add_row(
-        "Each step",
-        "{gpus} GPU(s) x {accumulation} micro-batch(es) x {micro_batch_rows} sequences, in "
-        "{precision}".format_map(planned),
-    )
+    step = "{gpus} GPU(s) x {accumulation} micro-batch(es) x {micro_batch_rows} sequences"
+    rows.add_row("Each step", f"{step.format_map(planned)}, in {planned['precision']}")
     for stage, size in planned["memory_bytes"].items():
         rows.add_row("Memory per GPU" if stage == "0" else "", f"ZeRO-{stage}  {size_text(size)}")
     disk = planned["disk_bytes"].items()
@@ -114,14 +109,13 @@ def evaluation_view(result: Data) -> RenderableType:
 def _run_parts(result: Data) -> list[RenderableType]:
     views: list[RenderableType] = []
     if result["loss"] is not None:
-        views.append(
-            Text(
-                f"Loss {with_its_interval(result, 'loss', '.3f')}, perplexity "
-                f"{result['perplexity']:,.1f}, {result['bits_per_byte']:.3f} bits per byte\n"
-                "on {evaluated_tokens:,} tokens of {documents:,} document(s), in sequences of "
-                "{context:,}".format_map(result)
-            )
+        loss = (
+            f"Loss {with_its_interval(result, 'loss', '.3f')}, perplexity "
+            f"{result['perplexity']:,.1f}, {result['bits_per_byte']:.3f} bits per byte\n"
+            f"on {result['evaluated_tokens']:,} tokens of {result['documents']:,} document(s), "
+            f"in sequences of {result['context']:,}"
         )
+        views.append(Text(loss))
     if result["prototype_loss"] is not None:
         views += [Text(), _faithfulness_table(result, ""), Text(), _bank_table(result)]
     if result["tasks"]:
@@ -135,21 +129,19 @@ def _run_parts(result: Data) -> list[RenderableType]:
 
 
 def _bank_table(result: Data) -> Table:
-    rows = table("", "")
-    rows.add_row(
-        "Grounding", "R1 {r1:.3f}, R2 {r2:.3f}, over {grounding_tokens:,} tokens".format_map(result)
-    )
-    rows.add_row(
-        "Prototypes",
-        "{prototypes:,}: {dead_prototypes:,} never active in this text, "
-        "{duplicate_prototypes:,} duplicate(s)".format_map(result),
-    )
+    facts = {
+        "Grounding": "R1 {r1:.3f}, R2 {r2:.3f}, over {grounding_tokens:,} tokens",
+        "Prototypes": "{prototypes:,}: {dead_prototypes:,} never active in this text, "
+        "{duplicate_prototypes:,} duplicate(s)",
+    }
     if None not in (result["coherence"], result["random_bank_coherence"]):
-        rows.add_row(
-            "Coherence",
+        facts["Coherence"] = (
             "{coherence:.3f}; a random bank {random_bank_coherence:.3f}, chance "
-            "{chance_coherence:.3f}".format_map(result),
+            "{chance_coherence:.3f}"
         )
+    rows = table("", "")
+    for name, fact in facts.items():
+        rows.add_row(name, fact.format_map(result))
     return rows
 
 

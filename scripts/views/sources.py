@@ -13,7 +13,6 @@ from prism_scripts.views.layout import (
     query_line,
     table,
     token_list,
-    with_interval,
     with_its_interval,
 )
 
@@ -63,20 +62,18 @@ def _result_facts(result: Data) -> str:
     return f"{residual} The index holds {share} of the tokens that the model trained on."
 
 
-def _audit_cells(audit: Data, totals: list[Data]) -> list[list[str]]:
-    """The headers, and then a row for each total."""
-    rows = [[audit["by"], "share", "enrichment", "score", "tokens", "per 1M tokens"]]
+def _audit_table(audit: Data, totals: list[Data]) -> RenderableType:
+    headers = ("share", "enrichment", "score", "tokens", "per 1M tokens")
+    rows = table(printable(audit["by"]), *headers, numeric=range(1, 6))
+    no_enrichment = "not in controls" if audit["controls"] else ""
     for total in totals:
-        enrichment = with_interval(total["enrichment"], total["enrichment_interval"], ".2f")
-        rows.append(
-            [
-                total["id"],
-                with_interval(total["share"], total["share_interval"], ".1%"),
-                enrichment or ("not in controls" if audit["controls"] else ""),
-                f"{total['score']:.3g}",
-                f"{total['indexed_tokens']:,}",
-                f"{1e6 * total['score_per_token']:.3g}",
-            ]
+        rows.add_row(
+            Text(shown(total["id"])),
+            Text(with_its_interval(total, "share", ".1%")),
+            Text(with_its_interval(total, "enrichment", ".2f") or no_enrichment),
+            f"{total['score']:.3g}",
+            f"{total['indexed_tokens']:,}",
+            f"{1e6 * total['score_per_token']:.3g}",
         )
     return rows
 
@@ -156,38 +153,29 @@ def audit_view(audit: Data) -> RenderableType:
     parts: list[RenderableType] = []
     how = "{method}, {questions:,} questions, {controls:,} controls".format_map(audit)
     for heading, totals in _sections(audit, how):
-        headers, *cells = _audit_cells(audit, totals)
-        rows = table(*map(printable, headers), numeric=range(1, len(headers)))
-        for row in cells:
-            rows.add_row(*(Text(shown(cell)) for cell in row))
-        parts += [Text(heading, "bold"), rows, Text()]
+        parts += [Text(heading, "bold"), _audit_table(audit, totals), Text()]
     if not parts:
         parts.append(Text("The indexed text holds no evidence for these completions."))
-    parts.append(
-        Text(f"{audit['verbatim']:,} of {audit['questions']:,} questions match text verbatim.")
-    )
+    verbatim = "{verbatim:,} of {questions:,} questions match text verbatim.".format_map(audit)
+    parts.append(Text(verbatim))
     legend = "Intervals are 95%, over questions. Enrichment is the share over the controls' share."
     return Group(*parts, Text(f"{legend} {audit['meaning']}", "dim"), *note_lines(audit["notes"]))
 
 
 def validation_view(result: Data) -> RenderableType:
-    what = Text(f"Validated: {result['validated']}")
     if "methods" not in result:
         return Text(f"To be validated: {result['validated']}")
     rows = table("method", "LDS", "over BM25", "over no context", numeric=(1, 2, 3))
+    names = {"bm25": "BM25", "no_context": "no context"}
     for row in result["methods"]:
-        cells = (
-            with_its_interval(row, key, style)
-            for key, style in (("lds", ".3f"), ("over_bm25", "+.3f"), ("over_no_context", "+.3f"))
-        )
-        rows.add_row(
-            {"bm25": "BM25", "no_context": "no context"}.get(row["name"], row["name"]), *cells
-        )
+        leads = (with_its_interval(row, f"over_{name}", "+.3f") for name in names)
+        name = names.get(row["name"], row["name"])
+        rows.add_row(name, with_its_interval(row, "lds", ".3f"), *leads)
     before, after = result["query_loss_before"], result["query_loss_after"]
-    lines = [
-        f"\nRetraining's own noise caps LDS at about {result['ceiling']:.2f}.",
-        f"Training on all the sequences took the queries' loss from {before:.3f} to {after:.3f}.",
-    ]
+    figures = (
+        f"\nRetraining's own noise caps LDS at about {result['ceiling']:.2f}.\n"
+        f"Training on all the sequences took the queries' loss from {before:.3f} to {after:.3f}."
+    )
     legend = (
         f"LDS is the rank correlation between summed scores and measured log-likelihoods, over "
         f"{result['halves']} random halves of the sequences, for {result['queries']} queries. "
@@ -196,8 +184,8 @@ def validation_view(result: Data) -> RenderableType:
     notes = []
     if after > before:
         notes.append("Training made the queries worse. Lower --learning-rate or --passes.")
-    parts = what, Text(), rows, Text("\n".join(lines)), Text(legend, "dim")
-    return Group(*parts, *note_lines(notes))
+    what = Text(f"Validated: {result['validated']}\n")
+    return Group(what, rows, Text(figures), Text(legend, "dim"), *note_lines(notes))
 
 
 def proof_view(result: Data) -> RenderableType:
@@ -248,9 +236,8 @@ def card_view(card: Data) -> RenderableType:
     facts = table("", "")
     facts.add_row("Neighbourhood", f"{card['size']:,} tokens, {card['share']:.2%} of the index")
     facts.add_row("Signature", token_list(card["signature"]))
-    facts.add_row(
-        "Came next", Text(", ".join(f"{quoted(t)} {n:,}" for t, n in card["next_tokens"]))
-    )
+    following = ", ".join(f"{quoted(token)} {count:,}" for token, count in card["next_tokens"])
+    facts.add_row("Came next", Text(following))
     parts: list[RenderableType] = [Text(f"Prototype {card['id']}", "bold"), indented(facts)]
     if card["contexts"]:
         parts.append(Text("\nNearest contexts", "bold"))
