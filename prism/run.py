@@ -49,7 +49,8 @@ class Exposure:
             yield hashes[read.touches(edges[:-1], edges[1:])]
 
     def times_at(self, positions: np.ndarray) -> np.ndarray:
-        times, is_read = np.zeros(len(positions), int), self._readable.contains(positions)
+        is_read = self._readable.contains(positions)
+        times = np.zeros(len(positions), int)
         times[is_read] = self.times[self.sequences.locate(positions[is_read])[0]]
         return times
 
@@ -65,9 +66,8 @@ class Exposure:
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.is_export = (self.path / "config.json").is_file() and not (
-            self.path / MANIFEST
-        ).exists()
+        self.manifest_path = self.path / MANIFEST
+        self.is_export = (self.path / "config.json").is_file() and not self.manifest_path.exists()
         self.model_path = self.path if self.is_export else self.path / "model"
         self.adapter_path = self.path / "adapter"
         self.index_path = self.path / "index"
@@ -79,7 +79,6 @@ class Run:
         self.evidence_path = self.path / "evidence"
         self.fitted_path = self.path / "trained" / "fitted.npy"
         self.metrics_path = self.path / "metrics.jsonl"
-        self.manifest_path = self.path / MANIFEST
         self._corpora: dict[str, Corpus] = {}
 
     def manifest(self) -> dict[str, Any]:
@@ -108,9 +107,8 @@ class Run:
         if not self.is_export:
             return self.finished_manifest()
         if (self.path.parent / MANIFEST).is_file() and self.path.name == "model":
-            raise PrismError(
-                f"{self.path} is a model alone. Give its whole run: {self.path.parent}"
-            )
+            whole = self.path.parent
+            raise PrismError(f"{self.path} is a model alone. Give its whole run: {whole}")
         settings = {"hardware": {"precision": "auto"}, "model": {"architecture": "pretrained"}}
         unknown = dict.fromkeys(("corpus", "parent", "model_fingerprint"))
         return {"config": settings, "trained": [], **unknown}
@@ -155,9 +153,7 @@ class Run:
         sequences = Sequences.from_entry(self.follow(entry["corpus"]), entry)
         if (times := self.times(entry, path)).shape != (len(sequences),):
             raise damaged(path, "it does not fit the corpus", RESTORE_RECORD)
-        return Exposure(
-            entry["run"], sequences, times, "declared" in entry, entry.get("loss") == "all"
-        )
+        return Exposure(entry["run"], sequences, times, "declared" in entry, entry["loss"] == "all")
 
     def pointer_to(self, corpus: Corpus) -> dict[str, Any]:
         """A corpus inside the run moves with it. A shared one is sought by either of two paths."""

@@ -3,7 +3,7 @@
 Training and indexing read the same sequences.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from prism.data.corpus import Corpus, Span
 
 NO_SEQUENCE = -1
-# A corpus can have tens of millions of intervals. This many keep a temporary array to 2 MB.
-_AT_ONCE = 1 << 18
+_ENTRY = ("spans", "context", "by_document", "start_token")
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class PositionSet:
 
     @cached_property
     def size(self) -> int:
-        return sum(int(np.diff(edges)[::2].sum()) for edges in self._in_parts())
+        return int((self.ends - self.starts).sum())
 
     def contains(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, positions, "right") % 2 == 1
@@ -58,23 +57,11 @@ class PositionSet:
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The set's positions with these ranks, counted from 0."""
-        found = np.empty(np.shape(ranks), np.int64)
-        before = 0
-        for edges in self._in_parts():
-            totals = before + np.diff(edges)[::2].cumsum()
-            mine = (before <= ranks) & (ranks < totals[-1])
-            which = np.searchsorted(totals, ranks[mine], "right")
-            found[mine] = edges[1::2][which] - (totals[which] - ranks[mine])
-            before = totals[-1]
-        if ((ranks < 0) | (ranks >= before)).any():
+        if ((ranks < 0) | (ranks >= self.size)).any():
             raise IndexError("a rank is outside the set")
-        return found
-
-    def _in_parts(self) -> Iterator[np.ndarray]:
-        """Its edges, so that no temporary is as large as they are."""
-        return (
-            self.edges[at : at + 2 * _AT_ONCE] for at in range(0, len(self.edges), 2 * _AT_ONCE)
-        )
+        totals = (self.ends - self.starts).cumsum()
+        which = np.searchsorted(totals, ranks, "right")
+        return self.ends[which] - (totals[which] - ranks)
 
     def count_before(self, positions: np.ndarray) -> np.ndarray:
         """How many of the set's positions lie before each of these."""
@@ -163,13 +150,11 @@ class Sequences:
 
     @classmethod
     def from_entry(cls, corpus: Corpus, entry: dict[str, Any]) -> "Sequences":
-        flags = (entry.get(name, False) for name in ("by_document", "start_token"))
-        return cls(corpus, entry["spans"], entry["context"], *flags)
+        return cls(corpus, **{name: entry[name] for name in _ENTRY})
 
     def entry(self) -> dict[str, Any]:
         """For a manifest."""
-        names = ("spans", "context", "by_document", "start_token")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in _ENTRY}
 
     def but(self, **changes: Any) -> "Sequences":
         return Sequences.from_entry(self.corpus, self.entry() | changes)
@@ -184,23 +169,10 @@ class Sequences:
         return PositionSet.of(self._starts, self._ends)
 
     def marked(self, marks: np.ndarray) -> PositionSet:
-        """The positions of the sequences whose mark is not 0, found a few at a time."""
-
-        def turns() -> Iterator[np.ndarray]:
-            for start in range(0, len(marks) + 1, _AT_ONCE):
-                before = start > 0 and bool(marks[start - 1])
-                some = np.append(marks[start : start + _AT_ONCE] != 0, False)[:_AT_ONCE]
-                yield start + np.flatnonzero(np.diff(some, prepend=before))
-
-        edges = np.empty(sum(map(len, turns())), np.int64)
-        done = 0
-        for numbers in turns():
-            part = edges[done : done + len(numbers)]
-            opening = done % 2
-            part[opening::2] = self.bounds(numbers[opening::2])[0]
-            part[1 - opening :: 2] = self.bounds(numbers[1 - opening :: 2] - 1)[1]
-            done += len(numbers)
-        return PositionSet(edges) & self.positions()
+        """The positions of the sequences whose mark is not 0."""
+        runs = np.flatnonzero(np.diff(marks != 0, prepend=False, append=False)).reshape(-1, 2)
+        edges = np.stack([self.bounds(runs[:, 0])[0], self.bounds(runs[:, 1] - 1)[1]], 1)
+        return PositionSet(edges.ravel()) & self.positions()
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

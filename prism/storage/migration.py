@@ -4,7 +4,6 @@ All other code knows one format. Nothing here writes, so a read-only copy opens 
 not migrated but rebuilt, by `attribution.index.migration`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +12,8 @@ import torch
 from prism.storage.fingerprint import digest
 
 Manifest = dict[str, Any]
+
+_PLAIN_SEQUENCES = {"by_document": False, "start_token": False}
 
 
 def migrated(kind: str, manifest: Manifest) -> Manifest:
@@ -23,10 +24,10 @@ def migrated(kind: str, manifest: Manifest) -> Manifest:
 
 
 def _run(manifest: Manifest) -> Manifest:
-    unchecked = {"checksum": None}
+    defaults = _PLAIN_SEQUENCES | {"loss": "answers", "checksum": None}
     if "fitted" in manifest:
-        manifest["fitted"] = unchecked | manifest["fitted"]
-    manifest["trained"] = [unchecked | entry for entry in manifest["trained"]]
+        manifest["fitted"] = defaults | manifest["fitted"]
+    manifest["trained"] = [defaults | entry for entry in manifest["trained"]]
     manifest["config"] = {"loss": "answers"} | manifest["config"]
     return {"start_token": False, "summary": {}} | manifest
 
@@ -38,7 +39,14 @@ def _corpus(manifest: Manifest) -> Manifest:
     return manifest | {"summary": summary, "has_records": manifest["version"] > 1}
 
 
-_MANIFESTS: dict[str, Callable[[Manifest], Manifest]] = {"run": _run, "corpus": _corpus}
+def _index(manifest: Manifest) -> Manifest:
+    """Only as much as it takes to rebuild one."""
+    if "segments" in manifest:
+        manifest["segments"] = [_PLAIN_SEQUENCES | entry for entry in manifest["segments"]]
+    return manifest
+
+
+_MANIFESTS = {"run": _run, "corpus": _corpus, "index": _index}
 
 
 def migrated_shard(batch: Any) -> Any:
