@@ -155,9 +155,8 @@ def as_queries(
         raise PrismError(f"give the {kind}s as a list: of prompts, pairs or mappings.")
     queries = []
     for number, question in enumerate(questions, 1):
-        given = (
-            question.get("id") if isinstance(question, Mapping) else getattr(question, "id", None)
-        )
+        is_mapping = isinstance(question, Mapping)
+        given = question.get("id") if is_mapping else getattr(question, "id", None)
         name = str(number if given is None else given)
         try:
             named = {**_as_mapping(question), "id": name}
@@ -192,7 +191,8 @@ def without_answer(prompt: Prompt) -> Any:
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> tuple[list[int], list[str]]:
     """The tokens to continue from, and any notes."""
     if isinstance(prompt, dict):
-        rendered, notes = _rendered(tokenizer, without_answer(prompt), to_answer=True)
+        rendered = _rendered(tokenizer, without_answer(prompt), to_answer=True)
+        notes = rendered.notes
         if has_answer(prompt):
             notes.append("The conversation's last answer was left out, and is written anew.")
         return rendered.tokens.tolist(), notes
@@ -216,20 +216,17 @@ def encode_pair(tokenizer: Tokenizer, prompt: str, completion: str) -> tuple[lis
     return tokens[:split], tokens[split:]
 
 
-def _rendered(
-    tokenizer: Tokenizer, conversation: Conversation, to_answer: bool
-) -> tuple[Rendered, list[str]]:
+def _rendered(tokenizer: Tokenizer, conversation: Conversation, to_answer: bool) -> Rendered:
     chat = chat_of(tokenizer)
     try:
         rendered = chat.render(conversation, to_answer)
     except PrismError as error:
         raise PrismError(f"the conversation: {error}") from None
-    notes = list(rendered.notes)
     if not tokenizer.chat_template:
-        notes.append(
+        rendered.notes.append(
             "This model has no chat template, and was not trained on the plain one that was used."
         )
-    return rendered, notes
+    return rendered
 
 
 def _typed_controls(tokenizer: Tokenizer, prompt: str) -> list[str]:
@@ -314,7 +311,7 @@ def _encode_answer(model: PrismForCausalLM, tokenizer: Tokenizer, whole: Convers
     """Its last turn, tokenized as in training, without the token that ends it."""
     last = {key: value for key, value in whole["messages"][-1].items() if key != "weight"}
     whole = whole | {"messages": [*whole["messages"][:-1], last]}
-    rendered, notes = _rendered(tokenizer, whole, to_answer=False)
+    rendered = _rendered(tokenizer, whole, to_answer=False)
     places = np.flatnonzero(rendered.answers == rendered.answers.max())
     is_ended = len(places) > 1 and rendered.tokens[places[-1]] in chat_of(tokenizer).controls
     start = places[0]
@@ -327,7 +324,7 @@ def _encode_answer(model: PrismForCausalLM, tokenizer: Tokenizer, whole: Convers
         prompt=rendered.text[:cut],
         completion=rendered.text[cut : rendered.spans[end - 1, 1]],
         is_chat=True,
-        notes=notes,
+        notes=rendered.notes,
     )
 
 
@@ -337,7 +334,7 @@ def _columns(tokenizer: Tokenizer, query: Query, span: Span | None) -> np.ndarra
         return np.arange(count)
     if isinstance(span, str):
         return _covering(tokenizer, query, span)
-    start, end = (span, span + 1) if isinstance(span, int) else span
+    start, end = (span, span + 1) if isinstance(span, int | np.integer) else span
     if not 0 <= start < end <= count:
         raise PrismError(
             f"the span is {start}:{end}, and the completion has {count} token(s). Give "

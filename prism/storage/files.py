@@ -26,7 +26,9 @@ class Damaged(PrismError):
     def __init__(self, path: Path, cause: str, remedy: str) -> None:
         # As arguments, so that it can be sent to another rank.
         super().__init__(path, cause, remedy)
-        self.path, self.cause, self.remedy = path, cause, remedy
+        self.path = path
+        self.cause = cause
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return f"{self.path} is missing or damaged ({self.cause}). {self.remedy}."
@@ -151,8 +153,8 @@ def creating(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterat
     It appears whole, at the far end of any link. Of two jobs that name one place, the second is
     refused. A folder may take the place of an empty one.
     """
+    _check_folder_of(Path(path))
     target = Path(path).resolve()
-    check_place(target)
     partial = target.with_name(f".{uuid.uuid4().hex[:12]}{PARTIAL}")
     try:
         yield partial
@@ -164,7 +166,7 @@ def creating(path: str | os.PathLike[str], *, overwrite: bool = False) -> Iterat
                 target.touch(exist_ok=False)
             partial.replace(target)
         except OSError as error:
-            if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
+            if error.errno in (errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR):
                 raise _taken(path) from None
             raise
     finally:
@@ -179,9 +181,13 @@ def check_new(path: str | os.PathLike[str]) -> None:
     """Refuse, before the work is done, a file that `creating` would refuse after it."""
     if Path(path).exists():
         raise _taken(path)
-    check_place(Path(path))
-    if not Path(path).resolve().parent.is_dir():
-        raise PrismError(f"there is no folder {Path(path).parent}. Make it, or choose another.")
+    _check_folder_of(Path(path))
+
+
+def _check_folder_of(path: Path) -> None:
+    check_place(path)
+    if not path.resolve().parent.is_dir():
+        raise PrismError(f"there is no folder {path.parent}. Make it, or choose another.")
 
 
 def check_place(path: Path) -> None:

@@ -3,10 +3,11 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from prism.inference.query import Query
+from prism.inference.query import Query, encode_query
 from prism.inference.reading import read
 from tests import world
 
@@ -62,3 +63,9 @@ def test_the_models_own_completion_of_a_long_prompt_reads_the_end_that_it_names(
         assert token.probability == pytest.approx(probabilities.max().item(), rel=1e-3)
         tokens.append(token.token_id)
     assert len(tokens) > 13
+
+
+def test_a_span_may_be_one_of_numpys_integers(drawn_lm):
+    asked = (drawn_lm.model, drawn_lm.corpus_tokenizer, "The fox", " ran far away")
+    second = encode_query(*asked).places[1]
+    assert encode_query(*asked, span=np.int64(1)).places.tolist() == [second]

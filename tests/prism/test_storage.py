@@ -132,3 +132,13 @@ def test_an_exported_adapter_says_where_a_turn_ends(adapted, tmp_path):
     prism.export(adapted / "tuned", tmp_path / "adapter", adapter=True)
     end = AutoTokenizer.from_pretrained(tmp_path / "adapter").convert_tokens_to_ids("<|end|>")
     assert end in GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id
+
+
+def test_an_edit_saved_in_no_folder_or_over_a_folder_is_refused_by_name(tmp_path):
+    edit = prism.Edit("a model", ())
+    with pytest.raises(prism.PrismError, match=r"there is no folder .*missing"):
+        edit.save(tmp_path / "missing/edit.json")
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(prism.PrismError, match="folder already exists"):
+        edit.save(tmp_path / "folder", overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
