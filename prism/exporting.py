@@ -15,15 +15,13 @@ from prism.edits.edit import Edit, as_edits
 from prism.errors import PrismError, arg
 from prism.inference.lm import LanguageModel, load
 from prism.model.folder import read_config, save_generation_settings, save_model, stored_dtype
-from prism.model.modeling import PrismConfig, PrismForCausalLM, plain_backbone, quiet_transformers
+from prism.model.modeling import PrismConfig, plain_backbone, quiet_transformers
 from prism.run import MANIFEST, Run
 from prism.storage.checksums import checksums
 from prism.storage.files import check_place, copy_folder, creating, folder_bytes
 from prism.terminal import log
 
 CHECKSUMS = "checksums.json"
-# What `made` may say in an export. Its other keys can hold keywords, labels or names of documents.
-_SHAREABLE = (bool, int, float)
 
 _HOW_TO_LOAD = """\
 It needs PRISM, which you install from its repository or its wheel. Without it, transformers says
@@ -39,6 +37,30 @@ from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained("this-folder")
 ```"""
+_CARD = """\
+---
+pipeline_tag: text-generation
+tags: [prism]
+---
+
+# {title}
+
+{facts}
+
+{usage}
+
+The folder holds no corpus. The weights may still reproduce text that they learned.
+"""
+_PLAIN = "This is an ordinary transformers model. It has no prototypes and **no edits**."
+_EDITS = """
+
+## Edits
+
+They always apply, in this order. `config.json` has them.
+
+{}
+An edit steers the output. It erases nothing from the weights, and anyone
+who has this folder can take it off."""
 
 
 def export(
@@ -86,7 +108,9 @@ def export(
     card = _model_card(Path(run), lm, kept, backbone)
     with _new_export(folder, card) as partial:
         if backbone:
-            _save_backbone(lm.model, partial)
+            with quiet_transformers():
+                plain_backbone(lm.model).to(stored_dtype(lm.model)).save_pretrained(partial)
+            save_generation_settings(lm.model, partial)
         else:
             lm.model.config.edits = [edit.to_dict() for edit in kept]
             save_model(lm.model, partial)
@@ -134,13 +158,6 @@ def _check_residual(config: PrismConfig, flag: str) -> None:
         )
 
 
-def _save_backbone(model: PrismForCausalLM, folder: Path) -> None:
-    plain = plain_backbone(model).to(stored_dtype(model))
-    with quiet_transformers():
-        plain.save_pretrained(folder)
-    save_generation_settings(model, folder)
-
-
 def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
     run.finished_manifest()
     if not run.adapter_path.is_dir():
@@ -165,11 +182,8 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
 
 
 def _without_text(edit: Edit) -> Edit:
-    made = {
-        key: value
-        for key, value in edit.made.items()
-        if key == "by" or isinstance(value, _SHAREABLE)
-    }
+    """Only numbers stay in `made`. The rest can hold keywords, labels or documents' names."""
+    made = {k: v for k, v in edit.made.items() if k == "by" or isinstance(v, int | float)}
     return Edit(edit.model, edit.operations, made)
 
 
@@ -190,33 +204,13 @@ def _model_card(source: Path, lm: LanguageModel, edits: list[Edit], backbone: bo
             facts["Converted from"] = json.dumps(Path(name).name)
         if (loss := manifest["result"]["loss"]) is not None:
             facts["Held-out loss, unedited"] = f"{loss:.3f}"
-    lines = ["---", "pipeline_tag: text-generation", "tags: [prism]", "---", ""]
-    lines += ["# A PRISM model's backbone" if backbone else "# A PRISM model", ""]
-    lines += [f"- {name}: {value}" for name, value in facts.items()]
-    if backbone:
-        lines += [
-            "",
-            "This is an ordinary transformers model. It has no prototypes and **no edits**.",
-        ]
-    else:
-        lines += ["", _HOW_TO_LOAD]
-    if edits:
-        lines += [
-            "",
-            "## Edits",
-            "",
-            "They always apply, in this order. `config.json` has them.",
-            "",
-        ]
-        for edit in edits:
-            kinds = ", ".join(dict.fromkeys(operation.type for operation in edit.operations))
-            lines.append(
-                f"1. {kinds} on {len(edit.prototypes):,} prototype(s): `{json.dumps(edit.made)}`"
-            )
-        lines += ["", "An edit steers the output. It erases nothing from the weights, and anyone"]
-        lines += ["who has this folder can take it off."]
-    lines += [
-        "",
-        "The folder holds no corpus. The weights may still reproduce text that they learned.",
-    ]
-    return "\n".join(lines) + "\n"
+    listed = ""
+    for edit in edits:
+        kinds = ", ".join(dict.fromkeys(operation.type for operation in edit.operations))
+        made = json.dumps(edit.made)
+        listed += f"1. {kinds} on {len(edit.prototypes):,} prototype(s): `{made}`\n"
+    return _CARD.format(
+        title="A PRISM model's backbone" if backbone else "A PRISM model",
+        facts="\n".join(f"- {name}: {value}" for name, value in facts.items()),
+        usage=_PLAIN if backbone else _HOW_TO_LOAD + (_EDITS.format(listed) if edits else ""),
+    )

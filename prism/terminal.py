@@ -95,57 +95,52 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
     if not log.isEnabledFor(logging.INFO) or not _SHOWING.acquire(blocking=False):
         yield lambda done, note: None
         return
-    state = _Progress(label, total, done)
-    thread = threading.Thread(target=state.show, daemon=True)
+    latest = (done, "")
+    finished = threading.Event()
+    started = time.monotonic()
+
+    def report(done: int, note: str) -> None:
+        nonlocal latest
+        latest = (done, note)
+
+    def updates(seconds_between: float) -> Iterator[tuple[int, str]]:
+        yield latest
+        while not finished.wait(seconds_between):
+            yield latest
+
+    def show() -> None:
+        if finished.wait(QUIET_SECONDS):
+            return
+        if sys.stderr.isatty():
+            _show_bar(label, total, updates(0.1))
+            return
+        for now, note in updates(_SECONDS_BETWEEN_LINES):
+            seconds = time.monotonic() - started
+            if total and now > done:
+                left = duration_text(seconds * (total - now) / (now - done))
+                note = f"{now / total:.0%}, {note}, {left} left"
+            log.info(f"{label}: {note or duration_text(seconds) + ' so far'}")
+
+    thread = threading.Thread(target=show, daemon=True)
     thread.start()
     try:
-        yield state.report
+        yield report
     finally:
-        state.finished.set()
+        finished.set()
         thread.join()
         _SHOWING.release()
 
 
-class _Progress:
-    def __init__(self, label: str, total: int | None, done: int) -> None:
-        self._label, self._total, self._first = label, total, done
-        self._latest, self._started = (done, ""), time.monotonic()
-        self.finished = threading.Event()
+def _show_bar(label: str, total: int | None, updates: Iterator[tuple[int, str]]) -> None:
+    from rich import progress as bars
+    from rich.console import Console
 
-    def report(self, done: int, note: str) -> None:
-        self._latest = done, note
-
-    def show(self) -> None:
-        if not self.finished.wait(QUIET_SECONDS):
-            self._show_bar() if sys.stderr.isatty() else self._show_lines()
-
-    def _show_lines(self) -> None:
-        while True:
-            (done, note), seconds = self._latest, time.monotonic() - self._started
-            if self._total and done > self._first:
-                left = duration_text(seconds * (self._total - done) / (done - self._first))
-                note = f"{done / self._total:.0%}, {note}, {left} left"
-            log.info(f"{self._label}: {note or duration_text(seconds) + ' so far'}")
-            if self.finished.wait(_SECONDS_BETWEEN_LINES):
-                return
-
-    def _show_bar(self) -> None:
-        from rich import progress as bars
-        from rich.console import Console
-
-        columns = [
-            bars.TextColumn(self._label),
-            bars.BarColumn(20),
-            bars.TextColumn("{task.fields[note]}"),
-        ]
-        if self._total:
-            columns += [
-                bars.TaskProgressColumn(),
-                bars.TimeRemainingColumn(),
-                bars.TextColumn("left"),
-            ]
-        console = Console(stderr=True)
-        with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(self._label, total=self._total, completed=self._latest[0], note="")
-            while not self.finished.wait(0.1):
-                bar.update(task, completed=self._latest[0], note=self._latest[1])
+    columns: list[str | bars.ProgressColumn] = [label, bars.BarColumn(20), "{task.fields[note]}"]
+    if total:
+        columns += [bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "left"]
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        done, note = next(updates)
+        task = bar.add_task(label, total=total, completed=done, note=note)
+        for done, note in updates:
+            bar.update(task, completed=done, note=note)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism.compute.runtime import Runtime, batch_tokens, by_length
-from prism.data.sequences import NO_SEQUENCE, Sequences
+from prism.data.sequences import NO_SEQUENCE, Batch, Sequences
 
 StateFunction = Callable[[Tensor], Tensor]
 _BATCHES_IN_A_GROUP = 4
@@ -35,14 +35,16 @@ def micro_batches(sequence_numbers: np.ndarray, batch_size: int, runtime: Runtim
     count = max(1, -(-per_rank // batch_size))
     size = max(1, -(-per_rank // count))
     mine = sequence_numbers[runtime.rank :: runtime.count]
-    return np.pad(mine, (0, count * size - len(mine)), constant_values=NO_SEQUENCE).reshape(
-        count, size
-    )
+    padded = np.pad(mine, (0, count * size - len(mine)), constant_values=NO_SEQUENCE)
+    return padded.reshape(count, size)
 
 
-def _computed(compute: StateFunction, inputs_BL: Tensor, runtime: Runtime) -> Tensor:
+def _computed(compute: StateFunction, batch: Batch, runtime: Runtime) -> States:
+    inputs_BL = torch.from_numpy(batch.inputs).to(runtime.device)
     with torch.no_grad(), runtime.autocast():
-        return compute(inputs_BL.to(runtime.device)).float().reshape(inputs_BL.numel(), -1)
+        states_TD = compute(inputs_BL).float().reshape(inputs_BL.numel(), -1)
+    targets_T = torch.from_numpy(batch.targets.flatten()).to(runtime.device)
+    return States(states_TD, targets_T, batch.positions.flatten()).where(batch.counted.flatten())
 
 
 def pass_over(
@@ -59,12 +61,7 @@ def pass_over(
     batch_size = batch_size or max(1, batch_tokens(runtime.device) // sequences.context)
     with runtime.tf32():
         for mine in micro_batches(numbers, batch_size, runtime):
-            batch = sequences.read(mine)
-            yield States(
-                _computed(compute, torch.from_numpy(batch.inputs), runtime),
-                torch.from_numpy(batch.targets.flatten()).to(runtime.device),
-                batch.positions.flatten(),
-            ).where(batch.counted.flatten())
+            yield _computed(compute, sequences.read(mine), runtime)
 
 
 def _ragged_pass(
@@ -94,13 +91,12 @@ def pass_over_tokens(
     with runtime.tf32():
         for numbers in runtime.share(by_length(lengths, runtime.device)):
             # Padding on the right changes no state.
-            tokens_BL = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True)
-            columns = np.arange(tokens_BL.shape[1] - 1)
-            yield States(
-                _computed(compute, tokens_BL[:, :-1], runtime),
-                tokens_BL[:, 1:].flatten().to(runtime.device),
-                (firsts[numbers, None] + columns).flatten(),
-            ).where((columns < lengths[numbers, None]).flatten())
+            tokens = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True).numpy()
+            columns = np.arange(tokens.shape[1] - 1)
+            positions = firsts[numbers, None] + columns
+            counted = columns < lengths[numbers, None]
+            batch = Batch(tokens[:, :-1], tokens[:, 1:], positions, counted)
+            yield _computed(compute, batch, runtime)
 
 
 def in_order(parts: Iterable[States]) -> States:
@@ -121,7 +117,8 @@ def states_at(
 ) -> Tensor:
     """The states of these positions, each in the context of its sequence, on every rank."""
     wanted, back = np.unique(positions, return_inverse=True)
-    numbers, found = np.unique(sequences.locate(wanted)[0]), None
+    numbers = np.unique(sequences.locate(wanted)[0])
+    found = None
     for part in pass_over(compute, sequences, numbers, runtime, batch_size):
         if found is None:
             found = part.states_TD.new_zeros(len(wanted), part.states_TD.shape[1])

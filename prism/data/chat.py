@@ -113,12 +113,10 @@ class Chat:
             tokenizer_object=self._backend, chat_template=template, **named
         )
         # Answers hold the two tags of reasoning, even where a tokenizer calls them special.
-        self.controls = {
-            number: token.content
-            for number, token in self._backend.get_added_tokens_decoder().items()
-            if token.special and token.content not in (_THINK, _END_THINK)
-        }
-        self._control = re.compile("|".join(map(re.escape, self.controls.values())))
+        tags = (_THINK, _END_THINK)
+        self.controls = {n: text for n, text in tokenizer.controls.items() if text not in tags}
+        # With no control token, an empty pattern would match everywhere.
+        self._control = re.compile("|".join(map(re.escape, self.controls.values())) or "(?!)")
         self._takes_parts = False
         # Some templates of multimodal models read only a list of parts.
         self._takes_parts = _mark(0) not in self._tried([_QUESTION])
@@ -285,11 +283,10 @@ class Chat:
             turns[0] = turns[0] | {"content": listed + turns[0]["content"]}
             tools = None
             notes.append(TOOLS_AS_TEXT)
+        thought = _mark(1, "thought")
         for number in range(last_question(turns) + 1, len(turns)):
             turn = turns[number]
-            if _reasoning(turn) and _mark(1, "thought") not in self._tried(
-                [_QUESTION, turn], tools
-            ):
+            if _reasoning(turn) and thought not in self._tried([_QUESTION, turn], tools):
                 turns[number] = _with_reasoning_as_text(turn, mask)
                 notes.append(REASONING_AS_TEXT)
         return turns, tools, notes

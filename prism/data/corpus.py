@@ -49,21 +49,21 @@ class Corpus:
         try:
             self.fingerprint: str = self.manifest["fingerprint"]
             shards = list(enumerate(self.manifest["shards"]))
-            self._files = [
-                (shard_path(self.path, number, split), shard[split]["documents"], size)
+            files = {
+                shard_path(self.path, number, split): shard[split]
                 for split in SPLITS
                 for number, shard in shards
-                if (size := shard[split]["tokens"])
-            ]
+                if shard[split]["tokens"]
+            }
+            self._first_document = np.cumsum([0, *(file["documents"] for file in files.values())])
+            self._first_position = np.cumsum([0, *(file["tokens"] for file in files.values())])
             self.train_tokens: int = sum(shard["train"]["tokens"] for _, shard in shards)
         except (KeyError, TypeError) as error:
             raise damaged(self.path / MANIFEST, error) from None
-        self._first_document = np.cumsum([0, *(file[1] for file in self._files)], dtype=np.int64)
-        self._first_position = np.cumsum([0, *(file[2] for file in self._files)], dtype=np.int64)
         self.conversations: int = self.manifest["summary"]["conversations"]
         self.has_records: bool = self.manifest["has_records"]
         self.token_count = int(self._first_position[-1])
-        self.shard_paths = [file[0] for file in self._files]
+        self.shard_paths = list(files)
         recorded = self.manifest["checksums"]
         self._checksums = {self.path / name: checksum for name, checksum in recorded.items()}
         # Each open shard is a memory map, and Linux allows a process 65,530 of those.
@@ -74,7 +74,11 @@ class Corpus:
         is_checked = path in self._checksums and self.token_count <= _MOST_TOKENS_CHECKED
         if is_checked and (fault := fault_in(path, self._checksums[path])):
             raise damaged(path, fault, PREPARE_AGAIN)
-        return Shard(*self._files[number])
+        around = slice(number, number + 2)
+        return Shard(path, self._first_document[around], self._first_position[around])
+
+    def _shards(self) -> Iterator[Shard]:
+        return map(self._shard, range(len(self.shard_paths)))
 
     def check_shard(self, number: int) -> None:
         """For a corpus with no checksums: each text has its hash, and its tokens spell it."""
@@ -89,12 +93,12 @@ class Corpus:
 
     def record(self, number: int) -> dict[str, Any]:
         shard, row = self._find(number)
-        return self._shard(shard).record(row)
+        return shard.record(row)
 
     def as_read(self) -> np.ndarray:
         """The documents' numbers in the order of the user's files, held out or not."""
         pairs = [int(path.name.partition("-")[0]) for path in self.shard_paths]
-        turns = np.concatenate([self._shard(number).turns for number in range(len(pairs))])
+        turns = np.concatenate([shard.turns for shard in self._shards()])
         return np.lexsort([turns, np.repeat(pairs, np.diff(self._first_document))])
 
     @cached_property
@@ -120,16 +124,16 @@ class Corpus:
 
     def tokens(self, positions: np.ndarray) -> np.ndarray:
         tokens = np.empty(positions.size, np.int64)
-        for number, where, local in _by_shard(positions.ravel(), self._first_position):
-            tokens[where] = taken(self._shard(number).tokens, local)
+        for shard, where, local in self._by_shard(positions.ravel(), self._first_position):
+            tokens[where] = taken(shard.tokens, local)
         return tokens.reshape(positions.shape)
 
     def in_answers(self, positions: np.ndarray) -> np.ndarray:
         """Whether each is in a conversation's answer, or in a document that is no conversation."""
         found = np.ones(positions.size, bool)
         if self.conversations:
-            for number, where, local in _by_shard(positions.ravel(), self._first_position):
-                found[where] = self._shard(number).answers[local]
+            for shard, where, local in self._by_shard(positions.ravel(), self._first_position):
+                found[where] = shard.answers[local]
         return found.reshape(positions.shape)
 
     @cached_property
@@ -139,15 +143,16 @@ class Corpus:
         A conversation's first token is only read, and the separator after it is not even that.
         """
         parts = []
-        for number, first in enumerate(self._first_position[:-1]):
-            shard = self._shard(number)
+        for shard in self._shards():
             starts, ends = shard.starts[:-1], shard.starts[1:]
             answers = starts
             if shard.has_conversations:
                 marked = np.append(np.flatnonzero(shard.answers), len(shard.tokens))
                 answers = marked[marked.searchsorted(starts)]
             trimmed = answers > starts
-            parts.append(np.stack([starts + trimmed, ends - trimmed, answers]) + first)
+            parts.append(
+                np.stack([starts + trimmed, ends - trimmed, answers]) + shard.first_position
+            )
         starts, ends, answers = np.concatenate(parts, 1)
         return starts, ends, answers
 
@@ -167,18 +172,17 @@ class Corpus:
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The number of each position's document, and how many tokens into it the position is."""
         numbers, offsets = np.empty((2, positions.size), np.int64)
-        for number, where, local in _by_shard(positions.ravel(), self._first_position):
-            starts = self._shard(number).starts
-            rows = starts.searchsorted(local, "right") - 1
-            numbers[where] = self._first_document[number] + rows
-            offsets[where] = local - starts[rows]
+        for shard, where, local in self._by_shard(positions.ravel(), self._first_position):
+            rows = shard.starts.searchsorted(local, "right") - 1
+            numbers[where] = shard.first_document + rows
+            offsets[where] = local - shard.starts[rows]
         return numbers.reshape(positions.shape), offsets.reshape(positions.shape)
 
     def tokens_before(self, positions: np.ndarray, offsets: np.ndarray, count: int) -> np.ndarray:
         """The `count` tokens before each position. Separators stand in before its document."""
         before = np.empty((len(positions), count), np.int64)
-        for number, where, local in _by_shard(positions, self._first_position):
-            before[where] = self._shard(number).windows(np.maximum(local - count, 0), count)
+        for shard, where, local in self._by_shard(positions, self._first_position):
+            before[where] = shard.windows(np.maximum(local - count, 0), count)
         if len(early := np.flatnonzero(offsets < count)):
             steps = np.arange(-count, 0)
             tokens = self.tokens(np.maximum(positions[early, None] + steps, 0))
@@ -189,16 +193,15 @@ class Corpus:
 
     def field(self, number: int, name: str) -> Any:
         """One field of a document, without reading its text; None if it has no such field."""
-        shard, row = self._find(number)
-        return self._shard(shard).field(row, name)
+        return self.fields(np.array([number]), name)[0]
 
     def fields(self, documents: np.ndarray, name: str) -> list[Any]:
         """The same for many documents, several times faster."""
         values: list[Any] = [None] * len(documents)
         order = np.arange(len(documents))
-        for number, where, rows in _by_shard(documents, self._first_document):
+        for shard, where, rows in self._by_shard(documents, self._first_document):
             places = order[where].tolist()
-            for place, value in zip(places, self._shard(number).fields(rows, name), strict=True):
+            for place, value in zip(places, shard.fields(rows, name), strict=True):
                 values[place] = value
         return values
 
@@ -207,60 +210,62 @@ class Corpus:
 
         The search leaves out none that does. `fields` says which really do.
         """
-        for number in range(len(self._files)):
-            yield self._shard(number).candidates(name, value) + self._first_document[number]
+        for shard in self._shards():
+            yield shard.candidates(name, value) + shard.first_document
 
     def origin(self, number: int) -> str:
         shard, row = self._find(number)
-        return self._shard(shard).origin(row)
+        return shard.string("origin", row)
 
     def document(self, number: int) -> Document:
         shard, row = self._find(number)
-        return self._shard(shard).document(row)
+        return shard.document(row)
 
     def document_span(self, number: int) -> Span:
         shard, row = self._find(number)
-        start, end = self._shard(shard).starts[row : row + 2] + self._first_position[shard]
+        start, end = shard.starts[row : row + 2] + shard.first_position
         return int(start), int(end)
 
     def character_spans(self, number: int, document: Document | None = None) -> np.ndarray:
         """[start, end) in the document's text for each of its tokens; the separator's is empty."""
         document = document or self.document(number)
         shard, row = self._find(number)
+        own = slice(*shard.starts[row : row + 2])
         if document.conversation:
-            return self._shard(shard).spans[slice(*self._shard(shard).starts[row : row + 2])]
-        spans = self.tokenizer.spans(document.text, self._shard(shard).tokens_of(row)[:-1], 1)
+            return shard.spans[own]
+        spans = self.tokenizer.spans(document.text, shard.tokens[own][:-1], 1)
         if spans is None:
             cause = f'the tokens of "{document.id}" do not match its text'
-            raise damaged(self.shard_paths[shard], cause, PREPARE_AGAIN)
+            raise damaged(shard.path, cause, PREPARE_AGAIN)
         return spans
 
     def hashes_and_edges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each shard: its documents' hashes, and their first positions followed by its end."""
-        for number in range(len(self._files)):
-            shard = self._shard(number)
-            yield shard.text_hashes, shard.starts + self._first_position[number]
+        for shard in self._shards():
+            yield shard.text_hashes, shard.starts + shard.first_position
 
     def hashes(self, documents: np.ndarray) -> np.ndarray:
         hashes = np.empty(len(documents), np.uint64)
-        for number, where, rows in _by_shard(documents, self._first_document):
-            hashes[where] = self._shard(number).text_hashes[rows]
+        for shard, where, rows in self._by_shard(documents, self._first_document):
+            hashes[where] = shard.text_hashes[rows]
         return hashes
 
-    def _find(self, document: int) -> tuple[int, int]:
+    def _find(self, document: int) -> tuple[Shard, int]:
         if not 0 <= document < len(self):
             raise IndexError(f"{self.path} has no document {document}")
-        shard = int(self._first_document.searchsorted(document, "right")) - 1
-        return shard, document - int(self._first_document[shard])
+        shard = self._shard(int(self._first_document.searchsorted(document, "right")) - 1)
+        return shard, document - shard.first_document
 
-
-def _by_shard(numbers: np.ndarray, firsts: np.ndarray) -> Iterator[tuple[int, Any, np.ndarray]]:
-    """Each shard that holds any of these: where they stand in `numbers`, and in the shard."""
-    order = None if (numbers[1:] >= numbers[:-1]).all() else numbers.argsort()
-    ordered = numbers if order is None else numbers[order]
-    if len(ordered) and not 0 <= ordered[0] <= ordered[-1] < firsts[-1]:
-        raise IndexError("a position or document is outside the corpus")
-    cuts = ordered.searchsorted(firsts)
-    for shard in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist():
-        part = slice(cuts[shard], cuts[shard + 1])
-        yield shard, part if order is None else order[part], ordered[part] - firsts[shard]
+    def _by_shard(
+        self, numbers: np.ndarray, firsts: np.ndarray
+    ) -> Iterator[tuple[Shard, Any, np.ndarray]]:
+        """Each shard that holds any of these: where they stand in `numbers`, and in the shard."""
+        order = None if (numbers[1:] >= numbers[:-1]).all() else numbers.argsort()
+        ordered = numbers if order is None else numbers[order]
+        if len(ordered) and not 0 <= ordered[0] <= ordered[-1] < firsts[-1]:
+            raise IndexError("a position or document is outside the corpus")
+        cuts = ordered.searchsorted(firsts)
+        for number in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist():
+            part = slice(cuts[number], cuts[number + 1])
+            where = part if order is None else order[part]
+            yield self._shard(number), where, ordered[part] - firsts[number]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,24 +74,22 @@ def write_shard(
     `turns` count the documents of both splits together, as they were read.
     """
 
-    def strings(values: list[str]) -> pa.Array:
-        return pa.array(values, pa.large_string())
+    def strings(values: Iterable[str]) -> pa.Array:
+        return pa.array(list(values), pa.large_string())
 
     starts = np.cumsum([0, *map(len, tokens)], dtype=np.int64)
     flat_tokens = np.concatenate([np.empty(0, token_dtype), *tokens])
-    batch = pa.record_batch(
-        {
-            "id": strings([document.id for document in documents]),
-            "text": strings([document.text for document in documents]),
-            "metadata": strings([json.dumps(document.metadata) for document in documents]),
-            "origin": strings([document.origin for document in documents]),
-            "file": strings([document.file for document in documents]),
-            "text_hash": pa.array(hashes, pa.uint64()),
-            "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
-            "record": strings([document._record for document in documents]),
-            "turn": pa.array(turns, pa.uint32()),
-        }
-    )
+    columns = {
+        "id": strings(one.id for one in documents),
+        "text": strings(one.text for one in documents),
+        "metadata": strings(json.dumps(one.metadata) for one in documents),
+        "origin": strings(one.origin for one in documents),
+        "file": strings(one.file for one in documents),
+        "text_hash": pa.array(hashes, pa.uint64()),
+        "tokens": pa.LargeListArray.from_arrays(starts, flat_tokens),
+        "record": strings(one._record for one in documents),
+        "turn": pa.array(turns, pa.uint32()),
+    }
     if any(rendered):
         answers = np.ones(starts[-1], np.uint8)
         spans = np.zeros((starts[-1], 2), np.int32)
@@ -99,13 +97,10 @@ def write_shard(
             if one:
                 answers[start:end] = [*(one.answers > 0), False]
                 spans[start:end] = [*one.spans, (len(one.text), len(one.text))]
-        columns = {
-            "conversation": strings([json.dumps(one.conversation) for one in documents]),
-            "answers": pa.LargeListArray.from_arrays(starts, answers),
-            "spans": pa.LargeListArray.from_arrays(2 * starts, spans.ravel()),
-        }
-        for name, column in columns.items():
-            batch = batch.append_column(name, column)
+        columns["conversation"] = strings(json.dumps(one.conversation) for one in documents)
+        columns["answers"] = pa.LargeListArray.from_arrays(starts, answers)
+        columns["spans"] = pa.LargeListArray.from_arrays(2 * starts, spans.ravel())
+    batch = pa.record_batch(columns)
     with (
         replacing(path) as partial,
         partial.open("wb") as file,
@@ -154,10 +149,12 @@ def _matches(strings: pa.Array, pattern: str) -> np.ndarray:
 
 
 class Shard:
-    """One file of a corpus."""
+    """`documents` and `positions` are the [start, end) of those that it holds in its corpus."""
 
-    def __init__(self, path: Path, documents: int, tokens: int) -> None:
+    def __init__(self, path: Path, documents: np.ndarray, positions: np.ndarray) -> None:
         self.path = path
+        self.first_document = int(documents[0])
+        self.first_position = positions[0]
         with self._parsing():
             # The map outlives the file handle, so open shards use up no descriptors.
             with pa.memory_map(str(path)) as mapped:
@@ -173,7 +170,7 @@ class Shard:
             if self.has_conversations:
                 self.answers = _integers(self._batch["answers"].values).view(bool)
                 self.spans = _integers(self._batch["spans"].values).reshape(-1, 2)
-            if (len(self._batch), len(self.tokens)) != (documents, tokens):
+            if (len(self._batch), len(self.tokens)) != (np.ptp(documents), np.ptp(positions)):
                 raise ValueError("its size is not the one in corpus.json")
             if (self.starts[1:] <= self.starts[:-1]).any():
                 raise ValueError("its documents are out of order")
@@ -185,18 +182,12 @@ class Shard:
         except (OSError, pa.ArrowException, StopIteration, KeyError, ValueError) as error:
             raise damaged(self.path, error, PREPARE_AGAIN) from None
 
-    def tokens_of(self, row: int) -> np.ndarray:
-        return self.tokens[self.starts[row] : self.starts[row + 1]]
-
     def windows(self, starts: np.ndarray, count: int) -> np.ndarray:
         """`count` tokens from each start, copied as one item, which is several times faster."""
         tokens = self.tokens if len(self.tokens) >= count else np.resize(self.tokens, count)
         window = np.dtype((np.void, count * tokens.itemsize))
         at_token = np.ndarray(len(tokens) - count + 1, window, tokens, strides=tokens.itemsize)
         return taken(at_token, starts).view(tokens.dtype).reshape(-1, count)
-
-    def field(self, row: int, name: str) -> Any:
-        return self.fields(np.array([row]), name)[0]
 
     def fields(self, rows: np.ndarray, name: str) -> list[Any]:
         """A field of the document's own comes before one of ours with the same name."""
@@ -227,26 +218,23 @@ class Shard:
         with self._parsing():
             return [str(text[start:end], "utf-8") for start, end in spans]
 
-    def _string(self, column: str, row: int) -> str:
+    def string(self, column: str, row: int) -> str:
         return self._strings(column, np.array([row]))[0]
-
-    def origin(self, row: int) -> str:
-        return self._string("origin", row)
 
     def document(self, row: int) -> Document:
         names = ("id", "text", "metadata", "origin", "file")
-        fields: dict[str, Any] = {name: self._string(name, row) for name in names}
+        fields: dict[str, Any] = {name: self.string(name, row) for name in names}
         with self._parsing():
             if text_hash(fields["text"].encode()) != self.text_hashes[row]:
                 raise ValueError(f"the text of its document {row + 1} has changed")
             if self.has_conversations:
-                fields["conversation"] = json.loads(self._string("conversation", row))
+                fields["conversation"] = json.loads(self.string("conversation", row))
             return Document(**fields | {"metadata": json.loads(fields["metadata"])})
 
     def record(self, row: int) -> dict[str, Any]:
         """As the user gave it. One that was no mapping, or was not kept, is made of its parts."""
         document = self.document(row)
-        if packed := self._string("record", row):
+        if packed := self.string("record", row):
             with self._parsing():
                 holders, rest = json.loads(packed)
             return rest | dict.fromkeys(holders, document.text)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
+import xxhash
 
 from prism.errors import PrismError
 from prism.storage.files import damaged
@@ -100,7 +101,8 @@ class Tokenizer:
         self._definition = definition
         self.settings = settings or {}
         self.alias = alias
-        self.separator_text, self.end_text = separator_text, end_text or separator_text
+        self.separator_text = separator_text
+        self.end_text = end_text or separator_text
         self.chat_template = self.settings.get("chat_template")
         self.backend = tokenizers.Tokenizer.from_str(definition)
         self.backend.no_truncation()
@@ -113,8 +115,6 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        import xxhash
-
         return xxhash.xxh3_128_hexdigest((self.separator_text + self._definition).encode())
 
     @cached_property
@@ -129,10 +129,8 @@ class Tokenizer:
 
     def with_template(self, template: Any) -> "Tokenizer":
         # transformers can apply a template only if it reads control tokens in a text.
-        settings = self.saved_settings() | {
-            "chat_template": template,
-            "split_special_tokens": False,
-        }
+        changes = {"chat_template": template, "split_special_tokens": False}
+        settings = self.saved_settings() | changes
         return Tokenizer(self._definition, self.separator_text, self.end_text, settings, self.alias)
 
     def _token_named(self, text: str) -> int:
@@ -184,12 +182,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         if not is_long(text):
             return self.backend.encode(text, add_special_tokens=False).ids
-        # Equal ids share one object, or each would take 32 bytes more.
-        shared = np.arange(self.size).astype(object)
-        ids: list[int] = []
-        for part in self.encode_in_parts(text):
-            ids += shared[part].tolist()
-        return ids
+        return np.concatenate(list(self.encode_in_parts(text))).tolist()
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
         encoded = []
@@ -346,5 +339,5 @@ class Tokenizer:
             ends = characters + begun.cumsum()
             spans[first : first + len(some)] = np.stack([ends - begun - is_within, ends], 1)
             characters = int(ends[-1])
-            size = size + int(lengths.sum())
+            size += int(lengths.sum())
         return 0 < characters == len(text) and size == len(text.encode())

@@ -79,10 +79,7 @@ class Edit:
 
     @classmethod
     def of(
-        cls,
-        lm: Editable,
-        operations: list[dict[str, Any]],
-        made: dict[str, Any] | None = None,
+        cls, lm: Editable, operations: list[dict[str, Any]], made: dict[str, Any] | None = None
     ) -> "Edit":
         """An edit of this model, from operations as they stand in a file."""
         edit = cls(lm.model.fingerprint(), _operations(operations, "the edit"), made or {})
@@ -95,9 +92,8 @@ class Edit:
             raise PrismError(
                 f"{self.name} and {other.name} are for different models. Leave one out."
             )
-        return Edit(
-            self.model, self.operations + other.operations, {"combines": [self.made, other.made]}
-        )
+        made = {"combines": [self.made, other.made]}
+        return Edit(self.model, self.operations + other.operations, made)
 
     @property
     def prototypes(self) -> list[int]:
@@ -121,16 +117,14 @@ class Edit:
         for key, kind in (("model", str), ("operations", list), ("made", dict)):
             if not isinstance(stored.get(key, {}), kind):
                 raise PrismError(f'{name} has no valid "{key}". Restore it, or make it again.')
-        return cls(
-            stored["model"], _operations(stored["operations"], name), stored.get("made", {}), name
-        )
+        operations = _operations(stored["operations"], name)
+        return cls(stored["model"], operations, stored.get("made", {}), name)
 
     def to_json(self) -> str:
         """With each list of numbers on one line."""
         text = json.dumps(self.to_dict(), indent=1, ensure_ascii=False, allow_nan=False)
-        return (
-            re.sub(r"\[\n[-+.e\d\s,]+\]", lambda ids: json.dumps(json.loads(ids[0])), text) + "\n"
-        )
+        text = re.sub(r"\[\n[-+.e\d\s,]+\]", lambda ids: json.dumps(json.loads(ids[0])), text)
+        return text + "\n"
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write it as JSON, for `load` or any command. Only `overwrite` replaces a file."""

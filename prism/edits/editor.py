@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 
 from prism.compute.runtime import chunks
-
-# A model loads without pydantic, which the operations need.
 from prism.edits.operations import Operation, Withhold
 from prism.head.bank import Bank
 from prism.head.kernels import largest
@@ -37,7 +35,7 @@ class Edited:
 
 
 class Editor:
-    def __init__(self, bank: Bank, operations: Iterable["Operation"]) -> None:
+    def __init__(self, bank: Bank, operations: Iterable[Operation]) -> None:
         self.bank = bank
         # Each operation, with its lists as tensors.
         self._steps = [(operation, self._tensors(operation)) for operation in operations]
@@ -144,13 +142,13 @@ class Editor:
         weights_TK = placed_TD.new_zeros(len(placed_TD), len(self.bank.prototypes_KD))
         return weights_TK.scatter(1, mixture.ids, mixture.weights)
 
-    def _gate(self, operation: "Withhold", lists: dict[str, Tensor], states: Tensor) -> Tensor:
+    def _gate(self, operation: Withhold, lists: dict[str, Tensor], states: Tensor) -> Tensor:
         """It reads the state as the backbone gives it."""
         cosines = self.bank.directions(states) @ self.bank.keys_KD[lists["prototypes"]].T
         opened = states @ lists["direction"] + (cosines - lists["starts"]).relu() @ lists["weights"]
         return (opened + operation.offset).clamp(0, operation.ceiling)
 
-    def _tensors(self, operation: "Operation") -> dict[str, Tensor]:
+    def _tensors(self, operation: Operation) -> dict[str, Tensor]:
         like = self.bank.prototypes_KD
         found = {"prototypes": like.new_zeros(0, dtype=torch.long)}
         for name, value in operation:

@@ -12,13 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prism.compute.runtime import chunks
-from prism.head.kernels import (
-    chosen_projections,
-    column_best,
-    largest,
-    runs_on_host,
-    weighted_sum,
-)
+from prism.head.kernels import chosen_projections, column_best, largest, runs_on_host, weighted_sum
 
 
 @dataclass(frozen=True)
@@ -196,11 +190,6 @@ class Bank:
     def cosines(self, states_TD: Tensor) -> Tensor:
         """All tokens x K cosines, for a few tokens."""
         return self.directions(states_TD) @ self.keys_KD.T
-
-    def cosines_and_mixture(self, states_TD: Tensor) -> tuple[Tensor, Mixture]:
-        cosines_TK = self.cosines(states_TD)
-        ids_Tn = largest(cosines_TK, self.active + 1)
-        return cosines_TK, self.weigh(self.place(states_TD), ids_Tn)
 
     def nearest(self, states_TD: Tensor) -> Tensor:
         placed_TD = self.place(states_TD).detach()

@@ -94,25 +94,6 @@ def dots(vectors_TD: Tensor, bank_KD: Tensor, ids_Tn: Tensor) -> Tensor:
     return dots_Tn
 
 
-class _ByPrototype:
-    """Sorting first makes a sum a gather. A scatter's atomic adds are not reproducible on a GPU."""
-
-    def __init__(self, ids_Tn: Tensor, size: int) -> None:
-        ids, self._order = ids_Tn.flatten().int().sort(stable=True)
-        self._tokens = self._order // ids_Tn.shape[1]
-        prototypes_K = torch.arange(size, dtype=ids.dtype, device=ids.device)
-        self._offsets = torch.searchsorted(ids, prototypes_K)
-
-    def sum(self, weights_Tn: Tensor, vectors_TD: Tensor) -> Tensor:
-        return F.embedding_bag(
-            self._tokens,
-            vectors_TD.contiguous(),
-            offsets=self._offsets,
-            mode="sum",
-            per_sample_weights=weights_Tn.flatten().index_select(0, self._order),
-        )
-
-
 class _ChosenProjections(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -127,10 +108,21 @@ class _ChosenProjections(torch.autograd.Function):
     def backward(ctx: Any, grad_Tn: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
         vectors_TD, bank_KD, ids_Tn, lengths_Tn, projections_Tn = ctx.saved_tensors
         grad_Tn = grad_Tn / lengths_Tn
-        by_prototype = _ByPrototype(ids_Tn, len(bank_KD))
+        # Sorting makes a sum a gather. A scatter's atomic adds are not reproducible on a GPU.
+        ids, order = ids_Tn.flatten().int().sort(stable=True)
+        tokens = order // ids_Tn.shape[1]
+        prototypes_K = torch.arange(len(bank_KD), dtype=ids.dtype, device=ids.device)
+        offsets_K = torch.searchsorted(ids, prototypes_K)
+
+        def summed(weights_Tn: Tensor, rows_TD: Tensor) -> Tensor:
+            weights = weights_Tn.flatten().index_select(0, order)
+            return F.embedding_bag(
+                tokens, rows_TD.contiguous(), offsets_K, mode="sum", per_sample_weights=weights
+            )
+
         # A row's length changes nothing, so the part of its gradient along it is taken out.
         along_Tn = grad_Tn * projections_Tn / lengths_Tn
-        along_K1 = by_prototype.sum(along_Tn, along_Tn.new_ones(len(ids_Tn), 1))
-        grad_KD = by_prototype.sum(grad_Tn, vectors_TD).addcmul_(bank_KD, along_K1, value=-1)
+        along_K1 = summed(along_Tn, along_Tn.new_ones(len(ids_Tn), 1))
+        grad_KD = summed(grad_Tn, vectors_TD).addcmul_(bank_KD, along_K1, value=-1)
         grad_TD = weighted_sum(grad_Tn, bank_KD, ids_Tn) if ctx.needs_input_grad[0] else None
         return grad_TD, grad_KD, None, None

@@ -3,7 +3,6 @@
 loss = cross-entropy − λ1 R1 − λ2 R2 + λ3 residual + λ4 diversity
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,10 +126,6 @@ class PrototypeHead(nn.Module):
         self.register_buffer("metric", torch.eye(width) if polished else None)
         self.register_buffer("idle_tokens", torch.zeros(prototypes, dtype=torch.long))
 
-    @property
-    def initial_log_temperature(self) -> float:
-        return -math.log(self.active)
-
     def bank(
         self, prototypes_KD: Tensor | None = None, log_temperature: Tensor | None = None
     ) -> Bank:
@@ -138,7 +133,8 @@ class PrototypeHead(nn.Module):
         prototypes_KD = self.prototypes if prototypes_KD is None else prototypes_KD
         log_temperature = self.log_temperature if log_temperature is None else log_temperature
         exact = torch.promote_types(prototypes_KD.dtype, torch.float32)
-        prototypes_KD, mean_D = prototypes_KD.to(exact), self.mean.to(exact)
+        prototypes_KD = prototypes_KD.to(exact)
+        mean_D = self.mean.to(exact)
         if log_temperature is None:
             metric_DD = None if self.metric is None else self.metric.to(exact)
             return Bank(prototypes_KD, mean_D, self.active, metric_DD=metric_DD)

@@ -41,10 +41,12 @@ ANSWER_TOKENS = 256
 
 def load(path: str | os.PathLike[str], *, device: str | None = None) -> "LanguageModel":
     """Open a run, or a model's own folder. By default it goes on a GPU, or on all if it must."""
-    folder, recorded = Path(path), None
+    folder = Path(path)
+    recorded = None
     if not (folder / "config.json").is_file():
         run = Run(folder)
-        folder, recorded = run.model_path, run.finished_manifest()["model_fingerprint"]
+        folder = run.model_path
+        recorded = run.finished_manifest()["model_fingerprint"]
     try:
         first = torch.empty(0, device=device or default_device()).device
     except (RuntimeError, AssertionError) as error:
@@ -230,7 +232,8 @@ class LanguageModel:
     def _checked(self, edits: tuple["GivenEdit", ...]) -> tuple["Edit", ...]:
         if not edits:
             return ()
-        loaded, fingerprint = as_edits(edits), self.model.fingerprint()
+        loaded = as_edits(edits)
+        fingerprint = self.model.fingerprint()
         for edit in loaded:
             check_fits(edit, self.model.config, fingerprint)
             if edit in self.edits:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from prism.compute.runtime import by_length
 from prism.head.bank import Bank, Mixture
+from prism.head.kernels import largest
 from prism.inference.query import Query
 from prism.model.modeling import PrismForCausalLM
 
@@ -51,7 +52,9 @@ def states_of(model: PrismForCausalLM, queries: Sequence[Query], before: int = 0
     The queries share the model's passes.
     """
     context = model.config.max_position_embeddings
-    texts, rows, owners = [], [], []
+    texts = []
+    rows = []
+    owners = []
     for number, query in enumerate(queries):
         places = query.places - query.first
         places = np.append(np.arange(max(1, places[0] - before), places[0]), places)
@@ -99,7 +102,9 @@ def _readings(bank: Bank, queries: list[Query], states: list[Tensor]) -> Iterato
     probabilities_T, rivals_TR, rival_probabilities_TR = (
         tensor.cpu().numpy() for tensor in queries[0].readout.rivals(states_TD, targets_T, RIVALS)
     )
-    cosines, mixture = bank.cosines_and_mixture(torch.cat([states_TD, *befores]))
+    all_TD = torch.cat([states_TD, *befores])
+    cosines = bank.cosines(all_TD)
+    mixture = bank.weigh(bank.place(all_TD), largest(cosines, bank.active + 1))
     cosines_TK = cosines.cpu().numpy()
     own = slice(0)
     earlier = slice(len(states_TD))

@@ -16,11 +16,7 @@ from prism.edits.edit import check_fits
 from prism.errors import PrismError, first_line
 from prism.model.modeling import PrismConfig, PrismForCausalLM, quiet_transformers
 from prism.storage.files import damaged
-from prism.storage.fingerprint import (
-    WEIGHTS,
-    are_weights_whole,
-    weights_checksum,
-)
+from prism.storage.fingerprint import WEIGHTS, are_weights_whole, digest
 from prism.storage.manifests import check_version
 from prism.terminal import progress
 
@@ -87,14 +83,13 @@ def save_model(model: PrismForCausalLM, folder: Path) -> None:
     dtype = stored_dtype(model)
     tensors |= {name: one.to(dtype) for name, one in backbone.items() if one.is_floating_point()}
     config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], dtype
-    config.text_config.dtype = dtype
+    config.architectures = [type(model).__name__]
+    config.dtype = config.text_config.dtype = dtype
     config.save_pretrained(folder)
     save_generation_settings(model, folder)
+    header = {"format": "pt", "checksum": digest("", sorted(tensors.items()), None)}
     try:
-        save_file(
-            tensors, folder / WEIGHTS, {"format": "pt", "checksum": weights_checksum(tensors)}
-        )
+        save_file(tensors, folder / WEIGHTS, header)
     except SafetensorError as error:
         raise OSError(errno.EIO, first_line(error), str(folder)) from None
 

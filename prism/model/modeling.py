@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -126,9 +127,10 @@ class PrismConfig(PreTrainedConfig):
         return self.text_config.max_position_embeddings
 
 
-def unpadded_positions(mask_BL: Tensor) -> Tensor:
-    """Left to itself a backbone counts padding as positions, and results would shift."""
-    return (mask_BL.long().cumsum(-1) - 1).clamp(min=0)
+def _head(config: PrismConfig) -> PrototypeHead:
+    return PrototypeHead(
+        config.hidden_size, config.prototypes, config.active, config.form, config.polished
+    )
 
 
 class PrismForCausalLM(PreTrainedModel, GenerationMixin):
@@ -148,11 +150,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         self.lm_head = OutputLayer(
             config.hidden_size, config.vocab_size, **{"bias": False} | config.output
         )
-        self.head: PrototypeHead | None = None
-        if config.prototypes:
-            self.head = PrototypeHead(
-                config.hidden_size, config.prototypes, config.active, config.form, config.polished
-            )
+        self.head = _head(config) if config.prototypes else None
         embedding = self.backbone.get_input_embeddings()
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
@@ -175,7 +173,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             initialization.zeros_(module.mean)
             initialization.zeros_(module.idle_tokens)
             if module.log_temperature is not None:
-                initialization.constant_(module.log_temperature, module.initial_log_temperature)
+                initialization.constant_(module.log_temperature, -math.log(module.active))
         else:
             super()._init_weights(module)
 
@@ -187,9 +185,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         config.form = "margin"
         config.polished = True
         config.residual = bank.has_residual
-        self.head = PrototypeHead(
-            config.hidden_size, config.prototypes, bank.active, "margin", True
-        )
+        self.head = _head(config)
         self.head.to(self.device).load_state_dict(
             {"prototypes": bank.prototypes_KD, "mean": bank.centre_D, "metric": bank.metric_DD},
             strict=False,
@@ -265,7 +261,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         given = input_ids if input_ids is not None else inputs_embeds
         mask = attention_mask if attention_mask is not None and attention_mask.dim() == 2 else None
         if position_ids is None and mask is not None and given is not None:
-            position_ids = unpadded_positions(mask)[:, -given.shape[1] :]
+            # Left to itself a backbone counts padding as positions, and results would shift.
+            position_ids = (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -given.shape[1] :]
         outputs = self.backbone(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -285,13 +282,12 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     def fingerprint(self) -> str:
         """Names this model: its backbone's config, and all its weights as bf16 has them."""
         config = self.config
-        weights = self.state_dict()
         head = f"{config.form} {config.active}"
         if not config.residual:
             head += " no residual"
         if config.output:
             head += json.dumps(config.output, sort_keys=True)
-        current = fingerprint(head, config.backbone_settings(), weights)
+        current = fingerprint(head, config.backbone_settings(), self.state_dict())
         return config.fingerprints.get(current, current)
 
 

@@ -45,10 +45,6 @@ def fingerprint(head: str, backbone: dict[str, Any], weights: dict[str, Tensor])
     return digest(start, sorted(weights.items()), torch.bfloat16)
 
 
-def weights_checksum(tensors: dict[str, Tensor]) -> str:
-    return digest("", sorted(tensors.items()), None)
-
-
 def are_weights_whole(folder: Path) -> bool | None:
     """None if the file has no checksum. It stands in the file's own header, so weights that
     another tool wrote in their place are not taken for damaged ones."""

@@ -9,7 +9,9 @@ import sys
 
 import numpy as np
 
-_SAMPLED, _ONE_IN = 8, 256
+# About this many items are tested for being in memory, but at most one in so many.
+_SAMPLED = 8
+_ONE_IN = 256
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -17,7 +19,9 @@ def fetch(array: np.ndarray, places: np.ndarray) -> None:
     """Have the disk read these items' pages together, if a sample of them is not in memory."""
     if _LIBC is None or not len(places):
         return
-    size, first, step = mmap.PAGESIZE, array.ctypes.data, array.strides[0]
+    size = mmap.PAGESIZE
+    first = array.ctypes.data
+    step = array.strides[0]
     is_there = ctypes.create_string_buffer(1)
     for place in places[:: max(_ONE_IN, len(places) // _SAMPLED)].tolist():
         page = ctypes.c_void_p((first + step * place) // size * size)
@@ -29,12 +33,9 @@ def fetch(array: np.ndarray, places: np.ndarray) -> None:
     starts = first + step * places.astype(np.int64)
     pages = np.union1d(starts // size, (starts + array.itemsize - 1) // size)
     firsts = np.flatnonzero(np.diff(pages, prepend=-2) > 1)
-    for start, count in zip(
-        pages[firsts].tolist(), np.diff(firsts, append=len(pages)).tolist(), strict=True
-    ):
-        _LIBC.madvise(
-            ctypes.c_void_p(start * size), ctypes.c_size_t(count * size), mmap.MADV_WILLNEED
-        )
+    lengths = size * np.diff(firsts, append=len(pages))
+    for start, length in zip((size * pages[firsts]).tolist(), lengths.tolist(), strict=True):
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_WILLNEED)
 
 
 def at_random(array: np.ndarray) -> np.ndarray:
