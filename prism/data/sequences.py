@@ -3,7 +3,7 @@
 Training and indexing read the same sequences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,8 @@ from prism.data.corpus import Corpus, Span
 
 NO_SEQUENCE = -1
 _ENTRY = ("spans", "context", "by_document", "start_token")
+# A corpus can have tens of millions of intervals. This many keep a temporary array to 2 MB.
+_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class PositionSet:
 
     @cached_property
     def size(self) -> int:
-        return int((self.ends - self.starts).sum())
+        return sum(int(np.diff(edges)[::2].sum()) for edges in self._in_parts())
 
     def contains(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges, positions, "right") % 2 == 1
@@ -57,11 +59,23 @@ class PositionSet:
 
     def at(self, ranks: np.ndarray) -> np.ndarray:
         """The set's positions with these ranks, counted from 0."""
-        if ((ranks < 0) | (ranks >= self.size)).any():
+        found = np.empty(np.shape(ranks), np.int64)
+        before = 0
+        for edges in self._in_parts():
+            totals = before + np.diff(edges)[::2].cumsum()
+            mine = (before <= ranks) & (ranks < totals[-1])
+            which = np.searchsorted(totals, ranks[mine], "right")
+            found[mine] = edges[1::2][which] - (totals[which] - ranks[mine])
+            before = totals[-1]
+        if ((ranks < 0) | (ranks >= before)).any():
             raise IndexError("a rank is outside the set")
-        totals = (self.ends - self.starts).cumsum()
-        which = np.searchsorted(totals, ranks, "right")
-        return self.ends[which] - (totals[which] - ranks)
+        return found
+
+    def _in_parts(self) -> Iterator[np.ndarray]:
+        """Its edges, so that no temporary is as large as they are."""
+        return (
+            self.edges[at : at + 2 * _AT_ONCE] for at in range(0, len(self.edges), 2 * _AT_ONCE)
+        )
 
     def count_before(self, positions: np.ndarray) -> np.ndarray:
         """How many of the set's positions lie before each of these."""
@@ -169,10 +183,23 @@ class Sequences:
         return PositionSet.of(self._starts, self._ends)
 
     def marked(self, marks: np.ndarray) -> PositionSet:
-        """The positions of the sequences whose mark is not 0."""
-        runs = np.flatnonzero(np.diff(marks != 0, prepend=False, append=False)).reshape(-1, 2)
-        edges = np.stack([self.bounds(runs[:, 0])[0], self.bounds(runs[:, 1] - 1)[1]], 1)
-        return PositionSet(edges.ravel()) & self.positions()
+        """The positions of the sequences whose mark is not 0, found a few at a time."""
+
+        def turns() -> Iterator[np.ndarray]:
+            for start in range(0, len(marks) + 1, _AT_ONCE):
+                before = start > 0 and bool(marks[start - 1])
+                some = np.append(marks[start : start + _AT_ONCE] != 0, False)[:_AT_ONCE]
+                yield start + np.flatnonzero(np.diff(some, prepend=before))
+
+        edges = np.empty(sum(map(len, turns())), np.int64)
+        done = 0
+        for numbers in turns():
+            part = edges[done : done + len(numbers)]
+            opening = done % 2
+            part[opening::2] = self.bounds(numbers[opening::2])[0]
+            part[1 - opening :: 2] = self.bounds(numbers[1 - opening :: 2] - 1)[1]
+            done += len(numbers)
+        return PositionSet(edges) & self.positions()
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,16 +57,17 @@ def mixed(tmp_path_factory):
     return prepare(data, tmp_path_factory.mktemp("mixed") / "c", vocabulary=300, holdout=0.1)
 
 
-@given(st.integers(0, 2000), st.booleans(), st.integers(0, 99))
-def test_the_record_of_reading_counts_the_order(small_corpus, mixed, count, is_mixed, seed):
+@given(st.integers(0, 2000), st.booleans(), st.integers(0, 99), st.integers(1, 40))
+def test_the_record_of_reading_counts_the_order(small_corpus, mixed, count, is_mixed, seed, step):
     corpus, weights = (mixed, [5, 2, 3]) if is_mixed else (Corpus(small_corpus), [])
     order = order_of(corpus, 32, weights, seed)
     times = order.times_read(count, np.arange(len(order.sequences)))
     assert order.tokens_read(count) == order.sequences.token_count(order.take(0, count))
     assert times.tolist() == np.bincount(order.take(0, count), minlength=len(times)).tolist()
     assert len(times) == len(order.sequences)
-    positions = order.sequences.marked(times)
-    each = positions.at(np.arange(positions.size))
+    with patch("prism.data.sequences._AT_ONCE", step):
+        positions = order.sequences.marked(times)
+        each = positions.at(np.arange(positions.size))
     assert (
         each.tolist() == np.flatnonzero(positions.contains(np.arange(corpus.token_count))).tolist()
     )
