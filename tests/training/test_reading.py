@@ -339,3 +339,4 @@ def test_no_more_questions_are_read_than_were_asked_for():
 def test_a_folder_may_be_named_like_the_text_field(tmp_path):
     write(tmp_path, "text/a.txt", "words")
     assert texts(named_paths([str(tmp_path / "text")])) == ["words"]
+    assert texts(named_paths([str(tmp_path / "**/text")])) == ["words"]

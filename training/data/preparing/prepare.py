@@ -157,7 +157,7 @@ def _finish(out: Path, pieces: Pieces, receipts: list[Receipt], recipe: dict[str
     if not 0 < summary["tokens"] - summary["heldout_tokens"] <= limits.POSITIONS:
         raise PrismError(
             f"a corpus needs from 1 to {limits.POSITIONS:,} training tokens. "
-            f"Check {arg('holdout')}."
+            f"Check {arg('holdout')} and {arg('exclude')}."
         )
     if summary["conversations"] and not tokenizer.chat_template:
         with replacing(out / "tokenizer") as partial:

@@ -3,6 +3,7 @@
 An origin is one path, glob, data set or Python iterable that the user gave.
 """
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -223,7 +224,7 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
     elif isinstance(data, Mapping) and not data_sets.is_data_set(data):
         named = {str(name): value for name, value in data.items()}
         key = options.text_fields[0]
-        if key in named and not os.path.exists(str(named[key])):  # noqa: PTH110
+        if key in named and not _names_files(named[key]):
             raise PrismError(
                 f'a mapping gives origins by name, but this one has a "{key}" key, '
                 "like a record. Pass a list of records, or datasets.Dataset.from_dict(...)."
@@ -237,6 +238,11 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
     if not named:
         raise PrismError("no data was given. Pass files or documents.")
     return [Origin(name, value, options) for name, value in named.items()]
+
+
+def _names_files(value: Any) -> bool:
+    path = str(value)
+    return os.path.exists(path) or next(glob.iglob(path, recursive=True), None) is not None  # noqa: PTH110, PTH207
 
 
 def only_origin(data: Any, options: ReadOptions) -> Origin:
