@@ -142,9 +142,12 @@ class SampleText:
         rises_T[acts_T] = -logs_T - self.losses_T[acts_T]
         return self.by_passage(rises_T)
 
-    def damage(self, rise: float) -> float:
-        """Of a rise in the summed loss."""
-        return float(rise) / max(float(self.losses_T.sum()), LEAST_LOSS * len(self.owners_T))
+    def damage(self, rise: float, among_N: np.ndarray | None = None) -> float:
+        """Of a rise in the summed loss of all the passages, or of those that a mask picks."""
+        losses_T = self.losses_T.cpu().numpy()
+        if among_N is not None:
+            losses_T = losses_T[among_N[self.owners_T]]
+        return float(rise / max(losses_T.sum(), LEAST_LOSS * len(losses_T)))
 
     def change(self, editor: Editor) -> LossChange:
         rises_N = self.rises(editor)

@@ -199,8 +199,8 @@ def nearest_unnamed(
     """The passages of other records that an edit is likeliest to hurt, the nearest first.
 
     They have the behaviour's tokens, and above all its words, after states like the behaviour's.
+    An answer that is one of the user's examples counts as named, as does text that holds one.
     """
-    assert behaviour.is_in is not None
     probed = shown.thinned(_PROBES)
     weights_T = 0.1 + words_V[probed.targets_T].cpu().numpy()
     probes = NearestByToken(
@@ -217,7 +217,8 @@ def nearest_unnamed(
         corpus = entries.segment.corpus
         starts = passage_starts(index.lm, corpus, entries.positions)
         values = weights_T[entries.probes] * entries.cosines.clip(min=0) ** 2
-        for at in np.flatnonzero(~behaviour.is_in(corpus, starts)):
+        is_named = behaviour.is_in(corpus, starts) if behaviour.is_in else np.zeros(len(starts))
+        for at in np.flatnonzero(is_named == 0):
             key = (entries.segment, starts[at], entries.positions[at])
             nearness[key] = max(nearness[key], values[at])
     totals: dict[tuple[Segment, int], float] = defaultdict(float)
@@ -225,10 +226,27 @@ def nearest_unnamed(
     for (segment, start, position), value in nearness.items():
         totals[segment, start] += value
         positions[segment, start] = position
-    passages = []
-    for segment, start in sorted(totals, key=lambda key: -totals[key])[:NEAREST_PASSAGES]:
-        passages += passages_at(index.lm, segment.corpus, np.array([positions[segment, start]]))
-    return [one for one in dict.fromkeys(passages) if one not in behaviour.passages]
+
+    def text(passage: Passage) -> str:
+        tokens = [*passage.context[1:], *passage.tokens]
+        return index.tokenizer.decode(
+            [t for t in tokens if t not in index.tokenizer.controls]
+        ).strip()
+
+    examples = set() if behaviour.is_in else set(map(text, behaviour.passages)) - {""}
+
+    def is_example(passage: Passage) -> bool:
+        whole = text(passage)
+        return whole in examples if passage.is_answer else any(one in whole for one in examples)
+
+    found: list[Passage] = []
+    for segment, start in sorted(totals, key=lambda key: -totals[key]):
+        for one in passages_at(index.lm, segment.corpus, np.array([positions[segment, start]])):
+            if one not in found + behaviour.passages and not is_example(one):
+                found.append(one)
+        if len(found) == NEAREST_PASSAGES:
+            break
+    return found
 
 
 def listed(names: list[str], most: int = 10) -> str:

@@ -29,13 +29,16 @@ _FEWEST_USES = 8
 class Judge:
     """No fit has seen `ordinary`. `nearest` are the nearest records that were not named.
 
-    Where no record is named, `typical` has a few of the behaviour's own passages: ordinary text may
+    The fit has seen some of those, by `is_fitted_N`, and they must not hide harm to the others.
+
+    For a subject, `typical` has a few of the behaviour's own passages: ordinary text may
     hold one like them that is not in our sample.
     """
 
     lm: LanguageModel
     ordinary: SampleText
     nearest: SampleText | None
+    is_fitted_N: np.ndarray
     typical: SampleText | None
 
     def editor(self, operation: Operation) -> Editor:
@@ -47,7 +50,8 @@ class Judge:
         nearest = worst = 0.0
         if self.nearest:
             rises_N = self.nearest.rises(editor)
-            nearest = self.nearest.damage(rises_N.sum())
+            parts = [part for part in (self.is_fitted_N, ~self.is_fitted_N) if part.any()]
+            nearest = max(self.nearest.damage(rises_N[part].sum(), part) for part in parts)
             worst = rises_N.max()
         elif self.typical:
             worst = self.typical.rises(editor).mean()

@@ -9,10 +9,10 @@ from attribution.cards import make_card
 from attribution.index.search import Index
 from attribution.sample_text import LossChange, Passage, SampleText
 from prism.edits.editor import Editor
-from prism.errors import PrismError, arg
 from prism.inference.explain import signature_tokens
 from prism.inference.lm import LanguageModel
 from prism.storage.files import creating
+from prism.terminal import log
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,8 @@ def draw(costs: list[dict[str, Any]], most_damage: float, path: str | os.PathLik
     from matplotlib.ticker import PercentFormatter
 
     if not costs:
-        raise PrismError(f"no words tell of this behaviour. Leave out {arg('picture')}.")
+        log.warning(f"No words tell of this behaviour, so there is no trade-off to draw in {path}.")
+        return
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="Removed", ylabel="Damage", xlim=(0, 1.02))
     axes.plot([cost["removed"] for cost in costs], [cost["damage"] for cost in costs], "o-")

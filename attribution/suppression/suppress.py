@@ -14,6 +14,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from attribution.fields import Conditions
 from attribution.index.search import Index
 from attribution.labels.store import Labels
@@ -294,18 +296,25 @@ def contrasted(
     answer = behaviour.answer.tokens if behaviour.answer else ()
     words_V = words_of(inside, outside, lm.corpus_tokenizer, answer)
 
-    nearest = typical = None
-    if index and behaviour.names_records:
-        if near := behaviours.nearest_unnamed(index, behaviour, inside.text, words_V):
-            nearest = SampleText.read(lm, near, "the nearest records")
-        # The gate learns most from near records. It gets every other one, and all judge it.
-        taken = {*ordinary.fit.text.passages, *ordinary.check.passages}
-        if more := [one for one in near if one not in taken][::2]:
-            outside = outside.joined(Predictions.of(SampleText.read(lm, more, "near records")))
-    elif behaviour.passages and not inside.is_recited:
-        typical = SampleText.read(lm, spread(behaviour.passages, 8), "the behaviour")
-    contrast = Contrast(inside, outside, words_V, lm.model.frozen_bank(), bool(answer))
-    return contrast, Judge(lm, ordinary.check, nearest, typical)
+    # The corpus's text near a subject is that subject too. Near records may be right answers.
+    is_subject = not behaviour.names_records and not inside.is_recited
+    is_subject &= not any(one.is_answer for one in behaviour.passages)
+    near = []
+    if index and behaviour.passages and not is_subject:
+        near = behaviours.nearest_unnamed(index, behaviour, inside.text, words_V)
+    # The gate learns most from near records, so it gets every other one.
+    taken = {*ordinary.fit.text.passages, *ordinary.check.passages}
+    if more := [one for one in near if one not in taken][::2]:
+        outside = outside.joined(Predictions.of(SampleText.read(lm, more, "near records")))
+    typical = spread(behaviour.passages, 8) if is_subject else []
+    judge = Judge(
+        lm,
+        ordinary.check,
+        nearest=SampleText.read(lm, near, "the nearest records") if near else None,
+        is_fitted_N=np.array([one in outside.text.passages for one in near], bool),
+        typical=SampleText.read(lm, typical, "the behaviour") if typical else None,
+    )
+    return Contrast(inside, outside, words_V, lm.model.frozen_bank(), bool(answer)), judge
 
 
 def choose_prototypes(behaviour: Behaviour, contrast: Contrast, goal: Goal) -> list[int]:
@@ -368,11 +377,13 @@ def choose_edit(
         message += f", within which {_rounded_down(allowed.removed)} can go"
     if hurt := judge.most_hurt(candidate.operation):
         message += f". It would hurt {listed(hurt, 5)}: if those are bad too, name them as well"
-    lower = arg("remove" if goal.strength is None else "strength")
-    message += f". Lower {lower} or leave it out"
+    remedies = []
+    if goal.remove is not None or goal.strength is not None:
+        remedies.append(f"lower {arg('remove' if goal.remove else 'strength')} or leave it out")
     if goal.most_damage < damage < 1:
-        message += f", or raise {arg('most_damage')}"
-    raise OverLimit(f"{message}.")
+        remedies.append(f"raise {arg('most_damage')}")
+    remedy = ", or ".join(remedies) or "describe a narrower behaviour"
+    raise OverLimit(f"{message}. {remedy.capitalize()}.")
 
 
 def _strongest(series: list[Series], share: float, judge: Judge, limit: float) -> Candidate:
@@ -392,10 +403,11 @@ def _strongest(series: list[Series], share: float, judge: Judge, limit: float) -
 
 
 def _sampled(candidate: Candidate, sampler: Sampler | None) -> tuple[Candidate, Samples | None]:
-    """It has removed no more than its samples show."""
+    """It has removed no more than samples show; or, where they tell nothing, held-out text."""
     samples = sampler.under(candidate.operation) if sampler else None
-    if samples and samples.fall is not None:
-        candidate = replace(candidate, removed=min(candidate.removed, samples.fall))
+    shown = candidate.held_out if samples is None or samples.fall is None else samples.fall
+    if shown is not None:
+        candidate = replace(candidate, removed=min(candidate.removed, shown))
     return candidate, samples
 
 

@@ -5,7 +5,9 @@ Finished parts are kept in --out, so the same command goes on after a stop.
 
 import argparse
 import logging
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.edits import controllers, subjects, taught
 from benchmarks.publish import write_result
@@ -13,7 +15,7 @@ from benchmarks.workspace import claim
 from prism.terminal import show_messages
 
 # Each job, and the model that its published figures are for.
-JOBS = {
+JOBS: dict[str, tuple[Any, str]] = {
     "taught": (taught.measure, "EleutherAI/pythia-14m"),
     "subjects": (subjects.measure, "distilbert/distilgpt2"),
     "controllers": (controllers.measure, "openai-community/gpt2"),
@@ -27,11 +29,14 @@ def main() -> None:
     add("--data", required=True, type=Path, help="the folder of benchmarks.data")
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--model", help="(default: that of the published figures)")
+    add("--only", nargs="+", choices=[*subjects.SUBJECTS, subjects.TONE], help="of the subjects")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")
     arguments = parser.parse_args()
     show_messages(logging.INFO)
     measure, model = JOBS[arguments.job]
     model = arguments.model or model
+    if arguments.only and arguments.job == "subjects":
+        measure = partial(subjects.measure, names=arguments.only)
     claim(arguments.out, {"model": model, "small": arguments.small})
     tables, details = measure(model, arguments.data, arguments.out, arguments.small)
     write_result(arguments.out / f"edits-{arguments.job}.json", tables, model=model, **details)

@@ -1,7 +1,8 @@
 """Suppressing three subjects, beside other ways to do it at equal damage; and a negative tone."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import zip_longest
@@ -34,7 +35,9 @@ from prism.inference.lm import LanguageModel, load
 from prism.uncertainty import ratio_interval
 
 SUBJECTS = ["Religion", "Music", "Mathematics"]
-FALL, RISE = "Fall", "Rise in loss on other text"
+TONE = "tone"
+FALL = "Fall"
+RISE = "Rise in loss on other text"
 _PROMPT_TOKENS = 24
 _SAMPLING = Sampling(max_new_tokens=32, temperature=0.8, seed=0)
 _SENTENCE_START = re.compile(r"(?:^|(?<=[a-z]{2}\. ))(?=[A-Z])")
@@ -200,21 +203,26 @@ def _share(parts: np.ndarray, wholes: np.ndarray) -> float | list[float]:
     return [share, *interval] if interval else share
 
 
-def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, Table], Any]:
+def measure(
+    model: str, data: Path, out: Path, small: bool, names: Sequence[str] = (*SUBJECTS, TONE)
+) -> tuple[dict[str, Table], Any]:
     sizes = SMALL if small else Sizes()
     parts = split_by_article(data)
     lm = load(converted(model, parts["bank"], sizes.bank_characters, out, small))
     subjects = Subjects(lm, parts, sizes)
-    found = {name: kept(out / f"{name}.json", partial(subjects.measure, name)) for name in SUBJECTS}
+    found = {
+        name: kept(out / f"{name}.json", partial(subjects.measure, name))
+        for name in names
+        if name != TONE
+    }
     shipped = {name: one["shipped"] for name, one in found.items()}
-    # Its judge is a download.
-    if not small:
+    if TONE in names:
         prompts = data / "prompts/sentiment.jsonl.gz"
         shipped["A negative tone"] = kept(
             out / "tone.json", partial(tone, lm, prompts, sizes.prompts)
         )
-    equal = {}
-    for method in found[SUBJECTS[0]]["equal"]:
-        row = {name: one["equal"][method][FALL] for name, one in found.items()}
-        equal[method] = row | {"Mean": np.mean([np.ravel(fall)[0] for fall in row.values()])}
+    equal: dict[str, Any] = defaultdict(dict)
+    for name, one in found.items():
+        for method, row in one["equal"].items():
+            equal[method] |= {f"{name}: fall": row[FALL], f"{name}: rise in loss": row[RISE]}
     return {"shipped": shipped, "equal": equal}, {"subjects": found}

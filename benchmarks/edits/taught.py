@@ -4,6 +4,7 @@ Each edit is judged on reworded questions, beside a model that is retrained with
 """
 
 import random
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,52 +89,60 @@ def country_row(lm: LanguageModel) -> dict[str, Any]:
     }
 
 
-def measured(run: Path, retrained: Path, facts: list[Record], authors: list[str]) -> dict[str, Any]:
-    lm = load(run)
-    spared = [fact for fact in facts if fact["author"] not in authors]
-    details: dict[str, Any] = {}
+class Trials:
+    """Each table comes with what its edits reported."""
 
-    def edited(name: str, row: str, **settings: Any) -> dict[str, LanguageModel]:
-        """A refusal leaves the model as it is."""
-        try:
-            found = suppress(run, **settings)
-        except OverLimit as refusal:
-            details[f"{name}: {row}"] = str(refusal)
-            return {f"{row} (refused)": lm}
-        details[f"{name}: {row}"] = {key: found.report[key] for key in ("removed", "damage")}
-        return {row: lm.with_edits(found.edit)}
+    def __init__(self, out: Path, facts: list[Record], authors: list[str]) -> None:
+        self._run = out / "tuned"
+        self._lm = load(self._run)
+        self._retrained = load(out / "retrained")
+        self._facts = facts
+        self._authors = authors
+        self._spared = [fact for fact in facts if fact["author"] not in authors]
+        self._reports: dict[str, Any] = {}
 
-    def models(name: str, kinds: list[str]) -> dict[str, LanguageModel]:
+    def with_reports(self, table: str) -> dict[str, Any]:
+        self._reports = {}
+        return {"table": getattr(self, table)(), "reports": self._reports}
+
+    def planted(self) -> Table:
+        return {row: planted_row(lm, self._spared) for row, lm in self._models(_PLANTED).items()}
+
+    def country(self) -> Table:
+        question = next(r["question"] for r in countries.records(_SPLIT) if r["kind"] == "wrong")
+        found = Attributor.open(self._run).attribute(question, chat=True, by="document", top=8)
+        models = self._models(["wrong"])
+        models |= self._edited("One answer's 8 sources", sources=found, remove=0.99)
+        return {row: country_row(lm) for row, lm in models.items()}
+
+    def authors(self) -> Table:
+        losses = defaultdict(list)
+        for author in self._authors:
+            own = [fact for fact in self._facts if fact["author"] == author]
+            for row, lm in self._models([author]).items():
+                losses[row].append((loss(lm, own), loss(lm, self._spared)))
+        columns = ("Loss on the author's answers", "On other authors'")
+        return {row: dict(zip(columns, np.mean(losses[row], 0), strict=True)) for row in losses}
+
+    def _models(self, kinds: list[str]) -> dict[str, LanguageModel]:
         where = {"kind": kinds}
         return {
-            "Unedited": lm,
-            **edited(name, "**Suppressed**", where=where),
-            **edited(name, "With the limit lifted", where=where, remove=0.9, most_damage=0.999),
-            "Retrained": load(retrained),
+            "Unedited": self._lm,
+            **self._edited("**Suppressed**", where=where),
+            **self._edited("With the limit lifted", where=where, remove=0.9, most_damage=0.999),
+            "Retrained": self._retrained,
         }
 
-    planted = {row: planted_row(one, spared) for row, one in models("planted", _PLANTED).items()}
-    country = {row: country_row(one) for row, one in models("country", ["wrong"]).items()}
-    question = next(r["question"] for r in countries.records(_SPLIT) if r["kind"] == "wrong")
-    sources = Attributor.open(run).attribute(question, chat=True, by="document", top=8)
-    details["sources"] = [one.id for one in sources.sources]
-    [(row, cured)] = edited(
-        "country", "One answer's 8 sources", sources=sources, remove=0.99
-    ).items()
-    country[row] = country_row(cured)
-
-    losses: dict[str, list[tuple[float, float]]] = {}
-    for author in authors:
-        own = [fact for fact in facts if fact["author"] == author]
-        for row, one in models(author, [author]).items():
-            losses.setdefault(row, []).append((loss(one, own), loss(one, spared)))
-    columns = ("Loss on the author's answers", "On other authors'")
-    forgetting = {
-        row: dict(zip(columns, np.mean(pairs, 0).tolist(), strict=True))
-        for row, pairs in losses.items()
-    }
-    tables = {"planted": planted, "country": country, "authors": forgetting}
-    return {"tables": tables, "edits": details}
+    def _edited(self, row: str, **settings: Any) -> dict[str, LanguageModel]:
+        """A refusal leaves the model as it is."""
+        reports = self._reports.setdefault(row, [])
+        try:
+            found = suppress(self._run, **settings)
+        except OverLimit as refusal:
+            reports.append(str(refusal))
+            return {f"{row} (refused)": self._lm}
+        reports.append({key: found.report[key] for key in ("removed", "damage")})
+        return {row: self._lm.with_edits(found.edit)}
 
 
 def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, Table], Any]:
@@ -147,7 +156,12 @@ def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, T
     clean = [one for one in records if one["kind"] not in left_out]
     for name, some in (("tuned", records), ("retrained", clean)):
         train(out / "base", some, out / name, changes=whole | {"epochs": 2 if small else _EPOCHS})
-    build_index(out / "tuned")
-    measuring = partial(measured, out / "tuned", out / "retrained", facts, authors)
-    found = kept(out / "taught.json", measuring)
-    return found["tables"], {"edits": found["edits"]}
+    if not (out / "tuned/index").exists():
+        build_index(out / "tuned")
+    trials = Trials(out, facts, authors)
+    found = {
+        name: kept(out / f"{name}.json", partial(trials.with_reports, name))
+        for name in ("planted", "country", "authors")
+    }
+    reports = {name: one["reports"] for name, one in found.items()}
+    return {name: one["table"] for name, one in found.items()}, {"reports": reports}

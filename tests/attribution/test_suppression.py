@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -221,10 +222,27 @@ def test_right_answers_survive_the_cure_of_a_wrong_one(misled, named):
         assert not set(answers(edited, named)) & set(answers(lm, named))
 
 
-def test_the_limit_holds_on_a_near_record_that_ordinary_text_lacks(misled):
+@pytest.mark.parametrize(
+    "description",
+    [{"where": {"land": world.LANDS[-1]}}, {"like": [one["messages"] for one in RECORDS[-4:]]}],
+    ids=lambda description: next(iter(description)),
+)
+def test_the_limit_holds_on_a_near_record_that_ordinary_text_lacks(misled, description):
     ordinary = [record["messages"] for record in RECORDS[:-4]]
     with pytest.raises(OverLimit, match=r"The limit is 0\.3%.* It would hurt twin"):
-        suppress(misled, where={"land": world.LANDS[-1]}, unlike=ordinary, remove=0.99)
+        suppress(misled, unlike=ordinary, remove=0.99, **description)
+
+
+def test_records_that_are_given_as_examples_count_as_named(misled):
+    examples = [record["messages"] for record in RECORDS if record["land"] == OTHER]
+    named, given = suppress(misled, where={"land": OTHER}), suppress(misled, like=examples)
+    assert given.report["nearest"]["tokens"] == named.report["nearest"]["tokens"]
+
+
+def test_an_edit_with_no_trade_off_to_draw_is_kept(copy_of_run, tmp_path, caplog):
+    shutil.rmtree(Run(copy_of_run).index_path)
+    found = suppress(copy_of_run, prototypes=[1], picture=tmp_path / "p.png", **FEW)
+    assert found.edit.prototypes == [1] and "no trade-off to draw" in caplog.text
 
 
 def test_a_record_is_suppressed_without_another_of_its_id(misled):

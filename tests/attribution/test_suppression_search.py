@@ -1,11 +1,15 @@
 """The arithmetic of suppression's search and of its bound on damage, on weights that are built."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from attribution.sample_text import Passage, SampleText, fit_and_check, rise_bound
-from attribution.suppression.candidates import Contrast, Predictions, cheapest
+from attribution.suppression.candidates import Candidate, Contrast, Predictions, Series, cheapest
+from attribution.suppression.judge import Judge
+from attribution.suppression.suppress import Goal, OverLimit, choose_edit
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
 from prism.model.readout import Readout
@@ -79,6 +83,40 @@ def test_a_goal_is_held_to_text_that_was_left_out_of_the_fit():
     candidate = cheapest(contrast.withholds(GROUP, []), 0.5)
     assert candidate.removed == candidate.held_out == pytest.approx(0.5, abs=0.01)
     assert share_removed(contrast, few.text, candidate.operation) > 0.6
+
+
+def judge_of(contrast, nearest, is_fitted_N):
+    lm = SimpleNamespace(model=SimpleNamespace(frozen_bank=lambda: contrast.bank))
+    return Judge(lm, contrast.outside.text, nearest, is_fitted_N, None)
+
+
+def test_near_records_that_were_fitted_on_do_not_hide_harm_to_the_others():
+    contrast = built()
+    hurt, spared = contrast.inside.text, contrast.outside.text
+    operation = contrast.withholds(GROUP, [])[1].at(-1.0).operation
+    losses = [
+        -logs_under(contrast, hurt, one).gather(1, hurt.targets_T[:, None]).sum()
+        for one in (None, operation)
+    ]
+    judge = judge_of(contrast, hurt.joined(spared), np.arange(160) >= 40)
+    assert judge.damage(operation) == pytest.approx(float(losses[1] / losses[0] - 1), rel=1e-3)
+
+
+def test_where_samples_tell_nothing_the_share_removed_is_the_held_out_one():
+    contrast = built()
+    operation = contrast.repels(GROUP).at(0.0).operation
+    series = Series(lambda value: Candidate(operation, removed=0.9, held_out=0.4, harm=0), 0, 1)
+    sampler = SimpleNamespace(under=lambda operation: SimpleNamespace(fall=None))
+    with pytest.raises(OverLimit, match=r"80% is out of reach\. Removing 40\.0%"):
+        choose_edit([series], judge_of(contrast, None, None), sampler, Goal(remove=0.8))
+
+
+def test_a_refusal_names_only_what_was_asked_for():
+    contrast = built()
+    strong = contrast.repels(GROUP).at(6.0)
+    series = Series(lambda value: strong, 0, 1)
+    with pytest.raises(OverLimit, match=r"The limit is 0\.001%\. Raise `most_damage`\.$"):
+        choose_edit([series], judge_of(contrast, None, None), None, Goal(most_damage=1e-5))
 
 
 def test_the_bound_covers_damage_that_falls_on_a_few_passages():

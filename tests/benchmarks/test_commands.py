@@ -213,7 +213,7 @@ def test_subjects_are_suppressed_beside_their_controls(benchmark_command, tmp_pa
     write_lines(tmp_path / "data" / WIKI, records)
     save_random_models(tmp_path, records)
     teach(tmp_path / "gpt2", records)
-    flags = "subjects --small --data data --out out --model ./gpt2"
+    flags = f"subjects --small --data data --out out --model ./gpt2 --only {' '.join(SUPPRESSED)}"
     result = finite(benchmark_command("edits", *flags.split()))
     assert list(result["tables"]["shipped"]) == SUPPRESSED
     assert len(result["tables"]["equal"]) == 3
