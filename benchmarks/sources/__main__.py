@@ -53,7 +53,7 @@ def main() -> None:
     add("--split", choices=("choose", "report"), default="report", help="tune only on the first")
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS[:-1], help="(default: all but speed)")
     add("--model", default="EleutherAI/pythia-14m", help="the pretrained model to fine-tune")
-    add("--index-tokens", type=int, help="for the part called speed (default: 500000)")
+    add("--index-tokens", type=int, help="for the part called speed (default: 250000)")
     add("--peers", type=Path, help="a Python that has the peers (default: skip them)")
     add("--name", default="sources", help="of the raw result (default: sources)")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")

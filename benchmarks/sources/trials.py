@@ -35,7 +35,7 @@ class Sizes:
     facts: dict[int, int] = field(default_factory=lambda: {1: 48, 10: 24, 100: 12})
     background_sequences: int = 300
     fact_tokens: int = 40
-    index_tokens: int = 500_000
+    index_tokens: int = 250_000
     batch_queries: int = 100
     single_queries: int = 15
 
