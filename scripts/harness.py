@@ -9,11 +9,14 @@ from prism_scripts.flags import (
 )
 
 
+PAPER_TASKS = "hellaswag,openbookqa,winogrande,arc_easy,arc_challenge,boolq,piqa"
+
+
 def harness(
     run: Run,
     /,
     *,
-    tasks: str = "hellaswag,openbookqa,winogrande,arc_easy,arc_challenge,boolq,piqa",
+    tasks: str = PAPER_TASKS,
     include_path: Path | None = None,
     limit: Whole | None = None,
     shots: Whole | None = None,

@@ -113,10 +113,11 @@ class Creating(TorchDispatchMode):
 
 
 def install():
-    """Call it before anything imports `default_device` by name."""
-    import prism.compute.runtime
+    """Call it before `training` or `attribution` is imported."""
+    from prism.compute import runtime
+    from prism.inference import lm
 
-    prism.compute.runtime.default_device = lambda: DEVICE
+    runtime.default_device = lm.default_device = lambda: DEVICE
     # Moving a module then keeps its parameters tied, as moving to a GPU does.
     torch.__future__.set_swap_module_params_on_conversion(True)
     # `with torch.device(...)` lists the functions that it acts on once, and must list the real one.

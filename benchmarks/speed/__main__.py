@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> None:
     results = {}
     for name in arguments.presets:
         preset = changed(read_preset(name), hardware={"compile": arguments.compile})
-        preset.head.stride = arguments.stride or preset.head.stride
+        preset = changed(preset, head={"stride": arguments.stride or preset.head.stride})
         rows = arguments.rows or step_rows(preset, device)
         results[name] = training(preset, device, rows, arguments.rounds, peak_flops)
     write_result(arguments.out, {"training": table(results)}, by_preset=results)
