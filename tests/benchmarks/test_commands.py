@@ -124,7 +124,7 @@ def test_quality_compares_five_models(benchmark_command, tmp_path):
 
 
 def test_speed_times_four_contenders(benchmark_command):
-    flags = "--presets tiny --rounds 2 --rows 1"
+    flags = "--presets tiny --rounds 2 --rows 1 --stride 2"
     result = finite(benchmark_command("speed", *flags.split()))
     training = result["details"]["by_preset"]["tiny"]
     for name in ("prism", "reference", "dense", "stock"):
