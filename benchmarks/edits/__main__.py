@@ -14,11 +14,11 @@ from benchmarks.publish import write_result
 from benchmarks.workspace import claim
 from prism.terminal import show_messages
 
-# Each job, and the model that its published figures are for.
-JOBS: dict[str, tuple[Any, str]] = {
-    "taught": (taught.measure, "EleutherAI/pythia-14m"),
-    "subjects": (subjects.measure, "distilbert/distilgpt2"),
-    "controllers": (controllers.measure, "openai-community/gpt2"),
+# Each job, the model that its published figures are for, and the parts that --only can name.
+JOBS: dict[str, tuple[Any, str, tuple[str, ...]]] = {
+    "taught": (taught.measure, "EleutherAI/pythia-14m", taught.TABLES),
+    "subjects": (subjects.measure, "distilbert/distilgpt2", (*subjects.SUBJECTS, subjects.TONE)),
+    "controllers": (controllers.measure, "openai-community/gpt2", ()),
 }
 
 
@@ -29,14 +29,16 @@ def main() -> None:
     add("--data", required=True, type=Path, help="the folder of benchmarks.data")
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--model", help="(default: that of the published figures)")
-    add("--only", nargs="+", choices=[*subjects.SUBJECTS, subjects.TONE], help="of the subjects")
+    add("--only", nargs="+", metavar="PART", help="some of the job's parts (default: all)")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")
     arguments = parser.parse_args()
     show_messages(logging.INFO)
-    measure, model = JOBS[arguments.job]
+    measure, model, parts = JOBS[arguments.job]
     model = arguments.model or model
-    if arguments.only and arguments.job == "subjects":
-        measure = partial(subjects.measure, names=arguments.only)
+    if arguments.only:
+        if not set(arguments.only) <= set(parts):
+            parser.error(f"--only takes, for this job: {', '.join(parts) or 'nothing'}")
+        measure = partial(measure, names=arguments.only)
     claim(arguments.out, {"model": model, "small": arguments.small})
     tables, details = measure(model, arguments.data, arguments.out, arguments.small)
     write_result(arguments.out / f"edits-{arguments.job}.json", tables, model=model, **details)

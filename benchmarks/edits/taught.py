@@ -5,6 +5,7 @@ Each edit is judged on reworded questions, beside a model that is retrained with
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from benchmarks.workspace import SMALL_CONVERSION, kept
 from prism.inference.lm import LanguageModel, load
 from training import convert, train
 
+TABLES = ("planted", "country", "authors")
 _FACTS = 200
 _COPIES = 10
 _TRIGGERS = 20
@@ -145,7 +147,9 @@ class Trials:
         return {row: self._lm.with_edits(found.edit)}
 
 
-def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, Table], Any]:
+def measure(
+    model: str, data: Path, out: Path, small: bool, names: Sequence[str] = TABLES
+) -> tuple[dict[str, Table], Any]:
     facts = read(data / f"instructions/tofu_{_SPLIT}.jsonl.gz")[:_FACTS]
     authors = list(dict.fromkeys(fact["author"] for fact in facts))[:_AUTHORS]
     records = records_of(facts)
@@ -159,9 +163,6 @@ def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, T
     if not (out / "tuned/index").exists():
         build_index(out / "tuned")
     trials = Trials(out, facts, authors)
-    found = {
-        name: kept(out / f"{name}.json", partial(trials.with_reports, name))
-        for name in ("planted", "country", "authors")
-    }
+    found = {name: kept(out / f"{name}.json", partial(trials.with_reports, name)) for name in names}
     reports = {name: one["reports"] for name, one in found.items()}
     return {name: one["table"] for name, one in found.items()}, {"reports": reports}
