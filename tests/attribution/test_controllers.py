@@ -73,12 +73,20 @@ def test_a_move_costs_ordinary_text_what_the_fit_assumes(fitting):
 
 def test_links_learn_what_no_overall_gain_can_and_keep_to_the_limit(facts_run):
     def ranked(seed):
-        """Whichever of the two comes first in the list of animals is right."""
+        """The earlier of two animals is right where an animal is due, and the later elsewhere.
+
+        So no preference that ignores the context can help, and nor can one for short names.
+        """
         draw = random.Random(seed)
-        pairs = (sorted(draw.sample(world.ANIMALS, 2), key=world.ANIMALS.index) for _ in range(150))
-        contexts = (f"{world.sentences(draw, 2)} The" for _ in range(150))
-        items = zip(contexts, pairs, strict=True)
-        return read_task([{"context": one, "choices": pair, "label": 0} for one, pair in items])
+        animals = [name for name in world.ANIMALS if len(name) == 4]
+        items = []
+        for number in range(300):
+            is_place_due = number % 2 == 1
+            pair = sorted(draw.sample(animals, 2), key=animals.index, reverse=is_place_due)
+            text = world.sentences(draw, 2)
+            context = text.rpartition(" ")[0] if is_place_due else f"{text} The"
+            items.append({"context": context, "choices": pair, "label": 0})
+        return read_task(items)
 
     free = calibrate(facts_run, ranked(0), test=ranked(1), most_damage=0.99, **TEXT)
     added = free.report["prototypes_add"]

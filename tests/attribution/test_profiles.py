@@ -62,7 +62,7 @@ def test_profiles_do_not_depend_on_where_batches_and_blocks_end(
     before = [positions[:0], *(tokens["position"][-1:] for tokens in loose)]
     found = np.concatenate(
         [
-            profiles.joined(corpus, whole, before[at], loose[at:], size)
+            profiles.joined(corpus, whole, before[at], iter(loose[at:]), size)
             for at, (whole, _) in enumerate(blocks)
         ]
     )

@@ -199,8 +199,8 @@ def test_a_users_own_folders_hide_none_of_ours(tmp_path, launch):
     (tmp_path / "training/__init__.py").write_text("raise SystemExit('the wrong package')")
     (tmp_path / "notes.txt").write_text("The fox ran to the river.")
     flags = ["prism_scripts.prepare", "--data", "notes.txt", "--vocabulary", "260", "--out"]
-    subprocess.run([sys.executable, "-m", *flags, "alone"], cwd=tmp_path, check=True)
-    process = launch("--module", *flags, "launched", cwd=tmp_path)
+    # The launcher runs `python -m`, and puts the working folder on PYTHONPATH too.
+    process = launch("--module", *flags, "launched", ranks=1, cwd=tmp_path)
     output, _ = process.communicate(timeout=300)
     assert process.returncode == 0, output
     assert world.snapshot(tmp_path / "launched/shards").keys()

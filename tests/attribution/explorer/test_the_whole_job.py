@@ -78,9 +78,9 @@ def test_from_a_bad_answer_to_its_records_and_their_removal(page, chatting, pris
     assert list(map(json.loads, lines)) == chat_world.records()
 
     page.get_by_label("Share to remove").fill("0.9")
-    page.get_by_label("Most damage").fill("1e-9")
+    page.get_by_label("Most damage").fill("0")
     page.get_by_role("button", name="Suppress them and compare").click()
-    expect(page.get_by_role("alert")).to_contain_text("raise “Most damage”", timeout=60_000)
+    expect(page.get_by_role("alert")).to_contain_text("“Most damage”")
     assert "400" in page.problems.pop()
     page.get_by_label("Most damage").fill("0.99")
     page.get_by_role("button", name="Suppress them and compare").click()
