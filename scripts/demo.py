@@ -2,6 +2,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from prism_scripts.command import Report, run_command
 from prism_scripts.flags import (
@@ -45,7 +46,7 @@ def demo(*, out: Path = Path("runs/demo"), tokens: Number | None = None) -> Repo
         lines_view(["Each prompt begins a paragraph that was held out. None was picked."]),
     ]
     for trace in traces:
-        supporting = trace.to_dict() | {"opposing": []}
+        supporting: dict[str, Any] = trace.to_dict() | {"opposing": []}
         views += [Rule(style="dim"), attribution_view(supporting, with_notes=trace is traces[-1])]
     views += [Rule(style="dim"), lines_view(_next_steps(out, page))]
     attributions = [trace.to_dict() for trace in traces]

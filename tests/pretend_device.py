@@ -134,7 +134,9 @@ def install():
             return generator()
 
     torch.tensor, torch.Generator = tensor, Generator
-    Held.new_tensor = lambda held, data: new_tensor(held.values_on_cpu, data).to(DEVICE)
+    Held.new_tensor = lambda held, data, **settings: new_tensor(
+        held.values_on_cpu, data, **settings
+    ).to(DEVICE)
     Creating().__enter__()
     there = torch.ones(2, device=DEVICE)
     with pytest.raises(RuntimeError, match="two devices"):
