@@ -4,15 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Edits,
-    Prompt,
-    Run,
-    Search,
-    Whole,
-    one_of,
-    read_by,
-)
+from prism_scripts.flags import Edits, Prompt, Run, Search, Whole, one_of, read_by
 
 _PART = one_of()
 

@@ -3,12 +3,7 @@ from pathlib import Path
 from typing import Literal
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    ReadingTasks,
-    Run,
-    Share,
-    Whole,
-)
+from prism_scripts.flags import ReadingTasks, Run, Share, Whole
 
 
 def calibrate(

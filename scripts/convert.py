@@ -3,13 +3,7 @@ from pathlib import Path
 from typing import Literal
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Changes,
-    Data,
-    Number,
-    Preparing,
-    given,
-)
+from prism_scripts.flags import Changes, Data, Number, Preparing, given
 
 
 def convert(

@@ -5,10 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Number,
-    given,
-)
+from prism_scripts.flags import Number, given
 
 
 def demo(*, out: Path = Path("runs/demo"), tokens: Number | None = None) -> Report:

@@ -4,11 +4,7 @@ from operator import add
 from pathlib import Path
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Edits,
-    Ids,
-    Run,
-)
+from prism_scripts.flags import Edits, Ids, Run
 
 
 def edit(

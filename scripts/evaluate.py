@@ -3,16 +3,7 @@ from pathlib import Path
 from typing import Annotated
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Data,
-    Edits,
-    Number,
-    Parameter,
-    Reading,
-    Run,
-    Several,
-    given,
-)
+from prism_scripts.flags import Data, Edits, Number, Parameter, Reading, Run, Several, given
 
 
 def evaluate(

@@ -1,12 +1,7 @@
 import sys
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Edits,
-    Prompt,
-    Run,
-    Whole,
-)
+from prism_scripts.flags import Edits, Prompt, Run, Whole
 
 
 def explain(

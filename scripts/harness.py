@@ -2,12 +2,7 @@ import sys
 from pathlib import Path
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Edits,
-    Run,
-    Whole,
-)
-
+from prism_scripts.flags import Edits, Run, Whole
 
 PAPER_TASKS = "hellaswag,openbookqa,winogrande,arc_easy,arc_challenge,boolq,piqa"
 

@@ -3,13 +3,7 @@ from functools import partial
 from typing import Any
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Data,
-    Reading,
-    Run,
-    Several,
-    Whole,
-)
+from prism_scripts.flags import Data, Reading, Run, Several, Whole
 
 
 def index(

@@ -2,12 +2,7 @@ import sys
 from pathlib import Path
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Data,
-    Number,
-    Preparing,
-    given,
-)
+from prism_scripts.flags import Data, Number, Preparing, given
 
 
 def prepare(

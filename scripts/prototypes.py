@@ -1,10 +1,7 @@
 import sys
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Run,
-    Whole,
-)
+from prism_scripts.flags import Run, Whole
 
 
 def prototypes(

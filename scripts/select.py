@@ -2,15 +2,7 @@ import sys
 from pathlib import Path
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Data,
-    Method,
-    Number,
-    Questions,
-    Reading,
-    Run,
-    Whole,
-)
+from prism_scripts.flags import Data, Method, Number, Questions, Reading, Run, Whole
 
 
 def select(

@@ -3,16 +3,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Ids,
-    Pairs,
-    Reading,
-    Run,
-    Share,
-    Whole,
-    by_field,
-    one_of,
-)
+from prism_scripts.flags import Ids, Pairs, Reading, Run, Share, Whole, by_field, one_of
 
 _EXAMPLES = one_of()
 

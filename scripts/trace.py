@@ -3,12 +3,7 @@ from functools import reduce
 from operator import add
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Edits,
-    ReadingTasks,
-    Run,
-    Whole,
-)
+from prism_scripts.flags import Edits, ReadingTasks, Run, Whole
 
 
 def trace(

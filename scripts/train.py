@@ -3,15 +3,7 @@ from pathlib import Path
 from typing import Annotated
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Changes,
-    Data,
-    Number,
-    Parameter,
-    Preparing,
-    Whole,
-    given,
-)
+from prism_scripts.flags import Changes, Data, Number, Parameter, Preparing, Whole, given
 
 
 def train(

@@ -4,17 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Data,
-    Method,
-    Parameter,
-    Prompt,
-    Reading,
-    Run,
-    Whole,
-    given,
-    one_of,
-)
+from prism_scripts.flags import Data, Method, Parameter, Prompt, Reading, Run, Whole, given, one_of
 
 _ASKED = one_of()
 

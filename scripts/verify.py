@@ -1,9 +1,7 @@
 import sys
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import (
-    Run,
-)
+from prism_scripts.flags import Run
 
 
 def verify(run: Run, /) -> Report:

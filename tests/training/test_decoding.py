@@ -6,16 +6,7 @@ import pytest
 
 from prism import PrismError
 from prism.storage import text_files as decoding
-from tests.training.sample_files import (
-    CASES,
-    EXPECTED,
-    as_lines,
-    read,
-    refusal,
-    texts,
-    write,
-    zstd,
-)
+from tests.training.sample_files import CASES, EXPECTED, as_lines, read, refusal, texts, write, zstd
 from training.data.readers.records import ReadStatistics
 
 pytestmark = pytest.mark.usefixtures("as_flags")
