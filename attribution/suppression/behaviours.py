@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -199,7 +200,7 @@ def nearest_unnamed(
     """The passages of other records that an edit is likeliest to hurt, the nearest first.
 
     They have the behaviour's tokens, and above all its words, after states like the behaviour's.
-    An answer that is one of the user's examples counts as named, as does text that holds one.
+    An answer that is one of the user's examples counts as named, as does a record that holds one.
     """
     probed = shown.thinned(_PROBES)
     weights_T = 0.1 + words_V[probed.targets_T].cpu().numpy()
@@ -235,15 +236,24 @@ def nearest_unnamed(
 
     examples = set() if behaviour.is_in else set(map(text, behaviour.passages)) - {""}
 
-    def is_example(passage: Passage) -> bool:
-        whole = text(passage)
-        return whole in examples if passage.is_answer else any(one in whole for one in examples)
+    @cache
+    def holds_an_example(corpus: Corpus, document: int) -> bool:
+        """The whole record is searched, since a passage may begin or end within the example."""
+        whole = corpus.document(document).text
+        return any(one in whole for one in examples)
+
+    def is_example(passage: Passage, corpus: Corpus, position: np.ndarray) -> bool:
+        if passage.is_answer:
+            return text(passage) in examples
+        return bool(examples) and holds_an_example(corpus, int(corpus.locate(position)[0][0]))
 
     found: list[Passage] = []
     for segment, start in sorted(totals, key=lambda key: -totals[key]):
-        for one in passages_at(index.lm, segment.corpus, np.array([positions[segment, start]])):
-            if one not in found + behaviour.passages and not is_example(one):
-                found.append(one)
+        position = np.array([positions[segment, start]])
+        for one in passages_at(index.lm, segment.corpus, position):
+            if one in found + behaviour.passages or is_example(one, segment.corpus, position):
+                continue
+            found.append(one)
         if len(found) == NEAREST_PASSAGES:
             break
     return found

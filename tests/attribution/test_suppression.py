@@ -239,6 +239,11 @@ def test_records_that_are_given_as_examples_count_as_named(misled):
     assert given.report["nearest"]["tokens"] == named.report["nearest"]["tokens"]
 
 
+def test_a_record_that_holds_an_example_is_named_in_all_its_passages(facts_run):
+    found = suppress(facts_run, unlike=STORIES, most_damage=0.5, **FEW, **DESCRIPTIONS[0])
+    assert not set(found.report["nearest_documents"]) & set(world.LANDS)
+
+
 def test_an_edit_with_no_trade_off_to_draw_is_kept(copy_of_run, tmp_path, caplog):
     shutil.rmtree(Run(copy_of_run).index_path)
     found = suppress(copy_of_run, prototypes=[1], picture=tmp_path / "p.png", **FEW)

@@ -107,7 +107,12 @@ def test_the_programs_that_print_sources(run_program, program, capsys):
 
 
 def test_the_program_that_cleans_data(run_program):
-    names = run_program(CLEANING, questions=[("The fox?", " In a river.")], prompt="The fox?")
+    # With its answer, since what so small a model would write may have no source.
+    prompt = [
+        {"role": "user", "content": "The fox?"},
+        {"role": "assistant", "content": "In a river."},
+    ]
+    names = run_program(CLEANING, questions=[("The fox?", " In a river.")], prompt=prompt)
     kept = [json.loads(line) for line in Path("clean.jsonl").read_text().splitlines()]
     assert 45 <= len(kept) < 49
     assert names["suspects"] and names["proof"]["loss"] > 0

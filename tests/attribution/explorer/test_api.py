@@ -156,9 +156,18 @@ def searched(client, text, mode):
     return [one["id"] for one in found]
 
 
+def as_listed(ranked):
+    """A search keeps its order, but lists repeated labels last, and after them empty prototypes."""
+    labels = [one["label"].casefold() for one in ranked]
+    keys = [(not one["size"], labels.index(labels[at]) < at, at) for at, one in enumerate(ranked)]
+    return [ranked[at] for *_, at in sorted(keys)]
+
+
 def test_searching_by_word_finds_the_prototypes_under_which_it_was_written(client, served):
-    cards = Attributor.open(served.run).prototypes("capital")
-    assert searched(client, "capital", "word")[: len(cards)] == [card.id for card in cards] != []
+    ids = [card.id for card in Attributor.open(served.run).prototypes("capital", top=64)]
+    found = client.get("/api/prototypes", params={"text": "capital", "mode": "word"}).json()
+    assert sorted(one["id"] for one in found) == sorted(ids) != []
+    assert found == as_listed(sorted(found, key=lambda one: ids.index(one["id"])))
 
 
 def test_searching_by_meaning_finds_prototypes_that_raise_the_word(client, served):
@@ -193,12 +202,13 @@ def test_searching_by_example_finds_the_prototypes_that_the_example_makes_active
     geometry = Attributor.open(served.run).index.geometry
     ids, weights = geometry.mixture_ids_Sk, geometry.mixture_weights_Sk
     usual = ids.flatten().long().bincount(weights.flatten().float(), 64) / len(ids)
-    scores = [
-        sum(part.weight for part in parts if part.id == one["id"])
+    scores = {
+        one["id"]: sum(part.weight for part in parts if part.id == one["id"])
         / float(usual[one["id"]] + usual.mean()) ** 0.5
         for one in found
-    ]
-    assert scores == pytest.approx(sorted(scores, reverse=True), rel=1e-3)
+    }
+    expected = as_listed(sorted(found, key=lambda one: -scores[one["id"]]))
+    assert list(scores.values()) == pytest.approx([scores[one["id"]] for one in expected], rel=1e-3)
 
 
 @pytest.mark.parametrize(
