@@ -125,6 +125,8 @@ def _outcome(report: Data) -> list[RenderableType]:
         parts.append(Text(f"It removes {report['removed']:.1%} of them.", "bold"))
     if samples := report["samples"]:
         uses = "Their uses in {count} samples: {words_before} to {words_after}"
+        if samples["words_after"]:
+            uses += ". The share counts only uses beyond their rate in ordinary text."
         parts.append(Text(uses.format_map(samples)))
     if answer := report["answer"]:
         chances = "{probability_before:.3g} to {probability_after:.3g}".format_map(answer)

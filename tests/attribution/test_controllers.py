@@ -109,9 +109,12 @@ def test_links_learn_what_no_overall_gain_can_and_keep_to_the_limit(facts_run):
 
 
 def test_what_a_length_bonus_gains_is_not_owed_to_prototypes(facts_run):
-    rights = [f"{one} {other}" for one in world.ANIMALS for other in world.ANIMALS][:60]
+    # The least bonus that serves the fitted items is chosen, so no tested item may be harder. The
+    # numbers that tell the contexts apart lie beyond what the model reads.
+    rights = [f"fox {other}" for other in world.ANIMALS[:4]] * 15
+    story = world.sentences(random.Random(0), 8)
     items = [
-        {"context": f"{n}. The", "choices": [right.split()[0], right], "label": 1}
+        {"context": f"{n}. {story} The", "choices": [right.split()[0], right], "label": 1}
         for n, right in enumerate(rights)
     ]
     found = calibrate(facts_run, read_task(items), scoring="plain", **TEXT)
