@@ -8,7 +8,16 @@ from prism import limits
 from prism.run import Run
 from tests import world
 
-QUESTIONS = [(f"{lead}{p}", answer) for p, answer in world.FACTS.values() for lead in ("", "So. ")]
+# Each fact alone, and after the sentence that comes before it in training. After words that it
+# never saw, what the toy predicts would be luck.
+QUESTIONS = [
+    (lead + prompt, answer)
+    for at, (land, (prompt, answer)) in enumerate(world.FACTS.items())
+    for lead in (
+        "",
+        f"Traders from {land} sell {world.CITIES[at - 1]} and {world.CITIES[at - 3]}. ",
+    )
+]
 CONTROLS = [(f"The {a} {deed} the", " river") for a in world.ANIMALS for deed in world.DEEDS[:2]]
 
 
