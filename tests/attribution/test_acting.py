@@ -146,12 +146,9 @@ def test_a_proofs_flags_and_those_of_lds_do_not_mix(taught, prism_command):
         "--rows is not for a proof" in prism_command("validate", taught, *asked, "--rows", 9).error
     )
     assert "--top is only for a proof" in prism_command("validate", taught, "--top", 2).error
-    assert (
-        "more than half"
-        in prism_command(
-            "validate", taught, *asked[:2], "--completion", " the river", "--top", 12
-        ).error
-    )
+    # Every story has this word, and no other word ever stands there to count against it.
+    everywhere = ["--prompt", "The fox sang in", "--completion", " the"]
+    assert "more than half" in prism_command("validate", taught, *everywhere, "--top", 99).error
     assert "4 retrainings" in prism_command("validate", taught, *asked, "--top", 1, "--dry-run").out
 
 
