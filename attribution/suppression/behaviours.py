@@ -242,16 +242,16 @@ def nearest_unnamed(
         whole = corpus.document(document).text
         return any(one in whole for one in examples)
 
-    def is_example(passage: Passage, corpus: Corpus, position: np.ndarray) -> bool:
+    def is_example(passage: Passage, corpus: Corpus, place: np.ndarray) -> bool:
         if passage.is_answer:
             return text(passage) in examples
-        return bool(examples) and holds_an_example(corpus, int(corpus.locate(position)[0][0]))
+        return bool(examples) and holds_an_example(corpus, int(corpus.locate(place)[0][0]))
 
     found: list[Passage] = []
     for segment, start in sorted(totals, key=lambda key: -totals[key]):
-        position = np.array([positions[segment, start]])
-        for one in passages_at(index.lm, segment.corpus, position):
-            if one in found + behaviour.passages or is_example(one, segment.corpus, position):
+        place = np.array([positions[segment, start]])
+        for one in passages_at(index.lm, segment.corpus, place):
+            if one in found + behaviour.passages or is_example(one, segment.corpus, place):
                 continue
             found.append(one)
         if len(found) == NEAREST_PASSAGES:
