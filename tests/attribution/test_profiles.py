@@ -172,8 +172,9 @@ def haystack(shared, exact_run):
 
 
 def test_one_rare_token_does_not_decide_and_a_bound_finds_what_stands_out(haystack):
-    query = "Traders from Tuvane sell", " Velvet and ~ Marble. Traders sell."
-    bounded, whole = (haystack.attribute(*query, top=1, entries=one) for one in (2000, None))
+    # With no full stop: every story has several, so whether a bound reaches this one is luck.
+    query = "Traders from Tuvane sell", " Velvet and ~ Marble Traders sell"
+    bounded, whole = (haystack.attribute(*query, top=1, entries=one) for one in (12_000, None))
     assert (bounded.bounded, whole.bounded) == (True, False)
     assert (bounded.evidence[0].document, bounded.stands_out) == ("odd", True)
     assert bounded.evidence[0].score == pytest.approx(whole.evidence[0].score, rel=0.01)

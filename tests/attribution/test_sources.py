@@ -53,7 +53,9 @@ def test_the_marked_text_is_the_documents_own_and_holds_the_answer(attributor):
 def test_totals_agree_however_they_are_grouped(attributor):
     def scores(by):
         result = attributor.attribute("The fox slept near", " the river", by=by, top=10_000)
-        assert sum(source.share for source in result.sources) == pytest.approx(1)
+        # Summed over a whole kind of text, either side may cancel the other.
+        for side in filter(None, (result.sources, result.opposing)):
+            assert sum(source.share for source in side) == pytest.approx(1)
         return result.sources + result.opposing[::-1]
 
     passages, documents, kinds = scores("passage"), scores("document"), scores("kind")
