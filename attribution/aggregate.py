@@ -31,7 +31,7 @@ _LONGEST_WORD = 20
 # A token is marked if it scores at least this share of its passage's best token.
 _MARKED_SHARE = 0.1
 _TOKENS_NAMED = 12
-_LINKS = 3
+LINKS = 3
 EDITED = (
     "The edit changes the query alone: the completion, if it is the model's, and the "
     "probabilities in its scores. The index and the residual are the unedited model's."
@@ -234,10 +234,10 @@ class Aggregator:
         products_P = usage.profile_K[ids_P] * passage["values"]
         texts = self.index.tokenizer.whole_texts(usage.tokens.tolist())
         links = []
-        for slot in np.argsort(-products_P)[: min(_LINKS, np.count_nonzero(products_P))]:
+        for slot in np.argsort(-products_P)[: min(LINKS, np.count_nonzero(products_P))]:
             rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
             rows = rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]
-            labels = list(dict.fromkeys(texts[row] for row in rows))[:_LINKS]
+            labels = list(dict.fromkeys(texts[row] for row in rows))[:LINKS]
             share = float(products_P[slot] / products_P.sum())
             links.append(Link(id=int(ids_P[slot]), share=share, tokens=labels))
         return links
@@ -276,7 +276,7 @@ class Aggregator:
             notes=notes,
         )
 
-    def _tokens(self, reading: Reading, scores: Scores) -> tuple[list[TokenScore], float]:
+    def _tokens(self, reading: Reading, scores: Scores) -> tuple[list[TokenScore], float | None]:
         index = self.index
         pairs = scores.within(index.basis)
         values = pairs.weighted
@@ -334,11 +334,12 @@ class Aggregator:
             notes.append(EDITED)
         if index.is_thinned:
             notes.append("The index was thinned to a budget, so text with small scores is missing.")
-        if (hidden := len(scores.matches) - self.top) > 0:
-            notes.append(
-                f"At least {hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}."
-            )
-        return notes
+        return notes + self._unlisted_matches(scores)
+
+    def _unlisted_matches(self, scores: Scores) -> list[str]:
+        if (hidden := len(scores.matches) - self.top) <= 0:
+            return []
+        return [f"At least {hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}."]
 
 
 def _marked(

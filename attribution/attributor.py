@@ -16,16 +16,18 @@ import numpy as np
 from attribution.aggregate import Aggregator
 from attribution.audit import check_stream, run_audit
 from attribution.cards import Card, by_words, make_card
-from attribution.fields import Conditions, Fields
+from attribution.fields import Fields
 from attribution.index.search import Index
+from attribution.ledger import LedgerAggregator, LedgerIndex, LedgerScorer
 from attribution.results import Attribution, Audit
 from attribution.scorers import SAMPLED, Scorer, check_method
 from attribution.scorers.scores import Scope
 from prism import limits
 from prism.compute.runtime import in_threads
+from prism.data.fields import Conditions
 from prism.edits.edit import GivenEdit
 from prism.errors import PrismError, arg
-from prism.inference.lm import LanguageModel
+from prism.inference.lm import LanguageModel, load
 from prism.inference.query import Messages, Query, Question, Span, as_queries, as_query
 from prism.run import Run
 
@@ -43,8 +45,10 @@ class Attributor:
 
     @classmethod
     def open(cls, run: str | os.PathLike[str], *, device: str | None = None) -> "Attributor":
-        """For a run that has an index. By default the model goes on a GPU if there is one."""
+        """For a run that has an index or a memory. By default the model goes on any GPU."""
         home = Run(run)
+        if home.has_memory():
+            return cls(home, LedgerIndex(home, load(run, device=device)))
         return cls(home, Index.open(home, device))
 
     @property
@@ -69,7 +73,7 @@ class Attributor:
         max_new_tokens: int | None = None,
         by: str = "passage",
         top: int = 5,
-        method: str = "profile",
+        method: str | None = None,
         where: Conditions = None,
         exclude: Conditions = None,
         entries: int | None = None,
@@ -85,7 +89,8 @@ class Attributor:
         `by` is "passage", "document", "origin", "subfolder", "folder", "file" or a metadata field.
         `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
-        A score is an estimate from the last layer, not proof of copying.
+        The default `method` is "profile", whose score is an estimate from the last layer and not
+        proof of copying. A memory has only "ledger", whose scores are nats and sum to the `gain`.
         """
         aggregator = self.aggregator(by, top, method, where, exclude, entries, exhaustive)
         question = Question(prompt, completion, against, span)
@@ -163,7 +168,7 @@ class Attributor:
         self,
         by: str = "passage",
         top: int = 5,
-        method: str = "profile",
+        method: str | None = None,
         where: Conditions = None,
         exclude: Conditions = None,
         entries: int | None = None,
@@ -172,6 +177,10 @@ class Attributor:
         """What scores and totals queries under these settings."""
         limits.check_count("top", top, limits.RESULTS)
         check_method(method)
+        has_ledger = isinstance(self.index, LedgerIndex)
+        method = method or ("ledger" if has_ledger else "profile")
+        if has_ledger and method != "ledger":
+            raise PrismError(f"a memory's sources are in its ledger. Leave out {arg('method')}.")
         if entries is not None:
             limits.check_count("entries", entries, limits.POSITIONS)
             if method not in SAMPLED or exhaustive:
@@ -182,6 +191,9 @@ class Attributor:
         field = None if by in ("passage", "document") else self.fields.field(by, "by")
         only = self.fields.filter(where, exclude)
         scope = Scope(math.inf if exhaustive else entries, only, for_totals=by != "passage")
+        if isinstance(self.index, LedgerIndex):
+            scorer = LedgerScorer(self.index, self.lm)
+            return LedgerAggregator(self.index, scorer, scope, by, field, top, bool(self.lm.edits))
         with self._lock:
             if method not in self._scorers:
                 self._scorers[method] = Scorer(method, self.index)

@@ -12,6 +12,7 @@ from attribution.aggregate import excerpt
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Segment
 from attribution.keywords import Keywords
+from attribution.ledger import LedgerIndex
 from attribution.scorers.similarity import Neighbours, nearest_contexts
 from prism.errors import PrismError
 from prism.inference.explain import signature_tokens
@@ -41,6 +42,7 @@ class Card:
 
     `signature` has the tokens that it raises most; `next_tokens` those that most often came next
     in its neighbourhood, with counts. After a search, `matches` counts the words' occurrences.
+    In a memory, the neighbourhood is every token that wrote to the prototype.
     """
 
     id: int
@@ -60,7 +62,6 @@ class Card:
 def make_card(
     index: Index, prototype: int, contexts: int, shortlist: int = _SHORTLIST_PER_CONTEXT
 ) -> Card:
-    bank = index.bank
     sizes = index.sizes_K
     if not 0 <= prototype < len(sizes):
         raise PrismError(f"there is no prototype {prototype}. Ids run from 0 to {len(sizes) - 1}.")
@@ -69,16 +70,40 @@ def make_card(
         counts_V += np.bincount(entries.tokens, minlength=len(counts_V))
     seen = np.flatnonzero(counts_V)
     commonest = seen[np.argsort(-counts_V[seen], kind="stable")[:_TOKENS_SHOWN]].tolist()
-    state_D = bank.centre_D + bank.prototypes_KD[prototype]
-    [signature] = signature_tokens(bank, index.readout, [prototype], index.tokenizer, _TOKENS_SHOWN)
+    if isinstance(index, LedgerIndex):
+        vector_D = index.lm.model.needed_memory().values[prototype]
+        shown = _writers(index, prototype, contexts)
+    else:
+        vector_D = index.bank.prototypes_KD[prototype]
+        state_D = index.bank.centre_D + vector_D
+        shown = contexts_near(index, prototype, state_D, contexts, shortlist) if contexts else []
+    [signature] = signature_tokens(vector_D[None], index.readout, index.tokenizer, _TOKENS_SHOWN)
     return Card(
         id=prototype,
         size=int(sizes[prototype]),
         share=float(sizes[prototype] / sizes.sum()),
         signature=signature,
         next_tokens=[(index.tokenizer.label(token), int(counts_V[token])) for token in commonest],
-        contexts=contexts_near(index, prototype, state_D, contexts, shortlist) if contexts else [],
+        contexts=shown,
     )
+
+
+def _writers(index: LedgerIndex, prototype: int, count: int) -> list[Context]:
+    """In a memory: the weightiest token of each of the documents that weigh most in a list."""
+    [segment] = index.segments
+    model = index.lm.model
+    memory = model.needed_memory()
+    lists = index.ledger.lists(np.array([prototype]))
+    positions = lists.positions[np.argsort(-lists.weights, kind="stable")]
+    texts = segment.corpus.hashes(segment.corpus.locate(positions)[0])
+    positions = positions[np.sort(np.unique(texts, return_index=True)[1])[:count]]
+    cosines = []
+    for number, column in zip(*segment.part.sequences.locate(positions), strict=True):
+        inputs_1L = segment.part.sequences.read(np.array([number])).inputs[:, : column + 1]
+        key_E = model.memory_keys(torch.from_numpy(inputs_1L).to(model.device))[0, -1]
+        cosines.append(float(key_E @ memory.keys[prototype].float()))
+    found = {segment: Neighbours(positions, np.clip(cosines, -1, 1))}
+    return _from_different_documents(found, count, lambda near: -near.cosines) if cosines else []
 
 
 def contexts_near(

@@ -1,7 +1,7 @@
 """Documents' metadata, read once each: for grouping by a field, and for filters."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -10,37 +10,19 @@ import numpy as np
 
 from attribution.index.search import Index, Segment
 from prism.data.corpus import Corpus
-from prism.data.fields import NO_VALUE, OUR_FIELDS, field_names, item_texts, value_text
+from prism.data.fields import (
+    NO_VALUE,
+    OUR_FIELDS,
+    Conditions,
+    conditions_of,
+    field_names,
+    item_texts,
+    value_text,
+)
 from prism.errors import PrismError, arg
 from prism.terminal import quoted
 
 _DOCUMENTS_AT_ONCE = 10_000
-
-# Fields with a value or a list of values; or, as on the command line, one or more "FIELD=VALUE".
-Conditions = Mapping[str, Any] | str | Sequence[str] | None
-
-
-def conditions_of(given: Conditions, argument: str) -> dict[str, list[str]]:
-    """Each field's values, as text."""
-    if isinstance(given, Mapping) and all(isinstance(name, str) for name in given):
-        return {name: list(map(value_text, _listed(given[name]))) for name in given}
-    found: dict[str, list[str]] = {}
-    for text in [] if given is None else _listed(given):
-        if not isinstance(text, str) or "=" not in text.lstrip()[1:]:
-            raise PrismError(
-                f"{arg(argument)} has {text!r:.60}. Give FIELD=VALUE, or a mapping from fields' "
-                "names to values."
-            )
-        name, _, value = text.partition("=")
-        found.setdefault(name.strip(), []).append(value)
-    return found
-
-
-def _listed(value: Any) -> list[Any]:
-    """Arrays and pandas' series count as lists."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
-    return [value] if is_one else list(value)
 
 
 def sampled_documents(segment: Segment) -> np.ndarray:

@@ -29,7 +29,7 @@ class Link:
     """A prototype that both the query and a source's best passage use.
 
     `share` is its part of the cosine of their profiles. `tokens` are those of the query in whose
-    prediction it weighs most.
+    prediction it weighs most. On a memory, `share` is its part of the passage's positive nats.
     """
 
     id: int
@@ -50,7 +50,9 @@ class Source:
 
     `with_loss` are the [start, end) in `text` of what had a loss; a prompt is read without one.
     A `declared` source was trained on elsewhere, by the user's word.
-    `prototypes` link it to the query, strongest first. Only the `profile` method gives them.
+    `prototypes` link it to the query, strongest first. Only `profile` and `ledger` give them.
+    On a memory, `nats` is the score: what it added to the completion's log-probability. `by_token`
+    is then empty.
     """
 
     id: str
@@ -72,6 +74,7 @@ class Source:
     declared: bool
     with_loss: list[tuple[int, int]]
     prototypes: list[Link]
+    nats: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +84,14 @@ class TokenScore:
     `support` and `opposition` sum its positive and its negative scores, over the sources if the
     index has any, or else over the evidence. `occurrences` counts its entries there.
     `residual_share` is `|residual| / (|residual| + |prototypes' contributions|)` in its logit.
+    On a memory that is None, and the token's own gain in nats is its `support` or its `opposition`.
     """
 
     token: str
     token_id: int
     against: bool
     probability: float
-    residual_share: float
+    residual_share: float | None
     support: float
     opposition: float
     occurrences: int
@@ -120,6 +124,10 @@ class Attribution:
     part of the training tokens that the index holds. `stands_out` says that some text is more like
     the query than chance explains. Only the `profile` method tells. `context` has the ids of the
     tokens that were read before the first of `tokens`.
+
+    The last four are None without a memory. `gain` is the completion's log-probability less the
+    base model's. All the records' nats sum to that, but for what is `unexplained`. `blamed` has the
+    ids of the records that account for it, perhaps none, and `blamed_places` their places.
     """
 
     method: str
@@ -135,12 +143,16 @@ class Attribution:
     verbatim: list[Verbatim]
     context: list[int]
     tokens: list[TokenScore]
-    residual_share: float
+    residual_share: float | None
     indexed_share: float | None
     bounded: bool
     meaning: str
     notes: list[str]
     stands_out: bool | None = None
+    gain: float | None = None
+    unexplained: float | None = None
+    blamed: list[str] | None = None
+    blamed_places: list[tuple[str, int]] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """What the command's `--json` prints."""

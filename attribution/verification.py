@@ -15,6 +15,7 @@ from prism.edits.edit import Edit
 from prism.errors import PrismError
 from prism.exporting import CHECKSUMS
 from prism.inference.lm import load
+from prism.memory.ledger import MANIFEST as LEDGER
 from prism.model.folder import RETRAIN
 from prism.run import REBUILD, RESTORE_RECORD, Run
 from prism.storage.checksums import fault_in
@@ -138,6 +139,12 @@ def _run(run: Run, found: _Findings) -> None:
         _model(run.model_path, manifest["model_fingerprint"], found)
     else:
         found.unfinished.append(Damaged(run.path, "it has no model yet", _RESUME))
+    if "result" in manifest and run.has_memory():
+        with found.reading(run.ledger_path / LEDGER):
+            ledger = read_manifest(run.ledger_path / LEDGER, "ledger", RESTORE_RECORD)
+            found.expect(run.ledger_path, ledger["checksums"], RESTORE_RECORD)
+            if ledger.get("model_fingerprint") != manifest["model_fingerprint"]:
+                raise damaged(run.ledger_path / LEDGER, "it is another model's", RESTORE_RECORD)
     records = {run.times_path(number): entry for number, entry in enumerate(manifest["trained"])}
     records |= {run.fitted_path: manifest["fitted"]} if "fitted" in manifest else {}
     for path, entry in records.items():

@@ -25,6 +25,7 @@ Record = dict[str, Any]
 
 WIKI = "corpora/wikipedia_schools.jsonl.gz"
 TALES = "corpora/tales.jsonl.gz"
+STORIES = "corpora/tinystories.jsonl.gz"
 BLIMP = "tasks/blimp/validation.jsonl.gz"
 _GITHUB = "https://raw.githubusercontent.com"
 
@@ -158,6 +159,15 @@ ORIGINS = {
         recipe="Write id, title, subject and text for each of plaintext_articles/*.txt. The "
         "subject is the article's first in wikispeedia_paths-and-graph/categories.tsv. Remove "
         "headers, footers and repeated captions, and unwrap the paragraphs: 4,597 records.",
+    ),
+    STORIES: Origin(
+        about="TinyStories (Eldan and Li, 2023); model-written",
+        licence="CDLA-Sharing-1.0 *",
+        address="gusjengis/toy-RNN/e4c7ff8bba4ff7989e69a3a816ebe4b14813b41e/"
+        "data/tinystories_sample.txt",
+        digest="2af9aa281f422813",
+        recipe="Split it at the end-of-text marker, leave out the last story, which is cut off, "
+        "and write id and text: 2,316 records.",
     ),
     TALES: Origin(
         about="Tales by the Grimms, Andersen and Aesop, from Project Gutenberg",

@@ -96,7 +96,7 @@ def export(
         return _export_adapter(Run(run), folder)
     lm = load(run, device="cpu").with_edits(*given)
     if backbone:
-        _check_residual(lm.model.config, "backbone")
+        _check_plain(lm.model.config, "backbone")
     if backbone and lm.edits and not drop_edits:
         raise PrismError(
             "a plain backbone cannot hold edits, so it would behave as if never edited. "
@@ -150,7 +150,12 @@ def _summary(folder: Path, edits: int, dropped: int) -> dict[str, Any]:
     return {"folder": str(folder), "edits": edits, "dropped_edits": dropped, "bytes": size}
 
 
-def _check_residual(config: PrismConfig, flag: str) -> None:
+def _check_plain(config: PrismConfig, flag: str) -> None:
+    if config.memory:
+        raise PrismError(
+            f"all that this model learned is in its memory, so its {flag} would be the base "
+            f"model. Leave out {arg(flag, True)}."
+        )
     if not config.residual:
         raise PrismError(
             "this model has no residual: it predicts from its prototypes, so without them its "
@@ -164,7 +169,7 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
         raise PrismError(
             f"{run.path} was not trained with an adapter. Leave out {arg('adapter', True)}."
         )
-    _check_residual(read_config(run.model_path), "adapter")
+    _check_plain(read_config(run.model_path), "adapter")
     with _new_export(folder) as partial:
         copy_folder(run.adapter_path, partial)
         tokenizer = Tokenizer.open(run.model_path)
@@ -195,6 +200,11 @@ def _model_card(source: Path, lm: LanguageModel, edits: list[Edit], backbone: bo
         "Prototypes": "left out" if backbone else f"{config.prototypes:,}, {config.active} active",
         "Fingerprint in PRISM": lm.model.fingerprint(),
     }
+    if config.memory:
+        facts["Memory"] = (
+            "keys and values, and no ledger. Each key is a state of the training text, so whoever "
+            "has this folder can test whether a guessed text was trained on"
+        )
     if not config.residual:
         facts["Residual"] = "none: the logits are the baseline plus the active prototypes"
     if (source / MANIFEST).is_file():

@@ -20,6 +20,11 @@ MANIFEST = "run.json"
 _USUAL_CONTEXT = 512
 REBUILD = "Make the index again with prism index"
 RESTORE_RECORD = "Restore it from a copy, or train the run again into a new folder"
+NOT_FOR_A_MEMORY = (
+    "this needs a bank of prototypes at the head, and the model has a memory instead. A memory "
+    "needs no index, and takes generate, explain, attribute, audit, select, prototypes, edit, "
+    "evaluate, export and forget."
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Run:
         self.model_path = self.path if self.is_export else self.path / "model"
         self.adapter_path = self.path / "adapter"
         self.index_path = self.path / "index"
+        self.ledger_path = self.path / "ledger"
         self.indexing_path = self.path / "indexing"
         self.labels_path = self.path / "labels.json"
         self.edits_path = self.path / "edits"
@@ -109,7 +115,8 @@ class Run:
         if (self.path.parent / MANIFEST).is_file() and self.path.name == "model":
             whole = self.path.parent
             raise PrismError(f"{self.path} is a model alone. Give its whole run: {whole}")
-        settings = {"hardware": {"precision": "auto"}, "model": {"architecture": "pretrained"}}
+        model = {"architecture": "pretrained", "memory": False}
+        settings = {"hardware": {"precision": "auto"}, "model": model}
         unknown = dict.fromkeys(("corpus", "parent", "model_fingerprint"))
         return {"config": settings, "trained": [], **unknown}
 
@@ -119,6 +126,10 @@ class Run:
 
     def is_pretrained(self) -> bool:
         return self.record()["config"]["model"]["architecture"] == "pretrained"
+
+    def has_memory(self) -> bool:
+        """An export has no ledger, so it counts as having none."""
+        return self.record()["config"]["model"]["memory"]
 
     def precision(self) -> str:
         """For passes over a finished run: fp32 if it was made so, or else what the hardware has."""

@@ -33,7 +33,7 @@ def _on_these_ranks(out: Path, keep: bool) -> dict[str, Any]:
     from attribution.index.codebook import coding_errors, missed_neighbours
     from training.check import Finding, check_training, summary
     from training.config.schema import HardwareSettings
-    from training.job import start_ranks
+    from training.loop.process import start_ranks
 
     ranks = start_ranks(HardwareSettings(timeout_minutes=5))
     findings = check_training(ranks, out, keep)

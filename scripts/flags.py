@@ -93,7 +93,7 @@ Share = Annotated[float, read_by(_share, "SHARE")]
 Ids = Annotated[list[int], read_by(prototype_ids, "IDS")]
 Several = Annotated[list[str], Parameter(consume_multiple=1)]
 Pairs = Annotated[list[str], each_read_by(_pair, "FIELD=VALUE")]
-Method = Literal["profile", "influence", "curvature", "similarity"]
+Method = Literal["profile", "influence", "curvature", "similarity", "ledger"]
 Run = Annotated[Path, read_by(_run_folder, "RUN"), Parameter(help="a folder made by prism train")]
 Edits = Annotated[list[Path], each_read_by(_file, "FILE"), Parameter(name="--edit")]
 Data = Annotated[
@@ -155,7 +155,7 @@ class Questions:
 class Search:
     """
     Args:
-        method: how sources are scored; see the manual
+        method: how sources are scored (default: profile, or a memory's ledger)
         where: only documents with this value; may be repeated
         exclude: leave out documents with this value; may be repeated
         entries: how much of the index to read for a question
@@ -163,7 +163,7 @@ class Search:
         max_new_tokens: of a completion that is left to the model (default: 8, or 64 in a chat)
     """
 
-    method: Method = "profile"
+    method: Method | None = None
     where: Pairs | None = None
     exclude: Pairs | None = None
     entries: Whole | None = None

@@ -1,7 +1,7 @@
 import sys
 
 from prism_scripts.command import Report, run_command
-from prism_scripts.flags import Edits, Prompt, Run, Whole
+from prism_scripts.flags import Edits, Pairs, Prompt, Run, Whole
 
 
 def generate(
@@ -16,6 +16,7 @@ def generate(
     stop: list[str] | None = None,
     seed: Whole | None = None,
     edits: Edits | None = None,
+    without: Pairs | None = None,
 ) -> Report:
     """Continue a prompt.
 
@@ -27,12 +28,14 @@ def generate(
         stop: end before this text; may be repeated
         seed: makes the samples repeatable
         edits: apply this edit; may be repeated
+        without: on a memory: as if these records' rows were gone; may be repeated
     """
     from prism import load
     from prism_scripts.views.layout import samples_view
 
     asked = prompt.read()
     lm = load(run).with_edits(*edits or ())
+    lm = lm.without(without) if without else lm
     texts = lm.sample(
         asked,
         samples,

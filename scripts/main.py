@@ -25,6 +25,7 @@ JOBS = {
     },
     "Clean its data": {
         "scan": "find planted behaviours and wrong answers among the records, with no query",
+        "forget": "write a run without some records, with a receipt",
         "select": "keep or drop the records behind some questions, for the next training",
         "validate": "retrain, to prove one result or to measure how well attribution predicts",
     },

@@ -13,7 +13,7 @@ def select(
     top: Number,
     out: Path,
     drop: bool = False,
-    method: Method = "profile",
+    method: Method | None = None,
     max_new_tokens: Whole | None = None,
     data: Data | None = None,
     reading: Reading = Reading(),
@@ -26,7 +26,7 @@ def select(
         top: how many records to choose, such as 50 or 5%
         out: a new .jsonl file
         drop: write all but those
-        method: how sources are scored; see the manual
+        method: how sources are scored (default: profile, or a memory's ledger)
         max_new_tokens: of a completion that is left to the model (default: 8, or 64 in a chat)
     """
     from attribution.cleaning import selection

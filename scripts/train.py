@@ -15,6 +15,7 @@ def train(
     tokens: Number | None = None,
     epochs: Number | None = None,
     lora: Number | None = None,
+    memory: bool = False,
     seed: Number | None = None,
     dense: bool = False,
     zero: Number | None = None,
@@ -29,11 +30,12 @@ def train(
     """Train a model, alone or under deepspeed or torchrun. The same command resumes it.
 
     Args:
-        config: such as tiny; or a finished run, to continue it
+        config: such as tiny; or a finished run, to continue it; with --memory, any model
         out: a new folder, or the run to resume
         tokens: how many tokens to train on, such as 5M
         epochs: or: how many passes over the data to make
         lora: train a LoRA adapter of this rank, and freeze the rest
+        memory: freeze the model, and write the data to a memory with exact sources
         seed: for the first weights and the data order
         dense: train the matched model with no prototypes
         zero: the ZeRO stage under a launcher, 0 to 3
@@ -55,15 +57,18 @@ def train(
     keys |= {"lora.rank": lora, "hardware.zero": zero}
     keys |= {f"data.{key}": value for key, value in reading.options().items()}
     settings = dict(map(parse_assignment, changes or ())) | given(**keys, **{"model.dense": dense})
-    request = Request.of(config, settings, parent)
     paths = named_paths(data or [])
-    check_paths(paths, request.config.data)
-    if dry_run:
-        planned = plan_on(request, paths, gpus, tflops)
-        return Report(planned, plan_view(planned))
+    if memory and dry_run:
+        raise PrismError("--dry-run plans for weights, and a memory trains none. Leave it out.")
+    if not memory:
+        request = Request.of(config, settings, parent)
+        check_paths(paths, request.config.data)
+        if dry_run:
+            planned = plan_on(request, paths, gpus, tflops)
+            return Report(planned, plan_view(planned))
     if not paths or out is None:
         raise PrismError("training needs --data and --out. See: prism train --help")
-    result = training.train(config, paths, out, changes=settings, parent=parent)
+    result = training.train(config, paths, out, changes=settings, parent=parent, memory=memory)
     return Report(result, training_view(result, out))
 
 

@@ -83,13 +83,13 @@ def validate(
     for name in given(**asdict(trial if is_proof else proof)):
         side = "is not for" if is_proof else "is only for"
         raise PrismError(f"{arg(name)} {side} a proof, which --prompt or --messages asks for.")
-    methods = list(dict.fromkeys(method or ["profile"]))
+    methods = list(dict.fromkeys(method or ()))
     settings = {"seed": seed, "dry_run": dry_run, "all_ranks": True}
     if not is_proof:
-        return _trial(run, trial, reading, settings | {"methods": methods})
+        return _trial(run, trial, reading, settings | {"methods": methods or ["profile"]})
     if len(methods) > 1:
         raise PrismError("a proof is of one method's sources. Give --method once.")
-    return _proof(run, proof, settings | {"method": methods[0]})
+    return _proof(run, proof, settings | {"method": next(iter(methods), None)})
 
 
 def _proof(run: Path, proof: Proof, settings: dict[str, Any]) -> Report:

@@ -106,7 +106,8 @@ def convert(
     if parent is None:
         source = load_pretrained(model, base)
         converted = source.model
-        own, settings = _open_pretrained(source, name, tokenizer or asked.data.tokenizer)
+        own, shape = open_pretrained(source, name, tokenizer or asked.data.tokenizer)
+        settings = CONVERTING | FINE_TUNING | shape
         own = own.with_template(template) if template else own
         origin |= {"base_model": source.base, "source_fingerprint": converted.fingerprint()}
         if trained_on:
@@ -192,7 +193,8 @@ def _check_out(run: Run, asked: Config, name: str) -> None:
         raise PrismError(f"{run.path} holds another run. Choose another {arg('out')}.")
 
 
-def _open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokenizer, dict[str, Any]]:
+def open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokenizer, dict[str, Any]]:
+    """Its tokenizer, and the config keys of its shape."""
     shape = source.model.config.text_config
     place = source.tokenizer
     if given is None and (
@@ -215,7 +217,7 @@ def _open_pretrained(source: Pretrained, name: str, given: Any) -> tuple[Tokeniz
         "model.heads": getattr(shape, "num_attention_heads", 1),
         "model.context": min(SEQUENCE_TOKENS, shape.max_position_embeddings),
     }
-    return tokenizer, CONVERTING | FINE_TUNING | settings
+    return tokenizer, settings
 
 
 def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]:

@@ -3,17 +3,14 @@
 import gc
 import math
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from prism.compute.ranks import is_launched, refuse_unjoined_ranks
 from prism.compute.runtime import Runtime, uses_bf16
 from prism.data.sequences import PositionSet, Sequences
 from prism.data.tokenizer import Tokenizer
@@ -25,13 +22,14 @@ from training.bank.held_out import Predictor, measure
 from training.bank.polish import polish, polished_sequences
 from training.bank.state_cache import Texts
 from training.config.recipes import Request, outgrows_bank
-from training.config.schema import Config, HardwareSettings
-from training.data.order import DataOrder
+from training.config.schema import Config, MemorySettings
+from training.data.order import DataOrder, warn_of_cuts
 from training.finetune.adapters import add_adapter, merged, save_adapter
 from training.finetune.backbones import model_config
 from training.loop.checkpoint import diverged, save_checkpoint
 from training.loop.metrics import Metrics, check_trackers, read_metrics
 from training.loop.planning import check_training_fits
+from training.loop.process import start_ranks, stop_requests
 from training.loop.run_folder import (
     check_folder,
     check_same_shape,
@@ -43,6 +41,7 @@ from training.loop.run_folder import (
     start_run,
 )
 from training.loop.trainer import Trainer
+from training.memory.job import train_memory
 
 # Twice the most epochs that a recipe chooses. More is probably a slip in `tokens`.
 _MANY_PASSES = 20
@@ -56,6 +55,7 @@ def train(
     *,
     changes: Mapping[str, Any] | None = None,
     parent: str | os.PathLike[str] | None = None,
+    memory: bool = False,
 ) -> dict[str, Any]:
     """Train a run at `out`, or resume it, and return its final measurements.
 
@@ -63,7 +63,16 @@ def train(
     train further. `changes` maps dotted keys, like "epochs" or "lora.rank", to values. `data` is
     a prepared corpus, or anything that `prepare` takes. With a `parent` run, it starts from that
     one's model.
+
+    With `memory`, `config` is any transformers model or run. Its weights stay frozen, and the data
+    is written to a memory, with a ledger. A run that has one gains the records.
     """
+    if memory:
+        if parent is not None:
+            raise PrismError(
+                f"a memory starts from the model that is named. Leave out {arg('parent')}."
+            )
+        return train_memory(config, data, out, changes or {})
     request = Request.of(config, changes, parent)
     check_trackers(request.config)
     return train_on(start_ranks(request.config.hardware), request, data, Run(out))
@@ -75,14 +84,15 @@ def train_on(
     data: Any,
     run: Run,
     should_stop: Callable[[Trainer], bool] = lambda trainer: False,
+    tokenizer: Tokenizer | None = None,
 ) -> dict[str, Any]:
-    """`train`, on ranks that have already joined."""
+    """`train`, on ranks that have already joined. `tokenizer` is for a run with no parent."""
     asked = Request(request) if isinstance(request, Config) else request
     parent = asked.parent
 
     def start() -> dict[str, Any]:
-        tokenizer = Tokenizer.open(parent.model_path) if parent else None
-        corpus = run_corpus(run, asked.config, data, tokenizer)
+        own = Tokenizer.open(parent.model_path) if parent else tokenizer
+        corpus = run_corpus(run, asked.config, data, own)
         known = run.manifest() if run.manifest_path.is_file() else corpus.manifest
         return start_run(run, asked.config_for(known["summary"]), corpus, parent)
 
@@ -122,10 +132,8 @@ def train_on(
             final |= measured
         runtime.leader(metrics.draw)
         result = runtime.leader(lambda: _result(run, order, model)) | final
-        tokenizer = (
-            Tokenizer.open(parent.model_path) if parent else order.sequences.corpus.tokenizer
-        )
-        finish_run(run, model, tokenizer, order, order.total(config), result, runtime)
+        own = Tokenizer.open(parent.model_path) if parent else order.sequences.corpus.tokenizer
+        finish_run(run, model, own, order, order.total(config), result, runtime)
         return result
 
 
@@ -133,6 +141,10 @@ def _check_request(run: Run, request: Request, runtime: Runtime) -> None:
     """Refuse all that can be refused without the data."""
     asked = request.config
     parent = request.parent
+    if asked.model.memory or asked.memory != MemorySettings() or (parent and parent.has_memory()):
+        raise PrismError(
+            f"this run, or a setting, is a memory's. Give the model with {arg('memory', True)}."
+        )
     if parent is None:
         model_config(asked, asked.data.vocabulary, 0)
         if asked.lora.rank or not asked.head.trained:
@@ -161,13 +173,7 @@ def _announce(trainer: Trainer) -> None:
     if passes > _MANY_PASSES:
         length = arg("epochs" if config.epochs else "tokens")
         log.warning(f"Text that is read so often gets memorised. If not meant, lower {length}.")
-    if order.cut:
-        names = ", ".join(order.sequences.corpus.document(one).id for one in order.cut[:3])
-        log.warning(
-            f"{len(order.cut):,} conversation(s), such as {names}, are longer than the context of "
-            f"{config.model.context:,} tokens. What lies beyond is not trained on. Raise "
-            "model.context, or split them."
-        )
+    warn_of_cuts(order, config)
     sharding = f"{runtime.count} rank(s), ZeRO-{config.hardware.zero}"
     if runtime.patient_group is None:
         sharding = "one process, no sharding"
@@ -267,7 +273,9 @@ def polish_trained(
         return is_learned if left_out is None else is_learned & ~left_out.contains(positions)
 
     texts = [(order.sequences, order.take(0, count))]
-    if parent is not None and not config.head.trained:
+    if not config.head.inherited:
+        model.head = None
+    elif parent is not None and not config.head.trained:
         texts += _earlier_text(parent, order, order.sequences.token_count(texts[0][1]))
         is_resized = config.head.prototypes != model.config.prototypes
         if is_resized or outgrows_bank(parent, config, order.sequences.corpus.train_tokens):
@@ -296,43 +304,3 @@ def _result(run: Run, order: DataOrder, model: PrismForCausalLM) -> dict[str, An
     if order.sequences.corpus.conversations:
         result["cut_conversations"] = len(order.cut)
     return result
-
-
-def start_ranks(hardware: HardwareSettings) -> Runtime:
-    if "ACCELERATE_DYNAMO_BACKEND" in os.environ or "ACCELERATE_USE_DEEPSPEED" in os.environ:
-        raise PrismError(
-            "accelerate launch cannot start training: its sharding and precision settings would "
-            "be ignored. Start the same script with deepspeed or torchrun."
-        )
-    if is_launched():
-        from training.loop.zero import join_ranks
-
-        return join_ranks(hardware.timeout_minutes)
-    refuse_unjoined_ranks()
-    if hardware.offload != "none" or hardware.deepspeed_json:
-        raise PrismError(
-            "hardware.offload and hardware.deepspeed_json need DeepSpeed. Start the job with: "
-            "deepspeed --num_gpus 1 --module prism_scripts.train ..."
-        )
-    return Runtime.start("fp32", all_ranks=False)
-
-
-@contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Turn SIGTERM and Ctrl-C into a question that the loop asks between steps."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield lambda: False
-        return
-
-    def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield lambda: bool(received)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -24,8 +24,10 @@ from training.config.settings import flattened, validate
 from training.data.order import DataOrder
 from training.job import polish_trained, starting_model
 from training.loop.planning import check_training_fits
-from training.loop.run_folder import data_order
+from training.loop.run_folder import data_order, parent_model
 from training.loop.trainer import Trainer
+from training.memory.prototypes import Text
+from training.memory.writer import Writer
 
 # A bank for a model that is trained from scratch on so little text.
 _TOKENS_PER_PROTOTYPE = 64
@@ -142,23 +144,50 @@ def replayer(
     """
     home = Run(run)
     manifest = home.finished_manifest()
+    config = Config.model_validate(manifest["config"])
+    order = data_order(home, manifest)
+    if home.has_memory() and parent is None:
+        return partial(_replay_memory, config, order, home)
+    return partial(_replay, config, order, parent_of(home, parent))
+
+
+def parent_of(run: Run, moved: str | os.PathLike[str] | None) -> Run | None:
+    """The run from which this one's training can be repeated; None if it began from scratch."""
+    manifest = run.finished_manifest()
     if manifest["converted_from"] is not None:
         raise PrismError(
-            f"{run} was converted, so how it was trained is not known. Train it with prism train, "
-            "or write the data without the sources by prism select and train on that."
+            f"{run.path} was converted, so how it was trained is not known. Train it with prism "
+            "train, or write the data without the sources by prism select and train on that."
         )
-    if (stored := manifest["parent"]) is None and parent is not None:
-        raise PrismError(f"{run} was trained from scratch. Leave out {arg('parent')}.")
-    start = stored and Run(parent or stored["path"])
+    if (stored := manifest["parent"]) is None and moved is not None:
+        how = "holds its base model" if run.has_memory() else "was trained from scratch"
+        raise PrismError(f"{run.path} {how}. Leave out {arg('parent')}.")
+    start = stored and Run(moved or stored["path"])
     if start and not (
         start.manifest_path.is_file()
         and start.manifest().get("model_fingerprint") == stored["model_fingerprint"]
     ):
         raise PrismError(
-            f"{start.path} is not the run that {run} started from. Give that with {arg('parent')}."
+            f"{start.path} is not the run that {run.path} started from. Give that with "
+            f"{arg('parent')}."
         )
-    config = Config.model_validate(manifest["config"])
-    return partial(_replay, config, data_order(home, manifest), start)
+    return start
+
+
+def _replay_memory(
+    config: Config, order: DataOrder, run: Run, left_out: PositionSet, runtime: Runtime
+) -> PrismForCausalLM:
+    """The prototypes are drawn anew, so nothing is left of the text that is left out."""
+    sequences = order.sequences
+    numbers = np.sort(order.take(0, len(order)))
+    kept = numbers[~left_out.touches(*sequences.bounds(numbers))]
+    model = parent_model(run).requires_grad_(False).to(runtime.device)
+    text = Text.of(DataOrder(sequences, config.seed, kept))
+    writer = Writer.start(model, text, config, runtime.at(config.hardware.precision))
+    for step in writer.steps():
+        writer.take(step)
+    writer.finish()
+    return model
 
 
 def _replay(

@@ -18,6 +18,7 @@ from attribution.audit import accumulate
 from attribution.index.build import passing_index, whole_text
 from attribution.index.coverage import Part
 from attribution.index.search import Index, check_tokenizer
+from attribution.ledger import LedgerIndex
 from attribution.scorers import check_method
 from attribution.scorers.scores import QUICK_ENTRIES
 from prism.compute.runtime import Runtime
@@ -42,7 +43,7 @@ def select(
     data: Corpus | str | os.PathLike[str] | None = None,
     chat: bool = False,
     max_new_tokens: int | None = None,
-    method: str = "profile",
+    method: str | None = None,
 ) -> dict[str, Any]:
     """Write the `top` records behind these questions or, with `drop`, all the others.
 
@@ -62,7 +63,10 @@ def select(
     if not queries:
         raise PrismError("there are no questions. Give at least one.")
     with tempfile.TemporaryDirectory() as folder:
-        index = Index.of(home, lm) if data is None else _index_of(home, lm, corpus, Path(folder))
+        if data is not None:
+            index = _index_of(home, lm, corpus, Path(folder))
+        else:
+            index = LedgerIndex(home, lm) if home.has_memory() else Index.of(home, lm)
         aggregator = Attributor(home, index).aggregator("document", method=method)
         if _ENTRIES_PER_RECORD * count > QUICK_ENTRIES:
             scope = replace(aggregator.scope, entries=_ENTRIES_PER_RECORD * count)
@@ -108,6 +112,7 @@ def select(
 
 
 def _index_of(run: Run, lm: LanguageModel, corpus: Corpus, folder: Path) -> Index:
+    lm.model.frozen_bank()
     check_tokenizer(corpus, lm)
     part = Part.of(whole_text(run, lm, corpus), trained=False)
     like = Index.of(run, lm) if run.index_path.exists() else None

@@ -15,6 +15,7 @@ from attribution.cleaning.scanning import check_size, suspects
 from attribution.cleaning.selection import record_lines
 from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import sampled_documents
+from attribution.index.search import Index
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
@@ -24,6 +25,7 @@ from prism.inference.explain import Explainer, TokenExplanation
 from prism.inference.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
 from prism.inference.prompt_parts import after_deleting, own_places, spans_of
 from prism.inference.query import Prompt, Query, without_answer
+from prism.run import Run
 
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6
@@ -38,7 +40,8 @@ class Explorer:
     """In its methods, `own` are the places in a query's prompt that the user wrote."""
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
-        self.attributor = Attributor.open(run)
+        home = Run(run)
+        self.attributor = Attributor(home, Index.open(home))
         self.run = self.attributor.run
         self.index = index = self.attributor.index
         self.fingerprint: str = index.manifest["model_fingerprint"]

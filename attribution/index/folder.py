@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from prism.errors import PrismError, arg
-from prism.run import REBUILD, Run
+from prism.run import NOT_FOR_A_MEMORY, REBUILD, Run
 from prism.storage.files import LOCK, damaged, partial_name, remove
 from prism.storage.manifests import read_manifest
 
@@ -28,7 +28,8 @@ def segment_path(folder: Path, number: int) -> Path:
 
 
 def index_manifest(run: Run) -> dict[str, Any]:
-    run.record()
+    if run.has_memory():
+        raise PrismError(NOT_FOR_A_MEMORY)
     finish_replacing(run)
     if run.is_export and not run.index_path.exists():
         raise PrismError(

@@ -101,10 +101,15 @@ def _extended(
 
 
 class Ngrams:
-    def __init__(self, folder: Path, part: Part) -> None:
-        self._keys = at_random(mapped(folder / NGRAMS))
+    """With no `folder`, the table is made in memory."""
+
+    def __init__(self, folder: Path | None, part: Part) -> None:
         self._part = part
         self._mask = _position_mask(part)
+        if folder is None:
+            self._keys = ngram_keys(part, part.positions.at(np.arange(part.positions.size)))
+            return
+        self._keys = at_random(mapped(folder / NGRAMS))
         if len(self._keys) != ngram_count(part):
             raise damaged(folder / NGRAMS, "it does not fit the corpus", REBUILD)
 

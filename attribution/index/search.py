@@ -30,7 +30,7 @@ from prism.data.corpus import Corpus
 from prism.data.sequences import PositionSet, Sequences
 from prism.errors import PrismError, arg
 from prism.inference.lm import LanguageModel, load
-from prism.run import REBUILD, Exposure, Run
+from prism.run import NOT_FOR_A_MEMORY, REBUILD, Exposure, Run
 from prism.storage.checksums import check_files
 from prism.storage.files import damaged
 from prism.storage.manifests import read_manifest
@@ -54,13 +54,19 @@ class Segment:
     entries_V: np.ndarray
     counts_V: np.ndarray
     squared_errors_V: np.ndarray
-    profiles: Profiles
+    stored_profiles: Profiles | None
     ngrams: Ngrams
     exposures: list[Exposure]
 
     @property
     def corpus(self) -> Corpus:
         return self.part.sequences.corpus
+
+    @property
+    def profiles(self) -> Profiles:
+        if self.stored_profiles is None:
+            raise PrismError(NOT_FOR_A_MEMORY)
+        return self.stored_profiles
 
     @cached_property
     def spaced(self) -> np.ndarray:
@@ -256,7 +262,7 @@ class Index:
             entries_V=self._lists[number].counts_V,
             counts_V=statistics["counts"],
             squared_errors_V=statistics["squared_errors"],
-            profiles=Profiles(folder, entry["passages"]),
+            stored_profiles=Profiles(folder, entry["passages"]),
             ngrams=Ngrams(folder, part),
             exposures=jobs if part.trained else [],
         )

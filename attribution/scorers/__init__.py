@@ -22,6 +22,10 @@ MEANINGS = {
     "profile": _SIGNED,
     "influence": _SIGNED,
     "curvature": _SIGNED,
+    "ledger": (
+        "A score is in nats: what the text's rows in the memory added to the completion's "
+        "log-probability, over the base model's. All the records' nats sum to the gain."
+    ),
     "similarity": (
         "A score is the share of the prediction that rests on contexts like this one, at most 1 "
         "for each token. It shows resemblance, not cause or copying."
@@ -37,8 +41,8 @@ _MAKERS: dict[str, Callable[[Index], Callable[[Reading, Scope], Scores]]] = {
 SAMPLED = ("profile", "influence")
 
 
-def check_method(name: str) -> None:
-    if name not in MEANINGS:
+def check_method(name: str | None) -> None:
+    if name is not None and name not in MEANINGS:
         raise PrismError(f'there is no method "{name}". Choose from {", ".join(MEANINGS)}.')
 
 
@@ -47,6 +51,8 @@ class Scorer:
 
     def __init__(self, method: str, index: Index) -> None:
         check_method(method)
+        if method not in _MAKERS:
+            raise PrismError(f"only a memory has a ledger. Choose from {', '.join(_MAKERS)}.")
         self.method = method
         self._index = index
         self._score = _MAKERS[method](index)

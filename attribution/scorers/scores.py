@@ -79,7 +79,8 @@ class Scores:
     `offsets` count tokens into `documents`. `counts` is above 1 for a pair that was drawn to stand
     for so many that were not read. Where `is_whole`, the value is for the position's
     whole passage. `matches` are verbatim. `is_bounded` says that only some of the text that could
-    score was read. The last two are from the `profile` method alone.
+    score was read. `usage` is what the method links sources by: the `profile`'s `Usage`, or a
+    ledger's `Account`. `stands_out` is from `profile` alone.
     """
 
     segments: np.ndarray
@@ -92,7 +93,7 @@ class Scores:
     is_whole: np.ndarray
     matches: list[Match] = field(default_factory=list)
     is_bounded: bool = False
-    usage: Usage | None = None
+    usage: Any = None
     stands_out: bool | None = None
 
     @classmethod

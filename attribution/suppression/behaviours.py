@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
-from attribution.fields import Conditions, Fields, Filter, conditions_of
+from attribution.fields import Fields, Filter
 from attribution.index.probes import ByPrototype, NearestByToken
 from attribution.index.search import Index, Segment
 from attribution.keywords import Keywords
@@ -30,6 +30,7 @@ from attribution.sample_text import (
     thinned_to,
 )
 from prism.data.corpus import Corpus
+from prism.data.fields import Conditions, conditions_of
 from prism.edits.edit import Edit
 from prism.errors import PrismError, arg
 from prism.inference.lm import LanguageModel

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from attribution.fields import Conditions
 from attribution.index.search import Index
 from attribution.labels.store import Labels
 from attribution.results import Attribution, FoundEdit
@@ -46,6 +45,7 @@ from attribution.suppression.candidates import (
 from attribution.suppression.judge import Judge, Sampler
 from attribution.suppression.report import Cost, Report, Samples, answer_under, cards, draw
 from prism import limits
+from prism.data.fields import Conditions
 from prism.edits.edit import Edit
 from prism.edits.operations import Repel, Withhold
 from prism.errors import JobFailed, PrismError, arg

@@ -35,7 +35,7 @@ def prove(
     chat: bool = False,
     top: int = 5,
     draws: int = 2,
-    method: str = "profile",
+    method: str | None = None,
     seed: int = 0,
     dry_run: bool = False,
     all_ranks: bool = False,
@@ -101,7 +101,7 @@ def prove(
 
 
 def _sources(
-    attributor: Attributor, query: Query, own: Exposure, top: int, method: str
+    attributor: Attributor, query: Query, own: Exposure, top: int, method: str | None
 ) -> tuple[np.ndarray, list[str]]:
     """The hashes of the best documents that the run itself trained on, and any notes."""
     aggregator = attributor.aggregator("document", top, method)

@@ -34,7 +34,8 @@ class Job:
     def model(self) -> Any:
         from transformers import AutoModelForCausalLM
 
-        return AutoModelForCausalLM.from_pretrained(self.folder / "model").eval()
+        folder, attention = self.folder / "model", self.request.get("attention")
+        return AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention).eval()
 
     def part(self, name: str, most: int | None = None) -> tuple[Tensor, Tensor]:
         tokens, labels = (self.sequences[f"{name}_{kind}"][:most] for kind in ("tokens", "labels"))

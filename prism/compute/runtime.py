@@ -7,10 +7,11 @@ each its device. Training joins through DeepSpeed first (training/loop/zero.py),
 import atexit
 import contextvars
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prism.compute.ranks import Item, Ranks, Result, is_launched
 from prism.errors import PrismError, first_line
@@ -192,6 +194,35 @@ def meeting() -> Iterator[None]:
         raise PrismError(
             f"the ranks could not meet at {place} ({first_line(error)}). {remedy}."
         ) from None
+
+
+class _PlainAttention:
+    """A context in which attention is not fused, so that its gradient is right.
+
+    A fused kernel recomputes its weights going backward. Where scores are as large as Pythia's, the
+    rounding in that is larger than the gradient itself. torch's switch is the whole process's, so
+    the threads that are inside are counted.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._switch = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._switch.enter_context(sdpa_kernel(SDPBackend.MATH))
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._switch.close()
+
+
+plain_attention = _PlainAttention()
 
 
 def chunks(rows: int, row_elements: int, device: torch.device, least: int = 1) -> list[slice]:

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from prism.data.chat import Rendered
+from prism.data.fields import NO_VALUE, Conditions, conditions_of, item_texts, value_text
 from prism.data.shard import PREPARE_AGAIN, Document, Shard
 from prism.data.tokenizer import Tokenizer
-from prism.errors import PrismError
+from prism.errors import PrismError, arg
 from prism.storage.checksums import check_files, fault_in
 from prism.storage.files import damaged
 from prism.storage.manifests import read_manifest
 from prism.storage.paging import taken
+from prism.terminal import quoted
 
 MANIFEST = "corpus.json"
 SPLITS = ("train", "heldout")
@@ -212,6 +215,48 @@ class Corpus:
         """
         for shard in self._shards():
             yield shard.candidates(name, value) + shard.first_document
+
+    def meeting(self, conditions: Conditions, argument: str) -> np.ndarray:
+        """Whether each document has one of the values of every field. Some document must."""
+        documents = np.arange(len(self))
+        meets = np.ones(len(self), bool)
+        if not (by_field := conditions_of(conditions, argument)):
+            raise PrismError(f"{arg(argument)} is empty. Give FIELD=VALUE.")
+        for name, wanted in by_field.items():
+            values = self.fields(documents, "id" if name == "document" else name)
+            texts = [{value_text(value), *item_texts(value)} for value in values]
+            if missing := sorted(set(wanted).difference(*texts)):
+                known = sorted(set().union(*texts) - {NO_VALUE})[:5]
+                some = f"one such as {', '.join(quoted(one[:40]) for one in known)}"
+                raise PrismError(
+                    f"no document has {name} {quoted(missing[0])}. Give {arg(argument)} "
+                    f"{some if known else 'a field that the records have'}."
+                )
+            meets &= [not own.isdisjoint(wanted) for own in texts]
+        if not meets.any():
+            raise PrismError(
+                f"no document meets all of {arg(argument)}: different fields must hold together. "
+                "Give fewer."
+            )
+        return meets
+
+    def with_copies(self, is_marked: np.ndarray) -> np.ndarray:
+        """Of documents: these, and any other with the text of one of them."""
+        hashes = self.hashes(np.arange(len(self)))
+        return np.isin(hashes, hashes[is_marked])
+
+    def at_positions(self, is_marked: np.ndarray) -> np.ndarray:
+        """From a mark for each document to one for each position."""
+        lengths = [np.diff(edges) for _, edges in self.hashes_and_edges()]
+        return is_marked.repeat(np.concatenate(lengths))
+
+    def rendered(self, number: int) -> Rendered:
+        """A conversation as it was stored. Its template may write another date today."""
+        shard, row = self._find(number)
+        own = slice(shard.starts[row], shard.starts[row + 1] - 1)
+        answers = shard.answers[own]
+        numbers = answers * (np.diff(answers, prepend=False) & answers).cumsum()
+        return Rendered(shard.string("text", row), shard.tokens[own], shard.spans[own], numbers)
 
     def origin(self, number: int) -> str:
         shard, row = self._find(number)

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
+
+from prism.errors import PrismError, arg
 
 NO_VALUE = "(none)"
 # The fields that every document has. The last two come from its file's name.
@@ -92,3 +94,30 @@ def item_texts(value: Any) -> Iterator[str]:
         for item in value:
             yield value_text(item)
             yield from item_texts(item)
+
+
+# Fields with a value or a list of values; or, as on the command line, one or more "FIELD=VALUE".
+Conditions = Mapping[str, Any] | str | Sequence[str] | None
+
+
+def conditions_of(given: Conditions, argument: str) -> dict[str, list[str]]:
+    """Each field's values, as text."""
+    if isinstance(given, Mapping) and all(isinstance(name, str) for name in given):
+        return {name: list(map(value_text, _listed(given[name]))) for name in given}
+    found: dict[str, list[str]] = {}
+    for text in [] if given is None else _listed(given):
+        if not isinstance(text, str) or "=" not in text.lstrip()[1:]:
+            raise PrismError(
+                f"{arg(argument)} has {text!r:.60}. Give FIELD=VALUE, or a mapping from fields' "
+                "names to values."
+            )
+        name, _, value = text.partition("=")
+        found.setdefault(name.strip(), []).append(value)
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    """Arrays and pandas' series count as lists."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_one = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+    return [value] if is_one else list(value)

@@ -171,6 +171,11 @@ def check_fits(edit: Edit, config: Any, fingerprint: str) -> None:
             f"{edit.name} names prototype {largest}, and ids run from 0 to "
             f"{config.prototypes - 1}. Mend it."
         )
+    others = [one.type for one in edit.operations if one.type not in ("scale", "boost", "clamp")]
+    if config.memory and others:
+        raise PrismError(
+            f"{edit.name} has a {others[0]}, which a memory cannot take. Use scale, boost or clamp."
+        )
     for one in (one for one in edit.operations if isinstance(one, Withhold)):
         if (
             len(one.direction) != config.hidden_size

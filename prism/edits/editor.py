@@ -34,6 +34,17 @@ class Edited:
     residual: float
 
 
+def reweigh(operation: Operation, weights_TK: Tensor, group: Tensor) -> None:
+    """The operations that need nothing but the weights, and so act on a memory too."""
+    match operation.type:
+        case "scale":
+            weights_TK[:, group] *= operation.factor
+        case "boost":
+            weights_TK[:, group] += operation.amount / len(group)
+        case "clamp":
+            weights_TK[:, group] = weights_TK[:, group].clamp(operation.least, operation.most)
+
+
 class Editor:
     def __init__(self, bank: Bank, operations: Iterable[Operation]) -> None:
         self.bank = bank
@@ -80,12 +91,8 @@ class Editor:
         for operation, lists in self._steps:
             group = lists["prototypes"]
             match operation.type:
-                case "scale":
-                    after_TK[:, group] *= operation.factor
-                case "boost":
-                    after_TK[:, group] += operation.amount / len(group)
-                case "clamp":
-                    after_TK[:, group] = after_TK[:, group].clamp(operation.least, operation.most)
+                case "scale" | "boost" | "clamp":
+                    reweigh(operation, after_TK, group)
                 case "hand_over":
                     if len(rows := torch.isin(nearest_Tn, group).any(-1).nonzero()[:, 0]):
                         without_TK = nearness_TK[rows].index_fill_(1, group, -torch.inf)

@@ -1,6 +1,6 @@
 """A token's logit, split into the baseline, the active prototypes and the residual."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,16 @@ from prism.data.tokenizer import Tokenizer
 from prism.edits.editor import Edited, Editor
 from prism.head.bank import Bank, Mixture
 from prism.head.kernels import dots, largest
+from prism.inference.gains import points_on_path, scaled, windows_of
 from prism.inference.query import Query
 from prism.inference.reading import Reading
+from prism.model.modeling import PrismForCausalLM
 from prism.model.readout import Readout
 
 # As many as fit on a line of the terminal beside a prototype's numbers.
 _SIGNATURE_TOKENS = 5
+# On the path from the base model, for one token's logit.
+_POINTS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,11 +91,11 @@ class Explanation:
 
 
 def signature_tokens(
-    bank: Bank, readout: Readout, prototypes: list[int], tokenizer: Tokenizer, count: int
+    vectors_KD: Tensor, readout: Readout, tokenizer: Tokenizer, count: int
 ) -> list[list[str]]:
-    """The tokens that each prototype raises most."""
+    """The tokens that each prototype, or each value of a memory, raises most."""
     raised = []
-    for some_KD in bank.prototypes_KD[prototypes].split(256):
+    for some_KD in vectors_KD.float().split(256):
         logits_KV = readout.signatures(some_KD, slice(tokenizer.size))
         best_Kn = largest(logits_KV, count)
         raised += best_Kn.gather(1, logits_KV.gather(1, best_Kn).argsort(descending=True)).tolist()
@@ -121,7 +125,7 @@ class Explainer:
     def signatures(self, prototypes: list[int]) -> list[list[str]]:
         if new := sorted(set(prototypes) - self._signatures.keys()):
             found = signature_tokens(
-                self.bank, self.readout, new, self._tokenizer, _SIGNATURE_TOKENS
+                self.bank.prototypes_KD[new], self.readout, self._tokenizer, _SIGNATURE_TOKENS
             )
             self._signatures.update(zip(new, found, strict=True))
         return [list(self._signatures[prototype]) for prototype in prototypes]
@@ -212,3 +216,76 @@ class Explainer:
                 )
             )
         return parts
+
+
+def explain_memory(model: PrismForCausalLM, tokenizer: Tokenizer, query: Query) -> Explanation:
+    """It runs the model a few times for each token."""
+    tokens = [
+        _memory_token(
+            model, query.readout, tokenizer, part.tokens_L[: row + 1], int(part.next_L[row])
+        )
+        for part in windows_of(model, query)
+        for row in part.rows_T.tolist()
+    ]
+    used = sorted({part.id for token in tokens for part in token.prototypes})
+    values_KD = model.needed_memory().values[used]
+    found = signature_tokens(values_KD, query.readout, tokenizer, _SIGNATURE_TOKENS) if used else []
+    signatures = dict(zip(used, found, strict=True))
+    for token in tokens:
+        token.prototypes[:] = [replace(p, signature=signatures[p.id]) for p in token.prototypes]
+    notes = [
+        *query.notes,
+        "The baseline is the base model's logit. The prototypes are those that the memory read at "
+        "this token, and the residual is what it read at earlier ones.",
+    ]
+    if model.edits:
+        notes.append("The parts are as the edits leave them.")
+    return Explanation(prompt=query.prompt, completion=query.completion, tokens=tokens, notes=notes)
+
+
+def _memory_token(
+    model: PrismForCausalLM, readout: Readout, tokenizer: Tokenizer, tokens_L: Tensor, target: int
+) -> TokenExplanation:
+    memory = model.needed_memory()
+    is_last_L = (torch.arange(len(tokens_L)) == len(tokens_L) - 1).float()
+    points, weights = points_on_path(_POINTS)
+    with torch.enable_grad():
+        path = scaled(model, tokens_L, points[:, None] * is_last_L)
+        logits_NV = readout.logits(path.states_NLD[:, -1])
+        total = (logits_NV[:, target] - logits_NV.mean(-1)) @ weights.to(model.device)
+        pull_D = torch.autograd.grad(total, path.mix_NLD)[0][:, -1].sum(0)
+    keys = []
+
+    def unedited(keys_BLE: Tensor) -> Tensor:
+        keys.append(keys_BLE[0, -1])
+        return memory.reader()(keys_BLE)
+
+    with torch.no_grad():
+        strengths = torch.stack([torch.ones_like(is_last_L), is_last_L, 0 * is_last_L])
+        ends_ND = scaled(model, tokens_L, strengths).states_NLD[:, -1]
+        unedited_1D = model.states(tokens_L[None], unedited)[:, -1].float()
+        logits_NV = readout.logits(torch.cat([ends_ND, unedited_1D]))
+    whole, _, base, before_edits = (logits_NV[:, target] - logits_NV.mean(-1)).tolist()
+    logs_N = logits_NV.log_softmax(-1)[:, target]
+    is_used = path.code.weights[-1] != 0
+    ids, code_weights = (part[-1][is_used] for part in path.code)
+    contributions = code_weights * (memory.values[ids].float() @ pull_D)
+    cosines = memory.keys[ids].float() @ keys[0]
+    listed = (some.tolist() for some in (ids, code_weights, cosines, contributions))
+    parts = [
+        PrototypePart(id=id_, weight=weight, cosine=cosine, contribution=part, signature=[])
+        for id_, weight, cosine, part in zip(*listed, strict=True)
+    ]
+    return TokenExplanation(
+        token=tokenizer.label(target),
+        token_id=target,
+        probability=float(logs_N[0].exp()),
+        prototype_probability=float(logs_N[1].exp()),
+        logit=whole,
+        logit_offset=float(logits_NV[0].mean()),
+        baseline=base,
+        residual=whole - base - float(contributions.sum()),
+        edit=whole - before_edits if model.edits else 0.0,
+        prototypes=sorted(parts, key=lambda part: -abs(part.contribution)),
+        carried=bool((logs_N[1] - logs_N[0]).exp() >= 0.5),
+    )

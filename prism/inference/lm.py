@@ -9,16 +9,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerFast, StopStringCriteria
 
 from prism import limits
 from prism.compute.runtime import default_device
 from prism.data.chat import chat_of
+from prism.data.fields import Conditions
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, GivenEdit, as_edits, check_fits
 from prism.errors import PrismError, arg, first_line
-from prism.inference.explain import Explainer, Explanation
+from prism.inference.explain import Explainer, Explanation, explain_memory
 from prism.inference.generate import Sampling, check_room, continuations
 from prism.inference.prompt_parts import with_prompt_parts
 from prism.inference.query import (
@@ -30,6 +32,7 @@ from prism.inference.query import (
     has_answer,
 )
 from prism.inference.reading import states_of
+from prism.memory.ledger import Ledger, rounded
 from prism.model.folder import devices_for, load_model, place
 from prism.model.modeling import PrismForCausalLM, quiet_transformers
 from prism.run import Run
@@ -71,6 +74,9 @@ class LanguageModel:
     def __init__(self, model: PrismForCausalLM, folder: Path) -> None:
         self._model = model.eval()
         self._explainer: Explainer | None = None
+        # Of a model that `without` made.
+        self._ledger: Ledger | None = None
+        self._is_gone = np.array(False)
         # These two are for PRISM's own code. `folder` holds the tokenizer.
         self.folder = folder
         self.corpus_tokenizer = Tokenizer.open(folder)
@@ -115,6 +121,30 @@ class LanguageModel:
         twin = copy.copy(self)
         twin._model = copy.copy(self.model)
         twin.model.edits += self._checked(edits)
+        return twin
+
+    def without(self, where: Conditions) -> "LanguageModel":
+        """A second model, whose memory lacks the rows of these records and of their copies.
+
+        `where` maps fields to a value or a list of values, or is "FIELD=VALUE". Nothing is written
+        or refitted, so it can fall further than `training.forget` would.
+        """
+        memory = self.model.needed_memory()
+        run = Run(self.folder.parent if self.folder.name == "model" else self.folder)
+        corpus = run.corpus()
+        is_gone = corpus.at_positions(corpus.with_copies(corpus.meeting(where, "without")))
+        twin = copy.copy(self)
+        twin._ledger = self._ledger or Ledger.open(run, self.model.fingerprint())
+        twin._is_gone = is_gone = is_gone | self._is_gone
+        touched = np.unique(twin._ledger.entries_at(is_gone)[0])
+        values_KD = memory.values.clone()
+        left_KD = twin._ledger.values(touched, values_KD.shape[1], is_gone)
+        values_KD[touched] = rounded(left_KD).to(values_KD)
+        twin._model = copy.copy(self.model)
+        twin.model._modules = {
+            **self.model._modules,
+            "memory": memory.holding(memory.keys, values_KD),
+        }
         return twin
 
     @overload
@@ -190,9 +220,13 @@ class LanguageModel:
         If a list of messages ends with an answer, that is the completion.
         With `from_prompt`, also the parts of the prompt that each token and each weight rests on.
         That runs the model once for each part.
+        On a memory, the baseline is the base model's logit, and the residual is what earlier
+        tokens read.
         """
         model, tokenizer = self.model, self.corpus_tokenizer
-        explainer = self._current_explainer()
+        if from_prompt or model.memory is None:
+            # A model with no bank is refused before it writes.
+            model.frozen_bank()
         given = as_prompt(prompt, chat)
         is_given = completion is not None or has_answer(given)
         if is_given and (max_new_tokens, temperature, top_p, seed) != (None, 0, 1, None):
@@ -205,8 +239,10 @@ class LanguageModel:
         query = encode_query(
             model, tokenizer, given, completion, max_new_tokens=max_new_tokens, **sampling
         )
+        if model.memory is not None:
+            return explain_memory(model, tokenizer, query)
         [states_TD] = states_of(model, [query])
-        found = explainer.explain(query, states_TD)
+        found = self._current_explainer().explain(query, states_TD)
         return with_prompt_parts(model, tokenizer, given, query, found) if from_prompt else found
 
     def _contexts(self, prompts: list[Prompt], new_tokens: int | None) -> list[list[int]]:

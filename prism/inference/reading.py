@@ -58,7 +58,7 @@ def states_of(model: PrismForCausalLM, queries: Sequence[Query], before: int = 0
     for number, query in enumerate(queries):
         places = query.places - query.first
         places = np.append(np.arange(max(1, places[0] - before), places[0]), places)
-        for first, some in _windows(places, context):
+        for first, some in windows(places, context):
             texts.append(torch.from_numpy(query.tokens[query.first :][first : some[-1]]))
             rows.append(torch.from_numpy(some - first - 1))
             owners.append(number)
@@ -68,10 +68,10 @@ def states_of(model: PrismForCausalLM, queries: Sequence[Query], before: int = 0
         for window, states_LD in zip(batch, states_BLD, strict=True):
             found[window] = states_LD[rows[window]].float()
     by_query = groupby(range(len(texts)), owners.__getitem__)
-    return [torch.cat([found[window] for window in windows]) for _, windows in by_query]
+    return [torch.cat([found[window] for window in some]) for _, some in by_query]
 
 
-def _windows(places: np.ndarray, context: int) -> Iterator[tuple[int, np.ndarray]]:
+def windows(places: np.ndarray, context: int) -> Iterator[tuple[int, np.ndarray]]:
     """Each window's first token and its places. After the first, they move by half a context."""
     stride = max(1, context // 2)
     firsts = stride * -(-(places - context).clip(min=0) // stride)

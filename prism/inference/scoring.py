@@ -143,7 +143,7 @@ def _states(model: PrismForCausalLM, batch: list[Request]) -> Tensor:
     row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in batch))}
     rows = torch.tensor([row_of[request.prompt] for request in batch], device=device)
     prompts = torch.tensor(list(row_of), device=device)
-    first = model.backbone(input_ids=prompts, use_cache=True)
+    first = model.run_backbone(input_ids=prompts, use_cache=True)
     states = first.last_hidden_state[rows, -1:]
     rest = pad_sequence([torch.tensor(r.continuation) for r in batch], batch_first=True)
     if rest.shape[1] > 1:
@@ -152,7 +152,7 @@ def _states(model: PrismForCausalLM, batch: list[Request]) -> Tensor:
         if caches:
             for cache in caches.values():
                 cache.reorder_cache(rows)
-            later = model.backbone(input_ids=rest, use_cache=True, **caches).last_hidden_state
+            later = model.run_backbone(input_ids=rest, use_cache=True, **caches).last_hidden_state
         else:
             later = model.states(torch.cat([prompts[rows], rest], 1))[:, prompts.shape[1] :]
         states = torch.cat([states, later], 1)

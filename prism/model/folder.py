@@ -79,9 +79,10 @@ def save_model(model: PrismForCausalLM, folder: Path) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     if model.lm_head.weight is model.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
-    backbone = {name: one for name, one in tensors.items() if not name.startswith("head.")}
     dtype = stored_dtype(model)
-    tensors |= {name: one.to(dtype) for name, one in backbone.items() if one.is_floating_point()}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not name.startswith("head."):
+            tensors[name] = tensor.to(torch.bfloat16 if name.startswith("memory.") else dtype)
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = config.text_config.dtype = dtype

@@ -24,10 +24,13 @@ from transformers.utils import logging as transformers_logging
 
 from prism.edits.edit import Edit
 from prism.edits.editor import Editor
+from prism.edits.operations import Operation
 from prism.errors import PrismError
 from prism.head.bank import Bank
 from prism.head.losses import FORMS, PrototypeHead
+from prism.memory.memory import Memory, Reader, connect, run
 from prism.model.readout import OutputLayer, Readout
+from prism.run import NOT_FOR_A_MEMORY
 from prism.storage.fingerprint import fingerprint, predictive
 from prism.storage.manifests import FORMAT_VERSIONS, check_version
 from prism.storage.migration import migrate_model
@@ -48,6 +51,7 @@ class PrismConfig(PreTrainedConfig):
     of a model from format 1 to the one that it had there, by which its run and edits know it.
     `output` has the `bias`, `scale` and `cap` of an output layer that is more than a matrix.
     Without `residual`, the output layer gets the baseline plus the mixture, and not the state.
+    With `memory`, which has a `Memory`'s settings, the prototypes are its own and there is no head.
     """
 
     model_type = "prism"
@@ -66,6 +70,7 @@ class PrismConfig(PreTrainedConfig):
         output: dict[str, Any] | None = None,
         format_version: int = FORMAT_VERSIONS["model"],
         residual: bool = True,
+        memory: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         check_version("model", format_version, "this model's config.json")
@@ -86,6 +91,7 @@ class PrismConfig(PreTrainedConfig):
         self.form = form
         self.polished = polished
         self.residual = residual
+        self.memory = memory
         self.edits = edits or []
         self.fingerprints = fingerprints or {}
         self.output = output or {}
@@ -133,6 +139,10 @@ def _head(config: PrismConfig) -> PrototypeHead:
     )
 
 
+class _HasKeys(Exception):
+    """Ends a pass early."""
+
+
 class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     """With a residual the logits are `W z`, so only an edit makes it run the head."""
 
@@ -142,7 +152,11 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
     _supports_sdpa = True
     _supports_flash_attn = True
     _supports_attention_backend = True
-    _keep_in_fp32_modules_strict: ClassVar = ["head.prototypes", "head.mean", "head.metric"]
+    _keep_in_fp32_modules_strict: ClassVar = [
+        *("head.prototypes", "head.mean", "head.metric"),
+        *("memory.mean", "memory.whitening", "memory.sizes", "memory.usual_gradient"),
+        *("memory.keys", "memory.values"),
+    ]
 
     def __init__(self, config: PrismConfig) -> None:
         super().__init__(config)
@@ -150,7 +164,13 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         self.lm_head = OutputLayer(
             config.hidden_size, config.vocab_size, **{"bias": False} | config.output
         )
-        self.head = _head(config) if config.prototypes else None
+        self.head = _head(config) if config.prototypes and not config.memory else None
+        self.memory: Memory | None = None
+        if config.memory:
+            self.memory = Memory(
+                config.hidden_size, config.prototypes, config.active, **config.memory
+            )
+            connect(self.backbone, self.memory.blocks)
         embedding = self.backbone.get_input_embeddings()
         name = next(name for name, module in self.named_modules() if module is embedding)
         self._tied_weights_keys = {"lm_head.weight": f"{name}.weight"}
@@ -191,21 +211,63 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
             strict=False,
         )
 
+    def set_memory(self, memory: Memory) -> None:
+        """Give the model a memory, in place of its head, or of a memory on the same blocks."""
+        if self.memory is None:
+            connect(self.backbone, memory.blocks)
+        config = self.config
+        config.prototypes = len(memory.keys)
+        config.active = memory.active
+        config.memory = memory.settings()
+        config.format_version = FORMAT_VERSIONS["model"]
+        self.head = None
+        self.memory = memory
+
+    def needed_memory(self) -> Memory:
+        if self.memory is None:
+            raise PrismError("this model has no memory. Give a run that was trained with one.")
+        return self.memory
+
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
 
     def set_input_embeddings(self, embeddings: nn.Module) -> None:
         self.backbone.set_input_embeddings(embeddings)
 
-    def states(self, input_ids: Tensor) -> Tensor:
+    @property
+    def operations(self) -> list[Operation]:
+        return [operation for edit in self.edits for operation in edit.operations]
+
+    def run_backbone(self, reader: Reader | None = None, **inputs: Any) -> Any:
+        """With the memory, if there is one. `backbone` by itself is then the base model."""
+        if self.memory is None:
+            return self.backbone(**inputs)
+        reader = reader or self.memory.reader(self.operations)
+        return run(self.backbone, self.memory, reader, inputs)
+
+    def states(self, input_ids: Tensor, reader: Reader | None = None) -> Tensor:
         """The final states `z` of sequences that are unpadded, or padded on the right."""
-        return self.backbone(input_ids=input_ids, use_cache=False).last_hidden_state
+        return self.run_backbone(reader, input_ids=input_ids, use_cache=False).last_hidden_state
+
+    def memory_keys(self, input_ids: Tensor) -> Tensor:
+        """Each token's key. The later blocks do not run."""
+
+        def stop(keys_BLE: Tensor) -> Tensor:
+            raise _HasKeys(keys_BLE)
+
+        try:
+            self.states(input_ids, stop)
+        except _HasKeys as enough:
+            return enough.args[0]
+        raise PrismError("this model has no memory, and so no keys.")
 
     def frozen_bank(self) -> Bank:
         """A copy with no gradient. It is one object, with its keys ready, until the bank changes.
 
         Values are compared, since a write through `.data` or a fused optimizer leaves no trace.
         """
+        if self.memory is not None:
+            raise PrismError(NOT_FOR_A_MEMORY)
         if self.head is None:
             raise PrismError(
                 "this is a dense model and has no prototypes. Run prism convert on it."
@@ -217,14 +279,16 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         return made
 
     def editor(self) -> Editor | None:
-        """Made again whenever the edits or the bank change, or move to another device."""
-        if not self.edits:
+        """Made again whenever the edits or the bank change, or move to another device.
+
+        A memory needs none: its edits act as it is read.
+        """
+        if not self.edits or self.memory is not None:
             return None
         bank = self.frozen_bank()
         made = self._editor
         if made is None or made[0] != self.edits or made[1].bank is not bank:
-            operations = [operation for edit in self.edits for operation in edit.operations]
-            made = self._editor = self.edits, Editor(bank, operations)
+            made = self._editor = self.edits, Editor(bank, self.operations)
         return made[1]
 
     def readout(self, edited: bool = True) -> Readout:
@@ -263,7 +327,7 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         if position_ids is None and mask is not None and given is not None:
             # Left to itself a backbone counts padding as positions, and results would shift.
             position_ids = (mask.long().cumsum(-1) - 1).clamp(min=0)[:, -given.shape[1] :]
-        outputs = self.backbone(
+        outputs = self.run_backbone(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
@@ -285,6 +349,8 @@ class PrismForCausalLM(PreTrainedModel, GenerationMixin):
         head = f"{config.form} {config.active}"
         if not config.residual:
             head += " no residual"
+        if config.memory:
+            head += json.dumps(config.memory, sort_keys=True)
         if config.output:
             head += json.dumps(config.output, sort_keys=True)
         current = fingerprint(head, config.backbone_settings(), self.state_dict())

@@ -105,6 +105,10 @@ class Readout:
         return result_T
 
     @torch.no_grad()
+    def likeliest(self, states_TD: Tensor) -> Tensor:
+        return torch.cat([logits_TV.argmax(-1) for _, logits_TV in self.in_chunks(states_TD)])
+
+    @torch.no_grad()
     def losses_and_gradients(self, states_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's cross-entropy, and `u`, its gradient at the edited state."""
         losses_T = states_TD.new_empty(len(states_TD))

@@ -19,7 +19,7 @@ PARTIAL = ".prism-partial"
 LOCK = ".lock"
 RESTORE = "Restore it, or make it again"
 # The folders of a run that PRISM replaces whole, or prunes.
-_REWRITTEN = ("index", "indexing", "model", "adapter", "checkpoints")
+_REWRITTEN = ("index", "indexing", "model", "adapter", "checkpoints", "ledger")
 
 
 class Damaged(PrismError):

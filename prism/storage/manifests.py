@@ -11,12 +11,13 @@ from prism.version import __version__
 
 FORMAT_VERSIONS = {
     "corpus": 2,
-    "run": 2,
+    "run": 3,
     "checkpoint": 1,
-    "model": 2,
+    "model": 3,
     "index": 2,
     "edit": 2,
     "labels": 1,
+    "ledger": 1,
 }
 
 

@@ -29,6 +29,7 @@ def _run(manifest: Manifest) -> Manifest:
         manifest["fitted"] = defaults | manifest["fitted"]
     manifest["trained"] = [defaults | entry for entry in manifest["trained"]]
     manifest["config"] = {"loss": "answers"} | manifest["config"]
+    manifest["config"]["model"] = {"memory": False} | manifest["config"]["model"]
     return {"start_token": False, "summary": {}} | manifest
 
 

@@ -4,7 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prism.terminal import printable, size_text
+from prism.terminal import printable, shown, size_text
 from prism_scripts.views.layout import (
     Data,
     indented,
@@ -14,6 +14,7 @@ from prism_scripts.views.layout import (
     with_its_interval,
 )
 
+_FORGOTTEN_SHOWN = 20
 _ACCURACIES = ("accuracy", "normalised_accuracy")
 
 
@@ -41,6 +42,11 @@ def training_view(result: Data, run: object) -> RenderableType:
         f"Trained {run} for {result['steps']:,} steps on {result['tokens']:,} tokens, at "
         f"{result['tokens_per_second']:,.0f} a second."
     )
+    if "ledger_bytes" in result:
+        heading += (
+            f" Its memory has {result['prototypes']:,} prototypes, and a ledger of "
+            f"{size_text(result['ledger_bytes'])}. It needs no index."
+        )
     return _result_view(heading, result)
 
 
@@ -60,6 +66,30 @@ def _result_view(heading: str, result: Data) -> RenderableType:
         return lines_view(lines)
     on = f"{result['evaluated_tokens']:,} {kind}"
     return Group(lines_view(lines), indented(_faithfulness_table(result, on)))
+
+
+def receipt_view(receipt: Data) -> RenderableType:
+    records, kept = receipt["records"], receipt["kept"]
+
+    def losses(one: Data) -> list[str]:
+        values = map(one.get, ("loss_before", "loss_after", "loss_in_base"))
+        return ["" if value is None else f"{value:.3f}" for value in values]
+
+    rows = table("loss", "before", "after", "base model", "still given by", numeric=(1, 2, 3))
+    # Those that are still given matter most, so they are never among the ones left out.
+    for one in sorted(records, key=lambda one: not one["still_given_by"])[:_FORGOTTEN_SHOWN]:
+        rows.add_row(Text(shown(one["id"])), *losses(one), one["still_given_by"] or "")
+    if (more := len(records) - _FORGOTTEN_SHOWN) > 0:
+        rows.add_row(Text(f"and {more:,} more, which --json lists", "dim"))
+    rows.add_row("{measured:,} of the {records:,} kept".format_map(kept), *losses(kept))
+    how = "trained again"
+    if receipt["method"] == "refitted":
+        how = f"{receipt['refitted_sequences']:,} kept sequence(s) refitted"
+    heading = (
+        f"Wrote {receipt['out']} without {len(records):,} record(s): {how}, in "
+        f"{receipt['seconds']:,.1f} s."
+    )
+    return Group(lines_view([heading]), indented(rows), *note_lines(receipt["notes"]))
 
 
 def plan_view(planned: Data) -> RenderableType:

@@ -36,7 +36,7 @@ def _name(source: Data, by: str) -> str:
 
 
 def _source_facts(source: Data, by: str) -> str:
-    facts = [f"score {source['score']:.3g}"]
+    facts = [] if source["nats"] is not None else [f"score {source['score']:.3g}"]
     if by not in ("passage", "document"):
         facts.append(f"best passage in {source['title'] or source['document']}")
     elif _name(source, by) != source["id"]:
@@ -88,7 +88,9 @@ def attribution_view(
     elif len(asked) < len(result["completion"]):
         question.append(", asking about ").append(f"«{shown(asked)}»", "bold cyan")
     parts: list[RenderableType] = [question]
-    if not result["sources"]:
+    if result["gain"] is not None:
+        parts += _gain_lines(result)
+    elif not result["sources"]:
         parts.append(Text("\nNo source was found in the indexed training text."))
     if result["verbatim"]:
         parts.append(Text("\nVerbatim matches", "bold red"))
@@ -105,9 +107,26 @@ def attribution_view(
     if per_token:
         parts += [Text("\nBy token", "bold"), indented(_tokens_table(result))]
     if with_notes:
-        parts.append(Text(f"\n{_result_facts(result)} {result['meaning']}", "dim"))
+        facts = "" if result["gain"] is not None else f"{_result_facts(result)} "
+        parts.append(Text(f"\n{facts}{result['meaning']}", "dim"))
         parts += note_lines(result["notes"])
     return Group(*parts)
+
+
+def _gain_lines(result: Data) -> list[RenderableType]:
+    listed = sum(source["nats"] for source in result["sources"] + result["opposing"])
+    others = result["gain"] - result["unexplained"] - listed
+    gain = Text.assemble("\nGain over the base model: ", (f"{result['gain']:+.2f} nats", "bold"))
+    if listed:
+        gain.append(
+            f" ({listed:+.2f} listed below, {others:+.2f} from other text, "
+            f"{result['unexplained']:+.2f} unexplained)",
+            "dim",
+        )
+    blamed = ", ".join(result["blamed"][:_CHOSEN_SHOWN]) or "no record"
+    if (more := len(result["blamed"]) - _CHOSEN_SHOWN) > 0:
+        blamed += f", and {more:,} more"
+    return [gain, Text(f"To blame: {shown(blamed)}")]
 
 
 def _excerpt(place: int, found: Data, facts: str) -> list[RenderableType]:
@@ -124,15 +143,29 @@ def _links(prototypes: list[Data]) -> Text:
 
 
 def _heading(place: int, source: Data, by: str) -> Text:
+    amount = f"{source['share']:.1%}" if source["nats"] is None else f"{source['nats']:+.2f} nats"
     return Text.assemble(
         f"{place:>2}. ",
         (shown(_name(source, by)), "bold"),
-        (f"  {source['share']:.1%}  ", "green" if source["score"] > 0 else "red"),
+        (f"  {amount}  ", "green" if source["score"] > 0 else "red"),
         (shown(_source_facts(source, by)), "dim"),
     )
 
 
+def _gains_table(result: Data) -> RenderableType:
+    rows = table("token", "probability", "gain", numeric=(1, 2))
+    for token in result["tokens"]:
+        rows.add_row(
+            Text(("not " if token["against"] else "") + quoted(token["token"])),
+            f"{token['probability']:.3g}",
+            f"{token['support'] + token['opposition']:+.2f}",
+        )
+    return rows
+
+
 def _tokens_table(result: Data) -> RenderableType:
+    if result["gain"] is not None:
+        return _gains_table(result)
     leading = (result["sources"] or result["evidence"])[:_SOURCES_BY_TOKEN]
     headers = ["token", "probability", "residual", "entries", "support", "opposition"]
     rows = table(*headers, *(f"from {n + 1}." for n in range(len(leading))), numeric=range(1, 9))

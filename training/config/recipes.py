@@ -44,6 +44,22 @@ FINE_TUNING = {
     "hardware.micro_batch_rows": 2,
     "head.reseed_every_steps": 0,
 }
+# Every record is meant to be learned, so none is held out. A memory's steps are few and large.
+MEMORY = {
+    "model.memory": True,
+    "model.dense": False,
+    "epochs": 4,
+    "data.holdout": 0,
+    "hardware.micro_batch_rows": 4,
+    "checkpoint.every_steps": 16,
+    "checkpoint.keep": 1,
+    "log.every_steps": 4,
+    "log.evaluation_tokens": 1000,
+}
+_MEMORY_KEYS = (
+    *("memory.", "data.", "log.", "checkpoint.", "epochs", "loss", "seed", "model.context"),
+    *("hardware.micro_batch_rows", "hardware.precision", "hardware.timeout_minutes"),
+)
 # So that one very long conversation does not decide the memory that a step needs.
 _LONGEST_CONVERSATION = 2048
 # An adapter learns more slowly than all the weights do.
@@ -82,6 +98,27 @@ def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any
         "polish.least_steps": 80,
         "log.evaluation_tokens": 4000,
     }
+
+
+def memory_context(has_conversations: bool, longest: int) -> int:
+    """It does not depend on the records' lengths, which change as some are added or forgotten."""
+    return min(_LONGEST_CONVERSATION if has_conversations else SEQUENCE_TOKENS, longest)
+
+
+def check_for_memory(config: Config, changes: Mapping[str, Any], is_added: bool) -> None:
+    """Refuse the settings that a memory would ignore, or that its earlier rows would not share."""
+    for key in changes:
+        if not key.startswith(_MEMORY_KEYS) or key == "data.weights":
+            raise PrismError(
+                f"{key} does not apply to a memory, which trains no weights. Leave it out."
+            )
+        if is_added and key.startswith(("memory.", "loss")):
+            raise PrismError(
+                f"{key} cannot change when records are added to a memory. Leave it out, or train "
+                "the base model on all the records."
+            )
+    if not config.epochs or config.epochs % 1:
+        raise PrismError(f"a memory makes whole passes. Give {arg('epochs')} a whole number.")
 
 
 def _with_defaults(config: Config, recipe: dict[str, Any], changes: Mapping[str, Any]) -> Config:

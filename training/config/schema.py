@@ -33,6 +33,7 @@ class ModelSettings(Settings):
     context: Count = Field(default=128, ge=2, le=_LARGEST)
     dropout: Real = Field(default=0.0, lt=1)
     dense: bool = False
+    memory: bool = False
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -49,6 +50,7 @@ class HeadSettings(Settings):
     active: Count = 16
     residual: bool = True
     trained: bool = True
+    inherited: bool = True
     stride: Count = 4
     r1_weight: Real = 0.1
     r2_weight: Real = 0.15
@@ -85,6 +87,17 @@ class LoraSettings(Settings):
     rank: Whole = Field(default=0, le=4096)
     alpha: Real | None = None
     modules: Annotated[list[str], BeforeValidator(listed)] = Field(default=[])
+
+
+class MemorySettings(Settings):
+    rate: Real = Field(default=14, gt=0, le=1000)
+    decay: Real = Field(default=0.6, le=1)
+    tokens_per_prototype: Count = Field(default=3, le=_LARGEST)
+    active: Count = Field(default=32, le=1 << 16)
+    key_depth: Real = Field(default=0.5, le=1)
+    key_width: Count = Field(default=256, ge=2)
+    context_weight: Real = Field(default=0.6, le=100)
+    blocks: Count = Field(default=4, le=10_000)
 
 
 class PolishSettings(Settings):
@@ -140,6 +153,7 @@ class Config(Settings):
     head: HeadSettings = HeadSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings = LoraSettings()
+    memory: MemorySettings = MemorySettings()
     polish: PolishSettings = PolishSettings()
     hardware: HardwareSettings = HardwareSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -165,7 +179,7 @@ class Config(Settings):
 
 # These say how the work is done, not what is learned. The data is compared by its content.
 _FREE_ON_RESUME = ("hardware.", "checkpoint.", "log.", "data.")
-_NOT_INHERITED = ("data.", "epochs", "loss", "lora.", "head.trained")
+_NOT_INHERITED = ("data.", "epochs", "loss", "lora.", "head.trained", "head.inherited")
 
 
 def load_config(source: str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Config:

@@ -8,6 +8,7 @@ import numpy as np
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
 from prism.errors import PrismError, arg
+from prism.terminal import log
 from training.config.schema import Config
 from training.data.preparing.prepare import check_weights
 
@@ -71,7 +72,7 @@ class DataOrder:
 
     @classmethod
     def of(cls, corpus: Corpus, config: Config, start_token: bool = False) -> "DataOrder":
-        """A run's order. A corpus with conversations is read by document.
+        """A run's order. A corpus with conversations is read by document, as is a memory's.
 
         Of a conversation that is longer than the context, only the start is read, and only if an
         answer begins there.
@@ -83,7 +84,8 @@ class DataOrder:
         for (start, end), origin in zip(spans, corpus.manifest["origins"], strict=False):
             if start == end:
                 raise PrismError(f"all of {origin['name']} is held out. Lower {arg('holdout')}.")
-        sequences = Sequences(corpus, spans, context, bool(corpus.conversations), start_token)
+        by_document = bool(corpus.conversations) or config.model.memory
+        sequences = Sequences(corpus, spans, context, by_document, start_token)
         if not corpus.conversations:
             return cls(sequences, config.seed, weights=weights)
         starts, ends = sequences.bounds(np.arange(len(sequences)))
@@ -174,3 +176,13 @@ def drawn_positions(
     batch = sequences.read(np.unique(sequence_numbers))
     positions = batch.positions[batch.counted]
     return positions[np.argsort(scramble(positions, key), kind="stable")[:count]]
+
+
+def warn_of_cuts(order: DataOrder, config: Config) -> None:
+    if order.cut:
+        names = ", ".join(order.sequences.corpus.document(one).id for one in order.cut[:3])
+        log.warning(
+            f"{len(order.cut):,} conversation(s), such as {names}, are longer than the context of "
+            f"{config.model.context:,} tokens. What lies beyond is not trained on. Raise "
+            "model.context, or split them."
+        )

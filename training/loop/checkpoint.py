@@ -5,7 +5,8 @@ launcher, stage or number of ranks, and run no code.
 """
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from prism.compute.runtime import Runtime
 from prism.errors import JobFailed, first_line
 from prism.storage.checksums import checksum, fault_in
 from prism.storage.files import damaged, finish_writing, partial_name, remove
@@ -58,7 +60,13 @@ def _files(engine: Engine) -> Iterator[dict[str, Tensor]]:
 
 
 def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
-    runtime = engine.runtime
+    write_checkpoint(folder, _files(engine), step, keep, engine.runtime)
+
+
+def write_checkpoint(
+    folder: Path, contents: Iterator[dict[str, Tensor]], step: int, keep: int, runtime: Runtime
+) -> None:
+    """Every rank gives the same `contents`: each file's tensors."""
     final = folder / f"step-{step:09}"
     unfinished = partial_name(final)
 
@@ -75,7 +83,7 @@ def save_checkpoint(folder: Path, engine: Engine, step: int, keep: int) -> None:
             remove(outdated.rename(partial_name(outdated)))
 
     written: dict[str, str] = {}
-    files = enumerate(_files(engine), 1)
+    files = enumerate(contents, 1)
     runtime.leader(begin)
     try:
         while True:
@@ -118,27 +126,42 @@ def diverged(what: str, step: int) -> JobFailed:
     )
 
 
-@torch.no_grad()
-def load_checkpoint(path: Path, engine: Engine) -> int:
-    """Restore an engine that has taken a step, and so has moments to overwrite. Gives the step."""
+def read_checkpoint(path: Path, runtime: Runtime) -> tuple[int, Callable[[str], Tensor]]:
+    """Its step, and a function that reads one tensor."""
     manifest = read_manifest(path / MANIFEST, "checkpoint")
 
     def check_share() -> None:
-        for name, expected in engine.runtime.share(list(manifest["checksums"].items())):
+        for name, expected in runtime.share(list(manifest["checksums"].items())):
             if fault := fault_in(path / name, expected):
                 raise damaged(path, f"{name}: {fault}", RESUME_EARLIER)
 
-    engine.runtime.each(check_share)
-    try:
-        file_of: dict[str, safe_open] = {}
+    @contextmanager
+    def reading() -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError, KeyError) as error:
+            raise damaged(path, error, RESUME_EARLIER) from None
+
+    def tensor(key: str) -> Tensor:
+        with reading():
+            return file_of[key].get_tensor(key)
+
+    runtime.each(check_share)
+    file_of: dict[str, safe_open] = {}
+    with reading():
         for number in range(1, manifest["files"] + 1):
             file = safe_open(path / f"{number:05}.safetensors", "pt")
             file_of |= dict.fromkeys(file.keys(), file)
-        for key, parameter, moment in _entries(engine):
-            engine.write(parameter, file_of[key].get_tensor(key), moment)
-        for key, buffer in _buffers(engine).items():
-            buffer.copy_(file_of[key].get_tensor(key))
-    except (OSError, SafetensorError, KeyError) as error:
-        raise damaged(path, error, RESUME_EARLIER) from None
-    engine.set_steps_taken(manifest["step"])
-    return manifest["step"]
+    return manifest["step"], tensor
+
+
+@torch.no_grad()
+def load_checkpoint(path: Path, engine: Engine) -> int:
+    """Restore an engine that has taken a step, and so has moments to overwrite. Gives the step."""
+    step, tensor = read_checkpoint(path, engine.runtime)
+    for key, parameter, moment in _entries(engine):
+        engine.write(parameter, tensor(key), moment)
+    for key, buffer in _buffers(engine).items():
+        buffer.copy_(tensor(key))
+    engine.set_steps_taken(step)
+    return step

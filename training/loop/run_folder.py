@@ -4,7 +4,6 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from prism.compute.ranks import Ranks
 from prism.data.chat import chat_of, stop_at_turn_ends
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.sequences import Sequences
-from prism.data.shard import Document, packed_record
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.model.folder import load_model, read_config, save_model
@@ -41,6 +39,7 @@ from training.config.settings import flattened
 from training.data.order import DataOrder
 from training.data.preparing.prepare import (
     check_template,
+    corpus_documents,
     corpus_lines,
     prepare_corpus,
     prepared_corpus,
@@ -120,13 +119,10 @@ def run_corpus(run: Run, config: Config, data: Any, tokenizer: Tokenizer | None)
 
 
 def _without_excluded(corpus: Corpus, run: Run, config: Config) -> Corpus:
-    def documents(name: str) -> Iterator[Document]:
-        for number, document in enumerate(corpus):
-            if document.origin == name:
-                record = packed_record(corpus.record(number), document.text, str)
-                yield replace(document, _record=record)
-
-    data = {one["name"]: documents(one["name"]) for one in corpus.manifest["origins"]}
+    data = {
+        one["name"]: corpus_documents(corpus, np.arange(len(corpus)), one["name"])
+        for one in corpus.manifest["origins"]
+    }
     kept = {key: corpus.manifest["recipe"][key] for key in ("holdout", "weights")}
     options = DataOptions(exclude=config.data.exclude, **kept)
     return prepare_corpus(data, run.path / _OWN_CORPUS, options, corpus.tokenizer)
@@ -158,7 +154,7 @@ def start_run(
             "parent": parent
             and {"path": str(parent.path), "model_fingerprint": _fingerprint(parent)},
             **origin,
-            "start_token": config.model.architecture == "pretrained",
+            "start_token": config.model.architecture == "pretrained" or config.model.memory,
             "summary": {key: corpus.manifest["summary"][key] for key in _SUMMARY},
             "trained": inherit_record(parent, run) if parent else [],
         }
@@ -243,7 +239,10 @@ def _save(
         tokenizer.save(partial)
 
     def entry(sequences: Sequences, path: Path) -> dict[str, Any]:
-        names = {"run": run.path.resolve().name, "corpus": manifest["corpus"]}
+        # `forget` writes its run under the name NAME.DIGEST.prism-partial, and then renames it.
+        name = run.path.resolve().name
+        name = name.rsplit(".", 2)[0] if name.endswith(PARTIAL) else name
+        names = {"run": name, "corpus": manifest["corpus"]}
         loss = manifest["config"]["loss"]
         return names | sequences.entry() | {"loss": loss, "checksum": checksum(path)}
 

@@ -12,11 +12,12 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from itertools import zip_longest
+from dataclasses import asdict, replace
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from prism import limits
@@ -24,6 +25,7 @@ from prism.compute.ranks import Ranks, is_launched
 from prism.compute.runtime import Runtime
 from prism.data.chat import plain_template
 from prism.data.corpus import MANIFEST, SPLITS, Corpus, is_corpus
+from prism.data.shard import Document, packed_record
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
 from prism.run import Run
@@ -37,6 +39,7 @@ from training.data.preparing import shards
 from training.data.preparing.pieces import WORK, Pieces, Receipt, conditions_met
 from training.data.preparing.tokenizer_choice import existing_tokenizer, train_tokenizer
 from training.data.readers.data_sets import hub_commit
+from training.data.readers.documents import RenderedDocument
 from training.data.readers.origins import Origin, named_paths, origins_of
 
 # Present until the corpus is finished. It holds the commit of each data set on the hub.
@@ -140,6 +143,31 @@ def prepared_corpus(data: Any) -> Corpus | None:
     if isinstance(data, Corpus):
         return data
     return Corpus(data) if is_corpus(data) else None
+
+
+def corpus_documents(corpus: Corpus, numbers: np.ndarray, origin: str) -> Iterator[Document]:
+    """Those of these documents that came from one origin, ready to be prepared again."""
+    for number in numbers.tolist():
+        if corpus.origin(number) == origin:
+            document = corpus.document(number)
+            record = packed_record(corpus.record(number), document.text, str)
+            document = replace(document, _record=record)
+            if document.conversation:
+                document = RenderedDocument(**vars(document), rendered=corpus.rendered(number))
+            yield document
+
+
+def stored_documents(*corpora: Corpus, is_kept: np.ndarray | None = None) -> dict[str, Any]:
+    """As `data` for one new corpus, in the order in which they were first read."""
+    by_origin: dict[str, Any] = {}
+    for corpus in corpora:
+        numbers = corpus.as_read()
+        numbers = numbers if is_kept is None else numbers[is_kept[numbers]]
+        for name in dict.fromkeys(map(corpus.origin, numbers.tolist())):
+            by_origin[name] = chain(
+                by_origin.get(name, ()), corpus_documents(corpus, numbers, name)
+            )
+    return by_origin
 
 
 def check_weights(weights: list[float], origins: int) -> None:

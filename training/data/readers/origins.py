@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -224,7 +224,7 @@ def origins_of(data: Any, options: ReadOptions) -> list[Origin]:
     elif isinstance(data, Mapping) and not data_sets.is_data_set(data):
         named = {str(name): value for name, value in data.items()}
         key = options.text_fields[0]
-        if key in named and not _names_files(named[key]):
+        if key in named and not isinstance(named[key], chain) and not _names_files(named[key]):
             raise PrismError(
                 f'a mapping gives origins by name, but this one has a "{key}" key, '
                 "like a record. Pass a list of records, or datasets.Dataset.from_dict(...)."

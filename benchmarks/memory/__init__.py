@@ -1,0 +1,1 @@
+"""Fine-tuning with a memory: what it learns beside LoRA, its sources, its cost, and forgetting."""

@@ -1,0 +1,1 @@
+"""Prototypes with values, which training writes to, and the ledger of who wrote what."""

@@ -1,0 +1,304 @@
+"""`forget`: a new run without some records, and a receipt of what that changed."""
+
+import glob
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from pydantic import BaseModel
+
+from prism.compute.ranks import Ranks
+from prism.compute.runtime import Runtime, by_length
+from prism.data.corpus import Corpus
+from prism.data.fields import Conditions
+from prism.data.sequences import Sequences
+from prism.errors import PrismError, arg
+from prism.model.folder import load_model
+from prism.model.modeling import PrismForCausalLM
+from prism.run import Run
+from prism.storage.files import PARTIAL, check_place, locked, remove
+from training.config.reading import DataOptions
+from training.config.recipes import Request, supported_prototypes
+from training.config.schema import Config, config_from
+from training.config.settings import flattened
+from training.data.preparing.prepare import stored_documents
+from training.job import train_on
+from training.loop.process import start_ranks
+from training.loop.run_folder import data_order, parent_model, run_corpus
+from training.memory.job import Start, write_run
+from training.retraining import parent_of
+
+# Kept records on which the receipt measures the harm.
+_KEPT_MEASURED = 32
+
+
+def forget(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    where: Conditions = None,
+    sources: Any = None,
+    exact: bool = False,
+    parent: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Write at `out` a run without some records and their copies. `run` is not changed.
+
+    `where` maps fields to a value or a list of values, or is "FIELD=VALUE". Or `sources` is an
+    attribution, or a file of its JSON, whose blamed records go.
+
+    A memory deletes their rows and prototypes, and refits the records nearest to them. With `exact`
+    it is trained again, and so is any run that has no memory. `parent` is where the run that such a
+    run started from is now, if that has moved.
+
+    It gives the `forgotten` ids, and a `receipt` with the loss on each before and after.
+    """
+    started = time.perf_counter()
+    if (where is None) == (sources is None):
+        raise PrismError(f"say what to forget by {arg('where')} or by {arg('sources')}, not both.")
+    home = Run(run)
+    manifest = home.finished_manifest()
+    config = Config.model_validate(manifest["config"])
+    start = None if home.has_memory() and parent is None else parent_of(home, parent)
+    corpus = home.corpus()
+    is_named = corpus.meeting(where, "where") if sources is None else _blamed(sources, corpus)
+    is_gone = corpus.with_copies(is_named)
+    _check_forgettable(home, corpus, is_gone)
+    runtime = start_ranks(config.hardware)
+    runtime.leader(lambda: _check_out(Path(out), home))
+    documents = stored_documents(corpus, is_kept=~is_gone)
+    options = DataOptions(holdout=corpus.manifest["recipe"]["holdout"])
+    probe = _Probe(data_order(home, manifest).sequences, is_gone, config.loss == "all", runtime)
+    request = [manifest["id"], exact, np.flatnonzero(is_gone).tolist()]
+    with _staged(Path(out), request, runtime) as new:
+        if home.has_memory():
+            memory = Start.of_run(home)
+            before = probe(memory.model)
+            base = probe(memory.model, lambda keys: keys.new_zeros(()))
+            plain = config.model_copy(update={"data": options})
+
+            def kept() -> Corpus:
+                return run_corpus(new, plain, documents, memory.tokenizer)
+
+            result = write_run(new, memory, {}, kept, runtime, carries=not exact)
+        else:
+            before = probe(parent_model(home))
+            base = probe(parent_model(start)) if start else None
+            again = _for_retraining(config, options, corpus, is_gone, start)
+            result = train_on(
+                runtime, Request(again, start), documents, new, tokenizer=corpus.tokenizer
+            )
+        after = probe(load_model(new.model_path))
+    receipt = _receipt(probe, before, after, base) | {
+        "out": str(out),
+        "method": "refitted" if home.has_memory() and not exact else "retrained",
+        "refitted_sequences": result.get("refitted_sequences", 0),
+        "seconds": time.perf_counter() - started,
+    }
+    receipt["notes"] = _notes(home, receipt, has_parent=start is not None)
+    return {"forgotten": [one["id"] for one in receipt["records"]], "receipt": receipt}
+
+
+class _Listed(BaseModel):
+    place: tuple[str, int]
+
+
+class _Attributed(BaseModel):
+    """What forgetting needs of an `Attribution`."""
+
+    by: str
+    sources: list[_Listed]
+    blamed_places: list[tuple[str, int]] | None = None
+
+
+def _blamed(sources: Any, corpus: Corpus) -> np.ndarray:
+    """An attribution that cannot say which records are to blame gives those that it lists."""
+    name = arg("sources")
+    try:
+        if isinstance(sources, str | os.PathLike):
+            name = os.fspath(sources)
+            sources = json.loads(Path(sources).read_bytes())
+        found = _Attributed.model_validate(sources, from_attributes=True)
+    except OSError as error:
+        raise PrismError(f"{name} cannot be read ({error.strerror}). Check the path.") from None
+    except (ValueError, RecursionError):
+        raise PrismError(
+            f"{name} is not one attribution. Give what prism attribute --json prints for a prompt, "
+            "or what Attributor.attribute returns."
+        ) from None
+    places = found.blamed_places
+    if places is None and found.by not in ("passage", "document"):
+        raise PrismError(f"{name} lists the values of a field. Give them with {arg('where')}.")
+    places = [one.place for one in found.sources] if places is None else places
+    if not places:
+        raise PrismError(f"{name} blames no record. Name the records with {arg('where')}.")
+    if any(home != corpus.fingerprint or not 0 <= number < len(corpus) for home, number in places):
+        raise PrismError(
+            f"{name} names text that is not this run's own. Attribute again on this run, or forget "
+            "on the run that trained on it."
+        )
+    return np.isin(np.arange(len(corpus)), [number for _, number in places])
+
+
+def _check_forgettable(run: Run, corpus: Corpus, is_gone: np.ndarray) -> None:
+    if is_gone.all():
+        raise PrismError("that is every record, which leaves the base model. Name fewer.")
+    hashes = corpus.hashes(np.flatnonzero(is_gone))
+    for earlier in run.exposures()[:-1]:
+        if any(np.isin(theirs, hashes).any() for theirs, _ in earlier.corpus.hashes_and_edges()):
+            raise PrismError(
+                f"the earlier run {earlier.run_name} has these records too. Forget them there, and "
+                "train further from the result."
+            )
+
+
+def _check_out(out: Path, run: Run) -> None:
+    check_place(out)
+    if out.resolve().is_relative_to(run.path.resolve()):
+        raise PrismError(f"{run.path} stays as it is. Choose a folder outside it for {arg('out')}.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise PrismError(f"{out} is not an empty folder. Choose a new one for {arg('out')}.")
+
+
+@contextmanager
+def _staged(out: Path, request: object, ranks: Ranks) -> Iterator[Run]:
+    """A run that takes the name `out` once it is whole. The same request resumes it."""
+    out = out.resolve()
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(request).encode())
+    staging = out.with_name(f"{out.name}.{digest}{PARTIAL}")
+
+    def sweep() -> None:
+        """What another request left may hold records that this one forgets."""
+        for other in set(out.parent.glob(f"{glob.escape(out.name)}.{'?' * 16}{PARTIAL}")) - {
+            staging
+        }:
+            with locked(other):
+                remove(other)
+
+    ranks.leader(sweep)
+    yield Run(staging)
+    ranks.leader(lambda: staging.replace(out))
+
+
+def _for_retraining(
+    config: Config, options: DataOptions, corpus: Corpus, is_gone: np.ndarray, parent: Run | None
+) -> Config:
+    changes: dict[str, Any] = {}
+    weights = config.data.weights or corpus.manifest["recipe"]["weights"]
+    left = set(map(corpus.origin, np.flatnonzero(~is_gone).tolist()))
+    origins = zip(corpus.manifest["origins"], weights, strict=False)
+    changes["data.weights"] = [weight for origin, weight in origins if origin["name"] in left]
+    if parent is not None and parent.is_pretrained() and config.polishes:
+        # A converted model's bank was fitted on text, most often on these very records.
+        tokens = int((~corpus.at_positions(is_gone))[: corpus.train_tokens].sum())
+        changes |= {"head.trained": False, "head.inherited": False}
+        changes["head.prototypes"] = min(
+            config.head.prototypes, supported_prototypes(config, tokens)
+        )
+    return config_from(flattened(config.model_copy(update={"data": options}).model_dump()), changes)
+
+
+class _Probe:
+    """Measures models on the forgotten records, and on evenly spaced kept ones."""
+
+    def __init__(
+        self, trained: Sequences, is_gone: np.ndarray, scores_prompts: bool, runtime: Runtime
+    ) -> None:
+        self.corpus = corpus = trained.corpus
+        self.gone = np.flatnonzero(is_gone)
+        kept = np.flatnonzero(~is_gone)
+        count = min(len(kept), _KEPT_MEASURED)
+        self.kept = kept[np.arange(count) * len(kept) // count]
+        self._sequences = trained.but(spans=[(0, corpus.token_count)], by_document=True)
+        starts, ends = self._sequences.bounds(np.arange(len(self._sequences)))
+        self._lengths = ends - starts
+        self._documents = corpus.locate(starts)[0]
+        self._scores_prompts = scores_prompts
+        self._runtime = runtime
+
+    @torch.no_grad()
+    def __call__(
+        self, model: PrismForCausalLM, reader: Callable[..., Any] | None = None
+    ) -> np.ndarray:
+        """Three rows, by document: tokens, summed loss, and tokens that were not the likeliest.
+
+        With a `reader` of the memory, only the forgotten records are measured.
+        """
+        wanted = self.gone if reader else np.append(self.gone, self.kept)
+        numbers = np.flatnonzero(np.isin(self._documents, wanted))
+        device = self._runtime.device
+        readout = model.to(device).readout()
+        totals = np.zeros((3, len(self.corpus)))
+        for some in self._runtime.share(by_length(self._lengths[numbers], device)):
+            batch = self._sequences.read(numbers[some])
+            scored = batch.counted.copy()
+            scored[scored] = self._scores_prompts | self.corpus.in_answers(batch.positions[scored])
+            if not scored.any():
+                continue
+            states_BLD = model.states(torch.from_numpy(batch.inputs).to(device), reader)
+            states_TD = states_BLD[torch.from_numpy(scored).to(device)].float()
+            targets_T = torch.from_numpy(batch.targets[scored]).to(device)
+            documents = self._documents[numbers[some]][scored.nonzero()[0]]
+            for part, logits_TV in readout.in_chunks(states_TD):
+                losses_T = torch.nn.functional.cross_entropy(
+                    logits_TV, targets_T[part], reduction="none"
+                )
+                missed_T = logits_TV.argmax(-1) != targets_T[part]
+                each = torch.stack([torch.ones_like(losses_T), losses_T, missed_T]).cpu().numpy()
+                np.add.at(totals, (slice(None), documents[part]), each)
+        return np.sum(self._runtime.each(lambda: totals), axis=0)
+
+
+def _receipt(
+    probe: _Probe, before: np.ndarray, after: np.ndarray, base: np.ndarray | None
+) -> dict[str, Any]:
+    def loss(totals: np.ndarray | None, documents: Any) -> float | None:
+        if totals is None or not (tokens := totals[0, documents].sum()):
+            return None
+        return float(totals[1, documents].sum() / tokens)
+
+    def giver(document: int) -> str | None:
+        if after[2, document] or not after[0, document]:
+            return None
+        return "base model" if base is not None and not base[2, document] else "kept records"
+
+    records = [
+        {
+            "id": probe.corpus.document(document).id,
+            "tokens": int(before[0, document]),
+            "loss_before": loss(before, document),
+            "loss_after": loss(after, document),
+            "loss_in_base": loss(base, document),
+            "still_given_by": giver(document),
+        }
+        for document in probe.gone.tolist()
+    ]
+    kept = {
+        "records": len(probe.corpus) - len(records),
+        "measured": len(probe.kept),
+        "loss_before": loss(before, probe.kept),
+        "loss_after": loss(after, probe.kept),
+    }
+    return {"records": records, "kept": kept}
+
+
+def _notes(run: Run, receipt: dict[str, Any], has_parent: bool) -> list[str]:
+    notes = [f"{run.path} still holds the records. Delete it, and what was exported from it."]
+    if receipt["method"] == "refitted":
+        notes.append(
+            "The kept records' rows were fitted beside the forgotten ones, and a refit brings them "
+            f"near to those of a run that never had them. For that very run: {arg('exact', True)}"
+        )
+    if any(one["still_given_by"] == "kept records" for one in receipt["records"]):
+        notes.append("Kept records still teach some of the answers. Attribute those to find them.")
+    if not run.has_memory():
+        notes.append(f"To ask the new run for sources, index it: prism index {receipt['out']}")
+        if not has_parent:
+            notes.append("The tokenizer is kept. If this run trained it, it read the records.")
+    return notes

@@ -1,0 +1,1 @@
+"""Training that writes only to a memory, and keeps a ledger of it."""
