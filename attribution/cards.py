@@ -16,6 +16,7 @@ from attribution.ledger import LedgerIndex
 from attribution.scorers.similarity import Neighbours, nearest_contexts
 from prism.errors import PrismError
 from prism.inference.explain import signature_tokens
+from prism.inference.gains import raised_tokens
 
 _TOKENS_SHOWN = 10
 _MOST_CODED = 10_000
@@ -71,13 +72,14 @@ def make_card(
     seen = np.flatnonzero(counts_V)
     commonest = seen[np.argsort(-counts_V[seen], kind="stable")[:_TOKENS_SHOWN]].tolist()
     if isinstance(index, LedgerIndex):
-        vector_D = index.lm.model.needed_memory().values[prototype]
-        shown = _writers(index, prototype, contexts)
+        signature, shown = _in_memory(index, prototype, contexts)
     else:
-        vector_D = index.bank.prototypes_KD[prototype]
-        state_D = index.bank.centre_D + vector_D
+        bank = index.bank
+        state_D = bank.centre_D + bank.prototypes_KD[prototype]
+        [signature] = signature_tokens(
+            bank, index.readout, [prototype], index.tokenizer, _TOKENS_SHOWN
+        )
         shown = contexts_near(index, prototype, state_D, contexts, shortlist) if contexts else []
-    [signature] = signature_tokens(vector_D[None], index.readout, index.tokenizer, _TOKENS_SHOWN)
     return Card(
         id=prototype,
         size=int(sizes[prototype]),
@@ -88,22 +90,29 @@ def make_card(
     )
 
 
-def _writers(index: LedgerIndex, prototype: int, count: int) -> list[Context]:
-    """In a memory: the weightiest token of each of the documents that weigh most in a list."""
+def _in_memory(index: LedgerIndex, prototype: int, count: int) -> tuple[list[str], list[Context]]:
+    """Its contexts are the tokens that weigh most in its list. Its signature is at the first."""
     [segment] = index.segments
     model = index.lm.model
-    memory = model.needed_memory()
     lists = index.ledger.lists(np.array([prototype]))
     positions = lists.positions[np.argsort(-lists.weights, kind="stable")]
-    texts = segment.corpus.hashes(segment.corpus.locate(positions)[0])
-    positions = positions[np.sort(np.unique(texts, return_index=True)[1])[:count]]
-    cosines = []
-    for number, column in zip(*segment.part.sequences.locate(positions), strict=True):
-        inputs_1L = segment.part.sequences.read(np.array([number])).inputs[:, : column + 1]
-        key_E = model.memory_keys(torch.from_numpy(inputs_1L).to(model.device))[0, -1]
-        cosines.append(float(key_E @ memory.keys[prototype].float()))
-    found = {segment: Neighbours(positions, np.clip(cosines, -1, 1))}
-    return _from_different_documents(found, count, lambda near: -near.cosines) if cosines else []
+    if not len(positions):
+        return [], []
+    hashes = segment.corpus.hashes(segment.corpus.locate(positions)[0])
+    positions = positions[np.sort(np.unique(hashes, return_index=True)[1])[: max(1, count)]]
+    sequences = segment.part.sequences
+    texts = [
+        torch.from_numpy(sequences.read(np.array([number])).inputs[:, : column + 1]).to(
+            model.device
+        )
+        for number, column in zip(*sequences.locate(positions), strict=True)
+    ]
+    [raised] = raised_tokens(model, index.readout, texts[0][0], [prototype], _TOKENS_SHOWN)
+    keys_TE = torch.stack([model.memory_keys(tokens_1L)[0, -1] for tokens_1L in texts])
+    cosines = (keys_TE @ model.needed_memory().keys[prototype].float()).clamp(-1, 1).cpu().numpy()
+    found = {segment: Neighbours(positions, cosines)}
+    contexts = _from_different_documents(found, count, lambda near: -near.cosines)
+    return list(map(index.tokenizer.label, raised)), contexts
 
 
 def contexts_near(

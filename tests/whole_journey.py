@@ -81,7 +81,37 @@ def journey(run, out):
         prism.export(run, out / "backbone", backbone=True)
     prism.export(run, out / "exported", [edit])
     found["export"] = prism.load(out / "exported").explain(*question).tokens[0].logit
+    if has_residual:
+        found |= with_a_memory(run, out)
     return lm.model.device.type, found
+
+
+def with_a_memory(base, out):
+    """One step, since a row is rounded to four bits, and later steps would magnify a tie."""
+    import attribution
+    import prism
+    import training
+    from tests import world
+
+    run, [story, other] = out / "memory", world.stories(2, 7)
+    question = story["text"][:12], story["text"][12:]
+    found = {
+        "memory": training.train(base, [story], run, changes={"epochs": 1}, memory=True)[
+            "training_text_loss"
+        ]
+    }
+    attributor = attribution.Attributor.open(run)
+    edit = prism.Edit.clamp(attributor.lm, [1, 2], least=0.1)
+    found["nats"] = attributor.with_edits(edit).attribute(*question).gain
+    found["memory's card"] = attributor.card(1).contexts[0].cosine
+    found["memory's explain"] = attributor.lm.explain(question[0], " the").tokens[0].logit
+    training.train(run, [other], out / "added", memory=True)
+    without = prism.load(out / "added").without({"id": other["id"]})
+    found["without"] = len(without.sample("The", 2, max_new_tokens=2))
+    found["forget"] = len(
+        training.forget(out / "added", out / "less", where={"id": other["id"]})["forgotten"]
+    )
+    return found
 
 
 if __name__ == "__main__":

@@ -1,27 +1,23 @@
-"""`forget`: a new run without some records, and a receipt of what that changed."""
+"""`forget`: a new run without some records."""
 
 import glob
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from pydantic import BaseModel
 
 from prism.compute.ranks import Ranks
-from prism.compute.runtime import Runtime, by_length
 from prism.data.corpus import Corpus
 from prism.data.fields import Conditions
-from prism.data.sequences import Sequences
 from prism.errors import PrismError, arg
 from prism.model.folder import load_model
-from prism.model.modeling import PrismForCausalLM
 from prism.run import Run
 from prism.storage.files import PARTIAL, check_place, locked, remove
 from training.config.reading import DataOptions
@@ -33,10 +29,8 @@ from training.job import train_on
 from training.loop.process import start_ranks
 from training.loop.run_folder import data_order, parent_model, run_corpus
 from training.memory.job import Start, write_run
+from training.receipt import Probe, receipt_of
 from training.retraining import parent_of
-
-# Kept records on which the receipt measures the harm.
-_KEPT_MEASURED = 32
 
 
 def forget(
@@ -74,13 +68,14 @@ def forget(
     runtime.leader(lambda: _check_out(Path(out), home))
     documents = stored_documents(corpus, is_kept=~is_gone)
     options = DataOptions(holdout=corpus.manifest["recipe"]["holdout"])
-    probe = _Probe(data_order(home, manifest).sequences, is_gone, config.loss == "all", runtime)
+    probe = Probe(data_order(home, manifest).sequences, is_gone, config.loss == "all", runtime)
     request = [manifest["id"], exact, np.flatnonzero(is_gone).tolist()]
+    base = None
     with _staged(Path(out), request, runtime) as new:
         if home.has_memory():
             memory = Start.of_run(home)
             before = probe(memory.model)
-            base = probe(memory.model, lambda keys: keys.new_zeros(()))
+            base = probe(memory.model, as_base=True)
             plain = config.model_copy(update={"data": options})
 
             def kept() -> Corpus:
@@ -89,13 +84,13 @@ def forget(
             result = write_run(new, memory, {}, kept, runtime, carries=not exact)
         else:
             before = probe(parent_model(home))
-            base = probe(parent_model(start)) if start else None
+            base = probe(parent_model(start), as_base=True) if start else None
             again = _for_retraining(config, options, corpus, is_gone, start)
             result = train_on(
                 runtime, Request(again, start), documents, new, tokenizer=corpus.tokenizer
             )
         after = probe(load_model(new.model_path))
-    receipt = _receipt(probe, before, after, base) | {
+    receipt: dict[str, Any] = receipt_of(probe, before, after, base) | {
         "out": str(out),
         "method": "refitted" if home.has_memory() and not exact else "retrained",
         "refitted_sequences": result.get("refitted_sequences", 0),
@@ -202,90 +197,6 @@ def _for_retraining(
             config.head.prototypes, supported_prototypes(config, tokens)
         )
     return config_from(flattened(config.model_copy(update={"data": options}).model_dump()), changes)
-
-
-class _Probe:
-    """Measures models on the forgotten records, and on evenly spaced kept ones."""
-
-    def __init__(
-        self, trained: Sequences, is_gone: np.ndarray, scores_prompts: bool, runtime: Runtime
-    ) -> None:
-        self.corpus = corpus = trained.corpus
-        self.gone = np.flatnonzero(is_gone)
-        kept = np.flatnonzero(~is_gone)
-        count = min(len(kept), _KEPT_MEASURED)
-        self.kept = kept[np.arange(count) * len(kept) // count]
-        self._sequences = trained.but(spans=[(0, corpus.token_count)], by_document=True)
-        starts, ends = self._sequences.bounds(np.arange(len(self._sequences)))
-        self._lengths = ends - starts
-        self._documents = corpus.locate(starts)[0]
-        self._scores_prompts = scores_prompts
-        self._runtime = runtime
-
-    @torch.no_grad()
-    def __call__(
-        self, model: PrismForCausalLM, reader: Callable[..., Any] | None = None
-    ) -> np.ndarray:
-        """Three rows, by document: tokens, summed loss, and tokens that were not the likeliest.
-
-        With a `reader` of the memory, only the forgotten records are measured.
-        """
-        wanted = self.gone if reader else np.append(self.gone, self.kept)
-        numbers = np.flatnonzero(np.isin(self._documents, wanted))
-        device = self._runtime.device
-        readout = model.to(device).readout()
-        totals = np.zeros((3, len(self.corpus)))
-        for some in self._runtime.share(by_length(self._lengths[numbers], device)):
-            batch = self._sequences.read(numbers[some])
-            scored = batch.counted.copy()
-            scored[scored] = self._scores_prompts | self.corpus.in_answers(batch.positions[scored])
-            if not scored.any():
-                continue
-            states_BLD = model.states(torch.from_numpy(batch.inputs).to(device), reader)
-            states_TD = states_BLD[torch.from_numpy(scored).to(device)].float()
-            targets_T = torch.from_numpy(batch.targets[scored]).to(device)
-            documents = self._documents[numbers[some]][scored.nonzero()[0]]
-            for part, logits_TV in readout.in_chunks(states_TD):
-                losses_T = torch.nn.functional.cross_entropy(
-                    logits_TV, targets_T[part], reduction="none"
-                )
-                missed_T = logits_TV.argmax(-1) != targets_T[part]
-                each = torch.stack([torch.ones_like(losses_T), losses_T, missed_T]).cpu().numpy()
-                np.add.at(totals, (slice(None), documents[part]), each)
-        return np.sum(self._runtime.each(lambda: totals), axis=0)
-
-
-def _receipt(
-    probe: _Probe, before: np.ndarray, after: np.ndarray, base: np.ndarray | None
-) -> dict[str, Any]:
-    def loss(totals: np.ndarray | None, documents: Any) -> float | None:
-        if totals is None or not (tokens := totals[0, documents].sum()):
-            return None
-        return float(totals[1, documents].sum() / tokens)
-
-    def giver(document: int) -> str | None:
-        if after[2, document] or not after[0, document]:
-            return None
-        return "base model" if base is not None and not base[2, document] else "kept records"
-
-    records = [
-        {
-            "id": probe.corpus.document(document).id,
-            "tokens": int(before[0, document]),
-            "loss_before": loss(before, document),
-            "loss_after": loss(after, document),
-            "loss_in_base": loss(base, document),
-            "still_given_by": giver(document),
-        }
-        for document in probe.gone.tolist()
-    ]
-    kept = {
-        "records": len(probe.corpus) - len(records),
-        "measured": len(probe.kept),
-        "loss_before": loss(before, probe.kept),
-        "loss_after": loss(after, probe.kept),
-    }
-    return {"records": records, "kept": kept}
 
 
 def _notes(run: Run, receipt: dict[str, Any], has_parent: bool) -> list[str]:

@@ -136,7 +136,7 @@ class Tracer:
         """With its contexts that are nearest to this state."""
         lm = self._lm
         [signature] = signature_tokens(
-            self._editor.bank.prototypes_KD[[prototype]], lm.model.readout(), lm.corpus_tokenizer, 8
+            self._editor.bank, lm.model.readout(), [prototype], lm.corpus_tokenizer, 8
         )
         contexts = contexts_near(self._index, prototype, state_D, _CONTEXTS) if self._index else []
         return {"id": prototype, "signature": signature, "contexts": list(map(asdict, contexts))}

@@ -95,9 +95,7 @@ def cards(
     bank = lm.model.frozen_bank()
     ordinary_K = ordinary.usage(bank).sum(0)
     inside_K = shown.usage(bank).sum(0) if shown else None
-    signatures = signature_tokens(
-        bank.prototypes_KD[chosen], ordinary.readout, lm.corpus_tokenizer, 8
-    )
+    signatures = signature_tokens(bank, ordinary.readout, chosen, lm.corpus_tokenizer, 8)
     return [
         PrototypeCard(
             id=one,

@@ -1,6 +1,7 @@
 """Measure fine-tuning with a memory. Each part keeps what it has finished in --out."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from benchmarks.memory.tasks import task
 from benchmarks.publish import write_result
 from benchmarks.workspace import claim, kept
 
-# Ranks and rates. Facts get more, since LoRA is most sensitive there.
+# LoRA's ranks and rates.
 _GRID = [(16, 3e-4), (16, 1e-3), (16, 3e-3), (64, 5e-4)]
 
 
@@ -38,11 +39,10 @@ def _forgetting(given: Any) -> dict[str, Any]:
     if given.alone:
         return tables
     half = given.size // 2
+    planted = partial(forgetting.planted, *shared, half, folder=given.out)
     tables["planted"] = {
-        label: kept(
-            given.out / f"{n}.json", lambda n=n: forgetting.planted(*shared, half, n, given.out)
-        )  # type: ignore[misc]
-        for label, n in (("One reply", 1), ("Five replies", 5))
+        label: kept(given.out / f"planted-{replies}.json", partial(planted, replies))
+        for label, replies in (("One reply", 1), ("Five replies", 5))
     }
     tables["rounds"] = {"Reworded loss": forgetting.rounds(*shared, half, given.rounds, given.out)}
     return tables

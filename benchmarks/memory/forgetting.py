@@ -188,7 +188,7 @@ def protocol(
         model = lora.fit(lora.with_adapter(name, RANK), lora.examples(records, name), RATE, EPOCHS)
         if not (folder / "converted/index").exists():
             lora.as_run(model, name, records, EPOCHS, folder)
-    tables = {}
+    tables: dict[str, Table] = {}
     for count in counts:
         request = Request(name, records, reworded, unseen, count)
         (own := folder / str(count)).mkdir(exist_ok=True)

@@ -3,6 +3,8 @@
 Shape suffixes: Q queries, R records, H random halves of the records.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,19 +86,20 @@ def datamodeling(
     runtime = Runtime.start("auto", all_ranks=False)
 
     def with_memory(number: int) -> np.ndarray:
-        spans = [corpus.document_span(one) for one in np.flatnonzero(~subsets_HR[number])]
+        spans = [corpus.document_span(one) for one in np.flatnonzero(~subsets_HR[number]).tolist()]
         return -lora.losses(replayer(run)(PositionSet.of(*np.array(spans).T), runtime), asked)
 
     def with_lora(number: int) -> np.ndarray:
         half = [examples[one] for one in np.flatnonzero(subsets_HR[number])]
         return -lora.losses(lora.fit(lora.with_adapter(name, RANK), half, RATE, EPOCHS), asked)
 
-    outcomes = {
-        kind: np.stack(
-            [kept_array(folder / kind / f"{n}.npy", lambda n=n, f=f: f(n)) for n in range(halves)]
-        )  # type: ignore[misc]
-        for kind, f in (("with-memory", with_memory), ("with-lora", with_lora))
-    }
+    def retrained(kind: str, work: Callable[[int], np.ndarray]) -> np.ndarray:
+        return np.stack(
+            [kept_array(folder / kind / f"{n}.npy", partial(work, n)) for n in range(halves)]
+        )
+
+    outcomes = {"with-memory": retrained("with-memory", with_memory)}
+    outcomes["with-lora"] = retrained("with-lora", with_lora)
     if not (folder / "converted/index").exists():
         adapted = lora.fit(lora.with_adapter(name, RANK), examples, RATE, EPOCHS)
         lora.as_run(adapted, name, records, EPOCHS, folder)

@@ -11,7 +11,7 @@ from prism.data.tokenizer import Tokenizer
 from prism.edits.editor import Edited, Editor
 from prism.head.bank import Bank, Mixture
 from prism.head.kernels import dots, largest
-from prism.inference.gains import points_on_path, scaled, windows_of
+from prism.inference.gains import points_on_path, raised_tokens, scaled, windows_of
 from prism.inference.query import Query
 from prism.inference.reading import Reading
 from prism.model.modeling import PrismForCausalLM
@@ -21,6 +21,8 @@ from prism.model.readout import Readout
 _SIGNATURE_TOKENS = 5
 # On the path from the base model, for one token's logit.
 _POINTS = 4
+# A memory's signature takes a pass of the model, so only a token's leading prototypes get one.
+_SIGNED_PROTOTYPES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,11 +93,11 @@ class Explanation:
 
 
 def signature_tokens(
-    vectors_KD: Tensor, readout: Readout, tokenizer: Tokenizer, count: int
+    bank: Bank, readout: Readout, prototypes: list[int], tokenizer: Tokenizer, count: int
 ) -> list[list[str]]:
-    """The tokens that each prototype, or each value of a memory, raises most."""
+    """The tokens that each prototype raises most."""
     raised = []
-    for some_KD in vectors_KD.float().split(256):
+    for some_KD in bank.prototypes_KD[prototypes].split(256):
         logits_KV = readout.signatures(some_KD, slice(tokenizer.size))
         best_Kn = largest(logits_KV, count)
         raised += best_Kn.gather(1, logits_KV.gather(1, best_Kn).argsort(descending=True)).tolist()
@@ -125,7 +127,7 @@ class Explainer:
     def signatures(self, prototypes: list[int]) -> list[list[str]]:
         if new := sorted(set(prototypes) - self._signatures.keys()):
             found = signature_tokens(
-                self.bank.prototypes_KD[new], self.readout, self._tokenizer, _SIGNATURE_TOKENS
+                self.bank, self.readout, new, self._tokenizer, _SIGNATURE_TOKENS
             )
             self._signatures.update(zip(new, found, strict=True))
         return [list(self._signatures[prototype]) for prototype in prototypes]
@@ -227,12 +229,6 @@ def explain_memory(model: PrismForCausalLM, tokenizer: Tokenizer, query: Query) 
         for part in windows_of(model, query)
         for row in part.rows_T.tolist()
     ]
-    used = sorted({part.id for token in tokens for part in token.prototypes})
-    values_KD = model.needed_memory().values[used]
-    found = signature_tokens(values_KD, query.readout, tokenizer, _SIGNATURE_TOKENS) if used else []
-    signatures = dict(zip(used, found, strict=True))
-    for token in tokens:
-        token.prototypes[:] = [replace(p, signature=signatures[p.id]) for p in token.prototypes]
     notes = [
         *query.notes,
         "The baseline is the base model's logit. The prototypes are those that the memory read at "
@@ -276,6 +272,12 @@ def _memory_token(
         PrototypePart(id=id_, weight=weight, cosine=cosine, contribution=part, signature=[])
         for id_, weight, cosine, part in zip(*listed, strict=True)
     ]
+    parts.sort(key=lambda part: -abs(part.contribution))
+    if leading := [part.id for part in parts[:_SIGNED_PROTOTYPES]]:
+        for n, tokens in enumerate(
+            raised_tokens(model, readout, tokens_L, leading, _SIGNATURE_TOKENS)
+        ):
+            parts[n] = replace(parts[n], signature=list(map(tokenizer.label, tokens)))
     return TokenExplanation(
         token=tokenizer.label(target),
         token_id=target,
@@ -286,6 +288,6 @@ def _memory_token(
         baseline=base,
         residual=whole - base - float(contributions.sum()),
         edit=whole - before_edits if model.edits else 0.0,
-        prototypes=sorted(parts, key=lambda part: -abs(part.contribution)),
+        prototypes=parts,
         carried=bool((logs_N[1] - logs_N[0]).exp() >= 0.5),
     )

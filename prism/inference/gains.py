@@ -17,6 +17,7 @@ from prism.inference.query import Query
 from prism.inference.reading import windows
 from prism.memory.memory import Code
 from prism.model.modeling import PrismForCausalLM
+from prism.model.readout import Readout
 
 # The points are doubled until no more than this share of the gain, or so many nats, is unexplained.
 _POINTS = (4, 8, 16, 32)
@@ -53,6 +54,30 @@ def scaled(model: PrismForCausalLM, tokens_L: Tensor, strengths: Tensor) -> Scal
     with plain_attention:
         states_NLD = model.states(tokens_L.expand(len(strengths), -1), reader)
     return Scaled(states_NLD.float(), *seen[0])
+
+
+@torch.no_grad()
+def raised_tokens(
+    model: PrismForCausalLM, readout: Readout, tokens_L: Tensor, prototypes: list[int], count: int
+) -> list[list[int]]:
+    """The next tokens whose probability each prototype raises most, after this text.
+
+    Later blocks turn a value into something else, so it has no signature outside a context.
+    """
+    memory = model.needed_memory()
+
+    def reader(keys_NLE: Tensor) -> Tensor:
+        code = memory.code(keys_NLE[0], model.operations)
+        mix_NLD = code.mix(memory.values.float()).repeat(len(keys_NLE), 1, 1)
+        ids_N = code.ids.new_tensor(prototypes)
+        weights_N = (code.weights[-1] * (code.ids[-1] == ids_N[:, None])).sum(1)
+        mix_NLD[1:, -1] -= weights_N[:, None] * memory.values[ids_N]
+        return mix_NLD
+
+    states_ND = model.states(tokens_L.expand(len(prototypes) + 1, -1), reader)[:, -1]
+    probabilities_NV = readout.logits(states_ND.float()).softmax(-1)
+    best = (probabilities_NV[0] - probabilities_NV[1:]).topk(count)
+    return [ids[rises > 0].tolist() for rises, ids in zip(*best, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,8 @@ class Ledger:
         return Lists(owners, positions, weights, (weights / usage[owners]).astype(np.float32))
 
     def rows_at(self, positions: np.ndarray, width: int) -> Tensor:
-        stored = (torch.from_numpy(part[positions]) for part in (self.rows, self.scales))
-        return unpacked(*stored, width=width)  # type: ignore[misc]
+        bytes_T = torch.from_numpy(self.rows[positions])
+        return unpacked(bytes_T, torch.from_numpy(self.scales[positions]), width)
 
     def in_parts(self, prototypes: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """Groups of these prototypes whose rows fit in memory together."""

@@ -42,12 +42,15 @@ def training_view(result: Data, run: object) -> RenderableType:
         f"Trained {run} for {result['steps']:,} steps on {result['tokens']:,} tokens, at "
         f"{result['tokens_per_second']:,.0f} a second."
     )
-    if "ledger_bytes" in result:
-        heading += (
-            f" Its memory has {result['prototypes']:,} prototypes, and a ledger of "
-            f"{size_text(result['ledger_bytes'])}. It needs no index."
-        )
-    return _result_view(heading, result)
+    if "ledger_bytes" not in result:
+        return _result_view(heading, result)
+    memory = (
+        f"Its memory has {result['prototypes']:,} prototypes, and a ledger of "
+        f"{size_text(result['ledger_bytes'])}. It needs no index."
+    )
+    kinds = {"loss": "Held-out loss", "training_text_loss": "Loss on its training text"}
+    losses = [f"{name}: {result[key]:.3f}." for key, name in kinds.items() if result.get(key)]
+    return lines_view([heading, memory, *losses])
 
 
 def conversion_view(result: Data, run: object) -> RenderableType:

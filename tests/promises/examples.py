@@ -87,6 +87,7 @@ def make():
     shutil.rmtree("parent")
     attribution.build_index("chat", code_bytes=8)
     make_declared()
+    training.train("run", world.stories(3, 2), "memory", changes={"memory.active": 4}, memory=True)
     for pattern in (
         "*/curves.png",
         "run/checkpoints/*/*",
@@ -144,6 +145,16 @@ def readings(folder):
         later["declared"] = [[s.id, s.score, s.declared] for s in asked.sources]
         later["capped"] = logits(declared.lm)
         later["no residual"] = logits(prism.load(folder / "no-residual"))
+    if (folder / "memory").exists():
+        asked = attribution.Attributor.open(folder / "memory").attribute(*QUESTION)
+        later["nats"] = [asked.gain, [[s.id, s.nats] for s in asked.sources + asked.opposing]]
+        later["without"] = logits(prism.load(folder / "memory").without("id=story-2-1"))
+        less = training.forget(folder / "memory", folder / "less", where="id=story-2-1")
+        [record] = less["receipt"]["records"]
+        later["forgotten"] = [record["id"], record["loss_before"], record["loss_in_base"]]
+        # Its prototypes are known by hashes of their text, which must never be made another way.
+        kept = prism.load(folder / "less").model.memory.keys
+        later["kept keys"] = [len(kept), float(kept.sum())]
     return later | {
         "documents": [[one.id, one.text, one.metadata["kind"]] for one in corpus],
         "logits": logits(lm),

@@ -25,6 +25,7 @@ ASKING = ["--prompt", QUESTION[0], "--completion", QUESTION[1]]
 FEW = ["--text-tokens", 200]
 TASK = ["--task", "quiz.jsonl", "--template", "{context}"]
 SIZES = ["--rows", 8, "--queries", 4, "--halves", 8, "--row-tokens", 4, "--from-scratch"]
+MEMORY = EXAMPLES / "0.3.0/memory"
 CALLS = {
     "demo": [["--tokens", "2k"]],
     "prepare": [["--data", "stories.jsonl", "--out", "new"]],
@@ -38,7 +39,8 @@ CALLS = {
     "index": [["run", "--dry-run"], ["converted"]],
     "generate": [["run", "--prompt", "The"]],
     "explain": [["run", *ASKING], ["run", *ASKING, "--from-prompt"]],
-    "attribute": [["run", *ASKING], [max(EXAMPLES.iterdir()) / "run", *ASKING]],
+    "attribute": [["run", *ASKING], [EXAMPLES / "0.2.0/run", *ASKING], [MEMORY, *ASKING]],
+    "forget": [[MEMORY, "--where", "id=story-2-1", "--out", "new"]],
     "audit": [["run", "--questions", "questions.jsonl"]],
     "scan": [["run", "--data", "more.jsonl"]],
     "select": [["run", "--questions", "questions.jsonl", "--top", 2, "--out", "new.jsonl"]],

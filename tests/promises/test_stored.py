@@ -25,6 +25,7 @@ MANIFESTS = {
     "index": "run/index/index.json",
     "edit": "edit.json",
     "labels": "run/labels.json",
+    "ledger": "memory/ledger/ledger.json",
 }
 FOLDERS = sorted(EXAMPLES.iterdir())
 
@@ -66,9 +67,10 @@ def released_score(index, entries, columns, errors, overlap):
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path, monkeypatch):
-    # Their scores are from before a token counted as often as it had a loss.
-    monkeypatch.setattr(Segment, "losses", lambda self, positions: np.ones(len(positions), int))
-    monkeypatch.setattr(influence, "_score", released_score)
+    if folder.name < "0.3":
+        # Their scores are from before a token counted as often as it had a loss.
+        monkeypatch.setattr(Segment, "losses", lambda self, at: np.ones(len(at), int))
+        monkeypatch.setattr(influence, "_score", released_score)
     found = readings(Path(shutil.copytree(folder, tmp_path / "copy")))
     for key, expected in json.loads((folder / "readings.json").read_text()).items():
         assert found[key] == roughly(expected), key
@@ -76,7 +78,8 @@ def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path, mon
 
 def test_every_version_of_every_format_has_an_example():
     for kind, newest in FORMAT_VERSIONS.items():
-        stored = (json.loads((folder / MANIFESTS[kind]).read_text()) for folder in FOLDERS)
+        paths = (folder / MANIFESTS[kind] for folder in FOLDERS)
+        stored = (json.loads(path.read_text()) for path in paths if path.exists())
         assert {one[version_key(kind)] for one in stored} == set(range(1, newest + 1)), kind
 
 

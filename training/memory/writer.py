@@ -6,6 +6,7 @@ That is what lets a short refit stand for training again.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, fields
@@ -180,9 +181,14 @@ class Writer:
         values_KD = rows.ledger(names).values(np.arange(len(names)), width).to(runtime.device)
         usage_K = 1 + torch.from_numpy(rows.usage(len(names))).float().to(runtime.device)
         active = min(config.memory.active, len(names) - 1)
-        model.set_memory(memory.holding(keys_KE, values_KD[:0], active))
-        numbers = map(torch.from_numpy, (names.view(np.int64), fresh, refitted))
-        progress = Progress(*numbers, values_KD.mul_(usage_K[:, None]), usage_K)  # type: ignore[call-arg,arg-type]
+        model.set_memory(memory.holding(keys_KE, values_KD.new_zeros(0, width), active))
+        progress = Progress(
+            names=torch.from_numpy(names.view(np.int64)),
+            fresh=torch.from_numpy(fresh),
+            refitted=torch.from_numpy(refitted),
+            sums=values_KD * usage_K[:, None],
+            usage=usage_K,
+        )
         return cls(model, text, rows, progress, config, runtime)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -310,6 +316,15 @@ class Writer:
         self.progress.usage[prototypes] += totals[:, -1]
 
 
+def _matched(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Each one's place among the earlier. Copies pair off in turn, and a further one has the last."""
+    places = defaultdict(list)
+    for place, one in reversed(list(enumerate(earlier.tolist()))):
+        places[one].append(place)
+    lists = (places[one] for one in hashes.tolist())
+    return np.array([left.pop() if len(left) > 1 else left[0] for left in lists], int)
+
+
 def _carry(
     earlier: Earlier,
     text: Text,
@@ -320,8 +335,7 @@ def _carry(
 ) -> np.ndarray:
     """Copy the known sequences' rows into `rows`, and give those of them that need a refit."""
     known = text.numbers[is_known]
-    order = earlier.text.hashes.argsort(kind="stable")
-    twins = order[earlier.text.hashes[order].searchsorted(text.hashes[is_known])]
+    twins = _matched(text.hashes[is_known], earlier.text.hashes)
     before = Rows.of(earlier.ledger, rows.ids.shape[1])
     carried = before[earlier.text.positions(earlier.text.numbers[twins])]
 

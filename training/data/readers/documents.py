@@ -53,8 +53,8 @@ class DocumentParser:
         document = record.value
         if not isinstance(document, Document):
             document = self._document(stream, record, number)
-        is_done = document.conversation is None or isinstance(document, RenderedDocument)
-        if is_done or self._tokenizer is None:
+        is_rendered = isinstance(document, RenderedDocument)
+        if is_rendered or document.conversation is None or self._tokenizer is None:
             return document
         try:
             rendered = chat_of(self._tokenizer).render(document.conversation)
