@@ -1,6 +1,7 @@
-"""Time and bytes: training beside LoRA, generating beside the base model, and ten times the data."""
+"""Time and bytes: training beside LoRA, generating beside the base, and ten times the data."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from training import forget, train
 
 _NEW_TOKENS = 64
 _PASSAGE_WORDS = 96
+# As many prototypes as conversations get, which is the harder case for the search.
+_AS_FOR_FACTS = {"epochs": 1, "memory.tokens_per_prototype": 3}
 
 
 def stored_bytes(run: Path) -> dict[str, float]:
@@ -82,16 +85,21 @@ def at_scale(name: str, data: Path, passages: int, folder: Path) -> dict[str, di
     records = _passages(data, passages)
     words = [one["text"].split() for one in records[: passages // 10][:10]]
     queries = [(" ".join(some[:16]), " " + " ".join(some[16:32])) for some in words]
+
+    def ask(attributor: Attributor) -> None:
+        for query in queries:
+            attributor.attribute(*query)
+
     rows, asking = {}, {}
     for label, count in (("A tenth", passages // 10), ("All", passages)):
         run = folder / f"scale-{count}"
-        result = train(name, records[:count], run, changes={"epochs": 1}, memory=True)
+        result = train(name, records[:count], run, changes=_AS_FOR_FACTS, memory=True)
         rows[label] = {
             "Tokens": result["tokens"],
             "Prototypes": result["prototypes"],
             "Training, ms a token": 1000 * result["seconds"] / result["tokens"],
         }
-        asking[label] = lambda own=Attributor.open(run): [own.attribute(*one) for one in queries]
+        asking[label] = partial(ask, Attributor.open(run))
     for label, seconds in interleaved_rounds(asking, 3).items():
         rows[label]["A query, s"] = statistics.median(seconds) / len(queries)
     return rows | {"Ratio": {key: rows["All"][key] / one for key, one in rows["A tenth"].items()}}

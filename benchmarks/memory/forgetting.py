@@ -134,7 +134,7 @@ def _unlearned(model: Any, request: Request, method: str, rate: float, epochs: i
 
 
 def with_lora(request: Request, model: Any, converted: Path, folder: Path) -> Table:
-    """A baseline gets the setting that comes nearest to the retrained model, on these very records."""
+    """A baseline gets the setting that comes nearest to retraining, on these very records."""
 
     def measured(model: Any) -> Measured:
         found = request.measured(model)

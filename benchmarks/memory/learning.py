@@ -54,7 +54,7 @@ def memorised(name: str, task: Task, folder: Path, label: str, changes: dict[str
 def learning(
     name: str, task: Task, folder: Path, grid: list[tuple[int, float]], dense_rates: list[float]
 ) -> tuple[Table, dict[str, float]]:
-    """Every run's figures; and ours against LoRA's, whose best is chosen on the test text itself."""
+    """Every run's figures; and ours against LoRA's best, which is chosen on the test text."""
     folder.mkdir(parents=True, exist_ok=True)
     base = untuned(name, task, folder)
     loras = {

@@ -3,6 +3,7 @@
 Shape suffixes: Q queries, R records, H random halves of the records.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ def _attributed(run: Path, queries: list[Record], ids: list[str]) -> dict[str, A
     return {
         "scores": [[own.get(name, 0.0) for name in ids] for own in scores],
         "gains": [found.gain for found in results],
+        "losses": [-sum(math.log(one.probability) for one in found.tokens) for found in results],
         "unexplained": [found.unexplained for found in results],
         "blamed": [found.blamed for found in results],
     }
@@ -58,9 +60,13 @@ def accounts(data: Path, split: str, size: int, run: Path, folder: Path) -> dict
     is_taught = np.arange(len(scores_QR)) < len(reworded)
     own = [ids.index(one["id"]) for one in reworded]
     blamed = found["blamed"]
+    gains = np.array(found["gains"])
     return {
-        "Gain left unexplained": np.abs(found["unexplained"]).sum() / np.abs(found["gains"]).sum(),
-        "Taught told from untaught": roc_auc_score(is_taught, scores_QR.max(1)),
+        "Gain left unexplained": np.abs(found["unexplained"]).sum() / np.abs(gains).sum(),
+        "Taught or not, by the best source": roc_auc_score(is_taught, scores_QR.max(1)),
+        "By the gain's share of the base's loss": roc_auc_score(
+            is_taught, gains / (gains + found["losses"])
+        ),
         "Own record first": np.mean(scores_QR[is_taught].argmax(1) == own),
         "Own record blamed": np.mean(
             [ids[n] in some for n, some in zip(own, blamed, strict=False)]
@@ -72,7 +78,7 @@ def accounts(data: Path, split: str, size: int, run: Path, folder: Path) -> dict
 def datamodeling(
     name: str, data: Path, split: str, size: int, halves: int, folder: Path, python: Path | None
 ) -> Table:
-    """Each method is judged by the retraining of its own model, at a power chosen on other queries."""
+    """A method is judged by retraining its own model, at a power chosen on other queries."""
     records, reworded, unseen = _queries(data, split, size)
     queries = reworded + unseen
     ids = [one["id"] for one in records]

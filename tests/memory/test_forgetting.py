@@ -124,6 +124,14 @@ def test_exact_gives_the_bytes_of_a_run_that_never_had_them(run, never_had, tmp_
     assert learned(tmp_path / "exact") == learned(never_had)
 
 
+def test_exact_takes_the_defaults_of_the_text_that_is_left(folder, run, tmp_path):
+    forget(run, tmp_path / "exact", where={"kind": ["fact", "talk", "private"]}, exact=True)
+    train(folder / "source", world.stories(6), tmp_path / "text", changes=SETTINGS, memory=True)
+    assert learned(tmp_path / "exact") == learned(tmp_path / "text")
+    rates = [Run(one).manifest()["config"]["memory"]["rate"] for one in (run, tmp_path / "text")]
+    assert rates[0] > rates[1]
+
+
 def test_the_receipt_has_each_records_loss_before_after_and_in_the_base(folder, plain, forgotten):
     out, result = forgotten
     given = chat_world.labelled(chat_world.tokenizer(), SECRET["messages"])

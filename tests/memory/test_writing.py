@@ -83,9 +83,9 @@ def test_each_prototype_is_the_key_of_a_token_and_each_entry_has_that_tokens_cod
 def test_a_larger_text_gives_a_prototype_for_about_one_token_in_three_and_searches_by_faiss(
     folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("training.memory.prototypes._FEWEST_PROTOTYPES", 10)
+    monkeypatch.setattr("training.memory.prototypes._FEWEST_TOKENS", 10)
     monkeypatch.setattr(search, "MOST_COMPARED", 100)
-    changes = SETTINGS | {"epochs": 1, "model.context": 24}
+    changes = SETTINGS | {"epochs": 1, "model.context": 24, "memory.tokens_per_prototype": 3}
     result = train(
         folder / "source", world.stories(40), tmp_path / "run", changes=changes, memory=True
     )
@@ -205,7 +205,7 @@ def test_a_finished_run_is_recognised_and_no_other_takes_its_folder(folder, run,
     again = train(folder / "source", data, copy, changes=SETTINGS, memory=True)
     assert again == Run(run).manifest()["result"]
     for source, changes in ((folder / "source", {}), (run, {}), (copy, {})):
-        with pytest.raises(prism.PrismError, match="Choose a|choose another"):
+        with pytest.raises(prism.PrismError, match=r"Choose a|choose another"):
             train(source, data, copy, changes=changes, memory=True)
     assert learned(copy) == learned(run)
 

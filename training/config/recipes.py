@@ -100,9 +100,18 @@ def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any
     }
 
 
-def memory_context(has_conversations: bool, longest: int) -> int:
-    """It does not depend on the records' lengths, which change as some are added or forgotten."""
-    return min(_LONGEST_CONVERSATION if has_conversations else SEQUENCE_TOKENS, longest)
+def for_memory(has_conversations: bool, longest: int) -> dict[str, Any]:
+    """None of it depends on the records' number or lengths, which adding and forgetting change.
+
+    Answers are to be kept, so they get many prototypes. Running text is mostly a manner to take on,
+    and with as many it is learned by heart, which undoes the gain on other such text.
+    """
+    context = _LONGEST_CONVERSATION if has_conversations else SEQUENCE_TOKENS
+    return {
+        "model.context": min(context, longest),
+        "memory.tokens_per_prototype": 3 if has_conversations else 16,
+        "memory.rate": 14 if has_conversations else 10,
+    }
 
 
 def check_for_memory(config: Config, changes: Mapping[str, Any], is_added: bool) -> None:

@@ -22,7 +22,7 @@ from prism.storage.files import folder_bytes, remove
 from prism.terminal import log, progress
 from training.bank.held_out import Predictor, measure
 from training.config.reading import DataOptions
-from training.config.recipes import MEMORY, check_for_memory, memory_context
+from training.config.recipes import MEMORY, check_for_memory, for_memory
 from training.config.schema import Config, config_from, is_run
 from training.config.settings import flattened
 from training.conversion import open_pretrained
@@ -147,11 +147,13 @@ def write_run(
                 f"a memory takes up to {_MOST_TOKENS:,} tokens, and no {arg('weights')}. Prepare "
                 "less text, or prepare it without them."
             )
-        context = memory_context(prepared.conversations > 0, longest)
+        recipe = for_memory(prepared.conversations > 0, longest)
         if start.earlier is not None:
-            # Or the earlier records would be cut in other places, and be learned anew.
-            context = start.settings["model.context"]
-        config = config_from(start.settings | {"model.context": context}, changes)
+            # Rows that are carried keep their settings, and so does all that the user had set.
+            usual = for_memory(start.earlier.corpus().conversations > 0, longest)
+            keys = [] if carries else [key for key in usual if start.settings[key] == usual[key]]
+            recipe = {key: recipe[key] for key in keys}
+        config = config_from(start.settings | recipe, changes)
         check_folder(run, config, None)
         return start_run(run, config, prepared, None, **start.origin)
 

@@ -27,8 +27,8 @@ _SAMPLE_TOKENS = 64
 _SAMPLES_AT_ONCE = 8
 # Of the mean variance, added to each direction's, so that whitening does not blow up noise.
 _DAMPING = 0.1
-# A small set has more prototypes for each token, since a code blurs all that it mixes.
-_FEWEST_PROTOTYPES = 2048
+# A set with fewer tokens gets the prototypes of one with this many: a code blurs all that it mixes.
+_FEWEST_TOKENS = 6144
 _SEQUENCES_AT_ONCE = 256
 
 
@@ -123,7 +123,8 @@ class Text:
         """The sorted names of the prototypes that these sequences give: the lowest hashes."""
         distinct = np.unique(self.names[self.names > 0])
         limit = np.uint64((2**64 - 1) // settings.tokens_per_prototype)
-        chosen = distinct[: max(_FEWEST_PROTOTYPES, int(distinct.searchsorted(limit, "right")))]
+        fewest = max(2, _FEWEST_TOKENS // settings.tokens_per_prototype)
+        chosen = distinct[: max(fewest, int(distinct.searchsorted(limit, "right")))]
         return np.intersect1d(chosen, self.names[self.positions(numbers)])
 
 

@@ -317,7 +317,7 @@ class Writer:
 
 
 def _matched(hashes: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """Each one's place among the earlier. Copies pair off in turn, and a further one has the last."""
+    """Each one's place among the earlier. Copies pair off in turn, and any more get the last."""
     places = defaultdict(list)
     for place, one in reversed(list(enumerate(earlier.tolist()))):
         places[one].append(place)
