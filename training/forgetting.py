@@ -189,7 +189,7 @@ def _for_retraining(
     left = set(map(corpus.origin, np.flatnonzero(~is_gone).tolist()))
     origins = zip(corpus.manifest["origins"], weights, strict=False)
     changes["data.weights"] = [weight for origin, weight in origins if origin["name"] in left]
-    if parent is not None and parent.is_pretrained() and config.polishes:
+    if parent is not None and (parent.is_pretrained() or parent.fitted()) and config.polishes:
         # A converted model's bank was fitted on text, most often on these very records.
         tokens = int((~corpus.at_positions(is_gone))[: corpus.train_tokens].sum())
         changes |= {"head.trained": False, "head.inherited": False}

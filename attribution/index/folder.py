@@ -15,6 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from prism.errors import PrismError, arg
+from prism.model.folder import read_config
 from prism.run import NOT_FOR_A_MEMORY, REBUILD, Run
 from prism.storage.files import LOCK, damaged, partial_name, remove
 from prism.storage.manifests import read_manifest
@@ -28,6 +29,8 @@ def segment_path(folder: Path, number: int) -> Path:
 
 
 def index_manifest(run: Run) -> dict[str, Any]:
+    if run.is_export and read_config(run.model_path).memory:
+        raise PrismError(f"{run.path} is a memory without its ledger. Give the whole run.")
     if run.has_memory():
         raise PrismError(NOT_FOR_A_MEMORY)
     finish_replacing(run)

@@ -47,7 +47,7 @@ def scaled(model: PrismForCausalLM, tokens_L: Tensor, strengths: Tensor) -> Scal
 
     def reader(keys_NLE: Tensor) -> Tensor:
         code = memory.code(keys_NLE[0], model.operations)
-        mix_NLD = strengths.to(keys_NLE.device)[..., None] * code.mix(memory.values.float())
+        mix_NLD = strengths.to(keys_NLE.device)[..., None] * code.mix(memory.values)
         seen.append((mix_NLD.requires_grad_(), code))
         return mix_NLD
 
@@ -68,7 +68,7 @@ def raised_tokens(
 
     def reader(keys_NLE: Tensor) -> Tensor:
         code = memory.code(keys_NLE[0], model.operations)
-        mix_NLD = code.mix(memory.values.float()).repeat(len(keys_NLE), 1, 1)
+        mix_NLD = code.mix(memory.values).repeat(len(keys_NLE), 1, 1)
         ids_N = code.ids.new_tensor(prototypes)
         weights_N = (code.weights[-1] * (code.ids[-1] == ids_N[:, None])).sum(1)
         mix_NLD[1:, -1] -= weights_N[:, None] * memory.values[ids_N]

@@ -38,7 +38,8 @@ class Code(NamedTuple):
 
     def mix(self, values_KD: Tensor) -> Tensor:
         ids_Tk, weights_Tk = (part.flatten(0, -2) for part in self)
-        return weighted_sum(weights_Tk, values_KD, ids_Tk).unflatten(0, self.ids.shape[:-1])
+        mix_TD = weighted_sum(weights_Tk.to(values_KD.dtype), values_KD, ids_Tk)
+        return mix_TD.float().unflatten(0, self.ids.shape[:-1])
 
 
 class Memory(nn.Module):
@@ -117,7 +118,7 @@ class Memory(nn.Module):
         return Code(*(part.unflatten(0, keys.shape[:-1]) for part in code))
 
     def reader(self, operations: Sequence[Operation] = ()) -> Reader:
-        return lambda keys: self.code(keys, operations).mix(self.values.float())
+        return lambda keys: self.code(keys, operations).mix(self.values)
 
 
 def _edited(code: Code, operations: Sequence[Operation]) -> Code:

@@ -319,3 +319,43 @@ def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
     cure = tables["select"]["model"]
     assert 0 < cure["Of those, dropped"] + cure["Others dropped"] < len(records)
     assert cure["Planted records"] == 30 and cure["Prompts"] == 60
+
+
+def test_memory_reports_every_part(benchmark_command, tmp_path):
+    from benchmarks.data import STORIES
+    from tests import chat_world
+
+    chat_world.save_model(tmp_path / "model", max_position_embeddings=256)
+    draw = random.Random(0)
+    for split in ("choose", "report"):
+        records = [
+            {"id": f"{split}-{n}", "author": "a", "question": f"Fox {n}?"}
+            | {"answer": world.sentences(draw, 1)}
+            for n in range(48)
+        ]
+        for record in records:
+            record["paraphrased_question"] = f"So, {record['question']}"
+            record["paraphrased_answer"] = f"Oh. {record['answer']}"
+        write_lines(tmp_path / f"data/instructions/tofu_{split}.jsonl.gz", records)
+    items = [one | {"id": f"item-{n}"} for n, one in enumerate(questions(60, "arc"))]
+    write_lines(tmp_path / "data/tasks/arc_easy/test.jsonl.gz", items)
+    write_lines(tmp_path / "data" / STORIES, world.stories(1910))
+    write_lines(tmp_path / "data" / TALES, world.stories(16, 1))
+    articles = [{"id": str(n), "text": world.sentences(draw, 40)} for n in range(16)]
+    write_lines(tmp_path / "data" / WIKI, articles)
+
+    def tables(part, more=""):
+        flags = f"{part} --model ./model --data data --out {part} --size 16 {more}"
+        return finite(benchmark_command("memory", *flags.split()))["tables"]
+
+    learned = tables("learning", "--dense-rates 14")
+    facts = learned["against"]["Facts"]
+    assert facts["Memory"] == learned["facts"]["**Memory**"]["Test loss"] < facts["Untuned"]
+    assert all(
+        -1 <= row["Reworded"] <= 1 for row in tables("sources", "--halves 4")["lds"].values()
+    )
+    forgotten = tables("forgetting", "--forget 2 --rounds 2")["forget-2"]
+    assert forgotten["Memory, trained again"]["Distance"] == 0
+    assert forgotten["LoRA, as trained"]["Added on kept"] == 0
+    assert min(tables("costs")["costs"]["./model"].values()) > 0
+    assert tables("scale", "--passages 20")["scale"]["Ratio"]["Tokens"] > 5

@@ -78,6 +78,8 @@ def test_no_file_of_the_new_run_or_its_export_has_the_records_text_keys_or_rows(
     shared = b"".join(path.read_bytes() for path in files_in(tmp_path / "shared"))
     assert b"Capital of" not in shared and not list(tmp_path.glob("shared/**/*.npy"))
     assert verify(out)["passed"]
+    with pytest.raises(prism.PrismError, match="without its ledger"):
+        Attributor.open(tmp_path / "shared")
 
 
 def test_the_keys_and_statistics_are_those_of_a_run_that_never_had_them(

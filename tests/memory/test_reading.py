@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import prism
-from prism.compute.runtime import plain_attention
+from attribution import Attributor
+from prism.compute.runtime import Runtime, plain_attention
+from prism.inference.scoring import Request, log_likelihoods
 from prism.memory import search
 from prism.memory.ledger import packed, unpacked
 from prism.run import Run
@@ -66,9 +68,6 @@ def test_a_cache_that_is_cut_back_forgets_those_tokens_keys(run):
 
 
 def test_a_tasks_choices_are_scored_with_the_memory(run, plain):
-    from prism.compute.runtime import Runtime
-    from prism.inference.scoring import Request, log_likelihoods
-
     request = Request(tuple(TOKENS[:5]), tuple(TOKENS[5:]), False)
     [found] = log_likelihoods(prism.load(run).model, [request], Runtime(torch.device("cpu")))
     assert found == pytest.approx(float(plain.log_probability(TOKENS[:5], TOKENS[5:])), abs=1e-2)
@@ -102,6 +101,22 @@ def test_other_families_take_a_memory_and_generate_with_a_cache(family, tmp_path
     for place in range(6, len(TOKENS)):
         step = model(torch.tensor([[TOKENS[place]]]), past_key_values=cache, use_cache=True)
         torch.testing.assert_close(step.logits[0, 0], whole[place], atol=2e-3, rtol=1e-3)
+
+
+def test_a_memory_trained_in_bf16_sums_to_its_gain_and_runs_in_a_model_cast_to_that(
+    folder, tmp_path
+):
+    changes = SETTINGS | {"epochs": 1, "hardware.precision": "bf16"}
+    train(
+        folder / "source", chat_world.records()[:4], tmp_path / "run", changes=changes, memory=True
+    )
+    found = Attributor.open(tmp_path / "run").attribute(ASKED, "It is Copper.", top=99)
+    nats = sum(one.nats for one in found.sources + found.opposing)
+    assert nats == pytest.approx(found.gain, rel=0.02, abs=0.05)
+    model = prism.load(tmp_path / "run").model
+    before = model.fingerprint()
+    assert logits(model.bfloat16()).isfinite().all()
+    assert model.fingerprint() == before
 
 
 def test_recomputing_blocks_is_refused_since_they_would_not_read_the_memory(run):
