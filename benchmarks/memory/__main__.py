@@ -16,7 +16,7 @@ _GRID = [(16, 3e-4), (16, 1e-3), (16, 3e-3), (64, 5e-4)]
 
 def _learning(given: Any) -> dict[str, Any]:
     tables: dict[str, Any] = {"against": {}}
-    for name in ("facts", "text", "skill"):
+    for name in ("facts",) if given.dense_rates else ("facts", "text", "skill"):
         chosen = task(name, given.data, given.split, given.size)
         tables[name], tables["against"][name.capitalize()] = learning.learning(
             given.model, chosen, given.out / name, _GRID, given.dense_rates
@@ -79,7 +79,9 @@ def main() -> None:
     parser.add_argument("--size", type=int, required=True, help="how many of TOFU's records")
     parser.add_argument("--split", choices=("choose", "report"), default="report")
     parser.add_argument("--name", help="of the result (default: memory-PART)")
-    parser.add_argument("--dense-rates", type=float, nargs="*", default=[], help="for the control")
+    parser.add_argument(
+        "--dense-rates", type=float, nargs="*", default=[], help="the control, on facts alone"
+    )
     parser.add_argument("--halves", type=int, default=32)
     parser.add_argument("--peers", type=Path, help="a Python that has BM25 and EK-FAC")
     parser.add_argument("--forget", type=int, nargs="+", default=[4, 20, 40], help="records")
