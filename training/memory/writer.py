@@ -37,7 +37,7 @@ _REFIT_SCALE = 0.7
 # A refit takes the records that overlap most with what changed, until it has this share of the
 # overlap; and more by this factor times the share of the text that changed.
 _LEAST_COVERED = 0.5
-_COVERED_PER_CHANGE = 5
+_COVERED_PER_CHANGE = 10
 
 
 @dataclass
