@@ -159,9 +159,11 @@ def test_in_product_codes_influence_is_its_formula_on_the_nearest_centroids(
     build_index(copy_of_run, code_bytes=code_bytes)
     attributor = Attributor.open(copy_of_run)
     plain = Quantised(copy_of_run, attributor)
-    whole = attributor.attribute(*QUERY, **INFLUENCE, exhaustive=True)
-    assert_is(whole, plain.influence(*QUERY), 5)
-    exact = Plain(copy_of_run, attributor).influence(*QUERY)
+    # Many stories have these words, so that no one document can dwarf all the others.
+    query = "The wolf sang in", " the forest. The owl slept near the river"
+    whole = attributor.attribute(*query, **INFLUENCE, exhaustive=True)
+    assert_is(whole, plain.influence(*query), 5)
+    exact = Plain(copy_of_run, attributor).influence(*query)
     assert [s.score for s in whole.sources] == pytest.approx(
         [exact[s.id] for s in whole.sources], abs=0.1 * max(map(abs, exact.values()))
     )

@@ -213,11 +213,27 @@ def test_the_passages_compared_are_bounded(haystack, monkeypatch):
     assert 0 < counts[0] < 500 and counts[1] > 1100
 
 
-def test_a_long_completion_is_compared_in_parts(haystack):
+def test_a_long_completion_is_compared_in_parts(haystack, monkeypatch):
+    # Every passage that is more alike than the mean then has a bonus, whatever the toy learned.
+    monkeypatch.setattr("attribution.scorers.profile.USUAL_BEST", 0)
     stories = " ".join(story["text"] for story in world.stories(12, 9))
-    result = haystack.attribute("So.", f" {stories} Traders from Tuvane sell Velvet and Marble.")
-    assert len(result.tokens) > 2 * profiles.CONVERSATION_TOKENS
-    assert result.evidence[0].document == "odd"
+    query = "So.", f" {stories} Traders from Tuvane sell Velvet and Marble."
+    asking = {"by": "document", "exhaustive": True, "top": 10_000}
+
+    def scores(start=0, **more):
+        result = haystack.attribute(*query, **asking, **more)
+        listed = result.evidence + result.opposing_evidence
+        return {one.id: sum(one.by_token[start:]) for one in listed}
+
+    count = len(haystack.attribute(*query, top=1).tokens)
+    assert count > 2 * profiles.CONVERSATION_TOKENS
+    parts = -(-count // profiles.CONVERSATION_TOKENS)
+    start = count - count // parts
+    asking["where"] = {"id": ["odd", *(f"story-7-{n}" for n in range(150))]}
+    # The last part scores as it does when it is asked about alone, bonuses included.
+    alone = scores(span=(start, count))
+    assert scores(start) == pytest.approx(alone, rel=1e-3, abs=1e-3)
+    assert scores(start, method="influence") != pytest.approx(alone, rel=1e-3, abs=1e-3)
 
 
 def test_totals_and_filters_by_folder(copy_of_run, prism_command, tmp_path):
