@@ -70,7 +70,11 @@ class LedgerIndex(Index):
             prototypes, positions = probes.prototypes[lists.owners], lists.positions
         else:
             assert isinstance(probes, ByToken)
-            prototypes, positions = self.ledger.entries_at(np.isin(self._tokens, probes.tokens))
+            # As in an index, a token is found under its nearest prototype alone.
+            prototypes, entries = self.ledger.entries_at(np.isin(self._tokens, probes.tokens))
+            order = np.argsort(-entries["weight"], kind="stable")
+            positions, firsts = np.unique(entries["position"][order].astype(int), return_index=True)
+            prototypes = prototypes[order[firsts]]
         ones = np.ones(len(positions))
         found = prototypes, self._tokens[positions], positions, ones, ones[:0], ones[:0]
         yield Entries(self.segments[0], np.zeros_like(positions), *found, is_bounded=False)

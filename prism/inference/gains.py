@@ -23,6 +23,8 @@ from prism.model.readout import Readout
 _POINTS = (4, 8, 16, 32)
 _UNEXPLAINED_SHARE = 0.01
 _UNEXPLAINED_NATS = 0.01
+# Of the largest rise in probability. Smaller ones are those of unlikely tokens, and mean nothing.
+_LEAST_RISE = 0.01
 
 
 def points_on_path(count: int) -> tuple[Tensor, Tensor]:
@@ -77,7 +79,9 @@ def raised_tokens(
     states_ND = model.states(tokens_L.expand(len(prototypes) + 1, -1), reader)[:, -1]
     probabilities_NV = readout.logits(states_ND.float()).softmax(-1)
     best = (probabilities_NV[0] - probabilities_NV[1:]).topk(count)
-    return [ids[rises > 0].tolist() for rises, ids in zip(*best, strict=True)]
+    return [
+        ids[rises > _LEAST_RISE * rises[0].abs()].tolist() for rises, ids in zip(*best, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -154,10 +154,9 @@ class Ledger:
         return lists, nats * lists.shares
 
     def entries_at(self, is_marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The prototypes and positions of the entries at marked positions. It reads every list."""
+        """The entries at marked positions, after each one's prototype. It reads every list."""
         found = np.flatnonzero(is_marked[self.entries["position"]])
-        positions = self.entries["position"][found].astype(np.int64)
-        return self.starts.searchsorted(found, "right") - 1, positions
+        return self.starts.searchsorted(found, "right") - 1, self.entries[found]
 
 
 def _mapped(path: Path) -> Any:

@@ -173,7 +173,7 @@ def test_a_card_shows_the_tokens_that_wrote_to_a_prototype(attributor, plain, ru
     for one in found:
         own = entries["position"][starts[one.id] : starts[one.id + 1]].astype(int)
         assert {16, 23} <= set(corpus.locate(own)[0].tolist())
-    assert sum(one.matches for one in found) == 2 * 6
+    assert sum(one.matches for one in found) == 2
 
 
 def test_a_proof_trains_the_memory_again_as_a_run_without_those_records_would_be(
