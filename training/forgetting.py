@@ -203,8 +203,8 @@ def _notes(run: Run, receipt: dict[str, Any], has_parent: bool) -> list[str]:
     notes = [f"{run.path} still holds the records. Delete it, and what was exported from it."]
     if receipt["method"] == "refitted":
         notes.append(
-            "The kept records' rows were fitted beside the forgotten ones, and a refit brings them "
-            f"near to those of a run that never had them. For that very run: {arg('exact', True)}"
+            "The kept records' rows were fitted beside the forgotten ones, and a refit only "
+            f"approaches a run that never had them. For that very run: {arg('exact', True)}"
         )
     if any(one["still_given_by"] == "kept records" for one in receipt["records"]):
         notes.append("Kept records still teach some of the answers. Attribute those to find them.")
