@@ -26,7 +26,7 @@ from prism.data.sequences import PositionSet, Sequences
 from prism.run import Run
 from training import prepare, replayer, train
 
-# LoRA's best on these facts, among those of the learning benchmark.
+# LoRA's best on facts in the learning benchmark, for SmolLM2. On pythia-14m, rank 64 learns more.
 RANK, RATE, EPOCHS = 16, 1e-3, 4
 
 
