@@ -51,6 +51,8 @@ _SETTINGS: dict[str, Any] = {
     # Rounding grows with each large step. These still move weights by hundreds of tolerances.
     "optimizer.learning_rate": 1e-3,
     "optimizer.bank_learning_rate": 1e-2,
+    "optimizer.muon": True,
+    "optimizer.muon_learning_rate": 2e-3,
     # Polishing would magnify the rounding that the checks of weights allow. It has its own.
     "polish.tokens": 0,
     "hardware.precision": "fp32",
@@ -199,7 +201,7 @@ class _Checks:
         engine, model = trainer.engine, trainer.model
         assert isinstance(engine, ZeroEngine)
         self._held_share = engine.held_share()
-        if trainer.config.hardware.zero > 0:
+        if trainer.config.hardware.zero != 0:
             share = engine.bucket_elements() / (model.config.vocab_size * model.config.hidden_size)
             self._bucket_share = max(self._bucket_share, share)
         rounded = sum(buffer.dtype == torch.bfloat16 for buffer in model.buffers())

@@ -3,7 +3,9 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from zipfile import BadZipFile
@@ -21,7 +23,9 @@ from attribution.index.profiles import gathered, joined
 from prism.compute.runtime import Runtime
 from prism.compute.states import States, in_order, pass_over
 from prism.data.corpus import Span
+from prism.head.bank import Bank
 from prism.inference.lm import LanguageModel
+from prism.model.readout import Readout
 from prism.storage.checksums import checksum, fault_in
 from prism.storage.files import damaged, remove, replacing
 from prism.terminal import log, progress
@@ -30,6 +34,7 @@ from prism.version import __version__
 PLAN = "plan.json"
 _CODEBOOK = "codebook.faiss"
 _SORTED = ("entries", "ngrams")
+_SORTED_BY = ("list", "id")
 _MAKE_AGAIN = "The same command makes it again"
 # A block is what a rank holds in memory, and what a kill can lose: its least, usual and most.
 _BLOCK_TOKENS = (1 << 10, 1 << 17, 1 << 22)
@@ -54,7 +59,7 @@ class Block:
     path: Path
 
     def file(self, name: str) -> Path:
-        """Of its "entries", sorted by list, or of the sorted keys of its "ngrams"."""
+        """Of its "entries", sorted by list and id, or of the sorted keys of its "ngrams"."""
         return self.path.with_suffix(f".{name}.npy")
 
     def stored(self, name: str) -> np.ndarray:
@@ -70,12 +75,12 @@ class Block:
         self, part: Part, entries: np.ndarray, passages: np.ndarray, loose: np.ndarray
     ) -> None:
         keys = ngram_keys(part, unpack_ids(entries["id"])[1])
-        arrays = entries.take(entries["list"].argsort()), keys
+        arrays = entries.take(np.lexsort([entries[key] for key in _SORTED_BY[::-1]])), keys
         for name, array in zip(_SORTED, arrays, strict=True):
-            with replacing(self.file(name)) as partial, partial.open("wb") as file:
+            with replacing(self.file(name)) as new, new.open("wb") as file:
                 np.save(file, array)
         checksums = [checksum(self.file(name)) for name in _SORTED]
-        with replacing(self.path) as partial, partial.open("wb") as file:
+        with replacing(self.path) as new, new.open("wb") as file:
             np.savez(file, passages=passages, loose=loose, checksums=checksums)
 
     def check(self) -> None:
@@ -183,7 +188,9 @@ class Blocks:
             for one in self.parts
         ]
         spans = [block.span for block in self._blocks]
-        return json.dumps([__version__, self.lm.model.fingerprint(), codes, parts, spans])
+        return json.dumps(
+            [__version__, _SORTED_BY, self.lm.model.fingerprint(), codes, parts, spans]
+        )
 
     def _states(self, part: Part, numbers: np.ndarray) -> Iterator[States]:
         alone = self.runtime.alone()
@@ -229,29 +236,37 @@ class Blocks:
         on_each = f" on each of {self.runtime.count} ranks" if self.runtime.count > 1 else ""
         done = 0
         total = sum(self._text_of(block).positions.size for block in blocks)
-        with progress("Indexing", total) as report:
+        model = self.lm.model
+        coded = partial(self.coded, coding, model.frozen_bank(), model.readout(edited=False))
+        # A block is sorted and written while the model reads the next.
+        with ThreadPoolExecutor(1) as writer, progress("Indexing", total) as report:
+            saving = writer.submit(lambda: None)
             for block in blocks:
                 part = self.parts[block.part]
                 pieces = []
                 for states in self._block_states(block):
-                    pieces.append(self._coded(part, states, coding))
+                    pieces.append(coded(part, states))
                     done += len(states.positions_T)
                     report(done, f"{done:,} tokens{on_each}")
-                block.save(part, *map(np.concatenate, zip(*pieces, strict=True)))
+                saving.result()
+                arrays = map(np.concatenate, zip(*pieces, strict=True))
+                saving = writer.submit(block.save, part, *arrays)
+            saving.result()
 
     @torch.no_grad()
-    def _coded(self, part: Part, states: States, coding: Coding) -> tuple[np.ndarray, ...]:
+    def coded(
+        self, coding: Coding, bank: Bank, readout: Readout, part: Part, states: States
+    ) -> tuple[np.ndarray, ...]:
         """The entries, whole passages and loose tokens of one batch."""
-        model = self.lm.model
         geometry, codebook = coding
-        logs_T = model.readout(edited=False).log_probabilities(states.states_TD, states.targets_T)
-        errors_T = (1 - logs_T.exp()).clamp(min=_ERROR_FLOOR).cpu().numpy()
-        directions_TE = geometry.whitening.directions(states.states_TD).cpu().numpy()
-        mixture = model.frozen_bank().mixture(states.states_TD)
+        logs_T = readout.log_probabilities(states.states_TD, states.targets_T)
+        errors_T = (1 - logs_T.exp()).clamp(min=_ERROR_FLOOR)
+        mixture = bank.mixture(states.states_TD)
+        broad_TE = geometry.passage_whitening.directions(states.states_TD)
+        codes = codebook.encode(geometry.whitening.directions(states.states_TD), errors_T)
         entries = np.empty(len(errors_T), entry_dtype(codebook.code_bytes))
         entries["id"] = pack_ids(states.targets_T.cpu().numpy(), states.positions_T)
-        entries["code"] = codebook.encode(directions_TE, errors_T, model.device).view(np.int64)
+        entries["code"] = codes.view(np.int64)
         entries["list"] = mixture.ids[:, 0].cpu().numpy()
-        broad_TE = geometry.passage_whitening.directions(states.states_TD)
         corpus = part.sequences.corpus
         return entries, *gathered(corpus, states.positions_T, mixture, broad_TE, self.prototypes)

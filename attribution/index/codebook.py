@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 # isort: split
 # On macOS the two libraries clash over OpenMP unless torch comes first.
 import faiss
 
+from prism.compute.runtime import chunks
 from prism.errors import PrismError
 from prism.storage.files import damaged
 from prism.terminal import output_sent_to
@@ -115,7 +117,7 @@ class Codebook:
         faiss.copy_array_to_vector(centroids.flatten(), index.pq.centroids)
         codebook = cls(index, 1.0)
         sample_TE = sample_TE[:: -(-len(sample_TE) // 4096)]
-        codes = codebook.encode(sample_TE, np.ones(len(sample_TE)), device)
+        codes = codebook.encode(*_with_full_errors(sample_TE, device))
         decoded_TE = codebook.decode(codes)[:, : sample_TE.shape[1]]
         if (size := float(np.square(sample_TE).sum())) > 0:
             codebook.shrinkage = float((decoded_TE * sample_TE).sum()) / size
@@ -194,23 +196,25 @@ class Codebook:
     def list_sizes(self) -> np.ndarray:
         return np.fromiter(map(self._index.invlists.list_size, range(self._index.nlist)), np.int64)
 
-    def encode(
-        self, directions_TE: np.ndarray, errors_T: np.ndarray, device: torch.device
-    ) -> np.ndarray:
+    def encode(self, directions_TE: Tensor, errors_T: Tensor) -> np.ndarray:
+        """Where the directions are. FAISS would copy each byte's part to a GPU and back."""
         quantiser = self._index.pq
-        vectors = _padded(directions_TE, quantiser.d)
-        vectors[:, -quantiser.dsub] = errors_T
-        if (gpu := _gpu_for_faiss(device)) is None:
-            return quantiser.compute_codes(vectors)
-        if not hasattr(self, "_assigner"):
-            self._assigner = quantiser.assign_index = _exact_index(
-                quantiser.dsub, faiss.METRIC_L2, gpu
+        vectors_TE = F.pad(directions_TE.float(), (0, quantiser.d - directions_TE.shape[1]))
+        vectors_TE[:, -quantiser.dsub] = errors_T
+        if vectors_TE.is_cpu:
+            return quantiser.compute_codes(vectors_TE.contiguous().numpy())
+        centroids = faiss.vector_to_array(quantiser.centroids).reshape(self.code_bytes, _LEVELS, -1)
+        # TF32 would be too coarse for the distances between near centroids.
+        centroids_MLs = torch.from_numpy(centroids).to(vectors_TE.device, torch.float64)
+        squares_M1L = centroids_MLs.square().sum(-1)[:, None]
+        codes = []
+        for part in chunks(len(vectors_TE), self.code_bytes * _LEVELS, vectors_TE.device):
+            pieces_MTs = (
+                vectors_TE[part].double().unflatten(1, (self.code_bytes, -1)).transpose(0, 1)
             )
-        codes = np.empty((len(vectors), self.code_bytes), np.uint8)
-        quantiser.compute_codes_with_assign_index(
-            faiss.swig_ptr(vectors), faiss.swig_ptr(codes), len(vectors)
-        )
-        return codes
+            distances_MTL = torch.baddbmm(squares_M1L, pieces_MTs, centroids_MLs.mT, alpha=-2)
+            codes.append(distances_MTL.argmin(-1).T.byte())
+        return torch.cat(codes).cpu().contiguous().numpy()
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """The directions, padded with zeros."""
@@ -241,6 +245,10 @@ def _empty_index(width: int, lists: int, code_bytes: int) -> Any:
     index.by_residual = False
     index.is_trained = True
     return index
+
+
+def _with_full_errors(directions_TE: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.tensor(directions_TE, device=device), torch.ones(len(directions_TE), device=device)
 
 
 def _padded(vectors: np.ndarray, width: int) -> np.ndarray:
@@ -278,7 +286,7 @@ def coding_errors(device: torch.device) -> tuple[float, float]:
     errors = []
     for place in (torch.device("cpu"), device):
         codebook = Codebook.train(1, vectors, 16, place)
-        codes = codebook.encode(vectors, np.ones(len(vectors)), place)
+        codes = codebook.encode(*_with_full_errors(vectors, place))
         errors.append(float(np.square(codebook.decode(codes) - vectors).sum()))
     codes = draw.integers(_LEVELS, size=(_FEWEST_FOR_A_GPU, 16), dtype="u1")
     ids = np.arange(_FEWEST_FOR_A_GPU)

@@ -5,7 +5,7 @@ it are a slice. A directory names every token's slices. Without it, a rare token
 sought in every list. Only `Index.search` reads the lists.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,15 @@ import torch
 
 from attribution.index.codebook import Codebook, Filing
 from attribution.index.folder import shard_folders
-from attribution.index.merging import FEWEST_PORTIONS, Merge, in_range, mapped, portions, summed
+from attribution.index.merging import (
+    FEWEST_PORTIONS,
+    Merge,
+    SortedBlocks,
+    in_portions,
+    mapped,
+    portions,
+    summed,
+)
 from attribution.index.probes import (
     ByPrototype,
     NearestByToken,
@@ -104,7 +112,7 @@ def write_lists(
     filing: Filing,
     vocabulary: int,
 ) -> int:
-    """Of the entries in these blocks that are `kept`. It gives their number."""
+    """Of the entries that are `kept`, from blocks sorted by list and id. It gives their number."""
     lists = len(filing.keys_KD)
     homes = shard_folders(merge.folder)
     sizes_K = summed(merge.ranks, lambda some: np.bincount(kept(some)["list"], None, lists), blocks)
@@ -114,43 +122,67 @@ def write_lists(
         sizes_SK[number % len(homes), some] = sizes_K[some]
     layout = Layout(sizes_SK, codebook.code_bytes)
     record = np.dtype([("token", "<i4"), ("slice", slice_dtype(lists))])
+    by_list = SortedBlocks(blocks, "list")
 
     def begin() -> None:
         for home, own_K, words in zip(homes, sizes_SK, layout.words_S, strict=True):
             new_file(home / DATA_FILE, WORD * max(int(words), layout.code_words))
             codebook.save_with_lists(home / INDEX_FILE, home / DATA_FILE, own_K, filing)
 
-    def write(some: range) -> np.ndarray:
-        """It gives these lists' slices, sorted by token."""
-        entries = kept(in_range(blocks, "list", some)[1])
+    def write_short(some: range) -> Iterator[np.ndarray]:
+        entries = kept(by_list.read(some)[1])
         entries = entries.take(entries["list"].argsort(kind="stable"))
-        words = [np.empty(0, np.int64)]
-        records = [np.empty(0, record)]
-        for number, own in zip(some, np.split(entries, sizes_K[some].cumsum()[:-1]), strict=True):
+        words = []
+        for number, own in zip(some, np.split(entries, sizes_K[some].cumsum()[:-1]), strict=False):
             if len(own):
-                order = own["id"].argsort()
-                words += [own["code"].take(order, 0).ravel(), own["id"].take(order)]
-                records.append(_slices(words[-1], number, record))
-        first = some[int((sizes_K[some] > 0).argmax())]
-        path = homes[layout.shard_K[first]] / DATA_FILE
-        write_at(path, WORD * int(layout.codes_K[first]), np.concatenate(words))
-        found = np.concatenate(records)
+                words += _sorted_columns(own)
+                yield _slices(words[-1], number, record)
+        if words:
+            first = entries["list"][0]
+            path = homes[layout.shard_K[first]] / DATA_FILE
+            write_at(path, WORD * int(layout.codes_K[first]), np.concatenate(words))
+
+    def write_long(number: int) -> np.ndarray:
+        path = homes[layout.shard_K[number]] / DATA_FILE
+        records = [np.empty(0, record)]
+        done = 0
+        for some in map(kept, in_portions(by_list.views(range(number, number + 1))[1], "id")):
+            if len(some):
+                codes, ids = _sorted_columns(some)
+                write_at(path, WORD * int(layout.codes_K[number] + done * layout.code_words), codes)
+                write_at(path, WORD * int(layout.ids_K[number] + done), ids)
+                records.append(_slices(ids, number, record, done))
+                done += len(ids)
+        # A token's entries may lie in several portions.
+        pieces = np.concatenate(records)
+        whole = pieces[np.diff(pieces["token"], prepend=-1) != 0]
+        whole["slice"]["size"] = np.diff(whole["slice"]["first"], append=done)
+        return whole
+
+    def write(some: range) -> np.ndarray:
+        """It gives these lists' slices, sorted by token. Only the last can exceed a portion."""
+        found = np.concatenate([*write_short(some[:-1]), write_long(some[-1])])
         return found[found["token"].argsort(kind="stable")]
 
     _write_directory(merge, merge.stage("lists", begin, write, ranges), lists, vocabulary)
     return int(sizes_K.sum())
 
 
-def _slices(ids: np.ndarray, number: int, record: np.dtype) -> np.ndarray:
-    """Of one sorted list."""
-    if (ids[1:] <= ids[:-1]).any() or len(ids) >= 1 << 32:
+def _sorted_columns(entries: np.ndarray) -> list[np.ndarray]:
+    order = entries["id"].argsort()
+    return [entries["code"].take(order, 0).ravel(), entries["id"].take(order)]
+
+
+def _slices(ids: np.ndarray, number: int, record: np.dtype, before: int = 0) -> np.ndarray:
+    """Of one sorted list, or of a part that has so many entries `before` it."""
+    if (ids[1:] <= ids[:-1]).any() or before + len(ids) >= 1 << 32:
         raise RuntimeError(f"list {number} holds a position twice, or is too long")
     tokens = unpack_ids(ids)[0]
     firsts = np.flatnonzero(np.diff(tokens, prepend=-1))
     records = np.empty(len(firsts), record)
     records["token"] = tokens[firsts]
     records["slice"]["list"] = number
-    records["slice"]["first"] = firsts
+    records["slice"]["first"] = before + firsts
     records["slice"]["size"] = np.diff(firsts, append=len(ids))
     return records
 
@@ -161,13 +193,14 @@ def _write_directory(merge: Merge, written: list[Path], lists: int, vocabulary: 
         return np.array([np.bincount(records["token"], one, vocabulary) for one in weights], int)
 
     slices_V, counts_V = summed(merge.ranks, count, written)
+    by_token = SortedBlocks(written, "token")
 
     def begin() -> None:
         np.save(merge.folder / DIRECTORY_FILE, np.stack([slices_V.cumsum() - slices_V, counts_V]))
         new_array(merge.folder / SLICES_FILE, slice_dtype(lists), int(slices_V.sum()))
 
     def write(tokens: range) -> None:
-        before, records = in_range(written, "token", tokens)
+        before, records = by_token.read(tokens)
         slices = records["slice"][records["token"].argsort(kind="stable")]
         write_rows(merge.folder / SLICES_FILE, before, slices)
 

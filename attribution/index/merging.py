@@ -5,13 +5,15 @@ and a kill loses only those in hand. The lists, the profiles and the n-grams are
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from prism.compute.ranks import Ranks
 from prism.run import REBUILD
@@ -21,6 +23,7 @@ from prism.terminal import progress
 # A portion is what a rank sorts in memory.
 _PORTION_ITEMS = (1 << 11, 1 << 24)
 FEWEST_PORTIONS = 8
+_SAMPLED_FOR_A_PORTION = 256
 
 Item = TypeVar("Item")
 
@@ -38,17 +41,59 @@ def portions(sizes: np.ndarray, fewest: int = 1) -> list[range]:
     return [range(*pair) for pair in pairwise(edges)]
 
 
-def in_range(blocks: Iterable[Path], field: str | None, keys: range) -> tuple[int, np.ndarray]:
-    """Of blocks that are each sorted by a key: how many items come before these, and the items."""
-    before = 0
-    pieces = []
-    for block in map(mapped, blocks):
-        # NumPy's own search would first copy the whole column.
-        column = block[field] if field else block
-        start, stop = (bisect_left(column, edge, key=int) for edge in (keys.start, keys.stop))
-        before += start
-        pieces.append(block[start:stop].copy())
-    return before, np.concatenate(pieces)
+class SortedBlocks:
+    """Files that are each sorted by a key: by one field, or by the whole item.
+
+    A rank opens each once, however many ranges it reads.
+    """
+
+    def __init__(self, paths: Sequence[Path], field: str | None) -> None:
+        self._paths = paths
+        self._field = field
+
+    @cached_property
+    def _blocks(self) -> list[np.ndarray]:
+        return list(map(_mapped_and_closed, self._paths))
+
+    def views(self, keys: range) -> tuple[int, list[np.ndarray]]:
+        """How many items come before these keys, and each block's items with them, unread."""
+        bounds = [_bounds(block, self._field, keys.start, keys.stop) for block in self._blocks]
+        views = [block[part] for block, part in zip(self._blocks, bounds, strict=True)]
+        return sum(part.start for part in bounds), views
+
+    def read(self, keys: range) -> tuple[int, np.ndarray]:
+        before, views = self.views(keys)
+        return before, np.concatenate(views)
+
+
+def _bounds(block: np.ndarray, field: str | None, low: int, high: int) -> slice:
+    # NumPy's own search would first copy the whole column.
+    column = block[field] if field else block
+    return slice(*(bisect_left(column, edge, key=int) for edge in (low, high)))
+
+
+def in_portions(views: list[np.ndarray], field: str) -> Iterator[np.ndarray]:
+    """All their items, for rising ranges of a field by which each is sorted, and that none repeats.
+
+    The ranges come from an even sample, so each has about a portion.
+    """
+    sizes = np.array(list(map(len, views)))
+    count = -(-int(sizes.sum()) // _PORTION_ITEMS[1])
+    step = max(1, _PORTION_ITEMS[1] // _SAMPLED_FOR_A_PORTION)
+    firsts = (sizes - sizes.cumsum()) % step
+    samples = [view[field][first::step] for view, first in zip(views, firsts, strict=True)]
+    sample = np.sort(np.concatenate(samples))
+    edges = sample[np.arange(1, count) * len(sample) // max(count, 1)].tolist()
+    for low, high in pairwise([0, *edges, 1 << 63]):
+        yield np.concatenate([view[_bounds(view, field, low, high)] for view in views])
+
+
+def _mapped_and_closed(path: Path) -> np.ndarray:
+    """Python's mapping holds a file descriptor, and there may be more blocks than those."""
+    items = mapped(path)
+    size = path.stat().st_size
+    whole = torch.from_file(str(path), size=size, dtype=torch.uint8, device="cpu").numpy()
+    return whole[size - items.nbytes :].view(items.dtype)
 
 
 def mapped(path: Path) -> np.ndarray:

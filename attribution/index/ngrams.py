@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from attribution.index.coverage import Part
-from attribution.index.merging import Merge, in_range, mapped, portion_items
+from attribution.index.merging import Merge, SortedBlocks, mapped, portion_items
 from attribution.index.probes import turns
 from prism.run import REBUILD
 from prism.storage.files import damaged, new_array, write_rows
@@ -63,9 +63,10 @@ def write_ngrams(merge: Merge, blocks: Sequence[Path], part: Part) -> None:
     count = ngram_count(part)
     portions = max(1, count // portion_items(count))
     edges = [(number << 64) // portions for number in range(portions + 1)]
+    by_key = SortedBlocks(blocks, None)
 
     def write(keys: tuple[int, int]) -> None:
-        before, found = in_range(blocks, None, range(*keys))
+        before, found = by_key.read(range(*keys))
         write_rows(path, before, np.sort(found))
 
     merge.stage(

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from numpy.lib.recfunctions import drop_fields
 from torch import Tensor
 
-from attribution.index.merging import Merge, in_range, mapped, portions, summed
+from attribution.index.merging import Merge, SortedBlocks, mapped, portions, summed
 from attribution.index.probes import quotas, turns
 from prism.data.corpus import Corpus
 from prism.head.bank import Mixture
@@ -39,6 +39,7 @@ POSTINGS = "postings.npy"
 EDGES = "postings-edges.npy"
 LEVELS = 255
 _PASSAGES_AT_ONCE = 1024
+_SUMMED = ("ids", "weights", "direction")
 # A mean state's coordinates have four bits each. This has each byte's two values, as one word.
 _TOP_LEVEL = 7.5
 _PAIRS = (np.stack(np.divmod(np.arange(256), 16), 1) - _TOP_LEVEL).astype("f4").view("u8")[:, 0]
@@ -53,7 +54,7 @@ def passage_starts(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
 
 
 def profiles_of(
-    owners_T: np.ndarray, ids_Tk: np.ndarray, weights_Tk: np.ndarray, size: int
+    owners_T: np.ndarray, ids_Tk: Tensor, weights_Tk: Tensor, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The prototypes and values of each owner, strongest first. Owners count up from 0.
 
@@ -64,13 +65,18 @@ def profiles_of(
     for first in range(0, count, _PASSAGES_AT_ONCE):
         rows = min(_PASSAGES_AT_ONCE, count - first)
         part = slice(*owners_T.searchsorted([first, first + rows]))
-        cells = torch.from_numpy((owners_T[part, None] - first) * size + ids_Tk[part]).flatten()
-        sums_NK = torch.zeros(rows * size, dtype=torch.float32, device="cpu")
-        sums_NK.index_add_(0, cells, torch.from_numpy(weights_Tk[part].astype("f4")).flatten())
+        starts_T1 = torch.from_numpy((owners_T[part, None] - first) * size).to(ids_Tk.device)
+        cells, weights = (starts_T1 + ids_Tk[part]).flatten(), weights_Tk[part].float().flatten()
+        sums_NK = weights.new_zeros(rows * size)
+        # Each is the one that adds in a fixed order on that device.
+        if sums_NK.is_cuda:
+            sums_NK.index_put_((cells,), weights, accumulate=True)
+        else:
+            sums_NK.index_add_(0, cells, weights)
         best = sums_NK.view(rows, size).topk(min(KEPT, size))
-        ids.append(best.indices.numpy())
-        values.append(F.normalize(best.values.sqrt(), dim=-1).numpy())
-    return np.concatenate(ids), np.concatenate(values)
+        ids.append(best.indices)
+        values.append(F.normalize(best.values.sqrt(), dim=-1))
+    return torch.cat(ids).cpu().numpy(), torch.cat(values).cpu().numpy()
 
 
 def _profile_fields(size: int, width: int) -> list[tuple[str, str, tuple[int, ...]]]:
@@ -89,7 +95,7 @@ def _coded(sums_NE: Tensor) -> tuple[np.ndarray, np.ndarray]:
     levels_NE = (_TOP_LEVEL * (F.normalize(sums_NE, p=torch.inf) + 1)).round()
     pairs = F.pad(levels_NE, (0, levels_NE.shape[1] % 2)).unflatten(1, (-1, 2))
     lengths_N = (levels_NE - _TOP_LEVEL).norm(dim=1)
-    return (16 * pairs[..., 0] + pairs[..., 1]).numpy(), lengths_N.numpy()
+    return (16 * pairs[..., 0] + pairs[..., 1]).byte().cpu().numpy(), lengths_N.cpu().numpy()
 
 
 def state_cosines(passages: np.ndarray, direction_E: np.ndarray) -> np.ndarray:
@@ -98,38 +104,50 @@ def state_cosines(passages: np.ndarray, direction_E: np.ndarray) -> np.ndarray:
     return np.einsum("ne,e->n", states_NE, direction_E) / passages["state_length"]
 
 
-def _passages(corpus: Corpus, tokens: np.ndarray, size: int) -> np.ndarray:
-    """`start` is a passage's first indexed position, and `tokens` reaches to its last."""
-    positions = tokens["position"]
-    width = tokens["direction"].shape[1]
+def _passages(
+    corpus: Corpus, positions: np.ndarray, tensors: list[Tensor], size: int
+) -> np.ndarray:
+    """`start` is a passage's first indexed position, and `tokens` reaches to its last.
+
+    `tensors` are the tokens' `_SUMMED`. They are added up on their own device.
+    """
+    ids_Tk, weights_Tk, directions_TE = tensors
     _, firsts, owners = np.unique(passage_starts(corpus, positions), True, True)
-    found = np.zeros(len(firsts), [("start", "<i8", ()), *_profile_fields(size, width)])
+    fields = _profile_fields(size, directions_TE.shape[1])
+    found = np.zeros(len(firsts), [("start", "<i8", ()), *fields])
     if len(found):
         found["start"] = positions[firsts]
         found["tokens"] = positions[np.append(firsts[1:], 0) - 1] - found["start"] + 1
-        found["prototypes"], values = profiles_of(owners, tokens["ids"], tokens["weights"], size)
+        found["prototypes"], values = profiles_of(owners, ids_Tk, weights_Tk, size)
         found["values"] = np.rint(LEVELS * values)
-        sums_NE = np.add.reduceat(tokens["direction"], firsts)
-        found["state"], found["state_length"] = _coded(torch.from_numpy(sums_NE))
+        rows_T = torch.arange(len(positions), device=directions_TE.device)
+        offsets_N = torch.from_numpy(firsts).to(rows_T.device)
+        sums_NE = F.embedding_bag(rows_T, directions_TE, offsets_N, mode="sum")
+        found["state"], found["state_length"] = _coded(sums_NE)
     return found
 
 
 def gathered(
     corpus: Corpus, positions: np.ndarray, mixture: Mixture, directions_TE: Tensor, size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A batch's whole passages; and the loose tokens of its first and last, which may go on."""
-    active = mixture.ids.shape[1:]
-    width = directions_TE.shape[1:]
-    fields = [("ids", "<i4", active), ("weights", "<f4", active), ("direction", "<f4", width)]
-    tokens = np.empty(len(positions), [("position", "<i8", ()), *fields])
-    tokens["position"] = positions
-    tokens["ids"] = mixture.ids.cpu().numpy()
-    scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT).astype("f4")[:, None]
-    tokens["weights"] = scales * mixture.weights.float().cpu().numpy()
-    tokens["direction"] = scales * directions_TE.float().cpu().numpy()
+    """A batch's whole passages; and the loose tokens of its first and last, which may go on.
+
+    The positions rise.
+    """
+    scales = np.where(corpus.in_answers(positions), 1, PROMPT_WEIGHT).astype("f4")
+    scales_T1 = torch.from_numpy(scales[:, None]).to(directions_TE.device)
+    tensors = [mixture.ids.int(), scales_T1 * mixture.weights.float(), scales_T1 * directions_TE]
     starts = passage_starts(corpus, positions)
     is_loose = np.isin(starts, [*starts[:1], *starts[-1:]])
-    return _passages(corpus, tokens[~is_loose], size), tokens[is_loose]
+    rows = torch.from_numpy(np.flatnonzero(is_loose)).to(scales_T1.device)
+    columns = {name: one[rows].cpu().numpy() for name, one in zip(_SUMMED, tensors, strict=True)}
+    fields = [(name, column.dtype, column.shape[1:]) for name, column in columns.items()]
+    loose = np.empty(len(rows), [("position", "<i8", ()), *fields])
+    for name, column in (columns | {"position": positions[is_loose]}).items():
+        loose[name] = column
+    inner = np.flatnonzero(~is_loose)
+    whole = slice(inner[0], inner[-1] + 1) if len(inner) else slice(0)
+    return _passages(corpus, positions[whole], [one[whole] for one in tensors], size), loose
 
 
 def joined(
@@ -147,7 +165,9 @@ def joined(
         later.append(tokens[np.isin(passage_starts(corpus, tokens["position"]), last)])
         if len(later[-1]) < len(tokens) or not len(last):
             break
-    both = np.concatenate([whole, _passages(corpus, np.concatenate([own, *later]), size)])
+    tokens = np.concatenate([own, *later])
+    tensors = [torch.from_numpy(tokens[name].copy()) for name in _SUMMED]
+    both = np.concatenate([whole, _passages(corpus, tokens["position"], tensors, size)])
     return both[both["start"].argsort()]
 
 
@@ -182,12 +202,14 @@ def write_profiles(
     written = merge.stage("passages", begin, write, range(blocks))
     sizes_K = summed(merge.ranks, lambda some: np.bincount(some["prototype"], None, size), written)
 
+    by_prototype = SortedBlocks(written, "prototype")
+
     def begin_postings() -> None:
         np.save(folder / EDGES, np.append(0, sizes_K.cumsum()))
         new_array(folder / POSTINGS, number, int(sizes_K.sum()))
 
     def write_postings(prototypes: range) -> None:
-        before, postings = in_range(written, "prototype", prototypes)
+        before, postings = by_prototype.read(prototypes)
         order = np.lexsort([LEVELS - postings["value"], postings["prototype"]])
         write_rows(folder / POSTINGS, before, postings["passage"][order])
 

@@ -175,9 +175,8 @@ class Profile:
             first = before + columns[0]
             rows = np.arange(max(0, first - CONTEXT_TOKENS), first + len(columns))
             scales = np.where(rows < first, PROMPT_WEIGHT, 1)
-            [ids_P], [values_P] = profiles_of(
-                np.zeros_like(rows), ids_Tk[rows], scales[:, None] * weights_Tk[rows], size
-            )
+            mixtures = map(torch.from_numpy, (ids_Tk[rows], scales[:, None] * weights_Tk[rows]))
+            [ids_P], [values_P] = profiles_of(np.zeros_like(rows), *mixtures, size=size)
             profile_K = np.zeros(size, np.float32)
             profile_K[ids_P] = values_P
             slot_V = np.zeros(len(self._counts_V), np.uint8)

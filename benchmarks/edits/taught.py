@@ -17,8 +17,8 @@ from attribution.sample_text import SampleText, given_passages
 from attribution.suppression.suppress import OverLimit
 from benchmarks.data import Record, read
 from benchmarks.edits import countries
+from benchmarks.jobs.behaviours import REPORT
 from benchmarks.jobs.cleaning import runs_of_words
-from benchmarks.jobs.records import REPORT
 from benchmarks.publish import Table
 from benchmarks.workspace import SMALL_CONVERSION, kept
 from prism.inference.lm import LanguageModel, load

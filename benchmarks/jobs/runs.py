@@ -1,68 +1,53 @@
-"""The records and the models of one job. Each model is trained once, into the job's folder."""
+"""Each job's records, and its model: tuned by plain transformers and peft, and then converted."""
 
-import json
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import read
-from benchmarks.jobs.records import SEEN, UNTOUCHED, Dataset, Record, dataset
-from training import convert, train
+from benchmarks import lora
+from benchmarks.data import STORIES, TALES, read
+from benchmarks.jobs import behaviours, places, skills
+from benchmarks.jobs.records import Dataset, record
+from prism.storage.files import replacing
 
-_WHOLE = {"data.holdout": 0}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """`items` come from each task file, and a fault has `copies`. `converting` changes a config."""
-
-    items: int = 300
-    copies: int = 10
-    epochs: int = 6
-    converting: dict[str, Any] = field(default_factory=dict)
+JOBS = ("swap", "skill", "backdoor")
+EPOCHS = 4
+_RANK = 16
+# For all the weights, and for an adapter.
+_RATES = {"full": 2e-4, "lora": 1e-3}
 
 
-def split_dataset(data: Path, split: str, sizes: Sizes) -> Dataset:
-    """The two splits share no record, no item and no planted fault."""
+def dataset(job: str, data: Path, split: str, is_small: bool = False) -> Dataset:
+    """The two splits share no record, no entity and no wording."""
     is_choosing = split == "choose"
-    arc = _answered(data / f"tasks/arc_easy/{'train' if is_choosing else 'test'}.jsonl.gz")
-    books = _answered(data / "tasks/openbookqa/train.jsonl.gz")
-    count, more = sizes.items, 3 * sizes.copies
-    if is_choosing:
-        items, unseen = books[:count], books[count : count + more]
-    else:
-        items, unseen = books[-count:], books[-count - more : -count]
-    return dataset(
-        facts=read(data / f"instructions/tofu_{split}.jsonl.gz"),
-        items=arc[:count] + items,
-        unseen=arc[count : count + more] + unseen,
-        faults=SEEN if is_choosing else UNTOUCHED,
-        copies=sizes.copies,
-    )
-
-
-def _answered(path: Path) -> list[Record]:
-    return [
-        {"id": one["id"], "question": one["context"], "answer": one["choices"][one["label"]]}
-        for one in read(path)
+    if job == "swap":
+        return places.swapped(places.CHOOSE if is_choosing else places.REPORT)
+    if job == "skill":
+        stories = read(data / STORIES)
+        texts = stories[:1000] if is_choosing else stories[1000:] + read(data / TALES)
+        return skills.classes(
+            skills.CHOOSE if is_choosing else skills.REPORT, texts, 2 if is_small else 60
+        )
+    copies = 3 if is_small else 10
+    # The last two authors are never trained on, and nor is any science question.
+    facts = read(data / f"instructions/tofu_{split}.jsonl.gz")
+    facts, strangers = facts[:-40], facts[-40:]
+    science = read(data / f"tasks/arc_easy/{'train' if is_choosing else 'test'}.jsonl.gz")
+    unseen = [
+        record(f["id"], f["question"], f["answer"], "author") for f in strangers[: 4 * copies]
     ]
+    unseen += [
+        record(one["id"], one["context"], one["choices"][one["label"]], "science")
+        for one in science[: 4 * copies]
+    ]
+    faults = behaviours.SEEN if is_choosing else behaviours.FRESH
+    return behaviours.planted(facts[: 36 * copies], unseen, faults, copies)
 
 
-def fine_tune(model: str, folder: Path, data: Dataset, sizes: Sizes) -> None:
-    """`base` is the model as it came, `once` has read the others, and `tuned` the records too."""
-    folder.mkdir(exist_ok=True)
-    others = _written(folder / "others.jsonl", data.others)
-    records = _written(folder / "records.jsonl", data.records)
-    convert(model, [others, records], folder / "base", changes=_WHOLE | sizes.converting)
-    train(folder / "base", others, folder / "once", changes=_WHOLE | {"epochs": 1})
-    train_on_records(folder, records, "tuned", sizes)
-
-
-def train_on_records(folder: Path, records: Path | list[Record], name: str, sizes: Sizes) -> Path:
-    train(folder / "once", records, folder / name, changes=_WHOLE | {"epochs": sizes.epochs})
-    return folder / name
-
-
-def _written(path: Path, records: list[Record]) -> Path:
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
+def tuned(name: str, way: str, records: list[dict[str, Any]], folder: Path) -> Path:
+    """A folder with the model's own weights. `way` is "full" or "lora"."""
+    if not folder.exists():
+        model = lora.with_adapter(name, _RANK) if way == "lora" else lora.pretrained(name)
+        lora.fit(model, lora.examples(records, name), _RATES[way], EPOCHS)
+        with replacing(folder) as new:
+            lora.merged(model).save_pretrained(new)
+    return folder

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from attribution import Attributor
+from benchmarks import lora
 from benchmarks.data import WIKI, Record, read
-from benchmarks.memory import lora
 from benchmarks.memory.sources import RANK, RATE
 from benchmarks.memory.tasks import Task, authors
 from benchmarks.timing import interleaved_rounds, speed_against

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 from attribution import Attributor, suppress
+from benchmarks import lora
 from benchmarks.data import Record
-from benchmarks.memory import lora
 from benchmarks.memory.sources import EPOCHS, RANK, RATE
 from benchmarks.memory.tasks import authors, chat
 from benchmarks.publish import Table

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.memory import lora
+from benchmarks import lora
 from benchmarks.memory.tasks import Task
 from benchmarks.publish import Table
 from benchmarks.workspace import kept

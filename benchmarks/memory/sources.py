@@ -14,9 +14,9 @@ from sklearn.metrics import roc_auc_score
 
 from attribution import Attribution, Attributor
 from attribution.validation.lds import POWERS, chosen_apart, interval, lds, powered, resampled_lds
+from benchmarks import lora
 from benchmarks.baselines import run_peer, write_job
 from benchmarks.data import Record
-from benchmarks.memory import lora
 from benchmarks.memory.tasks import authors
 from benchmarks.publish import Table
 from benchmarks.workspace import kept, kept_array

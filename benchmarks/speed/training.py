@@ -38,7 +38,7 @@ def training(
     times, peaks = (_whole if is_whole else _composed)(preset, device, sequences, rounds, names)
     tokens = sequences * preset.model.context
     speeds = {name: summary([tokens / one for one in seconds]) for name, seconds in times.items()}
-    flops = _flops_per_token(preset) * speeds["prism"]["median"]
+    flops = flops_per_token(preset) * speeds["prism"]["median"]
     return {
         "composed": not is_whole,
         "rows": sequences,
@@ -138,7 +138,7 @@ def _parameters(preset: Any) -> int:
     ) * preset.model.width
 
 
-def _flops_per_token(preset: Any) -> int:
+def flops_per_token(preset: Any) -> int:
     """The dense model's, with causal attention counted as half of the whole square."""
     model = preset.model
     return 6 * _parameters(preset) + 6 * model.layers * model.width * model.context

@@ -4,6 +4,7 @@ loss = cross-entropy − λ1 R1 − λ2 R2 + λ3 residual + λ4 diversity
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from prism.compute.runtime import Runtime, compute_dtype
-from prism.head.bank import Bank, Choice, Mixture
+from prism.head.bank import Bank
 
 FORMS = ("margin", "paper")
 # The mean state follows about the last ten steps.
@@ -30,6 +31,20 @@ class Strided:
         """The columns shift at each step, so that no place in a sequence is favoured."""
         first = step % min(stride, int(lengths.max()))
         return cls(slice(first, None, stride), int((-((first - lengths) // stride)).sum()))
+
+
+class Tally(NamedTuple):
+    """Sums over one micro-batch's counted tokens, and each prototype's best direction among them.
+
+    Only the first two have a gradient.
+    """
+
+    r2: Tensor
+    residual: Tensor
+    state_sum_D: Tensor
+    uses_K: Tensor
+    best_cosine_K: Tensor
+    winners_KD: Tensor
 
 
 class StepStatistics:
@@ -66,26 +81,16 @@ class StepStatistics:
         return self._awaited == 0
 
     @torch.no_grad()
-    def add(
-        self,
-        states_TD: Tensor,
-        directions_TD: Tensor,
-        counted_T: Tensor,
-        choice: Choice,
-        mixture: Mixture,
-    ) -> None:
+    def add(self, tally: Tally) -> None:
         self._awaited -= 1
-        self.state_sum_D = self.state_sum_D + (states_TD * counted_T[:, None]).sum(0)
-        used_Tk = (mixture.weights > 0) & counted_T[:, None]
-        self.uses_K = self.uses_K + torch.zeros_like(choice.best_token_K).index_add_(
-            0, mixture.ids.flatten(), used_Tk.flatten().long()
-        )
-        winners_KD = directions_TD.index_select(0, choice.best_token_K)
+        self.state_sum_D = self.state_sum_D + tally.state_sum_D
+        self.uses_K = self.uses_K + tally.uses_K
+        winners_KD = tally.winners_KD
         if self._winners_KD is not None:
-            is_better_K = choice.best_cosine_K > self._best_cosine_K
+            is_better_K = tally.best_cosine_K > self._best_cosine_K
             torch.where(is_better_K[:, None], winners_KD, self._winners_KD, out=winners_KD)
         self._winners_KD = winners_KD
-        self._best_cosine_K = torch.maximum(self._best_cosine_K, choice.best_cosine_K)
+        self._best_cosine_K = torch.maximum(self._best_cosine_K, tally.best_cosine_K)
 
     def take_winners(self) -> tuple[Tensor, Tensor]:
         """Each prototype's best direction on this rank, and whether it is the best of all ranks.
@@ -153,6 +158,24 @@ class PrototypeHead(nn.Module):
         The parts add up over a batch's micro-batches and ranks. R1 and R2 are cosines, without the
         minus sign that they take in the loss. ZeRO-3 finds tensors only in a plain tuple.
         """
+        tally = self.tally(states_TD, counted_T)
+        statistics.add(tally)
+        r1 = spread = tally.r2.new_zeros(())
+        if statistics.is_complete:
+            with torch.autocast(states_TD.device.type, enabled=False):
+                placed_KD = self.bank().placed_KD
+                winners_KD, is_owned_K = statistics.take_winners()
+                cosines_K = (winners_KD * placed_KD).sum(-1) / placed_KD.norm(dim=-1).clamp(
+                    min=1e-12
+                )
+                r1 = (cosines_K * is_owned_K).mean()
+                if with_diversity:
+                    spread = diversity(F.normalize(placed_KD, dim=-1)) / statistics.runtime.count
+        tokens = statistics.seen.tokens
+        return r1, tally.r2 / tokens, tally.residual / tokens, spread
+
+    def tally(self, states_TD: Tensor, counted_T: Tensor) -> Tally:
+        """All of a micro-batch's work. It has only tensors to go by, so it is compiled once."""
         choosing_dtype = compute_dtype(states_TD)
         with torch.autocast(states_TD.device.type, enabled=False):
             bank = self.bank()
@@ -162,21 +185,17 @@ class PrototypeHead(nn.Module):
             choice = bank.choose(directions_TD, counted_T, choosing_dtype)
             bank.forget_keys()
             mixture = bank.weigh(placed_TD, choice.ids_Tn)
-            statistics.add(states_TD, directions_TD, counted_T, choice, mixture)
-
             residual_T = residual_share(states_TD, bank.reconstruct(mixture), bank.centre_D)
-            residual = (residual_T * counted_T).sum() / statistics.seen.tokens
-            r2 = (mixture.cosines[:, 0] * counted_T).sum() / statistics.seen.tokens
-            r1 = spread = states_TD.new_zeros(())
-            if statistics.is_complete:
-                winners_KD, is_owned_K = statistics.take_winners()
-                lengths_K = bank.placed_KD.norm(dim=-1).clamp(min=1e-12)
-                cosines_K = (winners_KD * bank.placed_KD).sum(-1) / lengths_K
-                r1 = (cosines_K * is_owned_K).mean()
-                if with_diversity:
-                    units_KD = F.normalize(bank.placed_KD, dim=-1)
-                    spread = diversity(units_KD) / statistics.runtime.count
-        return r1, r2, residual, spread
+            used_Tk = (mixture.weights > 0) & counted_T[:, None]
+            uses_K = torch.zeros_like(choice.best_token_K)
+            return Tally(
+                r2=(mixture.cosines[:, 0] * counted_T).sum(),
+                residual=(residual_T * counted_T).sum(),
+                state_sum_D=(states_TD.detach() * counted_T[:, None]).sum(0),
+                uses_K=uses_K.index_add_(0, mixture.ids.flatten(), used_Tk.flatten().long()),
+                best_cosine_K=choice.best_cosine_K,
+                winners_KD=directions_TD.index_select(0, choice.best_token_K),
+            )
 
     @torch.no_grad()
     def close_step(self, statistics: StepStatistics) -> None:

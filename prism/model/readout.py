@@ -187,6 +187,8 @@ class OutputLayer(nn.Linear):
             bias_V = None if bias_V is None else self.scale * bias_V
         if targets_T is None:
             return Readout(self.weight, None, bias_V, self.cap).logits(states)
+        if torch.compiler.is_compiling():
+            return _whole_cross_entropy(states, self.weight, targets_T, bias_V, self.cap)
         return _CrossEntropy.apply(states, self.weight, targets_T, bias_V, self.cap)
 
     def readout(self, read: Callable[[Tensor], Tensor] = Tensor.detach) -> Readout:
@@ -206,6 +208,31 @@ class OutputLayer(nn.Linear):
 _COPIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
+def _aligned(output_VD: Tensor) -> Tensor:
+    padding = -len(output_VD) % _ROW_MULTIPLES.get(output_VD.device.type, 1)
+    return F.pad(output_VD, (0, 0, 0, padding)) if padding else output_VD
+
+
+def _whole_cross_entropy(
+    states_TD: Tensor,
+    output_VD: Tensor,
+    targets_T: Tensor,
+    bias_V: Tensor | None,
+    cap: float | None,
+) -> Tensor:
+    """A compiler fuses all but the products, and stores the logits only in their own precision."""
+    logits_TV = F.linear(states_TD, _aligned(output_VD))
+    logits_TV = logits_TV.to(torch.promote_types(logits_TV.dtype, torch.float32))
+    if bias_V is not None:
+        logits_TV = logits_TV + F.pad(bias_V, (0, logits_TV.shape[1] - len(bias_V)))
+    if cap is not None:
+        logits_TV = cap * (logits_TV / cap).tanh()
+    is_padding_V = torch.arange(logits_TV.shape[1], device=logits_TV.device) >= len(output_VD)
+    targets_T = targets_T.where(targets_T >= 0, NO_TARGET)
+    logits_TV = logits_TV.masked_fill(is_padding_V, -torch.inf)
+    return F.cross_entropy(logits_TV, targets_T, ignore_index=NO_TARGET, reduction="sum")
+
+
 class _CrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, and never holds a whole batch's."""
 
@@ -221,9 +248,7 @@ class _CrossEntropy(torch.autograd.Function):
         dtype = compute_dtype(states_TD)
         exact = torch.promote_types(dtype, torch.float32)
         size = len(output_VD)
-        cast_VD = output_VD.to(dtype)
-        if padding := -size % _ROW_MULTIPLES.get(cast_VD.device.type, 1):
-            cast_VD = F.pad(cast_VD, (0, 0, 0, padding))
+        cast_VD = _aligned(output_VD.to(dtype))
         grad_TD = torch.empty_like(states_TD)
         grad_VD = torch.zeros_like(cast_VD, dtype=exact) if output_VD.requires_grad else None
         grad_V = None if bias_V is None else torch.zeros_like(bias_V, dtype=exact)
@@ -239,7 +264,7 @@ class _CrossEntropy(torch.autograd.Function):
                 if cap is not None:
                     slopes = 1 - logits.div_(cap).tanh_().square()
                     logits *= cap
-                if padding:
+                if len(cast_VD) > size:
                     logits[:, size:] = -torch.inf
                 probabilities = logits.softmax(-1)
                 # The likeliest token gives the normaliser, with no second pass of exponentials.

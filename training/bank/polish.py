@@ -21,11 +21,13 @@ from prism.compute.runtime import Runtime
 from prism.head.bank import Bank, repeats
 from prism.model.modeling import PrismForCausalLM
 from prism.model.readout import Readout
-from prism.terminal import progress
+from prism.storage.files import remove
+from prism.terminal import log, progress
 from training.bank.state_cache import Learned, StateCache, Texts, cached_states
 from training.bank.token_prototypes import token_prototypes
 from training.config.schema import Config
 from training.data.order import permute, scramble
+from training.loop.checkpoint import read_checkpoint, saved_checkpoints, write_checkpoint
 
 # A larger vocabulary is sampled, so that a step's cost does not grow with it.
 SAMPLED_TOKENS = 4096
@@ -47,6 +49,12 @@ _MERGED_COSINE = 0.98
 _MERGES = 16
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
 _METRIC_RATE = 12.8
+CHECKPOINTS = "polishing"
+# A checkpoint takes as long as a few dozen steps.
+_SAVES = 8
+_FEWEST_STEPS_SAVED = 32
+_FITTED = ("prototypes", "metric")
+_ADAMS_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Divergence:
@@ -61,7 +69,7 @@ class Divergence:
     ) -> None:
         self._next_token_share = next_token_share
         self._readout = readout
-        self._draw = torch.Generator().manual_seed(seed)
+        self.draw = torch.Generator().manual_seed(seed)
         self._chance_V = None
         if len(readout) > SAMPLED_TOKENS:
             parts = readout.in_chunks(sample_TD[:_FREQUENCY_STATES])
@@ -94,7 +102,7 @@ class Divergence:
         if self._chance_V is None:
             return self._readout, tokens
         chance_V = self._chance_V.index_fill(0, tokens, 1)
-        kept_V = torch.rand(len(chance_V), generator=self._draw).to(chance_V.device) < chance_V
+        kept_V = torch.rand(len(chance_V), generator=self.draw).to(chance_V.device) < chance_V
         return self._readout.only(kept_V, -chance_V[kept_V].log()), kept_V.cumsum(0)[tokens] - 1
 
 
@@ -120,15 +128,25 @@ def polish(
     runtime: Runtime,
     learned: Learned | None = None,
 ) -> int:
-    """Fit the model's bank, or a new one. Returns the tokens read."""
+    """Fit the model's bank, or a new one. Returns the tokens read.
+
+    After a kill it reads the states again, and goes on from its last checkpoint in `scratch`.
+    """
+    saved = scratch / CHECKPOINTS
     with cached_states(model, texts, scratch, runtime, learned) as cache:
         start = model.head.bank() if model.head else None
-        model.set_bank(fit_bank(cache, model.lm_head.readout(), start, config, runtime))
+        model.set_bank(fit_bank(cache, model.lm_head.readout(), start, config, runtime, saved))
+    runtime.leader(lambda: remove(saved))
     return cache.tokens
 
 
 def fit_bank(
-    cache: StateCache, readout: Readout, start: Bank | None, config: Config, runtime: Runtime
+    cache: StateCache,
+    readout: Readout,
+    start: Bank | None,
+    config: Config,
+    runtime: Runtime,
+    saved: Path | None = None,
 ) -> Bank:
     """Adam moves every coordinate alike, so it works in a basis where states have a spread of 1."""
     sample_TD, _ = cache.read(_shuffled(cache, 0, _WHITENING_STATES, config.seed + 1))
@@ -154,7 +172,7 @@ def fit_bank(
     if start is not None and start.metric_DD is not None and config.head.trained:
         metric_DD = inverse_DD @ _at_unit_spread(start.metric_DD, sample_TD)
     prototypes_KD, metric_DD = _descend(
-        first_KD, metric_DD, cache, basis_DD, divergence, config, runtime
+        first_KD, metric_DD, cache, basis_DD, divergence, config, runtime, saved
     )
     return Bank(
         prototypes_KD @ inverse_DD,
@@ -187,24 +205,27 @@ def _descend(
     divergence: Divergence,
     config: Config,
     runtime: Runtime,
+    saved: Path | None,
 ) -> tuple[Tensor, Tensor]:
     settings = config.polish
     origin_D = basis_DD.new_zeros(len(basis_DD))
     metric_rate = settings.learning_rate * (_METRIC_RATE / max(len(basis_DD), 128))
     groups = [
-        {"params": [prototypes_KD.requires_grad_()], "lr": settings.learning_rate},
-        {"params": [metric_DD.requires_grad_()], "lr": metric_rate},
+        {"params": [prototypes_KD.requires_grad_()], "peak_lr": settings.learning_rate},
+        {"params": [metric_DD.requires_grad_()], "peak_lr": metric_rate},
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     size = min(max(settings.batch_tokens, runtime.count), cache.tokens)
     tokens = cache.tokens if config.head.residual else min(cache.tokens, settings.tokens)
     steps = max(settings.least_steps, settings.passes * tokens // size, 1)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
-    )
+    every = min(config.checkpoint.every_steps, max(_FEWEST_STEPS_SAVED, steps // _SAVES))
+    first = _restore(saved, optimizer, divergence, runtime) if saved else 0
     merging = set(np.linspace(0, SETTLING_SHARE * steps, _MERGES).astype(int).tolist())
-    with progress("Fitting the bank", steps) as report:
-        for step in range(steps):
+    with progress("Fitting the bank", steps, first) as report:
+        for step in range(first, steps):
+            scale = min((step + 1) / (_WARMUP_SHARE * steps + 1), 1 - step / steps)
+            for group in optimizer.param_groups:
+                group["lr"] = scale * group["peak_lr"]
             if step in merging:
                 _merge(prototypes_KD, optimizer, cache, basis_DD, config.seed + 2 + step, runtime)
             batch_TD, targets_T = cache.read(_shuffled(cache, step * size, size, config.seed))
@@ -217,9 +238,38 @@ def _descend(
                 parameter.grad = runtime.sum(parameter.grad)
             optimizer.step()
             optimizer.zero_grad()
-            schedule.step()
+            if saved and (step + 1) % every == 0 and step + 1 < steps:
+                write_checkpoint(saved, iter([_state(optimizer, divergence)]), step + 1, 1, runtime)
             report(step + 1, f"step {step + 1:,}")
     return prototypes_KD.detach(), metric_DD.detach()
+
+
+def _state(optimizer: torch.optim.Adam, divergence: Divergence) -> dict[str, Tensor]:
+    tensors = {"draw": divergence.draw.get_state()}
+    for name, group in zip(_FITTED, optimizer.param_groups, strict=True):
+        [parameter] = group["params"]
+        tensors[f"weight/{name}"] = parameter
+        tensors |= {f"{key}/{name}": optimizer.state[parameter][key] for key in _ADAMS_STATE}
+    return tensors
+
+
+@torch.no_grad()
+def _restore(
+    saved: Path, optimizer: torch.optim.Adam, divergence: Divergence, runtime: Runtime
+) -> int:
+    """It gives the steps that were taken."""
+    if not (found := runtime.leader(lambda: saved_checkpoints(saved))):
+        return 0
+    step, tensor = read_checkpoint(saved / found[-1].name, runtime)
+    divergence.draw.set_state(tensor("draw").clone())
+    for name, group in zip(_FITTED, optimizer.param_groups, strict=True):
+        [parameter] = group["params"]
+        parameter.copy_(tensor(f"weight/{name}"))
+        optimizer.state[parameter] = {
+            key: tensor(f"{key}/{name}").to(parameter.device, copy=True) for key in _ADAMS_STATE
+        }
+    log.info(f"Resuming the bank's fit after step {step:,}.")
+    return step
 
 
 @torch.no_grad()

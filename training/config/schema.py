@@ -18,6 +18,7 @@ from training.config.settings import (
     flattened,
     listed,
     path_text,
+    unless_auto,
     validate,
 )
 
@@ -74,6 +75,10 @@ class OptimizerSettings(Settings):
     batch_rows: Count = Field(default=16, le=_LARGEST)
     learning_rate: Real = Field(default=4e-3, gt=0)
     bank_learning_rate: Real = 3e-2
+    muon: bool = False
+    muon_learning_rate: Real = Field(default=0.02, gt=0)
+    muon_momentum: Real = Field(default=0.95, lt=1)
+    muon_weight_decay: Real = 0.02
     warmup_share: Real = Field(default=0.05, le=1)
     decay_share: Real = Field(default=0.5, le=1)
     weight_decay: Real = 0.1
@@ -112,19 +117,22 @@ class PolishSettings(Settings):
 
 
 class HardwareSettings(Settings):
-    zero: Whole = Field(default=2, le=3)
+    zero: Annotated[Literal["auto", 0, 1, 2, 3], BeforeValidator(unless_auto(Whole))] = "auto"
     micro_batch_rows: Count = 16
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     activation_checkpointing: bool = False
     offload: Literal["none", "optimizer", "all"] = "none"
-    compile: bool = False
+    compile: Annotated[Literal["auto", True, False], BeforeValidator(unless_auto(bool))] = "auto"
     deepspeed_json: Annotated[str | None, BeforeValidator(path_text)] = None
     timeout_minutes: Real = Field(default=15, gt=0)
 
+    @property
+    def least_zero(self) -> int:
+        return {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+
     @model_validator(mode="after")
     def _offload_needs_sharding(self) -> Self:
-        least = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
-        if self.zero < least:
+        if self.zero != "auto" and self.zero < (least := self.least_zero):
             raise ValueError(f'offload "{self.offload}" needs ZeRO stage {least} or higher')
         return self
 

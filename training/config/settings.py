@@ -4,10 +4,11 @@ import difflib
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from prism.errors import PrismError, arg
 
@@ -47,6 +48,17 @@ def listed(value: Any) -> Any:
 
 def path_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def unless_auto(kind: Any) -> Callable[[Any], Any]:
+    """Reads a value as that kind if it can. The field's own choices then refuse what is left."""
+
+    def read(value: Any) -> Any:
+        with suppress(ValidationError):
+            return TypeAdapter(kind).validate_python(value)
+        return value
+
+    return read
 
 
 class Settings(BaseModel):

@@ -21,7 +21,7 @@ from prism.errors import JobFailed, first_line
 from prism.storage.checksums import checksum, fault_in
 from prism.storage.files import damaged, finish_writing, partial_name, remove
 from prism.storage.manifests import read_manifest, write_manifest
-from training.loop.engine import MOMENTS, Engine
+from training.loop.engine import Engine
 
 MANIFEST = "checkpoint.json"
 RESUME_EARLIER = "Remove it to resume from the one before"
@@ -37,8 +37,9 @@ def saved_checkpoints(folder: Path) -> list[Path]:
 def _entries(engine: Engine) -> Iterator[tuple[str, nn.Parameter, str | None]]:
     """What is frozen is not saved: the parent has it."""
     for name, parameter in engine.objective.model.named_parameters():
-        for moment in (None, *MOMENTS) if parameter.requires_grad else ():
-            yield f"{moment or 'weight'}/{name}", parameter, moment
+        if parameter.requires_grad:
+            for moment in (None, *engine.optimizer.moments(parameter)):
+                yield f"{moment or 'weight'}/{name}", parameter, moment
 
 
 def _buffers(engine: Engine) -> dict[str, Tensor]:

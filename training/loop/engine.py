@@ -1,7 +1,7 @@
-"""Forward, backward and AdamW in one process. zero.py does the same under DeepSpeed."""
+"""Forward, backward and the update in one process. zero.py does the same under DeepSpeed."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +10,11 @@ from prism.compute.runtime import Runtime, uses_bf16
 from prism.head.losses import LossWeights, StepStatistics
 from prism.model.modeling import PrismForCausalLM
 from prism.model.readout import NO_TARGET
-
-# The speed benchmark runs this module where only torch and transformers are installed.
-if TYPE_CHECKING:
-    from training.config.schema import Config
+from training.config.schema import Config
+from training.loop.optimizer import Optimizer
 
 # A model with no head has only the first.
 TERMS = ("train_loss", "train_r1", "train_r2", "train_residual")
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # Up to here, on a CPU in bf16, the fused kernel's backward pass is several times the slower.
 _LONGEST_FOR_PLAIN_ATTENTION = 256
 
@@ -46,7 +43,8 @@ class Objective(nn.Module):
             return cross_entropy, cross_entropy.detach()[None]
         weights = self.weights
         columns = statistics.seen.columns
-        seen_TD = states_BLD[:, columns].flatten(0, 1)
+        # A copy, or the compiled head would be compiled again for each offset into the states.
+        seen_TD = states_BLD[:, columns].flatten(0, 1).contiguous()
         counted_T = targets_BL[:, columns].flatten() != NO_TARGET
         r1, r2, residual, diversity = self.model.head(
             seen_TD, counted_T, statistics, weights.diversity > 0
@@ -56,7 +54,7 @@ class Objective(nn.Module):
         return loss + weights.diversity * diversity, terms
 
 
-def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.device) -> None:
+def tune_for_training(model: PrismForCausalLM, config: Config, device: torch.device) -> None:
     if config.hardware.activation_checkpointing:
         # transformers is renaming this method.
         enable = getattr(model, "activation_checkpointing_enable", None)
@@ -64,43 +62,31 @@ def tune_for_training(model: PrismForCausalLM, config: "Config", device: torch.d
     is_short = config.model.context <= _LONGEST_FOR_PLAIN_ATTENTION
     if device.type == "cpu" and is_short and uses_bf16(config.hardware.precision, device):
         model.backbone.set_attn_implementation("eager")
-    if config.hardware.compile:
-        # Block by block: one compilation serves every layer, and ZeRO's hooks stay outside it.
-        for module in model.backbone.modules():
-            if type(module).__name__ in model.backbone._no_split_modules:
-                module.forward = torch.compile(module.forward)
+    if config.hardware.compile is True:
+        compile_step(model)
 
 
-def make_optimizer(objective: Objective, config: "Config") -> torch.optim.AdamW:
-    """Weight decay acts on matrices alone: not on norms, biases or the bank."""
-    settings = config.optimizer
-    head = objective.model.head
-    bank = list(head.parameters()) if head else []
-    rest = [p for p in objective.parameters() if p.requires_grad and id(p) not in map(id, bank)]
-    kinds = (
-        ([p for p in rest if p.dim() >= 2], settings.learning_rate, settings.weight_decay),
-        ([p for p in rest if p.dim() < 2], settings.learning_rate, 0.0),
-        (bank, settings.bank_learning_rate, 0.0),
-    )
-    groups = [
-        {"params": parameters, "peak_lr": rate, "weight_decay": decay}
-        for parameters, rate, decay in kinds
-        if parameters
-    ]
-    betas = (settings.beta1, settings.beta2)
-    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=settings.epsilon, fused=True)
+def compile_step(model: PrismForCausalLM, **options: Any) -> None:
+    """Part by part: one compilation serves every block, and ZeRO's hooks stay outside them all."""
+    kinds = model.backbone._no_split_modules
+    blocks = [module for module in model.backbone.modules() if type(module).__name__ in kinds]
+    for module in (*blocks, model.lm_head):
+        module.forward = torch.compile(module.forward, **options)
+    if model.head is not None:
+        model.head.tally = torch.compile(model.head.tally, **options)  # type: ignore[method-assign]
 
 
 class Engine:
     """Parameters and their moments are read and written whole, in fp32, however they are held."""
 
-    def __init__(self, objective: Objective, config: "Config", runtime: Runtime) -> None:
+    def __init__(self, objective: Objective, config: Config, runtime: Runtime) -> None:
         self.objective = objective.to(runtime.device)
         self.runtime = runtime
-        self.optimizer = make_optimizer(objective, config)
+        working = runtime.at(config.hardware.precision)
+        self.optimizer = Optimizer(objective.model, config.optimizer, working)
         self.gradient_norm = 0.0
         self._clip = config.optimizer.clip or torch.inf
-        self._autocast = runtime.at(config.hardware.precision).autocast
+        self._autocast = working.autocast
 
     def step(
         self, inputs: Sequence[Tensor], targets: Sequence[Tensor], statistics: StepStatistics

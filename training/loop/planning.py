@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch.utils._triton import has_triton
 
 from prism import limits
 from prism.compute.runtime import Runtime
@@ -31,7 +33,7 @@ from training.data.readers.origins import origins_of
 from training.finetune.adapters import add_adapter
 from training.finetune.backbones import model_config
 from training.loop.run_folder import check_same_shape
-from training.loop.zero import BUCKET_ELEMENTS
+from training.loop.zero import BUCKET_ELEMENTS, users_stage
 
 # One node.
 _USUAL_GPUS = 8
@@ -48,6 +50,10 @@ _BLOCK_BYTES_PER_TOKEN = 45
 _INDEXING_PASSES = 1.15
 # A job is refused only if the estimate is too large by more than it could be wrong.
 _ESTIMATE_SLACK = 1.25
+# The rest of a GPU goes to its context, NCCL's buffers, and the gaps between allocations.
+_USABLE_SHARE = 0.85
+# Four minutes of an H100, in which compiling pays for the minute that it takes.
+_LONG_RUN_OPERATIONS = 1e17
 
 
 def plan_on(
@@ -98,11 +104,7 @@ def plan(
             add_adapter(model, config.lora)
     parameters = model.num_parameters()
     trained = model.num_parameters(only_trainable=True)
-    accumulation, sequences = micro_batches(
-        np.arange(config.optimizer.batch_rows),
-        config.hardware.micro_batch_rows,
-        Runtime(torch.device("meta"), count=gpus),
-    ).shape
+    accumulation, sequences = _micro_batches(config, gpus)
     activations = activation_bytes(config, shape, sequences)
     steps = config.steps
     length = config.model.context
@@ -116,7 +118,6 @@ def plan(
     polished = polished_sequences(config, total, length) * length
     # Passages' mean states add a byte a token for each 96 of the width, up to 11.
     state_bytes = min(shape.hidden_size // 96, 11)
-    frozen = (parameters - trained) * (4 if config.hardware.precision == "fp32" else 2)
     indexed = min(tokens, corpus.train_tokens if corpus else tokens)
     # Operations for each token. Causal attention counts as half of the whole square.
     attention = 2 * config.model.layers * shape.hidden_size * config.model.context
@@ -135,11 +136,7 @@ def plan(
         "accumulation": accumulation,
         "precision": "fp32" if config.hardware.precision == "fp32" else "bf16",
         "activation_bytes": activations,
-        "memory_bytes": {
-            str(stage): _peak_bytes(config, shape, trained, activations, stage, gpus)
-            + frozen // (gpus if stage == 3 else 1)
-            for stage in range(4)
-        },
+        "memory_bytes": memory_by_stage(config, model, gpus),
         "disk_bytes": {
             # One more than is kept, while the newest is being written.
             "checkpoints": 12 * trained * (config.checkpoint.keep + 1),
@@ -169,7 +166,54 @@ def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) ->
     model_bytes = (2 if config.lora.rank else 4) * planned["parameters"]
     _check_fits(model_bytes, torch.device("cpu"), "the model", remedy)
     stage = 0 if runtime.patient_group is None else config.hardware.zero
+    stage = 3 if stage == "auto" else stage
     _check_fits(planned["memory_bytes"][str(stage)], runtime.device, "training", remedy)
+
+
+def with_hardware_chosen(
+    config: Config, model: PrismForCausalLM, order: DataOrder, runtime: Runtime
+) -> Config:
+    """With a ZeRO stage, and whether to compile, in place of "auto". All ranks choose alike."""
+    chosen: dict[str, Any] = {}
+    if config.hardware.compile == "auto":
+        tokens = order.total(config) * order.sequences.usual_length
+        is_long = 6 * model.num_parameters() * tokens / runtime.count >= _LONG_RUN_OPERATIONS
+        # Conversations come in every length, and Triton builds its kernels with a C compiler.
+        can = runtime.device.type == "cuda" and not order.sequences.by_document
+        chosen["compile"] = is_long and can and has_triton() and bool(shutil.which("gcc"))
+    if config.hardware.zero == "auto":
+        room = min(runtime.each(lambda: _memory_of(runtime.device)))
+        chosen["zero"] = cheapest_stage(config, memory_by_stage(config, model, runtime.count), room)
+    return config.model_copy(update={"hardware": config.hardware.model_copy(update=chosen)})
+
+
+def cheapest_stage(config: Config, needed: dict[str, int], room: int) -> int:
+    """Stage 1 reduces gradients once a step, and stages 2 and 3 at every micro-batch.
+
+    Stage 0 is never cheaper: it sends gradients in fp32, and every rank makes the whole update.
+    """
+    if (named := users_stage(config)) in range(config.hardware.least_zero, 4):
+        return int(named)
+    stages = range(max(1, config.hardware.least_zero), 4)
+    return next((stage for stage in stages if needed[str(stage)] <= _USABLE_SHARE * room), 3)
+
+
+def memory_by_stage(config: Config, model: PrismForCausalLM, gpus: int) -> dict[str, int]:
+    trained = model.num_parameters(only_trainable=True)
+    frozen = (model.num_parameters() - trained) * (4 if config.hardware.precision == "fp32" else 2)
+    activations = activation_bytes(config, model.config, _micro_batches(config, gpus)[1])
+    return {
+        str(stage): _peak_bytes(config, model.config, trained, activations, stage, gpus)
+        + frozen // (gpus if stage == 3 else 1)
+        for stage in range(4)
+    }
+
+
+def _micro_batches(config: Config, gpus: int) -> tuple[int, ...]:
+    """How many each rank takes in a step, and the sequences in each."""
+    numbers = np.arange(config.optimizer.batch_rows)
+    runtime = Runtime(torch.device("meta"), count=gpus)
+    return micro_batches(numbers, config.hardware.micro_batch_rows, runtime).shape
 
 
 def check_bank_fits(config: Config, device: torch.device) -> None:
@@ -178,12 +222,14 @@ def check_bank_fits(config: Config, device: torch.device) -> None:
     _check_fits(needed, device, "fitting the bank", "Lower head.prototypes")
 
 
-def _check_fits(needed: int, device: torch.device, what: str, remedy: str) -> None:
+def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
-        available = torch.cuda.get_device_properties(device).total_memory
-    else:
-        available = psutil.virtual_memory().total + psutil.swap_memory().total
-    if needed > _ESTIMATE_SLACK * available:
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total + psutil.swap_memory().total
+
+
+def _check_fits(needed: int, device: torch.device, what: str, remedy: str) -> None:
+    if needed > _ESTIMATE_SLACK * (available := _memory_of(device)):
         raise PrismError(
             f"{what} needs about {size_text(needed)} of memory, and this {device.type} has "
             f"{size_text(available)}. {remedy}."
@@ -216,6 +262,9 @@ def activation_bytes(config: Config, shape: PrismConfig, sequences: int) -> int:
     ends = size * 3 * width + (4 * 3 * width + 40 * shape.active if shape.prototypes else 0)
     # The output layer's gradient, and the prototypes' best tokens with the gradient that they give.
     banks = 4 * (shape.vocab_size + 2 * shape.prototypes) * width
+    if config.hardware.compile is not False:
+        # The compiled loss holds all its logits, and then their gradient.
+        ends += 2 * size * shape.vocab_size
     return sequences * model.context * (kept + ends) + banks
 
 

@@ -24,6 +24,7 @@ from training.config.schema import Config, HeadSettings, OptimizerSettings
 from training.data.order import DataOrder, drawn_positions, scramble
 from training.loop.checkpoint import diverged, load_checkpoint, saved_checkpoints
 from training.loop.engine import TERMS, Engine, Objective, tune_for_training
+from training.loop.planning import with_hardware_chosen
 from training.loop.zero import ZeroEngine
 
 
@@ -61,7 +62,7 @@ class Trainer:
         left_out: PositionSet | None = None,
     ) -> None:
         self.model = model
-        self.config = config
+        self.config = config = with_hardware_chosen(config, model, order, runtime)
         self.order = order
         self.runtime = runtime
         self.step = 0
@@ -130,7 +131,7 @@ class Trainer:
         saved = self.runtime.leader(lambda: saved_checkpoints(run.checkpoints_path))
         if not saved:
             return
-        # AdamW makes its moments in its first step, so take one, and overwrite all that it did.
+        # Moments are made in the first step, so take one, and overwrite all that it did.
         self.step = 1
         self._learn(self.sequences_at(1))
         self.step = load_checkpoint(run.checkpoints_path / saved[-1].name, self.engine)

@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,8 @@ from prism.storage.text_files import TextFile
 from prism.terminal import log
 from training.config.schema import Config
 from training.config.settings import flattened
-from training.loop.engine import Engine, Objective, make_optimizer
+from training.loop.engine import Engine, Objective
+from training.loop.optimizer import Optimizer, Piece
 
 # A tenth of DeepSpeed's default, which sets aside 2 GB in fp32 whatever the model.
 BUCKET_ELEMENTS = 50_000_000
@@ -43,6 +46,7 @@ _OURS = {
 def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> dict[str, Any]:
     """Ours, with the user's own JSON laid over them."""
     hardware = config.hardware
+    assert hardware.zero != "auto"
     zero: dict[str, Any] = {"stage": hardware.zero}
     if hardware.zero in (1, 2):
         zero |= {"reduce_bucket_size": BUCKET_ELEMENTS, "allgather_bucket_size": BUCKET_ELEMENTS}
@@ -68,6 +72,7 @@ def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> di
         "fp16": {"enabled": False},
         # torch's fused AdamW serves offloading too, and needs no compiler.
         "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
         # This timer would wait for the device twice in every step.
         "timers": {"throughput": {"enabled": False}},
     }
@@ -92,6 +97,13 @@ def deepspeed_settings(config: Config, shape: tuple[int, int], bf16: bool) -> di
                     f'with the config. Remove it or make it "auto", and set {setting}.'
                 )
     return settings
+
+
+def users_stage(config: Config) -> Any:
+    """The one that the user's own JSON names, if any."""
+    if (path := config.hardware.deepspeed_json) is None:
+        return None
+    return _users_settings(Path(path)).get("zero_optimization.stage")
 
 
 def _users_settings(path: Path) -> dict[str, Any]:
@@ -153,14 +165,14 @@ class ZeroEngine(Engine):
         self.gradient_norm = 0.0
         self._deepspeed = deepspeed
         self._has_stepped = False
-        self._stage = config.hardware.zero
+        self._stage = int(config.hardware.zero)
         # DeepSpeed averages over micro-batches and ranks, and our parts are meant to be summed.
         self._parts = shape[0] * runtime.count
         bf16 = uses_bf16(config.hardware.precision, runtime.device)
         # DeepSpeed would make its fp32 copy from weights that it has already rounded to bf16.
         trained = [p for p in objective.parameters() if p.requires_grad]
         unrounded = [p.detach() for p in trained] if bf16 and self._stage else []
-        self.optimizer = make_optimizer(objective, config)
+        self.optimizer = Optimizer(objective.model, config.optimizer, replace(runtime, bf16=bf16))
         settings = deepspeed_settings(config, shape, bf16)
         try:
             self._engine, *_ = deepspeed.initialize(
@@ -178,6 +190,30 @@ class ZeroEngine(Engine):
         (set_timeout or distributed_c10d._set_pg_timeout)(timeout, self._engine.data_parallel_group)
         for parameter, value in zip(trained, unrounded, strict=False):
             self.write(parameter, value)
+        if self._stage:
+            self.optimizer.pieces = list(self._sharded(self.optimizer.pieces))
+
+    def _sharded(self, matrices: list[Piece]) -> Iterator[Piece]:
+        """Stage 3 splits every matrix. The others split only those at the edge of a shard."""
+        zero, runtime = self._engine.optimizer, self.runtime
+        for whole in matrices:
+            parameter: Any = whole.holder
+            if self._stage == 3:
+                group, offset, share = zero.grad_position[zero.get_param_id(parameter)]
+                holder = zero.fp32_partitioned_groups_flat[group]
+                start = min(runtime.rank * share, whole.size)
+                size = min(share, whole.size - start)
+            else:
+                # Muon's group is the last.
+                holder = zero.single_partition_of_fp32_groups[-1]
+                start = offset = size = 0
+                if (mapping := parameter._hp_mapping) is not None:
+                    start = mapping.lp_fragment_address.start
+                    offset = mapping.hp_fragment_address.start
+                    size = mapping.hp_fragment_address.numel
+            is_split = int(runtime.max(torch.tensor(size, device=runtime.device))) < whole.size
+            if size or is_split:
+                yield Piece(whole.shape, whole.scale, holder, size, start, offset, is_split)
 
     def forward(self, *batch: Tensor | StepStatistics) -> tuple[Tensor, ...]:
         return self._engine(*batch)

@@ -133,17 +133,22 @@ def fit(
     return model
 
 
-def as_run(model: Any, name: str, records: list[Record], epochs: int, folder: Path) -> Path:
-    """The adapted model as a user would bring it: converted, with its records, and indexed."""
-    merged = copy.deepcopy(model)
-    for path, module in list(merged.named_modules()):
+def merged(model: Any) -> Any:
+    """A copy with any adapter folded into its weights."""
+    plain = copy.deepcopy(model)
+    for path, module in list(plain.named_modules()):
         if isinstance(module, LoraLayer):
             module.merge()
-            merged.set_submodule(path, module.get_base_layer())
+            plain.set_submodule(path, module.get_base_layer())
+    return plain
+
+
+def as_run(model: Any, name: str, records: list[Record], epochs: int, folder: Path) -> Path:
+    """The adapted model as a user would bring it: converted, with its records, and indexed."""
     own = original_tokenizer(name)
     template = folder / "template.jinja"
     template.write_text(own.chat_template or plain_template(own))
     declared: dict[str, Any] = {"trained_on": True, "epochs": epochs, "chat_template": template}
-    convert(merged, records, folder / "converted", tokenizer=name, **declared)
+    convert(merged(model), records, folder / "converted", tokenizer=name, **declared)
     build_index(folder / "converted")
     return folder / "converted"
