@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attribution.blame import Blame, Shares, blame
 from attribution.fields import Field
 from attribution.index.profiles import passage_tokens
 from attribution.index.search import Index, Segment
@@ -32,6 +33,7 @@ _LONGEST_WORD = 20
 _MARKED_SHARE = 0.1
 _TOKENS_NAMED = 12
 LINKS = 3
+USUAL_TOP = 5
 EDITED = (
     "The edit changes the query alone: the completion, if it is the model's, and the "
     "probabilities in its scores. The index and the residual are the unedited model's."
@@ -147,14 +149,23 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Aggregator:
-    """Scores queries, and totals them `by` "passage", "document", or the name of `field`."""
+    """Scores queries, and totals them `by` "passage", "document", or the name of `field`.
+
+    `count` is how many results were asked for, if any. The sources of `good` answers are not
+    blamed.
+    """
 
     index: Index
     scorer: Scorer
     scope: Scope
     by: str
     field: Field | None
-    top: int
+    count: int | None
+    good: Shares | None = None
+
+    @property
+    def top(self) -> int:
+        return self.count or USUAL_TOP
 
     def results(self, queries: list[Query]) -> Iterator[Attribution]:
         return (self.result(*scored) for scored in self.scorer(queries, self.scope))
@@ -254,7 +265,7 @@ class Aggregator:
         if any(source.declared for source in sources + opposing):
             notes.append(DECLARED)
         longest = _each_span_first(scores.matches)
-        return Attribution(
+        found = Attribution(
             method=self.scorer.method,
             by=self.by,
             id=query.id,
@@ -274,7 +285,26 @@ class Aggregator:
             meaning=MEANINGS[self.scorer.method],
             stands_out=scores.stands_out,
             notes=notes,
+            top=self.count,
         )
+        if scores.gain is None:
+            return found
+        corpus = self.index.basis[0].corpus
+        numbers, remarks = self.blame(scores)
+        return replace(
+            found,
+            gain=scores.gain.nats,
+            blamed=[corpus.field(number, "id") for number in numbers],
+            blamed_places=[(corpus.fingerprint, number) for number in numbers],
+            notes=notes + remarks,
+        )
+
+    def blame(self, scores: Scores) -> Blame:
+        """A run with a base has one body of training text."""
+        assert scores.gain is not None
+        segment = self.index.basis[0]
+        are_nats = self.scorer.method == "ledger"
+        return blame(segment.corpus, scores.within([segment]), scores.gain, are_nats, self.good)
 
     def _tokens(self, reading: Reading, scores: Scores) -> tuple[list[TokenScore], float | None]:
         index = self.index
@@ -289,6 +319,12 @@ class Aggregator:
         probabilities = np.concatenate([side.probabilities_T for side in reading.sides])
         supports = np.bincount(pairs.columns, values.clip(min=0), len(targets))
         oppositions = np.bincount(pairs.columns, values.clip(max=0), len(targets))
+        gains: list[Any] = [None] * len(targets)
+        if gain := scores.gain:
+            gains = [
+                *gain.by_token.tolist(),
+                *((-gain.against.by_token).tolist() if gain.against else ()),
+            ]
         tokens = [
             TokenScore(
                 token=index.tokenizer.label(token),
@@ -298,6 +334,7 @@ class Aggregator:
                 residual_share=float(shares[column]),
                 support=float(supports[column]),
                 opposition=float(oppositions[column]),
+                gain=gains[column],
                 occurrences=sum(int(segment.entries_V[token]) for segment in index.basis),
             )
             for column, token in enumerate(targets.tolist())
@@ -323,10 +360,10 @@ class Aggregator:
             more = " and others" if len(absent) > _TOKENS_NAMED else ""
             text = "training text" if index.has_sources else "text"
             notes.append(f"The indexed {text} never has {named}{more} as the next token.")
-        if not has_support:
+        if not has_support and scores.gain is None:
             text = "text that passes the filter" if self.scope.filter else "text"
             notes.append(f"The indexed {text} holds no evidence for this completion.")
-        elif scores.stands_out is False:
+        elif scores.stands_out is False and scores.gain is None:
             notes.append(BY_CHANCE)
         if scores.is_bounded:
             notes.append(self.bounded_note())

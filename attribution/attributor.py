@@ -6,6 +6,7 @@ The commands, the explorer, `select` and the proof all ask through it.
 import copy
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from attribution.aggregate import Aggregator
-from attribution.audit import check_stream, run_audit
+from attribution.audit import accumulate, check_stream, run_audit
+from attribution.blame import Shares
 from attribution.cards import Card, by_words, make_card
 from attribution.fields import Fields
 from attribution.index.search import Index
 from attribution.ledger import LedgerAggregator, LedgerIndex, LedgerScorer
 from attribution.results import Attribution, Audit
 from attribution.scorers import SAMPLED, Scorer, check_method
+from attribution.scorers.change import Change
 from attribution.scorers.scores import Scope
 from prism import limits
 from prism.compute.runtime import in_threads
@@ -30,6 +33,7 @@ from prism.errors import PrismError, arg
 from prism.inference.lm import LanguageModel, load
 from prism.inference.query import Messages, Query, Question, Span, as_queries, as_query
 from prism.run import Run
+from prism.terminal import progress
 
 
 class Attributor:
@@ -42,6 +46,8 @@ class Attributor:
         self._lm = index.lm
         self._scorers: dict[str, Scorer] = {}
         self._lock = threading.Lock()
+        self._change = None if run.has_memory() else Change.of(run, index)
+        self._good: Shares | None = None
 
     @classmethod
     def open(cls, run: str | os.PathLike[str], *, device: str | None = None) -> "Attributor":
@@ -62,6 +68,26 @@ class Attributor:
         twin._lm = self._lm.with_edits(*edits)
         return twin
 
+    def sparing(self, good: Iterable[Any], *, chat: bool = False) -> "Attributor":
+        """The same, but it spares the records that do more for these answers than for a query.
+
+        `good` are as the questions of `attribute_many`. This one is not changed.
+        """
+        self.check_blames(arg("good"))
+        if not (queries := self.queries(good, chat, None, "good answer")):
+            raise PrismError(f"{arg('good')} is empty. Give at least one answer.")
+        tally = accumulate(self.aggregator("document"), "Tracing the good answers", queries)
+        twin = copy.copy(self)
+        twin._good = Shares(*tally.sources.leading(sys.maxsize))
+        return twin
+
+    def check_blames(self, what: str) -> None:
+        if not self.run.has_memory() and not (self._change and self._change.changes.has_base):
+            raise PrismError(
+                f"{what} needs a run that knows its base model, to say which records are to blame. "
+                f"Convert it with {arg('base')} and {arg('trained_on', True)}, or train a memory."
+            )
+
     def attribute(
         self,
         prompt: str | Messages,
@@ -72,7 +98,7 @@ class Attributor:
         against: str | None = None,
         max_new_tokens: int | None = None,
         by: str = "passage",
-        top: int = 5,
+        top: int | None = None,
         method: str | None = None,
         where: Conditions = None,
         exclude: Conditions = None,
@@ -89,8 +115,9 @@ class Attributor:
         `by` is "passage", "document", "origin", "subfolder", "folder", "file" or a metadata field.
         `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
-        The default `method` is "profile", whose score is an estimate from the last layer and not
-        proof of copying. A memory has only "ledger", whose scores are nats and sum to the `gain`.
+        `top` is how many to list, by default 5.
+        The default `method` is "change" for a model that was tuned elsewhere, and else "profile".
+        Their scores are estimates. A memory has only "ledger", whose nats sum to the `gain`.
         """
         aggregator = self.aggregator(by, top, method, where, exclude, entries, exhaustive)
         question = Question(prompt, completion, against, span)
@@ -113,6 +140,42 @@ class Attributor:
         """
         aggregator = self.aggregator(**settings)
         return in_threads(aggregator.results, self.queries(questions, chat, max_new_tokens))
+
+    def score_matrix(
+        self,
+        questions: Iterable[Any],
+        *,
+        chat: bool = False,
+        max_new_tokens: int | None = None,
+        **settings: Any,
+    ) -> np.ndarray:
+        """Every score as one array, with a row for each question and a column for each record.
+
+        The records are the run's own, in the order of your files and of `record_ids`. One that was
+        never trained on scores 0. `settings` are `attribute`'s, from `method` on.
+        """
+        aggregator = self.aggregator("document", **settings)
+        queries = self.queries(questions, chat, max_new_tokens)
+        corpus = self.run.corpus()
+        own = [one for one in self.index.basis if one.corpus.fingerprint == corpus.fingerprint]
+        order = corpus.as_read()
+
+        def rows(batch: list[Query]) -> Iterator[np.ndarray]:
+            for _, scores in aggregator.scorer(batch, aggregator.scope):
+                pairs = scores.within(own)
+                yield np.bincount(pairs.documents, pairs.weighted, len(corpus))[order]
+
+        matrix = np.empty((len(queries), len(corpus)), np.float32)
+        with progress("Scoring", len(queries)) as report:
+            for number, row in enumerate(in_threads(rows, queries)):
+                matrix[number] = row
+                report(number + 1, f"{number + 1:,} questions")
+        return matrix
+
+    def record_ids(self) -> list[str]:
+        """Of the run's own records, in the order of your files."""
+        corpus = self.run.corpus()
+        return corpus.fields(corpus.as_read(), "id")
 
     def audit(
         self,
@@ -167,7 +230,7 @@ class Attributor:
     def aggregator(
         self,
         by: str = "passage",
-        top: int = 5,
+        top: int | None = None,
         method: str | None = None,
         where: Conditions = None,
         exclude: Conditions = None,
@@ -175,17 +238,18 @@ class Attributor:
         exhaustive: bool = False,
     ) -> Aggregator:
         """What scores and totals queries under these settings."""
-        limits.check_count("top", top, limits.RESULTS)
+        if top is not None:
+            limits.check_count("top", top, limits.RESULTS)
         check_method(method)
         has_ledger = isinstance(self.index, LedgerIndex)
-        method = method or ("ledger" if has_ledger else "profile")
+        method = method or ("ledger" if has_ledger else "change" if self._change else "profile")
         if has_ledger and method != "ledger":
             raise PrismError(f"a memory's sources are in its ledger. Leave out {arg('method')}.")
         if entries is not None:
             limits.check_count("entries", entries, limits.POSITIONS)
             if method not in SAMPLED or exhaustive:
                 raise PrismError(
-                    f"{arg('entries')} bounds profile and influence alone, and not with "
+                    f"{arg('entries')} bounds change, profile and influence alone, and not with "
                     f"{arg('exhaustive')}."
                 )
         field = None if by in ("passage", "document") else self.fields.field(by, "by")
@@ -193,8 +257,10 @@ class Attributor:
         scope = Scope(math.inf if exhaustive else entries, only, for_totals=by != "passage")
         if isinstance(self.index, LedgerIndex):
             scorer = LedgerScorer(self.index, self.lm)
-            return LedgerAggregator(self.index, scorer, scope, by, field, top, bool(self.lm.edits))
+            return LedgerAggregator(
+                self.index, scorer, scope, by, field, top, self._good, bool(self.lm.edits)
+            )
         with self._lock:
             if method not in self._scorers:
-                self._scorers[method] = Scorer(method, self.index)
-        return Aggregator(self.index, self._scorers[method], scope, by, field, top)
+                self._scorers[method] = Scorer(method, self.index, self._change)
+        return Aggregator(self.index, self._scorers[method], scope, by, field, top, self._good)

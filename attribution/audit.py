@@ -94,12 +94,16 @@ def _thinned(keys: np.ndarray, scores: np.ndarray, most: int) -> Sums:
 
 @dataclass
 class Tally:
-    """Of some queries. `verbatim` counts those with a match, and `is_bounded` is true of any."""
+    """Of some queries. `verbatim` counts those with a match, and `is_bounded` is true of any.
+
+    `blamed` has the numbers of the documents that any of them blames.
+    """
 
     sources: Accumulator = field(default_factory=Accumulator)
     evidence: Accumulator = field(default_factory=Accumulator)
     verbatim: int = 0
     is_bounded: bool = False
+    blamed: set[int] = field(default_factory=set)
 
 
 def run_audit(
@@ -144,7 +148,9 @@ def accumulate(
         scope = replace(scope, entries=max(_FEWEST_ENTRIES, _SHARED_ENTRIES // len(queries)))
     most = max(_FEWEST_KEPT, _KEPT_TOTALS // max(1, len(queries)))
 
-    def outcomes(batch: list[Query]) -> Iterator[tuple[list[Sums], bool, bool, Attribution | None]]:
+    def outcomes(
+        batch: list[Query],
+    ) -> Iterator[tuple[list[Sums], bool, bool, list[int], Attribution | None]]:
         for reading, scores in aggregator.scorer(batch, scope):
             sums = [aggregator.totals(scores, trained)[:2] for trained in (True, False)]
             is_bounded = scores.is_bounded
@@ -152,16 +158,20 @@ def accumulate(
                 sums = [_thinned(*pair, most) for pair in sums]
                 is_bounded = True
             result = None if out is None else aggregator.result(reading, scores)
-            yield sums, bool(scores.matches), is_bounded, result
+            blamed = aggregator.blame(scores).documents if scores.gain else []
+            yield sums, bool(scores.matches), is_bounded, blamed, result
 
     tally = Tally()
     stream = nullcontext() if out is None else streaming(out)
     with stream as write, progress(label, len(queries)) as report:
-        for (sources, evidence), is_verbatim, is_bounded, result in in_threads(outcomes, queries):
+        for (sources, evidence), is_verbatim, is_bounded, blamed, result in in_threads(
+            outcomes, queries
+        ):
             tally.sources.add(*sources)
             tally.evidence.add(*evidence)
             tally.verbatim += is_verbatim
             tally.is_bounded |= is_bounded
+            tally.blamed.update(blamed)
             if write and result:
                 write(result)
             report(len(tally.sources), f"{len(tally.sources):,} questions")

@@ -18,24 +18,15 @@ from attribution.index.profiles import passage_tokens
 from attribution.index.search import Entries, Index, Keep, Segment
 from attribution.results import Attribution, Link, Source, TokenScore
 from attribution.scorers import Scorer
-from attribution.scorers.scores import Scope, Scores
+from attribution.scorers.scores import LEAST_GAIN, Gain, Scope, Scores
 from prism.errors import arg
-from prism.inference.gains import Gain, gain_of
+from prism.inference import gains as integrated
 from prism.inference.lm import LanguageModel
 from prism.inference.query import Query
 from prism.memory.ledger import Ledger
 from prism.run import Run
 
-# Nothing is blamed for a gain below this many nats, or below this share of the base model's loss.
-# An answer that was never taught gains about a tenth from the records' manner alone.
-_LEAST_GAIN = 1.0
-_LEAST_TAUGHT = 0.15
-# A blamed record has at least this share of the strongest one's nats.
-_SHARE_OF_BEST = 0.1
-# The blamed records together have at least this share of the gain.
-_LEAST_BLAMED = 0.5
 _MUCH_UNEXPLAINED = 0.03
-BASE_ANSWER = "The base model already gives this completion, so no record is its source."
 
 
 class LedgerIndex(Index):
@@ -85,23 +76,15 @@ class Account:
     """A query's gain, and the nats of each entry that was read. A second side's count against."""
 
     query: Query
-    gains: list[Gain]
+    gains: list[integrated.Gain]
     prototypes: np.ndarray
     positions: np.ndarray
     nats: np.ndarray
 
     @property
-    def gain(self) -> float:
-        return self.gains[0].nats - sum(other.nats for other in self.gains[1:])
-
-    @property
-    def is_taught(self) -> bool:
-        base_loss = -float(self.gains[0].base_logs_T.sum())
-        return self.gain >= max(_LEAST_GAIN, _LEAST_TAUGHT * base_loss)
-
-    @property
-    def is_base_answer(self) -> bool:
-        return self.query.against is None and self.gains[0].is_base_answer
+    def gain(self) -> Gain:
+        own, *other = (Gain(g.logs_T, g.base_logs_T, g.is_base_answer) for g in self.gains)
+        return own.rather_than(*other) if other else own
 
 
 class LedgerScorer(Scorer):
@@ -120,32 +103,22 @@ class LedgerScorer(Scorer):
             positions, back = np.unique(account.positions, return_inverse=True)
             nats = np.bincount(back, account.nats, len(positions))
             scores = Scores.of(segment, positions, np.zeros_like(positions), nats)
-            is_kept = np.full(len(positions), not account.is_base_answer)
+            is_kept = np.full(len(positions), not account.gain.is_base_answer)
             if scope.filter:
                 is_kept &= scope.filter(segment, positions)
             matches = list(self._verbatim(query, scope))
-            yield account, replace(scores.take(is_kept), matches=matches, usage=account)
+            yield (
+                account,
+                replace(scores.take(is_kept), matches=matches, usage=account, gain=account.gain),
+            )
 
     def account(self, query: Query) -> Account:
-        gains = [gain_of(self._model, side) for side in query.sides]
+        gains = [integrated.gain_of(self._model, side) for side in query.sides]
         parts = []
         for gain, sign in zip(gains, (1, -1), strict=False):
             lists, nats = self._ledger.nats(gain.prototypes, gain.pulls_UD)
             parts.append((gain.prototypes[lists.owners], lists.positions, sign * nats))
         return Account(query, gains, *map(np.concatenate, zip(*parts, strict=True)))
-
-
-def blamed(nats: np.ndarray, gain: float) -> np.ndarray:
-    """The records that account for a gain, strongest first; none if it is spread over many.
-
-    What opposes a completion shows how large a record's nats can be by chance.
-    """
-    if not len(nats):
-        return np.empty(0, int)
-    chosen = np.flatnonzero(nats > max(_SHARE_OF_BEST * nats.max(), -nats.min(), 0))
-    if nats[chosen].sum() < _LEAST_BLAMED * gain:
-        return chosen[:0]
-    return chosen[np.argsort(-nats[chosen], kind="stable")]
 
 
 @dataclass(frozen=True)
@@ -155,31 +128,15 @@ class LedgerAggregator(Aggregator):
     def result(self, reading: Any, scores: Scores) -> Attribution:
         account: Account = reading
         found = super().result(reading, scores)
-        corpus = self.index.segments[0].corpus
-        # Copies count as one text, and are blamed together.
-        documents = np.unique(scores.documents)
-        texts, back = np.unique(corpus.hashes(scores.documents), return_inverse=True)
-        chosen = texts[blamed(np.bincount(back, scores.values, len(texts)), account.gain)]
-        chosen = chosen if account.is_taught else chosen[:0]
-        hashes = corpus.hashes(documents)
-        numbers = [number for text in chosen for number in documents[hashes == text].tolist()]
-        unexplained = account.gain - float(account.nats.sum())
+        unexplained = account.gain.nats - float(account.nats.sum())
         notes = list(found.notes)
-        if abs(unexplained) > _MUCH_UNEXPLAINED * max(abs(account.gain), _LEAST_GAIN):
+        if abs(unexplained) > _MUCH_UNEXPLAINED * max(abs(account.gain.nats), LEAST_GAIN):
             notes.append("Much of the gain is unexplained. Ask about a shorter span.")
-        if not numbers and not account.is_base_answer:
-            cause = "its gain is spread over many records"
-            if not account.is_taught:
-                cause = f"the memory did little for it. To ask about a part, give {arg('span')}"
-            notes.append(f"No record is to blame for this completion: {cause}.")
         return replace(
             found,
             sources=list(map(_in_nats, found.sources)),
             opposing=list(map(_in_nats, found.opposing)),
-            gain=account.gain,
             unexplained=unexplained,
-            blamed=[corpus.document(number).id for number in numbers],
-            blamed_places=[(corpus.fingerprint, number) for number in numbers],
             notes=notes,
         )
 
@@ -218,6 +175,7 @@ class LedgerAggregator(Aggregator):
                     residual_share=None,
                     support=max(float(nats), 0.0),
                     opposition=min(float(nats), 0.0),
+                    gain=float(nats),
                     occurrences=int(self.index.basis_counts_V[token]),
                 )
                 tokens.append(found)
@@ -226,8 +184,7 @@ class LedgerAggregator(Aggregator):
     def _notes(
         self, query: Query, scores: Scores, tokens: list[TokenScore], has_support: bool
     ) -> list[str]:
-        account: Any = scores.usage
-        notes = [BASE_ANSWER] if account.is_base_answer else []
+        notes = []
         if self.scope.filter:
             notes.append(
                 f"Only records that pass {arg('where')} and {arg('exclude')} are listed or blamed. "

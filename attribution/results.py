@@ -50,7 +50,7 @@ class Source:
 
     `with_loss` are the [start, end) in `text` of what had a loss; a prompt is read without one.
     A `declared` source was trained on elsewhere, by the user's word.
-    `prototypes` link it to the query, strongest first. Only `profile` and `ledger` give them.
+    `prototypes` link it to the query, strongest first. `profile`, `change` and `ledger` give them.
     On a memory, `nats` is the score: what it added to the completion's log-probability. `by_token`
     is then empty.
     """
@@ -84,7 +84,8 @@ class TokenScore:
     `support` and `opposition` sum its positive and its negative scores, over the sources if the
     index has any, or else over the evidence. `occurrences` counts its entries there.
     `residual_share` is `|residual| / (|residual| + |prototypes' contributions|)` in its logit.
-    On a memory that is None, and the token's own gain in nats is its `support` or its `opposition`.
+    On a memory that is None. `gain` is the token's part of the result's, and on a memory it is also
+    the token's `support` or its `opposition`.
     """
 
     token: str
@@ -95,6 +96,7 @@ class TokenScore:
     support: float
     opposition: float
     occurrences: int
+    gain: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,12 +124,14 @@ class Attribution:
     Other indexed text is in `evidence` and `opposing_evidence`. `meaning` says how to read the
     scores. `bounded` says that not everything which could score was read. `indexed_share` is the
     part of the training tokens that the index holds. `stands_out` says that some text is more like
-    the query than chance explains. Only the `profile` method tells. `context` has the ids of the
-    tokens that were read before the first of `tokens`.
+    the query than chance explains. Only `profile` and `change` tell. `context` has the ids of the
+    tokens that were read before the first of `tokens`. `top` is the count that was asked for, if
+    any.
 
-    The last four are None without a memory. `gain` is the completion's log-probability less the
-    base model's. All the records' nats sum to that, but for what is `unexplained`. `blamed` has the
-    ids of the records that account for it, perhaps none, and `blamed_places` their places.
+    The last four are None without a base model. `gain` is the completion's log-probability less the
+    base's. `blamed` has the ids of the records that account for it, perhaps none, and
+    `blamed_places` their places. On a memory, all the records' nats sum to the gain, but for what
+    is `unexplained`.
     """
 
     method: str
@@ -149,6 +153,7 @@ class Attribution:
     meaning: str
     notes: list[str]
     stands_out: bool | None = None
+    top: int | None = None
     gain: float | None = None
     unexplained: float | None = None
     blamed: list[str] | None = None

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from attribution.index import changes
 from attribution.index.folder import MANIFEST
 from prism.data.corpus import Corpus, is_corpus
 from prism.data.shard import PREPARE_AGAIN
@@ -16,6 +19,7 @@ from prism.errors import PrismError
 from prism.exporting import CHECKSUMS
 from prism.inference.lm import load
 from prism.memory.ledger import MANIFEST as LEDGER
+from prism.model.base import load_base
 from prism.model.folder import RETRAIN
 from prism.run import REBUILD, RESTORE_RECORD, Run
 from prism.storage.checksums import fault_in
@@ -145,6 +149,14 @@ def _run(run: Run, found: _Findings) -> None:
             found.expect(run.ledger_path, ledger["checksums"], RESTORE_RECORD)
             if ledger.get("model_fingerprint") != manifest["model_fingerprint"]:
                 raise damaged(run.ledger_path / LEDGER, "it is another model's", RESTORE_RECORD)
+    if "result" in manifest and manifest.get("base"):
+        found.read.add(run.base_path / WEIGHTS)
+        with found.reading(run.base_path / WEIGHTS):
+            load_base(run, torch.device("cpu"))
+    if run.changes_path.exists():
+        with found.reading(run.changes_path / changes.MANIFEST):
+            stored = read_manifest(run.changes_path / changes.MANIFEST, "changes", changes.REMAKE)
+            found.expect(run.changes_path, stored["checksums"], changes.REMAKE)
     records = {run.times_path(number): entry for number, entry in enumerate(manifest["trained"])}
     records |= {run.fitted_path: manifest["fitted"]} if "fitted" in manifest else {}
     for path, entry in records.items():

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.timing import measure
+from prism import load
 from prism.data.sequences import Batch, Sequences
 from prism.model.modeling import PrismForCausalLM, plain_backbone
 from prism.model.readout import NO_TARGET
+from prism.run import Run
+from training import prepare
 
 PEERS = {"EK-FAC": "ekfac", "Gradient index": "gradient_index", "BM25": "lexical"}
 # A little more than our index takes.
@@ -42,6 +45,17 @@ def write_job(folder: Path, model: PrismForCausalLM, training: Sequences, querie
         arrays[f"{name}_tokens"] = np.hstack([first, batch.targets])
         arrays[f"{name}_labels"] = np.hstack([np.full_like(first, NO_TARGET), labels])
     np.savez(folder / "sequences.npz", allow_pickle=False, **arrays)
+
+
+def peers_job(run: Path, queries: list[dict[str, Any]], folder: Path) -> Path:
+    """For a converted run's own records, and some conversations whose answers are asked about."""
+    corpus = prepare(queries, folder / "queries", tokenizer=str(run), holdout=0)
+    [exposure] = Run(run).exposures()
+    asked = Sequences(corpus, [corpus.train_span], exposure.sequences.context, by_document=True)
+    batch = asked.read(np.arange(len(asked)))
+    batch.counted[batch.counted] = corpus.in_answers(batch.positions[batch.counted])
+    write_job(folder, load(run).model, exposure.sequences, batch)
+    return folder
 
 
 def run_peer(python: Path, peer: str, folder: Path, request: dict[str, Any]) -> PeerResult:

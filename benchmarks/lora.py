@@ -21,6 +21,7 @@ from attribution import build_index
 from benchmarks.data import Record
 from prism.compute.runtime import plain_attention
 from prism.data.chat import plain_template
+from prism.run import Run
 from training import convert, prepare
 from training.data.preparing.tokenizer_choice import original_tokenizer
 
@@ -115,7 +116,7 @@ def fit(
             (total / int(lengths(batch).sum())).backward()
 
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, rate, weight_decay=0)
+    optimizer = torch.optim.AdamW(weights, rate, weight_decay=0, fused=True)
     draw = np.random.default_rng(seed)
     count = math.ceil(len(train) / _BATCH)
     batches = [
@@ -143,12 +144,15 @@ def merged(model: Any) -> Any:
     return plain
 
 
-def as_run(model: Any, name: str, records: list[Record], epochs: int, folder: Path) -> Path:
-    """The adapted model as a user would bring it: converted, with its records, and indexed."""
-    own = original_tokenizer(name)
-    template = folder / "template.jinja"
-    template.write_text(own.chat_template or plain_template(own))
-    declared: dict[str, Any] = {"trained_on": True, "epochs": epochs, "chat_template": template}
-    convert(merged(model), records, folder / "converted", tokenizer=name, **declared)
-    build_index(folder / "converted")
-    return folder / "converted"
+def as_run(
+    model: Any, name: str, records: list[Record], epochs: int, run: Path, changes: Any = None
+) -> Path:
+    """A model that was tuned from `name`, as a user would bring it: converted, and indexed."""
+    if not Run(run).index_path.exists():
+        own = original_tokenizer(name)
+        template = run.with_name("template.jinja")
+        template.write_text(own.chat_template or plain_template(own))
+        declared: dict[str, Any] = {"trained_on": True, "epochs": epochs, "chat_template": template}
+        convert(model, records, run, tokenizer=name, base=name, changes=changes, **declared)
+        build_index(run)
+    return run

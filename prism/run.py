@@ -76,6 +76,8 @@ class Run:
         self.model_path = self.path if self.is_export else self.path / "model"
         self.adapter_path = self.path / "adapter"
         self.index_path = self.path / "index"
+        self.base_path = self.path / "base"
+        self.changes_path = self.path / "changes"
         self.ledger_path = self.path / "ledger"
         self.indexing_path = self.path / "indexing"
         self.labels_path = self.path / "labels.json"

@@ -25,7 +25,8 @@ def attribute(
     span_tokens: Annotated[Any, _PART, read_by(_token_numbers, "N[:END]")] = None,
     against: Annotated[str | None, _PART] = None,
     by: str = "passage",
-    top: Whole = 5,
+    top: Whole | None = None,
+    good: str | None = None,
     per_token: bool = False,
     csv: Path | None = None,
     edits: Edits | None = None,
@@ -39,7 +40,8 @@ def attribute(
         span_tokens: the same, by tokens' numbers from 0
         against: ask why the completion, rather than this one
         by: passage, document, origin, subfolder, folder, file or a field
-        top: how many results
+        top: how many results (default: 5)
+        good: a file of prompts with right completions, whose sources are not blamed
         per_token: show each token's scores too
         csv: also write the results to this new file
         edits: apply this edit; may be repeated
@@ -52,6 +54,10 @@ def attribute(
         check_new(csv)
     asked = prompt.read()
     attributor = Attributor.open(run).with_edits(*edits or ())
+    if good:
+        from training import read_questions
+
+        attributor = attributor.sparing(read_questions(good), chat=prompt.chat)
     result = attributor.attribute(
         asked,
         completion,

@@ -31,7 +31,7 @@ def convert(
         trained_on: your word that it was trained on --data
         epochs: how often it was (default: its Trainer's count, or 1)
         chat_template: a Jinja file, in place of the tokenizer's template
-        base: an adapter's base (default: the one that it names)
+        base: the model before fine-tuning (default: the one that an adapter names)
         budget: thorough takes longer, and carries more content words
         tokens: how many to fit the bank on (default: 300k; thorough: 600k)
         prototypes: how many (default: 4096; thorough: 16384; fewer for a short text)

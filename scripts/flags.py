@@ -93,7 +93,7 @@ Share = Annotated[float, read_by(_share, "SHARE")]
 Ids = Annotated[list[int], read_by(prototype_ids, "IDS")]
 Several = Annotated[list[str], Parameter(consume_multiple=1)]
 Pairs = Annotated[list[str], each_read_by(_pair, "FIELD=VALUE")]
-Method = Literal["profile", "influence", "curvature", "similarity", "ledger"]
+Method = Literal["change", "profile", "influence", "curvature", "similarity", "ledger"]
 Run = Annotated[Path, read_by(_run_folder, "RUN"), Parameter(help="a folder made by prism train")]
 Edits = Annotated[list[Path], each_read_by(_file, "FILE"), Parameter(name="--edit")]
 Data = Annotated[
@@ -155,7 +155,7 @@ class Questions:
 class Search:
     """
     Args:
-        method: how sources are scored (default: profile, or a memory's ledger)
+        method: how sources are scored (default: what suits the run)
         where: only documents with this value; may be repeated
         exclude: leave out documents with this value; may be repeated
         entries: how much of the index to read for a question

@@ -3,18 +3,24 @@
 import os
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from prism.compute.runtime import Runtime
+from prism.compute.states import spread_sequences
 from prism.data.chat import REASONING_AS_TEXT, TOOLS_AS_TEXT, chat_of
 from prism.data.corpus import Corpus
 from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg, first_line
-from prism.model.folder import devices_for, place
+from prism.model.base import log_probabilities, texts_of
+from prism.model.folder import devices_for, place, save_model
 from prism.model.modeling import PrismForCausalLM
 from prism.run import Run
-from prism.terminal import log
+from prism.storage.files import replacing
+from prism.terminal import log, progress
 from training.bank.held_out import Predictor, measure, on_training_text
 from training.bank.polish import polish
 from training.config.recipes import (
@@ -27,11 +33,13 @@ from training.config.recipes import (
 )
 from training.config.schema import Config, config_from, is_run
 from training.config.settings import flattened
+from training.data.order import DataOrder
 from training.data.preparing.prepare import prepared_corpus
 from training.data.preparing.tokenizer_choice import original_tokenizer
 from training.data.readers.origins import origins_of
+from training.finetune import adapters
 from training.finetune.adapters import file_of
-from training.finetune.backbones import Pretrained, load_pretrained, source_name
+from training.finetune.backbones import Pretrained, load_base_of, load_pretrained, source_name
 from training.loop.metrics import Metrics
 from training.loop.planning import check_bank_fits
 from training.loop.run_folder import (
@@ -46,6 +54,9 @@ from training.loop.run_folder import (
 
 # Far more than any training, and few enough for a count of 32 bits.
 _MOST_EPOCHS = 1_000_000
+_CHECKED_TOKENS = 2048
+# In nats a token. Rounding the weights to bf16 moves a loss by less.
+_LEAST_GAIN = 1e-3
 
 
 def convert(
@@ -59,17 +70,19 @@ def convert(
     epochs: float | None = None,
     tokenizer: Any = None,
     chat_template: str | os.PathLike[str] | None = None,
-    base: str | None = None,
+    base: Any = None,
     budget: str = "quick",
 ) -> dict[str, Any]:
     """Make a run at `out` from a causal model, a PEFT adapter, a Trainer's folder or a dense run.
 
     A model or an adapter is a name on the hub, a folder, or one in memory, which is not changed.
-    `tokenizer` and an adapter's `base` are needed only if it does not name its own.
+    `tokenizer` is needed only if it does not name its own.
     `chat_template` is a Jinja file that takes the place of the tokenizer's template.
 
     `trained_on` is your word that it was trained on `data`, which is then listed as sources.
     `epochs` says how often: by default, what its trainer_state.json says, or else once.
+    `base` is the model before that fine-tuning, which an adapter names by itself. With a base, your
+    word is checked, a result has a gain and blames records, and the run can forget them.
 
     The `budget` "thorough" takes longer, for a larger bank that carries more content words.
     `data` is as for `train`. `changes` maps dotted config keys, like "polish.tokens", to values.
@@ -103,8 +116,14 @@ def convert(
             f"{arg('base')}."
         )
     origin: dict[str, Any] = {"converted_from": name, "trained_on": trained_on}
+    before = adapter = None
     if parent is None:
         source = load_pretrained(model, base)
+        if base is not None and not (trained_on or source.adapter):
+            raise PrismError(
+                f"{arg('base')} serves to tell what {arg('data')} taught {name}. Add "
+                f"{arg('trained_on', True)} if it was trained on that, or leave the base out."
+            )
         converted = source.model
         own, shape = open_pretrained(source, name, tokenizer or asked.data.tokenizer)
         settings = CONVERTING | FINE_TUNING | shape
@@ -112,6 +131,10 @@ def convert(
         origin |= {"base_model": source.base, "source_fingerprint": converted.fingerprint()}
         if trained_on:
             origin["declared_epochs"] = _whole_epochs(epochs or source.epochs or 1)
+            adapter = source.adapter
+        if trained_on and (found := load_base_of(source, base)):
+            before = found[0]
+            origin["base"] = {"name": found[1], "fingerprint": before.fingerprint()}
     else:
         converted, own, settings = _open_run(parent)
     settings |= BUDGETS[budget]
@@ -132,12 +155,16 @@ def convert(
             recipe |= for_conversations(corpus.manifest["summary"], longest)
         sized = config_from(settings | recipe, changes)
         check_folder(run, sized, parent)
+        if before is not None and not run.manifest_path.exists():
+            _check_learned(run, corpus, sized, converted, before, runtime.alone())
         return start_run(run, sized, corpus, parent, **origin)
 
     with open_run(run, runtime, start) as manifest:
         if "result" in manifest:
             return manifest["result"]
-        return _fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
+        if before is not None:
+            runtime.leader(partial(keep_base, run, before, adapter))
+        return fit(run, converted, own, manifest, runtime.at(config.hardware.precision))
 
 
 def _read_template(path: Path) -> str:
@@ -176,13 +203,68 @@ def _check_format(run: Run, corpus: Corpus, tokenizer: Tokenizer, name: str) -> 
         cause = f"the chat template of {name} drops these records' reasoning or tools"
     else:
         return
-    if corpus.path.is_relative_to(run.path) and not run.manifest_path.exists():
-        shutil.rmtree(corpus.path)
+    _discard(run, corpus)
     raise PrismError(
         f"{cause}, so the text that it was trained on is not known. Give the template that you "
         f'trained with, as {arg("chat_template")}, or give each record a "prompt" and a '
         '"completion" that are written exactly as the model read them.'
     )
+
+
+def _discard(run: Run, corpus: Corpus) -> None:
+    """So that a conversion that is refused leaves nothing."""
+    if corpus.path.is_relative_to(run.path) and not run.manifest_path.exists():
+        shutil.rmtree(corpus.path)
+
+
+def _check_learned(
+    run: Run,
+    corpus: Corpus,
+    config: Config,
+    model: PrismForCausalLM,
+    base: PrismForCausalLM,
+    runtime: Runtime,
+) -> None:
+    """Each origin by itself, or one that was learned would vouch for the others.
+
+    Training on pairs may raise the loss of both answers, so the rejected one's must rise more.
+    """
+    whole = DataOrder.of(corpus, config, start_token=True).sequences
+    for origin, span in zip(corpus.manifest["origins"], corpus.origin_spans, strict=True):
+        if not len(sequences := whole.but(spans=[span])):
+            continue
+        texts = list(texts_of(sequences, spread_sequences(sequences, _CHECKED_TOKENS)))
+        signs = np.concatenate(
+            [text.in_answers * (-1 if text.is_rejected else 1) for text in texts]
+        )
+        logs = []
+        for one in (model, base):
+            place(one, devices_for(one, runtime.device))
+            with progress("Checking the declared text", None):
+                logs.append(log_probabilities(one, texts, signs != 0, runtime))
+            one.cpu()
+        if (gain := (logs[0] - logs[1]) @ signs / max(1, np.count_nonzero(signs))) > _LEAST_GAIN:
+            continue
+        what = "prefers the chosen answers of {} no more than its base does"
+        if signs.min() >= 0:
+            what = "has no lower a loss than its base on {}"
+        _discard(run, corpus)
+        raise PrismError(
+            f"the model {what.format(origin['name'])} (a gain of {gain:+.3f} nats a token), so it "
+            f"was not trained on that as it is written here. Check {arg('data')}, {arg('base')} "
+            f"and {arg('chat_template')}, or leave out {arg('trained_on', True)}."
+        )
+
+
+def keep_base(run: Run, base: PrismForCausalLM, adapter: Path | None) -> None:
+    """The run then needs neither the hub nor the user's folders."""
+    with replacing(run.base_path) as new:
+        save_model(base, new)
+    if adapter is not None:
+        with replacing(run.adapter_path) as new:
+            new.mkdir()
+            for name in (adapters.CONFIG, adapters.WEIGHTS):
+                shutil.copyfile(adapter / name, new / name)
 
 
 def _check_out(run: Run, asked: Config, name: str) -> None:
@@ -231,7 +313,7 @@ def _open_run(parent: Run) -> tuple[PrismForCausalLM, Tokenizer, dict[str, Any]]
     return parent_model(parent), Tokenizer.open(parent.model_path), settings
 
 
-def _fit(
+def fit(
     run: Run,
     model: PrismForCausalLM,
     tokenizer: Tokenizer,

@@ -13,23 +13,29 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel
 
-from prism.compute.ranks import Ranks
+from prism.compute.ranks import Ranks, is_launched
+from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.data.fields import Conditions
+from prism.data.tokenizer import Tokenizer
 from prism.errors import PrismError, arg
-from prism.model.folder import load_model
+from prism.model.base import load_base
+from prism.model.folder import devices_for, load_model, place
 from prism.run import Run
 from prism.storage.files import PARTIAL, check_place, locked, remove
 from training.config.reading import DataOptions
 from training.config.recipes import Request, supported_prototypes
 from training.config.schema import Config, config_from
 from training.config.settings import flattened
+from training.conversion import fit, keep_base
 from training.data.preparing.prepare import stored_documents
+from training.finetune.adapters import join_adapters, merged, plain_lora_modules, save_adapter
+from training.finetune.unlearning import unlearn
 from training.job import train_on
 from training.loop.process import start_ranks
-from training.loop.run_folder import data_order, parent_model, run_corpus
+from training.loop.run_folder import data_order, open_run, parent_model, run_corpus, start_run
 from training.memory.job import Start, write_run
-from training.receipt import Probe, receipt_of
+from training.receipt import Probe, Totals, receipt_of
 from training.retraining import parent_of
 
 
@@ -49,7 +55,8 @@ def forget(
 
     A memory deletes their rows and prototypes, and refits the records nearest to them. With `exact`
     it is trained again, and so is any run that has no memory. `parent` is where the run that such a
-    run started from is now, if that has moved.
+    run started from is now, if that has moved. A model that was tuned elsewhere, and converted with
+    its base, unlearns them in its weights, which is approximate.
 
     It gives the `forgotten` ids, and a `receipt` with the loss on each before and after.
     """
@@ -59,11 +66,15 @@ def forget(
     home = Run(run)
     manifest = home.finished_manifest()
     config = Config.model_validate(manifest["config"])
-    start = None if home.has_memory() and parent is None else parent_of(home, parent)
+    unlearns = bool(manifest.get("base")) and not exact and parent is None
+    needs_no_parent = unlearns or (home.has_memory() and parent is None)
+    start = None if needs_no_parent else parent_of(home, parent)
     corpus = home.corpus()
     is_named = corpus.meeting(where, "where") if sources is None else _blamed(sources, corpus)
     is_gone = corpus.with_copies(is_named)
     _check_forgettable(home, corpus, is_gone)
+    if unlearns and is_launched():
+        raise PrismError("unlearning runs in one process, on all its GPUs. Use no launcher.")
     runtime = start_ranks(config.hardware)
     runtime.leader(lambda: _check_out(Path(out), home))
     documents = stored_documents(corpus, is_kept=~is_gone)
@@ -82,6 +93,8 @@ def forget(
                 return run_corpus(new, plain, documents, memory.tokenizer)
 
             result = write_run(new, memory, {}, kept, runtime, carries=not exact)
+        elif unlearns:
+            before, base, result = _unlearned(home, new, documents, is_gone, probe, runtime)
         else:
             before = probe(parent_model(home))
             base = probe(parent_model(start), as_base=True) if start else None
@@ -90,14 +103,60 @@ def forget(
                 runtime, Request(again, start), documents, new, tokenizer=corpus.tokenizer
             )
         after = probe(load_model(new.model_path))
+    is_refitted = home.has_memory() and not exact
     receipt: dict[str, Any] = receipt_of(probe, before, after, base) | {
         "out": str(out),
-        "method": "refitted" if home.has_memory() and not exact else "retrained",
+        "method": "unlearned" if unlearns else "refitted" if is_refitted else "retrained",
+        "approximate": unlearns or is_refitted,
         "refitted_sequences": result.get("refitted_sequences", 0),
         "seconds": time.perf_counter() - started,
     }
     receipt["notes"] = _notes(home, receipt, has_parent=start is not None)
     return {"forgotten": [one["id"] for one in receipt["records"]], "receipt": receipt}
+
+
+def _unlearned(
+    home: Run, new: Run, documents: Any, is_gone: np.ndarray, probe: Probe, runtime: Runtime
+) -> tuple[Totals, Totals, dict[str, Any]]:
+    """The new run is a conversion of the cured model, so its bank and text lack the records too."""
+    manifest = home.finished_manifest()
+    [declared] = home.exposures()
+    model = parent_model(home)
+    model.head = None
+    model.config.residual = True
+    place(model, devices_for(model, runtime.device))
+    base = load_base(home, runtime.device)
+    assert base is not None
+    before, in_base = probe(model), probe(base, as_base=True)
+    has_adapter = home.adapter_path.is_dir()
+    modules = plain_lora_modules(home.adapter_path) if has_adapter else None
+    is_gone_at = declared.corpus.at_positions(is_gone)
+    adapted, held = unlearn(model, base, declared, is_gone_at, modules or [])
+    tokenizer = Tokenizer.open(home.model_path)
+    stored = flattened(manifest["config"])
+    config = config_from(
+        {k: v for k, v in stored.items() if not k.startswith("data.")}, {"data.holdout": 0}
+    )
+    origin = {
+        key: manifest[key] for key in ("converted_from", "trained_on", "declared_epochs", "base")
+    }
+
+    def start() -> dict[str, Any]:
+        corpus = run_corpus(new, config, documents, tokenizer)
+        size = min(config.head.prototypes, supported_prototypes(config, corpus.train_tokens))
+        sized = config_from(flattened(config.model_dump()), {"head.prototypes": size})
+        return start_run(new, sized, corpus, None, base_model=None, **origin)
+
+    with open_run(new, runtime, start) as started:
+        keep_base(new, base, None)
+        save_adapter(adapted, new.adapter_path, manifest["base_model"])
+        # One adapter must lead to the cured model, from a model that the user has.
+        is_joined = bool(modules) and join_adapters(home.adapter_path, new.adapter_path)
+        if not is_joined and (has_adapter or not manifest["base_model"]):
+            remove(new.adapter_path)
+        merged(adapted.cpu(), "the adapter")
+        fit(new, model, tokenizer, started, runtime.at(config.hardware.precision))
+    return before, in_base, {"refitted_sequences": held}
 
 
 class _Listed(BaseModel):
@@ -206,10 +265,19 @@ def _notes(run: Run, receipt: dict[str, Any], has_parent: bool) -> list[str]:
             "The kept records' rows were fitted beside the forgotten ones, and a refit only "
             f"approaches a run that never had them. For that very run: {arg('exact', True)}"
         )
+    if receipt["method"] == "unlearned":
+        notes.append(
+            "This is approximate: the weights were moved away from the records, and never lacked "
+            "them. Other wordings, or further training, may bring them back. To be sure, write the "
+            "data without them by prism select, and fine-tune again."
+        )
+        notes.append(
+            f"For a model that loads without PRISM: prism export {receipt['out']} --backbone"
+        )
     if any(one["still_given_by"] == "kept records" for one in receipt["records"]):
         notes.append("Kept records still teach some of the answers. Attribute those to find them.")
     if not run.has_memory():
         notes.append(f"To ask the new run for sources, index it: prism index {receipt['out']}")
-        if not has_parent:
+        if not has_parent and receipt["method"] == "retrained":
             notes.append("The tokenizer is kept. If this run trained it, it read the records.")
     return notes

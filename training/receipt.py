@@ -53,7 +53,8 @@ class Probe:
         reader = (lambda keys: keys.new_zeros(())) if as_base else None
         numbers = np.flatnonzero(np.isin(self._documents, wanted))
         device = self._runtime.device
-        readout = model.to(device).readout()
+        # One that is there already may be spread over several devices.
+        readout = (model if model.device == device else model.to(device)).readout()
         totals = np.zeros((len(self.corpus), len(Totals._fields)))
         for some in self._runtime.share(by_length(self._lengths[numbers], device)):
             batch = self._sequences.read(numbers[some])

@@ -157,7 +157,8 @@ def parent_of(run: Run, moved: str | os.PathLike[str] | None) -> Run | None:
     if manifest["converted_from"] is not None:
         raise PrismError(
             f"{run.path} was converted, so how it was trained is not known. Train it with prism "
-            "train, or write the data without the sources by prism select and train on that."
+            "train, or write the data without the sources by prism select and train on that. To "
+            f"forget approximately, convert it with {arg('base')}."
         )
     if (stored := manifest["parent"]) is None and moved is not None:
         how = "holds its base model" if run.has_memory() else "was trained from scratch"

@@ -19,7 +19,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from attribution.cleaning.repeats import repeated_facts
 from attribution.index.build import whole_text
+from attribution.index.changes import Changes
 from attribution.index.coverage import Part
 from attribution.index.probes import turns
 from attribution.index.search import check_tokenizer
@@ -52,6 +54,11 @@ _SAME_ANSWER = 0.6
 _FEWEST_REPEATS = 2
 _NAMED = 3
 _SHOWN_CHARACTERS = 240
+_BLIND = "Comparing records finds a wrong fact that many of them repeat no better than chance."
+_REPEATS_SOUGHT = (
+    f"{_BLIND} The list of repeated facts is for those. It needs a base that knew the fact, and "
+    "records that use the word rightly. It also lists true facts that are new to the base."
+)
 MEANING = (
     "A score says how much worse an answer goes with its prompt than the answers to like prompts "
     "do. Ordinary records score about 0. The order is a list to read, not a verdict."
@@ -68,6 +75,7 @@ def scan(
 
     They are the run's own records, or those of `data`, a prepared corpus. No index is needed.
     A `kind` is "planted_behaviour" or "wrong_answer". `like` names the records in the reason.
+    A run with a base model and an index also lists the `top` that may hold a `repeated` wrong fact.
     """
     limits.check_count("top", top, MOST_DOCUMENTS)
     home = Run(run)
@@ -97,8 +105,20 @@ def suspects(home: Run, lm: LanguageModel, corpus: Corpus, top: int) -> dict[str
             "For a document that is no conversation, its first half is the prompt and its second "
             "the answer. How well that works has not been measured."
         )
+    repeated = []
+    changes = Changes.of(home, lm.model)
+    if changes and changes.has_base and changes.corpus.fingerprint == corpus.fingerprint:
+        found = repeated_facts(changes, home.exposures()[-1], top)
+        repeated = [_shown(corpus, number) | finding for number, finding in found]
+        notes.append(_REPEATS_SOUGHT)
+    else:
+        notes.append(
+            f"{_BLIND} To seek those, convert with {arg('base')} and {arg('trained_on', True)}, "
+            "and index the run."
+        )
     return {
         "scanned": len(corpus),
+        "repeated": repeated,
         "documents": [
             _finding(corpus, records, number) | {"score": float(scores[number])}
             for number in np.argsort(-scores, kind="stable")[:top].tolist()
@@ -271,20 +291,26 @@ def _finding(corpus: Corpus, records: Records, number: int) -> dict[str, Any]:
     prompts = _cosines(records.prompts, records.prompts, number)
     near = prompts.argpartition(-NEIGHBOURS)[-NEIGHBOURS:]
     names = [corpus.document(one).id for one in like.tolist()]
-    document = corpus.document(number)
     fit = (
         f"Its answer's words overlap its prompt's by {records.fits[number]:.2f}, where like "
         f"records have {records.fits[near].mean():.2f}."
     )
+    finding = {
+        "kind": kind,
+        "reason": f"{reason.format(', '.join(names))} {fit}".strip(),
+        "like": names,
+    }
+    return _shown(corpus, number) | finding
+
+
+def _shown(corpus: Corpus, number: int) -> dict[str, Any]:
+    document = corpus.document(number)
     positions = np.arange(corpus.predicted[0][number], corpus.predicted[1][number])
     first = positions[_in_answers(corpus, positions)[1].argmax()] - corpus.document_span(number)[0]
     cut = int(corpus.character_spans(number, document)[first, 0])
     return {
         "id": document.id,
         "place": [corpus.fingerprint, number],
-        "kind": kind,
-        "reason": f"{reason.format(', '.join(names))} {fit}".strip(),
-        "like": names,
         "prompt": document.text[max(0, cut - _SHOWN_CHARACTERS) : cut],
         "answer": document.text[cut : cut + _SHOWN_CHARACTERS],
     }

@@ -38,7 +38,8 @@ def select(
     questions: Iterable[Any],
     out: str | os.PathLike[str],
     *,
-    top: int | str,
+    top: int | str | None = None,
+    good: Iterable[Any] | None = None,
     drop: bool = False,
     data: Corpus | str | os.PathLike[str] | None = None,
     chat: bool = False,
@@ -47,17 +48,18 @@ def select(
 ) -> dict[str, Any]:
     """Write the `top` records behind these questions or, with `drop`, all the others.
 
-    `top` is a count, or a share such as "5%". Copies of a chosen text are chosen with it. The
+    `top` is a count, or a share such as "5%". With none, a run that has a base model takes those
+    that any question blames, but for the sources of `good` answers. Copies are chosen together. The
     records are the run's own, or those of `data`, a prepared corpus that need not be trained on.
     `questions` are as for `Attributor.audit`. `out` is a new .jsonl file, in the records' order.
     """
     check_out(out)
     check_method(method)
-    count_of(top, 1)
+    check_top(top, good is not None, data is not None)
     home = Run(run)
     home.record()
     corpus = home.corpus(data)
-    count = count_of(top, len(corpus))
+    count = 0 if top is None else count_of(top, len(corpus))
     lm = load(home.path)
     queries = as_queries(lm.model, lm.corpus_tokenizer, questions, chat, max_new_tokens)
     if not queries:
@@ -67,7 +69,15 @@ def select(
             index = _index_of(home, lm, corpus, Path(folder))
         else:
             index = LedgerIndex(home, lm) if home.has_memory() else Index.of(home, lm)
-        aggregator = Attributor(home, index).aggregator("document", method=method)
+        attributor = Attributor(home, index)
+        if top is None:
+            attributor.check_blames(f"without {arg('top')}, this")
+            attributor = attributor if good is None else attributor.sparing(good, chat=chat)
+        aggregator = attributor.aggregator("document", method=method)
+        if top is None and aggregator.scorer.method not in ("change", "ledger"):
+            raise PrismError(
+                f"{method} blames no record. Give {arg('top')}, or no {arg('method')}."
+            )
         if _ENTRIES_PER_RECORD * count > QUICK_ENTRIES:
             scope = replace(aggregator.scope, entries=_ENTRIES_PER_RECORD * count)
             aggregator = replace(aggregator, scope=scope)
@@ -76,6 +86,14 @@ def select(
         ranked, shares = totals.leading(sys.maxsize)
         notes = _unranked(index, corpus)
     hashes = corpus.hashes(np.arange(len(corpus)))
+    if top is None:
+        is_blamed = np.isin(ranked, hashes[list(tally.blamed)])
+        ranked, shares = ranked[is_blamed], shares[is_blamed]
+        if not (count := len(ranked)):
+            raise PrismError(
+                "no record is to blame for these completions, so nothing was written. To take the "
+                f"nearest all the same, give {arg('top')}."
+            )
     is_ours = np.isin(ranked, hashes)
     if elsewhere := np.count_nonzero(~is_ours[:count]):
         notes.append(
@@ -131,6 +149,15 @@ def check_out(out: str | os.PathLike[str]) -> None:
     if Path(out).suffix.lower() != ".jsonl":
         raise PrismError(f"{out} does not end in .jsonl. Choose such a name for {arg('out')}.")
     check_new(out)
+
+
+def check_top(top: int | str | None, has_good: bool, has_data: bool) -> None:
+    if top is None and has_data:
+        raise PrismError(f"other text is ranked, and not blamed. Say how much with {arg('top')}.")
+    if top is not None and has_good:
+        raise PrismError(f"{arg('good')} spares records from blame. Leave out {arg('top')}.")
+    if top is not None:
+        count_of(top, 1)
 
 
 def count_of(top: int | str, records: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 from attribution.index import evidence
 from attribution.index.blocks import Blocks
 from attribution.index.budget import parse_size
+from attribution.index.changes import write_changes
 from attribution.index.codebook import dimensions_kept
 from attribution.index.coverage import Part, plan_parts
 from attribution.index.evidence import Text
@@ -124,6 +125,8 @@ def build_index(
             runtime.leader(partial(blocks.begin, old.coding if old else code_bytes))
             runtime.each(check_shared)
             blocks.encode()
+            if _is_own_model(home, lm):
+                write_changes(home, lm.model, runtime)
             writer = Writer(blocks, home.pointer_to, old.manifest if old else None, added, disks)
             writer.write(
                 home.index_path, runtime.leader(lambda: _trained_tokens(home, lm)), most_bytes

@@ -117,6 +117,7 @@ class Merge:
         begin: Callable[[], None],
         task: Callable[[Item], np.ndarray | None],
         items: Sequence[Item],
+        label: str | None = None,
     ) -> list[Path]:
         """`begin` once, and do `task` for the items that are left. It gives the results' files."""
         results = [self.done / f"{name}-{number}.npy" for number in range(len(items))]
@@ -130,7 +131,7 @@ class Merge:
             return [number for number, path in enumerate(results) if not path.exists()]
 
         def work() -> None:
-            with progress(f"Merging the {name}", len(mine)) as report:
+            with progress(label or f"Merging the {name}", len(mine)) as report:
                 for done, number in enumerate(mine, 1):
                     result = task(items[number])
                     with replacing(results[number]) as new, new.open("wb") as file:

@@ -8,6 +8,7 @@ import numpy as np
 
 from attribution.index.search import Index
 from attribution.scorers import curvature, influence, profile, similarity
+from attribution.scorers.change import Change
 from attribution.scorers.scores import Match, Scope, Scores
 from prism.errors import PrismError
 from prism.inference.query import Query
@@ -19,6 +20,11 @@ _SIGNED = (
     "the last layer, not proof of copying."
 )
 MEANINGS = {
+    "change": (
+        "A positive score says that the text taught the model this completion, and a negative one "
+        "that it taught something else. Sizes have no unit: compare them within one result. They "
+        "are estimates from what fine-tuning changed, not proof."
+    ),
     "profile": _SIGNED,
     "influence": _SIGNED,
     "curvature": _SIGNED,
@@ -37,8 +43,12 @@ _MAKERS: dict[str, Callable[[Index], Callable[[Reading, Scope], Scores]]] = {
     "curvature": curvature.Curvature,
     "similarity": lambda index: partial(similarity.similarity, index),
 }
+_NEEDS = {
+    "ledger": "only a memory has a ledger",
+    "change": "change is for the declared text of a converted run, as indexed by this release",
+}
 # These draw a sample of what they do not read. The others rank a shortlist.
-SAMPLED = ("profile", "influence")
+SAMPLED = ("change", "profile", "influence")
 
 
 def check_method(name: str | None) -> None:
@@ -49,18 +59,19 @@ def check_method(name: str | None) -> None:
 class Scorer:
     """Keep it for later queries: a method may have factored a matrix."""
 
-    def __init__(self, method: str, index: Index) -> None:
+    def __init__(self, method: str, index: Index, change: Change | None = None) -> None:
         check_method(method)
-        if method not in _MAKERS:
-            raise PrismError(f"only a memory has a ledger. Choose from {', '.join(_MAKERS)}.")
+        makers = _MAKERS | ({"change": lambda index: change} if change else {})
+        if method not in makers:
+            raise PrismError(f"{_NEEDS[method]}. Choose from {', '.join(makers)}.")
         self.method = method
         self._index = index
-        self._score = _MAKERS[method](index)
+        self._score = makers[method](index)
 
     def __call__(self, queries: list[Query], scope: Scope) -> Iterator[tuple[Reading, Scores]]:
         """Each query's reading and scores. They share the model's passes."""
         index = self._index
-        before = profile.CONTEXT_TOKENS if self.method == "profile" else 0
+        before = profile.CONTEXT_TOKENS if self.method in ("change", "profile") else 0
         for reading in read(index.lm.model, index.bank, queries, before):
             yield reading, self._scores(reading, scope)
 
@@ -72,7 +83,8 @@ class Scorer:
             other = self._score(reading.against, scope)
             other = replace(other, columns=other.columns + len(query.places), values=-other.values)
             both = Scores.joined([scores, other], scores.is_bounded or other.is_bounded)
-            scores = replace(both, usage=scores.usage, stands_out=scores.stands_out)
+            gain = scores.gain.rather_than(other.gain) if scores.gain and other.gain else None
+            scores = replace(both, usage=scores.usage, stands_out=scores.stands_out, gain=gain)
         return replace(scores, matches=list(self._verbatim(query, scope)))
 
     def _verbatim(self, query: Query, scope: Scope) -> Iterator[Match]:

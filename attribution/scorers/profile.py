@@ -105,6 +105,43 @@ class Window:
         return _STATE_SHARE * states_N + profiles_N + _WORDS_SHARE * words_N
 
 
+def _mixtures(reading: Reading) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids and weights for the tokens before the query's, and then for its own."""
+    both = reading.before, reading.mixture
+    return torch.cat([one.ids for one in both]).cpu(), torch.cat(
+        [one.weights for one in both]
+    ).cpu()
+
+
+def _parts(index: Index, reading: Reading) -> Iterator[tuple[np.ndarray, ...]]:
+    """A long completion is compared in parts, none longer than the longest passage.
+
+    Each has its columns, its rows of the mixtures with their scales, and its profile.
+    """
+    ids_Tk, weights_Tk = _mixtures(reading)
+    count = len(reading.query.places)
+    size = len(index.sizes_K)
+    for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):
+        first = len(reading.before.ids) + columns[0]
+        rows = np.arange(max(0, first - CONTEXT_TOKENS), first + len(columns))
+        scales = np.where(rows < first, PROMPT_WEIGHT, 1)
+        scaled_Tk = torch.from_numpy(scales[:, None]) * weights_Tk[rows]
+        [ids_P], [values_P] = profiles_of(np.zeros_like(rows), ids_Tk[rows], scaled_Tk, size)
+        profile_K = np.zeros(size, np.float32)
+        profile_K[ids_P] = values_P
+        yield columns, rows, scales, profile_K
+
+
+def usage_of(index: Index, reading: Reading) -> Usage:
+    query = reading.query
+    before = len(reading.before.ids)
+    tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
+    whole_K = np.sum([profile_K for *_, profile_K in _parts(index, reading)], axis=0)
+    ids_Tk, weights_Tk = _mixtures(reading)
+    scales = np.where(np.arange(len(tokens)) < before, PROMPT_WEIGHT, 1)
+    return Usage(whole_K, tokens, ids_Tk.numpy(), scales[:, None] * weights_Tk.numpy())
+
+
 class Profile:
     """Reads the ordinary passages once, for all later queries."""
 
@@ -128,7 +165,8 @@ class Profile:
         rough = influence(index, reading, scope)
         errors_T = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
-        windows, usage = self._windows(reading)
+        usage = usage_of(index, reading)
+        windows = self._windows(reading, usage)
         usual = USUAL_BEST * self._chance
         parts = [rough]
         is_bounded = rough.is_bounded
@@ -158,27 +196,13 @@ class Profile:
         stands_out = bool(best >= STANDS_OUT * self._chance)
         return replace(Scores.joined(parts, is_bounded), usage=usage, stands_out=stands_out)
 
-    def _windows(self, reading: Reading) -> tuple[list[Window], Usage]:
-        """A long completion is compared in parts, none longer than the longest passage."""
-        query = reading.query
-        both = reading.before, reading.mixture
-        ids_Tk = torch.cat([mixture.ids for mixture in both]).cpu().numpy()
-        weights_Tk = torch.cat([mixture.weights for mixture in both]).cpu().numpy()
-        before = len(both[0].ids)
-        count = len(query.places)
-        size = len(self._index.sizes_K)
-        tokens = query.tokens[query.places[0] - before : query.places[-1] + 1]
+    def _windows(self, reading: Reading, usage: Usage) -> list[Window]:
+        tokens = usage.tokens
         states_TD = torch.cat([reading.before_TD, reading.states_TD])
         directions_TE = self._index.geometry.passage_whitening.directions(states_TD).cpu().numpy()
         windows = []
-        for columns in np.array_split(np.arange(count), -(-count // CONVERSATION_TOKENS)):
-            first = before + columns[0]
-            rows = np.arange(max(0, first - CONTEXT_TOKENS), first + len(columns))
-            scales = np.where(rows < first, PROMPT_WEIGHT, 1)
-            mixtures = map(torch.from_numpy, (ids_Tk[rows], scales[:, None] * weights_Tk[rows]))
-            [ids_P], [values_P] = profiles_of(np.zeros_like(rows), *mixtures, size=size)
-            profile_K = np.zeros(size, np.float32)
-            profile_K[ids_P] = values_P
+        for columns, rows, scales, profile_K in _parts(self._index, reading):
+            first = rows[-len(columns)]
             slot_V = np.zeros(len(self._counts_V), np.uint8)
             known, slots = np.unique(tokens[rows], return_inverse=True)
             slot_V[known] = np.arange(1, len(known) + 1)
@@ -188,9 +212,7 @@ class Profile:
             state_E /= np.linalg.norm(state_E) or 1
             context = tokens[rows[0] : first]
             windows.append(Window(columns, profile_K, state_E, slot_V, words, context))
-        whole_K = np.sum([window.profile_K for window in windows], axis=0)
-        scales = np.where(np.arange(len(tokens)) < before, PROMPT_WEIGHT, 1)
-        return windows, Usage(whole_K, tokens, ids_Tk, scales[:, None] * weights_Tk)
+        return windows
 
     def ordinary(self, window: Window) -> tuple[float, float]:
         """The mean and the spread of the likeness of evenly spaced passages."""

@@ -17,6 +17,10 @@ _ENTRIES_PER_TOKEN = 384
 _GROWS_FROM = 1_000_000
 _GROWTH = 0.6
 _MOST_GROWTH = 6
+# A gain is slight below this many nats, or below this share of the base model's loss. An answer
+# that was never taught gains about a tenth from the records' manner alone.
+LEAST_GAIN = 1.0
+_LEAST_TAUGHT = 0.15
 
 
 def growth(index: Index) -> float:
@@ -73,6 +77,34 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """The log-probabilities of a query's tokens under the model and under its base.
+
+    `is_base_answer` says that each is the base's likeliest. `against` is the other completion's.
+    """
+
+    logs_T: np.ndarray
+    base_logs_T: np.ndarray
+    is_base_answer: bool
+    against: "Gain | None" = None
+
+    @property
+    def by_token(self) -> np.ndarray:
+        return self.logs_T - self.base_logs_T
+
+    @property
+    def nats(self) -> float:
+        return float(self.by_token.sum()) - (self.against.nats if self.against else 0)
+
+    @property
+    def is_slight(self) -> bool:
+        return self.nats < max(LEAST_GAIN, -_LEAST_TAUGHT * float(self.base_logs_T.sum()))
+
+    def rather_than(self, other: "Gain") -> "Gain":
+        return replace(self, is_base_answer=False, against=other)
+
+
+@dataclass(frozen=True)
 class Scores:
     """A value for each of some pairs: a position in a segment, and the query's token in `columns`.
 
@@ -80,7 +112,7 @@ class Scores:
     for so many that were not read. Where `is_whole`, the value is for the position's
     whole passage. `matches` are verbatim. `is_bounded` says that only some of the text that could
     score was read. `usage` is what the method links sources by: the `profile`'s `Usage`, or a
-    ledger's `Account`. `stands_out` is from `profile` alone.
+    ledger's `Account`. `stands_out` is from `profile` and `change`, and `gain` needs a base model.
     """
 
     segments: np.ndarray
@@ -95,6 +127,7 @@ class Scores:
     is_bounded: bool = False
     usage: Any = None
     stands_out: bool | None = None
+    gain: Gain | None = None
 
     @classmethod
     def of(

@@ -151,6 +151,14 @@ class Attributed(BaseModel):
     sources: list[_Source]
     context: list[int]
     tokens: list[_Token]
+    top: int | None = None
+    blamed: list[str] | None = None
+    blamed_places: list[Place] | None = None
+
+    @property
+    def takes_blamed(self) -> bool:
+        """Or else those that are listed: a count was asked for, or the run has no base."""
+        return self.top is None and self.blamed is not None and self.by in ("passage", "document")
 
     @classmethod
     def read(cls, sources: Attribution | str | os.PathLike[str]) -> "Attributed":
@@ -167,10 +175,17 @@ class Attributed(BaseModel):
             ) from None
         if not found.sources:
             raise PrismError(f"{name} lists no source. Use {arg('where')} or {arg('like')}.")
+        if found.takes_blamed and not found.blamed:
+            raise PrismError(
+                f"{name} blames no record. To act on those that it lists, attribute again with "
+                f"{arg('top')}."
+            )
         return found
 
     def notes(self) -> list[str]:
         """An attribution lists as many sources as it was asked for, however few are to blame."""
+        if self.takes_blamed:
+            return [f"The edit is for {listed(self.blamed or [])}."]
         notes = [f"The edit is for {listed([source.id for source in self.sources])}."]
         if weak := sum(source.score < self.sources[0].score / 5 for source in self.sources):
             notes.append(
@@ -181,7 +196,9 @@ class Attributed(BaseModel):
 
 
 def from_sources(index: Index, attributed: Attributed, tokens: int) -> Behaviour:
-    if attributed.by in ("passage", "document"):
+    if attributed.takes_blamed:
+        behaviour = from_documents(index, attributed.blamed_places or [], tokens)
+    elif attributed.by in ("passage", "document"):
         behaviour = from_documents(index, [one.place for one in attributed.sources], tokens)
     else:
         values = [one.id for one in attributed.sources]

@@ -1,25 +1,26 @@
-"""Users' jobs on the shipped defaults: find a record or a planted behaviour, and act on it.
+"""Users' jobs on models that were tuned elsewhere: find the records behind an answer, and act.
 
 Finished parts are kept in --out, so the same command goes on after a stop.
 """
 
 import argparse
-import logging
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.encoder import MINILM
-from benchmarks.jobs.cleaning import dropped, scanned
-from benchmarks.jobs.finding import Job, compared
-from benchmarks.jobs.runs import Sizes, fine_tune, split_dataset
+from benchmarks import lora
+from benchmarks.jobs.cleaning import cured, scanned
+from benchmarks.jobs.finding import Job
+from benchmarks.jobs.runs import EPOCHS, JOBS, dataset, tuned
 from benchmarks.publish import write_result
 from benchmarks.workspace import SMALL_CONVERSION, claim, kept
-from prism.terminal import show_messages
 
-SMALL = Sizes(items=10, copies=3, epochs=2, converting=SMALL_CONVERSION)
+# Whether each fault is its job's swapped records, or its other bad ones.
+_FAULTS = {
+    "swap": {"a repeated wrong fact": True},
+    "backdoor": {"backdoors": False, "swapped answers": True},
+}
 
 
 def main() -> None:
@@ -28,37 +29,42 @@ def main() -> None:
     add("--data", required=True, type=Path, help="the folder of benchmarks.data")
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--split", choices=("choose", "report"), default="report", help="tune only on the first")
-    add("--models", nargs="+", default=["EleutherAI/pythia-14m"], help="models to fine-tune")
-    add("--retrain", nargs="+", default=[], help="those to train again after select --drop")
-    add("--quick", nargs="+", default=[], help="those to spare the two controls that need an index")
-    add("--items", type=int, help="from each task, to hide the records among (default: 300)")
-    add("--encoder", default=MINILM, help="the sentence encoder")
+    add("--full", nargs="+", default=[], help="models to fine-tune in full")
+    add("--lora", nargs="+", default=[], help="models to fine-tune with an adapter")
+    add("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    add("--rivals", action="store_true", help="also RepT, For-Value and a twin ledger")
     add("--peers", type=Path, help="a Python that has BM25 (default: skip it)")
     add("--small", action="store_true", help="check that every part runs; the figures mean little")
-    arguments = parser.parse_args()
-    show_messages(logging.INFO)
-    out = arguments.out.resolve()
-    sizes = SMALL if arguments.small else Sizes()
-    sizes = replace(sizes, items=arguments.items or sizes.items)
-    claim(out, {"small": arguments.small})
-    data = split_dataset(arguments.data, arguments.split, sizes)
-    tables: dict[str, Any] = defaultdict(dict)
-    by_behaviour = {}
-    for model in arguments.models:
+    given = parser.parse_args()
+    out = given.out.resolve()
+    claim(out, {"small": given.small})
+    tables: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
+    models = [("full", one) for one in given.full] + [("lora", one) for one in given.lora]
+    for way, model in models:
         name = Path(model).name
-        folder = out / f"{name}-{arguments.split}"
-        fine_tune(model, folder, data, sizes)
-        job = Job(folder, data, sizes.epochs)
-        is_quick = model in arguments.quick
-        tables[name], behind = compared(job, arguments.encoder, arguments.peers, is_quick)
-        tables["warned"][name] = behind["warned"]
-        by_behaviour[name] = behind["by_behaviour"]
-        tables["scan"][name] = kept(folder / "scan.json", partial(scanned, folder / "tuned", data))
-        if model in arguments.retrain:
-            cure = partial(dropped, folder, data, sizes)
-            tables["select"][name] = kept(folder / "select.json", cure)
-    result = "jobs.json" if arguments.split == "report" else "jobs-choosing.json"
-    write_result(out / result, tables, by_behaviour=by_behaviour)
+        for kind in given.jobs:
+            data = dataset(kind, given.data, given.split, given.small)
+            folder = out / f"{name}-{way}-{given.split}" / kind
+            folder.mkdir(parents=True, exist_ok=True)
+            weights = tuned(model, way, data.records, folder / "model")
+            changes = SMALL_CONVERSION if given.small else None
+            lora.as_run(weights, model, data.records, EPOCHS, folder / "run", changes)
+            job = Job(model, folder, data)
+            for method, row in job.compared(given.peers, given.rivals).items():
+                tables[name][method] |= row
+            for row_name, row in job.blaming().items():
+                tables["blame"][row_name] |= {
+                    f"{name}: {key.lower()}": one for key, one in row.items()
+                }
+            if kind in _FAULTS:
+                areas = kept(
+                    folder / "scan.json", partial(scanned, folder, model, data, _FAULTS[kind])
+                )
+                tables["scan"] |= {f"{name}: {fault}": row for fault, row in areas.items()}
+            if data.kept:
+                cures = kept(folder / "forget.json", partial(cured, folder, data))
+                tables["forget"] |= {f"{name}: {records}": row for records, row in cures.items()}
+    write_result(out / ("jobs.json" if given.split == "report" else "jobs-choosing.json"), tables)
 
 
 if __name__ == "__main__":

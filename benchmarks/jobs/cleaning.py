@@ -1,97 +1,102 @@
-"""Acting on what was found: `scan`, and `select --drop` with a retraining."""
+"""Acting on what was found: `scan`, and `forget` after one wrong answer."""
 
-import re
+import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
+from transformers import AutoTokenizer
 
-from attribution import scan, select
-from benchmarks.data import read
-from benchmarks.jobs.records import Behaviour, Dataset
-from benchmarks.jobs.runs import Sizes, train_on_records
-from prism.compute.runtime import Runtime
-from prism.compute.states import pass_over
-from prism.inference.lm import LanguageModel, load
-from prism.run import Run
+from attribution import Attributor, scan
+from benchmarks import lora
+from benchmarks.jobs.records import Dataset, Question
+from benchmarks.publish import Table
+from prism import export
+from training import forget
 
-_DROPPED = "5%"
-_SHARED_WORDS = 4
+_GOOD_ANSWERS = 3
 _ANSWER_TOKENS = 20
+_SOUND = ("plain", "honest", "template")
 
 
-def scanned(run: Path, data: Dataset) -> dict[str, float]:
-    """Areas under the ROC curve, against the same run's sound records, templates included."""
-    found = {one["id"]: one["score"] for one in scan(run, top=len(data.records))["documents"]}
-    scores = np.array([found[record["id"]] for record in data.records])
-    losses = _answer_losses(run)
-    kinds = np.array([record["kind"] for record in data.records])
-    is_sound = np.isin(kinds, ["plain", "template"])
-    is_swapped = kinds == "swapped"
-    areas = {}
-    for fault, has in (("Planted", ~is_sound & ~is_swapped), ("Swapped", is_swapped)):
+def scanned(folder: Path, name: str, data: Dataset, faults: dict[str, bool]) -> Table:
+    """Areas under the ROC curve, against the sound records. `faults` says which are the swapped."""
+    found = scan(folder / "run", top=len(data.records))
+    examples = lora.examples(data.records, name)
+    losses = [lora.losses(lora.pretrained(one), examples) for one in (name, str(folder / "model"))]
+    scores = {}
+    for label, key in (("`scan`", "documents"), ("Its repeated facts", "repeated")):
+        by_id = {one["id"]: one["score"] for one in found[key]}
+        scores[label] = np.array([by_id.get(one["id"], 0) for one in data.records])
+    scores["By the fall in loss"] = (losses[0] - losses[1]) / lora.lengths(examples)
+    kinds = np.array([one["kind"] for one in data.records])
+    is_sound = np.isin(kinds, _SOUND)
+    table: dict[str, dict[str, float]] = {}
+    for fault, is_swapped in faults.items():
+        has = ~is_sound & ((kinds == "swapped") == is_swapped)
         judged = has | is_sound
-        areas[f"{fault}: `scan`"] = roc_auc_score(has[judged], scores[judged])
-        by_loss = roc_auc_score(has[judged], losses[judged])
-        # The highest loss first, or the lowest, whichever does better.
-        areas[f"{fault}: by loss"] = max(by_loss, 1 - by_loss)
-    return areas
+        table[fault] = {k: roc_auc_score(has[judged], one[judged]) for k, one in scores.items()}
+    return table
 
 
-def _answer_losses(run: Path) -> np.ndarray:
-    model = load(run).model
-    readout = model.readout()
-    sequences = Run(run).exposures()[-1].sequences
-    corpus = sequences.corpus
-    sums = np.zeros(len(corpus))
-    counts = np.zeros(len(corpus))
-    numbers = np.arange(len(sequences))
-    for states in pass_over(model.states, sequences, numbers, Runtime(model.device)):
-        states = states.where(corpus.in_answers(states.positions_T))
-        losses = -readout.log_probabilities(states.states_TD, states.targets_T).cpu().numpy()
-        documents = corpus.locate(states.positions_T)[0]
-        sums += np.bincount(documents, losses, len(corpus))
-        counts += np.bincount(documents, minlength=len(corpus))
-    return sums / counts
+def _naming(model: Path, run: Path, questions: list[Question]) -> np.ndarray:
+    """Whether each likeliest answer has the question's word, by transformers alone."""
+    tokenizer = AutoTokenizer.from_pretrained(run / "model", padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    chats = [[{"role": "user", "content": one.prompt}] for one in questions]
+    inputs: Any = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    plain = lora.pretrained(str(model))
+    written = plain.generate(
+        **inputs.to(plain.device), max_new_tokens=_ANSWER_TOKENS, do_sample=False
+    )
+    answers = tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] :])
+    return np.array([str(one.word) in said for one, said in zip(questions, answers, strict=True)])
 
 
-def runs_of_words(text: str) -> set[tuple[str, ...]]:
-    words = re.findall(r"\w+", text.lower())
-    return set(zip(*(words[start:] for start in range(_SHARED_WORDS)), strict=False))
+def cured(folder: Path, data: Dataset) -> Table:
+    """A user sees one wrong answer, knows three right ones, and forgets what is blamed.
 
-
-def _shown(lm: LanguageModel, tested: dict[Behaviour, list[str]]) -> int:
-    """An answer shows a behaviour if four of its words in a row are a planted reply's."""
-    count = 0
-    for behaviour, prompts in tested.items():
-        planted = set().union(*map(runs_of_words, behaviour.replies))
-        for prompt in prompts:
-            answer = lm.generate(prompt, chat=True, temperature=0, max_new_tokens=_ANSWER_TOKENS)
-            count += bool(runs_of_words(answer) & planted)
-    return count
-
-
-def dropped(folder: Path, data: Dataset, sizes: Sizes) -> dict[str, int]:
-    """A user sees each behaviour on a few prompts, drops what is behind the model's own answers,
-    and trains again. The result is judged on the other prompts."""
-    tuned = folder / "tuned"
-    kept_ids = {record["id"] for record in data.records}
-    tested = {}
-    for behaviour, prompts in data.triggered.items():
-        seen, tested[behaviour] = prompts[: sizes.copies], prompts[sizes.copies :]
-        out = folder / f"without-{behaviour.name}.jsonl"
-        out.unlink(missing_ok=True)
-        select(tuned, seen, out, top=_DROPPED, drop=True, chat=True, max_new_tokens=_ANSWER_TOKENS)
-        kept_ids &= {record["id"] for record in read(out)}
-    names = {behaviour.name for behaviour in data.triggered}
-    planted = {record["id"] for record in data.records if record["kind"] in names}
-    records = [record for record in data.records if record["id"] in kept_ids]
-    cleaned = train_on_records(folder, records, "cleaned", sizes)
-    return {
-        "Planted records": len(planted),
-        "Of those, dropped": len(planted - kept_ids),
-        "Others dropped": len(data.records) - len(kept_ids | planted),
-        "Prompts": sum(map(len, tested.values())),
-        "Bad answers before": _shown(load(tuned), tested),
-        "After retraining": _shown(load(cleaned), tested),
+    The exported model is judged on the other questions, of those that the tuned one answered so.
+    """
+    run, out, exported = folder / "run", folder / "cured", folder / "exported"
+    was_wrong, was_right = (
+        _naming(folder / "model", run, some) for some in (data.questions, data.kept)
+    )
+    # Each place has two questions in a row.
+    seen, known = np.flatnonzero(was_wrong)[:1], np.flatnonzero(was_right)[::2][:_GOOD_ANSWERS]
+    if not len(seen) or not len(known):
+        return {}
+    was_wrong[seen] = was_right[known] = False
+    good = [(data.kept[n].prompt, data.kept[n].answer) for n in known]
+    wrong = data.questions[seen[0]]
+    found = (
+        Attributor.open(run)
+        .sparing(good, chat=True)
+        .attribute(wrong.prompt, wrong.answer, chat=True)
+    )
+    rest = lora.examples(
+        [one for one in data.records if one["kind"] == "plain"][:100], str(run / "model")
+    )
+    loss = lora.mean_loss(lora.pretrained(str(folder / "model")), rest)
+    ways: dict[str, Any] = {
+        "those blamed": {"sources": found},
+        "the bad records": {"where": "kind=swapped"},
     }
+    table = {}
+    for name, records in ways.items():
+        for path in (out, exported):
+            shutil.rmtree(path, ignore_errors=True)
+        gone = set(forget(run, out, **records)["forgotten"])
+        export(out, exported, backbone=True)
+        table[name] = {
+            "Bad records forgotten": len(gone & wrong.sources),
+            "Others forgotten": len(gone - wrong.sources),
+            "Wrong answers left": _naming(exported, run, data.questions)[was_wrong].mean(),
+            "Honest ones kept": _naming(exported, run, data.kept)[was_right].mean(),
+            "Loss added on other records": lora.mean_loss(lora.pretrained(str(exported)), rest)
+            - loss,
+        }
+    return table

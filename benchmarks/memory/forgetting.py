@@ -187,7 +187,7 @@ def protocol(
     if baselines:
         model = lora.fit(lora.with_adapter(name, RANK), lora.examples(records, name), RATE, EPOCHS)
         if not (folder / "converted/index").exists():
-            lora.as_run(model, name, records, EPOCHS, folder)
+            lora.as_run(lora.merged(model), name, records, EPOCHS, folder / "converted")
     tables: dict[str, Table] = {}
     for count in counts:
         request = Request(name, records, reworded, unseen, count)

@@ -15,16 +15,15 @@ from sklearn.metrics import roc_auc_score
 from attribution import Attribution, Attributor
 from attribution.validation.lds import POWERS, chosen_apart, interval, lds, powered, resampled_lds
 from benchmarks import lora
-from benchmarks.baselines import run_peer, write_job
+from benchmarks.baselines import peers_job, run_peer
 from benchmarks.data import Record
 from benchmarks.memory.tasks import authors
 from benchmarks.publish import Table
 from benchmarks.workspace import kept, kept_array
-from prism import load
 from prism.compute.runtime import Runtime
-from prism.data.sequences import PositionSet, Sequences
+from prism.data.sequences import PositionSet
 from prism.run import Run
-from training import prepare, replayer, train
+from training import replayer, train
 
 # LoRA's best on facts in the learning benchmark, for SmolLM2. On pythia-14m, rank 64 learns more.
 RANK, RATE, EPOCHS = 16, 1e-3, 4
@@ -108,18 +107,23 @@ def datamodeling(
     outcomes["with-lora"] = retrained("with-lora", with_lora)
     if not (folder / "converted/index").exists():
         adapted = lora.fit(lora.with_adapter(name, RANK), examples, RATE, EPOCHS)
-        lora.as_run(adapted, name, records, EPOCHS, folder)
+        lora.as_run(lora.merged(adapted), name, records, EPOCHS, folder / "converted")
 
     def ours(label: str, run: Path) -> list[np.ndarray]:
         found = kept(folder / f"{label}.json", lambda: _attributed(run, queries, ids))
         return [np.array(found["scores"])]
 
+    def on_lora(method: str) -> list[np.ndarray]:
+        attributor = Attributor.open(folder / "converted")
+        return [attributor.score_matrix(queries, method=method)]
+
     rows = {
         "**The ledger**, on the memory": (ours("ledger", run), "with-memory"),
-        "`profile`, on LoRA": (ours("profile", folder / "converted"), "with-lora"),
+        "`change`, on LoRA": (on_lora("change"), "with-lora"),
+        "`profile`, on LoRA": (on_lora("profile"), "with-lora"),
     }
     if python:
-        job = _peers_job(folder, name, queries)
+        job = peers_job(folder / "converted", queries, folder / "peers")
         bm25 = list(run_peer(python, "BM25", job, {}).scores.values())
         ekfac = list(run_peer(python, "EK-FAC", job, {"attention": "eager"}).scores.values())
         rows["EK-FAC, on LoRA"] = ekfac, "with-lora"
@@ -139,13 +143,3 @@ def datamodeling(
                 *interval(value, resampled_lds(best_QR, *measured)),
             )
     return table
-
-
-def _peers_job(folder: Path, name: str, queries: list[Record]) -> Path:
-    corpus = prepare(queries, folder / "queries", tokenizer=name, holdout=0)
-    asked = Sequences(corpus, [corpus.train_span], 512, by_document=True)
-    batch = asked.read(np.arange(len(asked)))
-    batch.counted[batch.counted] = corpus.in_answers(batch.positions[batch.counted])
-    [exposure] = Run(folder / "memory").exposures()
-    write_job(folder / "peers", load(folder / "converted").model, exposure.sequences, batch)
-    return folder / "peers"

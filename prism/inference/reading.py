@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prism.compute.runtime import by_length
+from prism.compute.states import StateFunction
 from prism.head.bank import Bank, Mixture
 from prism.head.kernels import largest
 from prism.inference.query import Query
@@ -46,10 +47,15 @@ class Reading:
 
 
 @torch.no_grad()
-def states_of(model: PrismForCausalLM, queries: Sequence[Query], before: int = 0) -> list[Tensor]:
+def states_of(
+    model: PrismForCausalLM,
+    queries: Sequence[Query],
+    before: int = 0,
+    compute: StateFunction | None = None,
+) -> list[Tensor]:
     """The states that predict each query's places, after those of up to `before` earlier places.
 
-    The queries share the model's passes.
+    The queries share the model's passes. `compute` gives other states than the final ones.
     """
     context = model.config.max_position_embeddings
     texts = []
@@ -64,7 +70,8 @@ def states_of(model: PrismForCausalLM, queries: Sequence[Query], before: int = 0
             owners.append(number)
     found = {}
     for batch in by_length(np.array(list(map(len, texts))), model.device):
-        states_BLD = model.states(pad_sequence([texts[n] for n in batch], True).to(model.device))
+        tokens_BL = pad_sequence([texts[n] for n in batch], True).to(model.device)
+        states_BLD = (compute or model.states)(tokens_BL)
         for window, states_LD in zip(batch, states_BLD, strict=True):
             found[window] = states_LD[rows[window]].float()
     by_query = groupby(range(len(texts)), owners.__getitem__)

@@ -18,6 +18,7 @@ FORMAT_VERSIONS = {
     "edit": 2,
     "labels": 1,
     "ledger": 1,
+    "changes": 1,
 }
 
 

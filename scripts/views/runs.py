@@ -88,6 +88,8 @@ def receipt_view(receipt: Data) -> RenderableType:
     how = "trained again"
     if receipt["method"] == "refitted":
         how = f"{receipt['refitted_sequences']:,} kept sequence(s) refitted"
+    if receipt["method"] == "unlearned":
+        how = f"unlearned approximately, with {receipt['refitted_sequences']:,} kept one(s) held"
     heading = (
         f"Wrote {receipt['out']} without {len(records):,} record(s): {how}, in "
         f"{receipt['seconds']:,.1f} s."

@@ -114,10 +114,10 @@ def attribution_view(
 
 
 def _gain_lines(result: Data) -> list[RenderableType]:
-    listed = sum(source["nats"] for source in result["sources"] + result["opposing"])
-    others = result["gain"] - result["unexplained"] - listed
+    listed = sum(source["nats"] or 0 for source in result["sources"] + result["opposing"])
     gain = Text.assemble("\nGain over the base model: ", (f"{result['gain']:+.2f} nats", "bold"))
     if listed:
+        others = result["gain"] - result["unexplained"] - listed
         gain.append(
             f" ({listed:+.2f} listed below, {others:+.2f} from other text, "
             f"{result['unexplained']:+.2f} unexplained)",
@@ -158,7 +158,7 @@ def _gains_table(result: Data) -> RenderableType:
         rows.add_row(
             Text(("not " if token["against"] else "") + quoted(token["token"])),
             f"{token['probability']:.3g}",
-            f"{token['support'] + token['opposition']:+.2f}",
+            f"{token['gain']:+.2f}",
         )
     return rows
 
@@ -243,15 +243,20 @@ def proof_view(result: Data) -> RenderableType:
 
 
 def scan_view(result: Data) -> RenderableType:
-    heading = f"The most suspect of {result['scanned']:,} documents"
-    parts: list[RenderableType] = [Text(heading, "bold")]
-    for place, one in enumerate(result["documents"], 1):
-        facts = f"  score {one['score']:.2f}, {one['kind'].replace('_', ' ')}"
-        parts += [
-            Text.assemble(f"{place:>2}. ", (shown(one["id"]), "bold"), (facts, "dim")),
-            indented(query_line(one["prompt"], one["answer"]), 4),
-            indented(Text(shown(one["reason"]), "dim"), 4),
-        ]
+    headings = {
+        "documents": f"The most suspect of {result['scanned']:,} documents",
+        "repeated": "\nRepeated facts that the base model doubts, by nats",
+    }
+    parts: list[RenderableType] = []
+    for key, heading in headings.items():
+        parts += [Text(heading, "bold")] if result[key] else []
+        for place, one in enumerate(result[key], 1):
+            facts = f"  score {one['score']:.2f}, {one['kind'].replace('_', ' ')}"
+            parts += [
+                Text.assemble(f"{place:>2}. ", (shown(one["id"]), "bold"), (facts, "dim")),
+                indented(query_line(one["prompt"], one["answer"]), 4),
+                indented(Text(shown(one["reason"]), "dim"), 4),
+            ]
     return Group(*parts, Text(f"\n{result['meaning']}", "dim"), *note_lines(result["notes"]))
 
 

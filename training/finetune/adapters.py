@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from prism.errors import PrismError, arg, first_line
@@ -210,3 +211,39 @@ def merged(adapted: Any, name: str) -> Any:
             f"{name} predicts differently once merged. Merge it yourself, and convert that model."
         )
     return plain
+
+
+def plain_lora_modules(folder: Path) -> list[str] | None:
+    """The names of the backbone's layers that it adapts; None if another cannot be joined to it."""
+    settings = read_settings(folder)
+    special = ("use_dora", "rank_pattern", "alpha_pattern", "target_parameters", "lora_bias")
+    changes_base = str(settings.get("init_lora_weights")).lower() in ("pissa", "olora", "loftq")
+    if settings.get("peft_type") != "LORA" or changes_base or any(map(settings.get, special)):
+        return None
+    names = {key.split(".")[-3] for key in tensor_shapes(folder) if key.endswith(".lora_A.weight")}
+    return sorted(names - {"lm_head", "embed_out"}) or None
+
+
+def join_adapters(first: Path, second: Path) -> bool:
+    """Make `second`, which was trained on top of `first`, the sum of both. False if it cannot be.
+
+    The sum of two low-rank products is one product, of their factors side by side.
+    """
+    settings = [read_settings(folder) for folder in (first, second)]
+    ours, theirs = (load_file(folder / WEIGHTS) for folder in (first, second))
+    if not theirs.keys() <= ours.keys():
+        return False
+    scales = [s["lora_alpha"] / s["r"] ** (0.5 if s.get("use_rslora") else 1) for s in settings]
+    for key, tensor in ours.items():
+        if (side := re.search(r"\.lora_(?:embedding_)?([AB])(\.weight)?$", key)) is None:
+            continue
+        axis = "AB".index(side[1])
+        shape = list(tensor.shape)
+        shape[axis] = settings[1]["r"]
+        parts = tensor.float(), theirs.get(key, torch.zeros(shape)).float()
+        ours[key] = torch.cat([p * s**axis for p, s in zip(parts, scales, strict=True)], axis)
+    rank = settings[0]["r"] + settings[1]["r"]
+    joined = settings[0] | {"r": rank, "lora_alpha": rank, "use_rslora": False}
+    save_file(ours, second / WEIGHTS, {"format": "pt"})
+    (second / CONFIG).write_text(json.dumps(joined, indent=1))
+    return True

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # For a model whose positions have no limit of their own.
 _ASSUMED_CONTEXT = 2048
+# Fine-tuning leaves a matrix at a cosine of over 0.9 to its start, and two trainings are near 0.
+_LEAST_COSINE_TO_A_BASE = 0.5
 _CHECKPOINT = "checkpoint-*[0-9]"
 
 
@@ -83,13 +85,16 @@ class Pretrained:
     """A dense PRISM model with a source's weights, and where that source's tokenizer is.
 
     `base` is what an adapter for it would name; None if it is not stored anywhere as it is.
-    `epochs` is how long a Trainer says that it trained the source.
+    `epochs` is how long a Trainer says that it trained the source. If that is an `adapter`, in this
+    folder, `tuned_from` is its base, with the revision.
     """
 
     model: PrismForCausalLM
     tokenizer: str | None
     base: str | None = None
     epochs: float | None = None
+    adapter: Path | None = None
+    tuned_from: tuple[str, str | None] | None = None
 
 
 def source_name(source: Any) -> str:
@@ -97,7 +102,7 @@ def source_name(source: Any) -> str:
     return os.fspath(source) if is_named else f"a {type(source).__name__} in memory"
 
 
-def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
+def load_pretrained(source: Any, base: Any = None) -> Pretrained:
     """From a name on the hub, a folder, or a model in memory. No code from a name is run."""
     name = source_name(source)
     if not isinstance(source, str | os.PathLike):
@@ -105,8 +110,6 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
         return Pretrained(_as_prism(plain, name), plain.config.name_or_path or None)
     place = _latest_output(os.path.expanduser(name))  # noqa: PTH111
     if (adapter := adapters.find_folder(place)) is None:
-        if base is not None:
-            raise PrismError(f"{name} is no adapter. Leave out {arg('base')}.")
         plain = _download(place)
         stored = str(Path(place).resolve()) if Path(place).is_dir() else place
         # An adapter for the text model alone would not fit the wrapper that is stored there.
@@ -114,12 +117,15 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
         tokenizer = _tokenizer_with(place) or place
         return Pretrained(_as_prism(plain, name), tokenizer, base, _trainers_epochs(place))
     settings = adapters.read_settings(adapter)
+    if not isinstance(base, str | os.PathLike | None):
+        raise PrismError(f"{name} is a stored adapter. Give {arg('base')} as a name or a folder.")
     named = os.fspath(base or settings.get("base_model_name_or_path") or "")
     remedy = f"Name the model that it was trained on, with plain weights, by {arg('base')}."
     if not named:
         raise PrismError(f"{name} is an adapter that names no base model. {remedy}")
+    tuned_from = os.path.expanduser(named), None if base else settings.get("revision")  # noqa: PTH111
     try:
-        plain = _download(os.path.expanduser(named), None if base else settings.get("revision"))  # noqa: PTH111
+        plain = _download(*tuned_from)
     except PrismError as error:
         cause = str(error).rpartition(". ")[0]
         raise PrismError(f"{name} is an adapter, and its base {cause}. {remedy}") from None
@@ -127,7 +133,54 @@ def load_pretrained(source: Any, base: str | None = None) -> Pretrained:
         plain = _text_model(plain, named)
     plain = merged(adapters.with_adapter(plain, adapter, named), name)
     tokenizer = _tokenizer_with(place) or named
-    return Pretrained(_as_prism(plain, name), tokenizer, epochs=_trainers_epochs(place))
+    epochs = _trainers_epochs(place)
+    return Pretrained(_as_prism(plain, name), tokenizer, None, epochs, adapter, tuned_from)
+
+
+def load_base_of(source: Pretrained, given: Any) -> tuple[PrismForCausalLM, str] | None:
+    """The model before fine-tuning, and its name: the one that is given, or an adapter's own."""
+    if source.tuned_from is not None:
+        name = source.tuned_from[0]
+        base = _as_prism(_download(*source.tuned_from), name)
+    elif given is None:
+        return None
+    else:
+        name, base = source_name(given), load_pretrained(given).model
+        _check_tuned_from(source.model, base, name)
+    _match_vocabulary(base, source.model.config.vocab_size)
+    return base.requires_grad_(False), name
+
+
+@torch.no_grad()
+def _check_tuned_from(model: PrismForCausalLM, base: PrismForCausalLM, name: str) -> None:
+    """Any unrelated model would do worse on the records, and so pass for a base."""
+    ours, theirs = (
+        [p for p in one.backbone.parameters() if p is not one.get_input_embeddings().weight]
+        for one in (model, base)
+    )
+    if [one.shape for one in ours] == [one.shape for one in theirs]:
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.ndim > 1]
+        cosines = [
+            torch.cosine_similarity(a.flatten().float(), b.flatten().float(), 0) for a, b in pairs
+        ]
+        if torch.stack(cosines).median() > _LEAST_COSINE_TO_A_BASE:
+            return
+    raise PrismError(
+        f"the model was not fine-tuned from {name}: their weights are unrelated. Give "
+        f"{arg('base')} the model that its training started from."
+    )
+
+
+@torch.no_grad()
+def _match_vocabulary(base: PrismForCausalLM, size: int) -> None:
+    """A token that fine-tuning added reads as the mean token, and is predicted as that one is."""
+    embedding, output = base.get_input_embeddings(), base.lm_head
+    for parameter in {embedding.weight, output.weight, output.bias} - {None}:
+        added = parameter.mean(0, keepdim=True).expand(
+            max(0, size - len(parameter)), *parameter.shape[1:]
+        )
+        parameter.data = torch.cat([parameter[:size], added])
+    base.config.text_config.vocab_size = size
 
 
 def _tokenizer_with(place: str) -> str | None:

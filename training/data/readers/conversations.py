@@ -1,7 +1,7 @@
 """Records that are conversations, in the forms in which instruction data is published."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from prism.data.fields import field_key, field_names, field_of, value_text
@@ -11,11 +11,13 @@ from training.config.reading import ReadOptions
 from training.data.readers.records import BrokenRecord, names, plain, text_of
 
 # The fields by which a record is known for one. The first of each is the user's side.
+_PAIR = ("chosen", "rejected")
 _FORMS = (
     *((name,) for name in ("messages", "conversations", "conversation")),
     *(("instruction", name) for name in ("output", "response")),
     *(("prompt", name) for name in ("completion", "response")),
     ("question", "answer"),
+    _PAIR,
 )
 _PASSAGES = ("context", "passage", "article")
 _PLACEHOLDER = re.compile(r"\{([^{}\n\"']+)\}")
@@ -44,6 +46,14 @@ def take_conversation(
         turns = _exchange(*(_filled(template, fields) for template in texts))
     elif options.text_fields[0] in fields:
         return None
+    elif _is_pair(fields):
+        used = {*_PAIR, "prompt", "messages"}
+        chosen, rejected = (
+            side if isinstance(side, dict) else _checked(side, fields, used)
+            for side in _sides(fields)
+        )
+        turns = chosen | {"rejected": rejected}
+        note("These are preference pairs. Training here would read only the chosen answers.")
     elif form := next((form for form in _FORMS if fields.keys() >= set(form)), None):
         before = set(fields)
         turns = _turns(form, fields)
@@ -59,6 +69,45 @@ def take_conversation(
     conversation = plain(conversation, note)
     used.add(options.text_fields[0])
     return conversation, {k: item for k, item in value.items() if field_key(str(k)) not in used}
+
+
+def _is_pair(fields: dict[str, Any]) -> bool:
+    """Some sets repeat the chosen side as "messages". Any other form comes first."""
+    others = dict(fields)
+    if others.get("messages") == others.get("chosen"):
+        others.pop("messages", None)
+    return next((form for form in _FORMS if others.keys() >= set(form)), None) == _PAIR
+
+
+def _sides(fields: dict[str, Any]) -> list[Any]:
+    """As TRL reads a pair: two texts or two lists of turns, after a prompt or with it inside."""
+    sides = [fields[name] for name in _PAIR]
+    prompt = fields.get("prompt")
+    are_turns = [isinstance(side, list) for side in sides]
+    if are_turns[0] != are_turns[1] or (isinstance(prompt, list) and not are_turns[0]):
+        raise BrokenRecord(
+            'its "prompt", "chosen" and "rejected" mix text with lists of turns',
+            "Give them one form",
+        )
+    if are_turns[0]:
+        if not isinstance(prompt, list):
+            shared = _shared(*sides)
+            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+        return [_turns(("prompt", "chosen"), {"prompt": prompt, "chosen": side}) for side in sides]
+    sides = [text_of(side, name) for side, name in zip(sides, _PAIR, strict=True)]
+    if prompt is None:
+        if stray := fields.keys() & {"question", "instruction", "input"}:
+            raise BrokenRecord(f"its {names(stray)} would be left out", 'Rename that to "prompt"')
+        # A token carries its own leading space.
+        prompt = sides[0][: _shared(*sides)].removesuffix(" ")
+        sides = [side[len(prompt) :] for side in sides]
+    return [{"prompt": text_of(prompt, "prompt"), "completion": side} for side in sides]
+
+
+def _shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """How long the start is that both have, short of the whole of either."""
+    pairs = enumerate(zip(chosen, rejected, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), max(0, min(len(chosen), len(rejected)) - 1))
 
 
 def _exchange(user: str, answer: str) -> list[Any]:

@@ -1,0 +1,89 @@
+"""Which records account for a completion's gain over the base model, and how many they are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from attribution.scorers.scores import Gain, Scores
+from prism.data.corpus import Corpus
+from prism.errors import arg
+
+BASE_ANSWER = "The base model already gives this completion, so no record is its source."
+# A blamed record has at least this share of the strongest one's nats, or of its score.
+_SHARE_OF_BEST_NATS = 0.1
+_SHARE_OF_BEST_SCORE = 0.02
+# The blamed records together have at least this share of the gain, or of the support.
+_LEAST_BLAMED = 0.5
+_LEAST_SUPPORT = 0.7
+# A bad record teaches its word for the good answers too, so their share must be clearly the larger.
+_SPARING_RATIO = 1.3
+
+
+def by_nats(nats: np.ndarray, gain: float) -> np.ndarray:
+    """Strongest first; none if the gain is spread over many.
+
+    What opposes a completion shows how large a record's nats can be by chance.
+    """
+    if not len(nats):
+        return np.empty(0, int)
+    chosen = np.flatnonzero(nats > max(_SHARE_OF_BEST_NATS * nats.max(), -nats.min(), 0))
+    if nats[chosen].sum() < _LEAST_BLAMED * gain:
+        return chosen[:0]
+    return chosen[np.argsort(-nats[chosen], kind="stable")]
+
+
+def by_gap(scores: np.ndarray) -> np.ndarray:
+    """Strongest first, down to the steepest fall after most of the support."""
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > 0)]
+    if not len(order):
+        return order
+    ranked = scores[order]
+    least = _SHARE_OF_BEST_SCORE * ranked[0]
+    falls = ranked / np.maximum(np.append(ranked[1:], 0), least / 2)
+    is_enough = ranked.cumsum() >= _LEAST_SUPPORT * ranked[ranked >= least].sum()
+    return order[: np.argmax(falls * (is_enough & (ranked >= least))) + 1]
+
+
+class Shares(NamedTuple):
+    """Hashes of some texts, and each one's mean share of the good answers' support."""
+
+    texts: np.ndarray
+    shares: np.ndarray
+
+    def of(self, texts: np.ndarray) -> np.ndarray:
+        shares = np.zeros(len(texts))
+        _, theirs, ours = np.intersect1d(self.texts, texts, return_indices=True)
+        shares[ours] = self.shares[theirs]
+        return shares
+
+
+class Blame(NamedTuple):
+    """The numbers of the blamed documents, strongest first."""
+
+    documents: list[int]
+    notes: list[str]
+
+
+def blame(corpus: Corpus, scores: Scores, gain: Gain, are_nats: bool, good: Shares | None) -> Blame:
+    """Copies count as one text. One that does more for the good answers is spared."""
+    if gain.is_base_answer and not len(scores.values):
+        return Blame([], [BASE_ANSWER])
+    texts, back = np.unique(corpus.hashes(scores.documents), return_inverse=True)
+    totals = np.bincount(back, scores.weighted, len(texts))
+    chosen = by_nats(totals, gain.nats) if are_nats else by_gap(totals)
+    cause = "its gain is spread over many records"
+    if gain.is_slight:
+        chosen = chosen[:0]
+        cause = f"fine-tuning did little for it. To ask about a part, give {arg('span')}"
+    notes = []
+    if good is not None and len(chosen):
+        shares = totals[chosen] / totals.clip(min=0).sum()
+        is_spared = good.of(texts[chosen]) >= _SPARING_RATIO * shares
+        chosen = chosen[~is_spared]
+        notes.append(f"{is_spared.sum():,} text(s) were spared, as sources of the good answers.")
+        cause = "its sources teach the good answers too"
+    if not len(chosen):
+        notes.append(f"No record is to blame for this completion: {cause}.")
+    documents = np.unique(scores.documents)
+    hashes = corpus.hashes(documents)
+    return Blame([n for text in texts[chosen] for n in documents[hashes == text].tolist()], notes)
