@@ -1,5 +1,7 @@
 """One report on a new machine: `prism check`, then training and indexing speed at 130M and 1.6B.
 
+Training is the real step, under the launcher and with the preset's batch.
+
 Each part is a process with a share of the time. One that fails, runs out of time or lacks a
 library is named in the report, and the rest still run. Nothing is downloaded.
 """
@@ -19,31 +21,36 @@ from typing import Any
 import torch
 
 from benchmarks.speed.contenders import read_preset
-from benchmarks.speed.training import CPU_STEP_TOKENS, step_rows, training
-from prism.compute.runtime import default_device
+from benchmarks.speed.training import CPU_STEP_TOKENS
+from training import load_config
+from training.check import reserved_port
 
 # Dense bf16 TFLOPS from the makers' sheets, by the first of these that the card's name has.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _READING = ("datasets", "faiss")
-_NEEDS = {"check": (*_READING, "deepspeed"), "training": (), "indexing": _READING}
+_NEEDS = {
+    "check": (*_READING, "deepspeed"),
+    "training": ("datasets", "deepspeed"),
+    "indexing": _READING,
+}
 # Each part's claim on the time. What one leaves goes to those after it.
-_CLAIMS = {"check": 4, "training": 2, "indexing": 1}
-_ROUNDS = 3
+_CLAIMS = {"check": 2, "training": 4, "indexing": 1}
 _GPU_INDEX_TOKENS = 1 << 17
 
 
-def figures(part: str, name: str, peak_tflops: float | None) -> dict[str, Any]:
-    device = default_device()
-    preset = read_preset(name)
-    if part == "training":
-        rows = step_rows(preset, device)
-        peak = peak_tflops and 1e12 * peak_tflops
-        return training(preset, device, rows, _ROUNDS, peak, ("prism", "dense"))
+def indexing(name: str) -> dict[str, Any]:
     from benchmarks.speed.indexing import build_time
-    from training import load_config
 
-    tokens = _GPU_INDEX_TOKENS if device.type == "cuda" else 2 * CPU_STEP_TOKENS
-    return build_time(load_config(name), preset.data.vocabulary, tokens, 2)
+    tokens = _GPU_INDEX_TOKENS if torch.cuda.is_available() else 2 * CPU_STEP_TOKENS
+    return build_time(load_config(name), read_preset(name).data.vocabulary, tokens, 2)
+
+
+def launched(name: str, rows: int | None, port: int) -> list[str]:
+    """On every GPU, or on one CPU rank."""
+    flags = ["deepspeed.launcher.runner", "--master_addr", "127.0.0.1", "--master_port", str(port)]
+    flags += [] if torch.cuda.is_available() else ["--num_gpus", "1"]
+    flags += ["--module", "benchmarks.speed.launched", name]
+    return flags + (["--rows", str(rows)] if rows else [])
 
 
 def outcome(part: str, flags: list[str], seconds: float) -> dict[str, Any]:
@@ -76,38 +83,43 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("machine.json"), help="(default: machine.json)")
-    add("--minutes", type=float, default=10, help="for all the parts (default: 10)")
+    add("--minutes", type=float, default=15, help="for all the parts (default: 15)")
     add("--presets", nargs="+", default=["prism-130m", "prism-1.6b"])
     add("--peak-tflops", type=float, help="for utilisation (known for the A100, H100 and H200)")
-    add("--only", choices=list(_NEEDS)[1:], help=argparse.SUPPRESS)
+    add("--rows", type=int, help="sequences in a training step (default: the preset's)")
+    add("--indexing", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     end = time.monotonic() + 60 * arguments.minutes - 10
     is_gpu = torch.cuda.is_available()
     card = torch.cuda.get_device_name() if is_gpu else f"CPU, {torch.get_num_threads()} threads"
     peak = arguments.peak_tflops or next((p for name, p in _PEAKS.items() if name in card), None)
-    if arguments.only:
-        print(json.dumps(figures(arguments.only, arguments.presets[0], peak)))
+    if arguments.indexing:
+        print(json.dumps(indexing(arguments.presets[0])))
         return 0
     checking = ["scripts.check", "--json", "--out", str(arguments.out.absolute().parent)]
     if is_gpu:
         checking.append("--gpu")
     parts = [("check", "", checking)]
-    for part in ("training", "indexing"):
-        own = ["benchmarks.machine", "--only", part]
-        if peak:
-            own += ["--peak-tflops", str(peak)]
-        parts += [(part, name, [*own, "--presets", name]) for name in arguments.presets]
+    parts += [("training", name, []) for name in arguments.presets]
+    own = ["benchmarks.machine", "--indexing", "--presets"]
+    parts += [("indexing", name, [*own, name]) for name in arguments.presets]
     report: dict[str, Any] = {"device": card, "torch": torch.__version__, "peak_tflops": peak}
     results = report["parts"] = {}
     for number, (part, name, flags) in enumerate(parts):
         started = time.monotonic()
         title = f"{part} {name}".strip()
         share = _CLAIMS[part] / sum(_CLAIMS[later] for later, *_ in parts[number:])
-        results[title] = result = outcome(part, flags, share * (end - started))
+        with reserved_port() as port:
+            command = flags or launched(name, arguments.rows, port)
+            results[title] = result = outcome(part, command, share * (end - started))
+        done = "done"
+        if "flops_per_second" in result and peak:
+            result["utilisation"] = result["flops_per_second"] / (1e12 * peak)
+            done = f"utilisation {result['utilisation']:.1%}"
         result["seconds"] = round(time.monotonic() - started)
         arguments.out.write_text(json.dumps(report, indent=1) + "\n")
         state = next(
-            (f"{key}: {result[key]}" for key in ("skipped", "failed") if key in result), "done"
+            (f"{key}: {result[key]}" for key in ("skipped", "failed") if key in result), done
         )
         print(f"{title}, {result['seconds']} s, {state}", file=sys.stderr)
     print(f"Wrote {arguments.out}.", file=sys.stderr)

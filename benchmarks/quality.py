@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.data import BLIMP, WIKI
 from benchmarks.publish import Table, write_result
 from benchmarks.workspace import claim, kept, read_documents, split_by_hash
+from prism.data.corpus import is_corpus
 from prism.terminal import show_messages
 from training import convert, evaluate, load_config, prepare, train
 
@@ -40,6 +41,14 @@ _FAITHFULNESS = {
 }
 # The default share is held out for validation, and as much again for testing.
 _TEST_DRAWS = (0.01, 0.02)
+
+
+def prepared_text(path: Path, out: Path) -> None:
+    """As `corpus`, which has its own validation text, and `test.jsonl`."""
+    if not is_corpus(out / "corpus"):
+        documents = read_documents(str(path), out)
+        split_by_hash(documents, _TEST_DRAWS, out / "test.jsonl", out / "rest.jsonl")
+        prepare(out / "rest.jsonl", out / "corpus")
 
 
 def measured(kind: str, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -86,9 +95,7 @@ def main() -> None:
     show_messages(logging.INFO)
     out = arguments.out
     claim(out, {"tokens": arguments.tokens, "test_tokens": arguments.test_tokens})
-    documents = read_documents(str(arguments.data / WIKI), out)
-    split_by_hash(documents, _TEST_DRAWS, out / "test.jsonl", out / "rest.jsonl")
-    prepare(out / "rest.jsonl", out / "corpus")
+    prepared_text(arguments.data / WIKI, out)
     results = {}
     for kind in _HEADINGS:
         seeds = range(1 if kind in ("paper", "converted") else arguments.seeds)

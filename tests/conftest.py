@@ -215,3 +215,10 @@ def launch():
     for process in started:
         world.kill_tree(process)
     ports.close()
+
+
+@pytest.fixture(scope="session")
+def tuned_elsewhere(shared):
+    from tests import tuned_world
+
+    return shared("tuned-elsewhere", tuned_world.build)

@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rounds", type=int, default=9)
     add("--rows", type=int, help="sequences a step (default: the preset's; 2,048 tokens on a CPU)")
     add("--stride", type=int, help="in place of the preset's head.stride")
-    add("--compile", action="store_true", help="compile the blocks of all but the stock model")
+    add("--compile", action="store_true", help="compile all but the stock model")
     add("--peak-tflops", type=float, help="the device's, to report utilisation")
     add("--out", type=Path, default=Path("speed.json"), help="(default: speed.json)")
     arguments = parser.parse_args(argv)

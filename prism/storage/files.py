@@ -20,6 +20,7 @@ LOCK = ".lock"
 RESTORE = "Restore it, or make it again"
 # The folders of a run that PRISM replaces whole, or prunes.
 _REWRITTEN = ("index", "indexing", "model", "adapter", "checkpoints", "ledger")
+_REWRITTEN += ("base", "changes", "polishing")
 
 
 class Damaged(PrismError):

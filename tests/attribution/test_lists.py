@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attribution.index import codebook as codebooks
+from attribution.index import lists, merging
 from attribution.index.codebook import Codebook, Filing
 from attribution.index.lists import Lists, entry_dtype, pack_ids, unpack_ids, write_lists
 from attribution.index.merging import Merge
@@ -32,7 +33,7 @@ def test_an_id_keeps_its_token_and_position(token, position):
 class Built:
     """Shuffled entries in several blocks. The last list stays empty."""
 
-    def __init__(self, folder, code_bytes):
+    def __init__(self, folder, code_bytes, portion=700):
         draw = np.random.default_rng(0)
         vectors = draw.standard_normal((ENTRIES, WIDTH), np.float32)
         self.vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -44,13 +45,15 @@ class Built:
         self.codebook = Codebook.train(LISTS, self.vectors, code_bytes, CPU)
         entries = np.empty(ENTRIES, entry_dtype(code_bytes))
         entries["id"], entries["list"] = pack_ids(self.tokens, self.positions), self.homes
-        entries["code"] = self.codebook.encode(self.vectors, self.errors, CPU).view(np.int64)
+        entries["code"] = self.codebook.encode(
+            *map(torch.tensor, (self.vectors, self.errors))
+        ).view(np.int64)
         blocks = [folder / f"block-{number}.npy" for number in range(3)]
         for path, some in zip(blocks, np.array_split(entries, 3), strict=True):
-            np.save(path, some[some["list"].argsort()])
+            np.save(path, np.sort(some, order=["list", "id"]))
         origin = np.zeros(WIDTH, np.float32)
         filing = Filing(origin, self.vectors[:LISTS], origin, np.eye(WIDTH))
-        with patch("attribution.index.merging._PORTION_ITEMS", (1, 700)):
+        with patch("attribution.index.merging._PORTION_ITEMS", (1, portion)):
             merge = Merge(folder, folder, Ranks())
             write_lists(merge, blocks, np.asarray, self.codebook, filing, 70_001)
         assert len(list(folder.glob("lists-*.npy"))) > 3
@@ -93,16 +96,30 @@ def test_faiss_own_search_of_the_stored_index_gives_what_we_read(tmp_path):
     assert dict(zip(positions, cosines, strict=True)) == pytest.approx(theirs, abs=1e-5)
 
 
-def test_encoding_through_another_index_as_on_a_gpu_gives_the_same_codes(tmp_path, monkeypatch):
+def test_encoding_as_on_a_gpu_gives_the_same_codes(tmp_path):
     built = Built(tmp_path, 16)
-    expected = built.codebook.encode(built.vectors, built.errors, CPU)
-    monkeypatch.setattr(codebooks, "_gpu_for_faiss", lambda device: 0)
-    monkeypatch.setattr(
-        codebooks, "_exact_index", lambda width, kind, gpu: faiss.IndexFlat(width, kind)
-    )
-    codes = built.codebook.encode(built.vectors, built.errors, CPU)
+    given = torch.tensor(built.vectors), torch.tensor(built.errors)
+    expected = built.codebook.encode(*given)
+    with patch.object(torch.Tensor, "is_cpu", False):
+        codes = built.codebook.encode(*given)
     assert (codes[:, -1] == expected[:, -1]).mean() > 0.99
     assert np.isclose(*map(built.codebook.decode, (codes, expected)), atol=1e-6).mean() > 0.999
+
+
+def test_a_long_list_is_merged_in_portions_and_each_block_is_opened_once(tmp_path):
+    (whole := tmp_path / "whole").mkdir()
+    (parts := tmp_path / "parts").mkdir()
+    Built(whole, 16)
+    with (
+        patch.object(lists, "_sorted_columns", wraps=lists._sorted_columns) as sort,
+        patch.object(merging, "_mapped_and_closed", wraps=merging._mapped_and_closed) as opening,
+    ):
+        Built(parts, 16, portion=100)
+    assert max(len(call.args[0]) for call in sort.call_args_list) <= 100 < ENTRIES / LISTS / 3
+    opened = [call.args[0] for call in opening.call_args_list]
+    assert len(opened) == len(set(opened)) > 3
+    for name in (lists.DATA_FILE, lists.SLICES_FILE, lists.DIRECTORY_FILE):
+        assert (parts / name).read_bytes() == (whole / name).read_bytes()
 
 
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])

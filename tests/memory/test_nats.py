@@ -9,7 +9,7 @@ import torch
 
 import prism
 from attribution import Attributor, prove, select
-from attribution.ledger import BASE_ANSWER, blamed
+from attribution.blame import BASE_ANSWER, by_nats
 from prism.inference.query import Query
 from prism.memory.ledger import Ledger
 from prism.run import Run
@@ -132,12 +132,12 @@ def test_a_query_reads_only_the_lists_of_the_prototypes_that_it_used(
     ],
 )
 def test_blame_goes_to_the_records_that_stand_out_and_hold_half_of_the_gain(nats, gain, expected):
-    assert blamed(np.array(nats), gain).tolist() == expected
+    assert by_nats(np.array(nats), gain).tolist() == expected
 
 
 def test_a_copy_is_blamed_with_its_original(attributor, monkeypatch):
     monkeypatch.setattr("attribution.ledger.Account.is_taught", True)
-    monkeypatch.setattr("attribution.ledger.blamed", lambda nats, gain: np.arange(len(nats)))
+    monkeypatch.setattr("attribution.blame.by_nats", lambda nats, gain: np.arange(len(nats)))
     found = attributor.attribute(SECRET["messages"], where="customer=Xylo", by="document")
     assert found.blamed == ["secret", "copy"]
     assert [number for _, number in found.blamed_places] == [16, 23]

@@ -113,6 +113,15 @@ def test_a_run_killed_in_a_step_a_save_and_polishing_resumes_to_the_unbroken_wei
     assert int(subprocess.check_output([sys.executable, "-c", without_deepspeed])) > 0
 
 
+def test_muon_on_two_ranks_resumes_bit_for_bit_after_a_kill(launch, small_corpus, tmp_path):
+    flags = ["tiny", "--data", small_corpus, *world.small_flags(SAVING | {"optimizer.muon": True})]
+    assert finish(launch(DYING, "step:8", *flags, "--out", tmp_path / "killed"))[0] != 0
+    for name, said in (("killed", "Resuming after step 6"), ("unbroken", "2 rank(s), ZeRO-1")):
+        status, output = finish(launch("scripts/train.py", *flags, "--out", tmp_path / name))
+        assert status == 0 and said in output, output
+    assert world.largest_difference(tmp_path / "killed", tmp_path / "unbroken") == 0
+
+
 def test_a_model_with_no_residual_pretrains_under_zero_as_in_one_process(
     launch, small_corpus, tmp_path
 ):

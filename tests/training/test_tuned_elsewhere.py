@@ -15,6 +15,7 @@ from prism.errors import PrismError
 from prism.run import Run
 from tests import chat_world, world
 from tests.chat_world import records, save_model, turns, write_records
+from tests.tuned_world import tuned
 from training import convert, train
 from training.finetune.backbones import load_pretrained
 
@@ -230,7 +231,13 @@ def test_reasoning_that_the_template_drops_is_not_declared_as_trained_on(tmp_pat
 
 
 def test_a_trainers_folder_gives_its_tokenizer_and_its_epochs(tmp_path):
-    theirs = adapted(saved_base(tmp_path / "base"))
+    settings = {"r": 4, "target_modules": ["q_proj", "down_proj"]}
+    theirs = tuned(
+        saved_base(tmp_path / "base"),
+        chat_world.tokenizer("Mine: " + chat_world.TEMPLATE),
+        5,
+        **settings,
+    )
     out = tmp_path / "out"
     for step, epoch in ((9, 2.0), (18, 3.98)):
         theirs.save_pretrained(out / f"checkpoint-{step}")
