@@ -7,7 +7,7 @@ import json
 from importlib.resources import files
 from typing import Any
 
-_SCRIPTS = "dom api address sources records why trace cards map edit compare main"
+_SCRIPTS = "dom api address sources records why gain trace cards map edit compare main"
 _FRAME_HEIGHT = 760
 
 

@@ -24,7 +24,6 @@ polish:
   tokens: 4M
   batch_tokens: 4096
 hardware:
-  zero: 2
   micro_batch_rows: 16
 checkpoint:
   every_steps: 1000

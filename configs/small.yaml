@@ -22,9 +22,7 @@ polish:
   tokens: 4M
   batch_tokens: 4096
 hardware:
-  zero: 1
   micro_batch_rows: 64
-  compile: true
 checkpoint:
   every_steps: 2000
 log:

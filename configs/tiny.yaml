@@ -15,5 +15,3 @@ head:
 optimizer:
   batch_rows: 16
   learning_rate: 4e-3
-hardware:
-  zero: 2

@@ -167,7 +167,8 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
     run.finished_manifest()
     if not run.adapter_path.is_dir():
         raise PrismError(
-            f"{run.path} was not trained with an adapter. Leave out {arg('adapter', True)}."
+            f"{run.path} was not trained with an adapter that it can export. Leave out "
+            f"{arg('adapter', True)}."
         )
     _check_plain(read_config(run.model_path), "adapter")
     with _new_export(folder) as partial:
@@ -179,10 +180,10 @@ def _export_adapter(run: Run, folder: Path) -> dict[str, Any]:
         stop_at_turn_ends(generation, tokenizer)
         generation.to_json_file(partial / "generation_config.json")
     if not json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path"):
-        log.warning(
-            "This adapter names no base, since its base is no published model. To write that out, "
-            f"export {run.manifest()['parent']['path']} with {arg('backbone', True)}."
-        )
+        remedy = "Give peft the model that you converted, or its base if that was an adapter"
+        if parent := run.manifest()["parent"]:
+            remedy = f"To write that out, export {parent['path']} with {arg('backbone', True)}"
+        log.warning(f"This adapter names no base, since its base is no published model. {remedy}.")
     return _summary(folder, 0, 0)
 
 

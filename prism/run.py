@@ -23,7 +23,7 @@ RESTORE_RECORD = "Restore it from a copy, or train the run again into a new fold
 NOT_FOR_A_MEMORY = (
     "this needs a bank of prototypes at the head, and the model has a memory instead. A memory "
     "needs no index, and takes generate, explain, attribute, audit, select, prototypes, edit, "
-    "evaluate, export and forget."
+    "evaluate, explore, export and forget."
 )
 
 

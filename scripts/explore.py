@@ -32,7 +32,9 @@ def explore(
     from prism_scripts.views.layout import lines_view
 
     if html is None and prompt is None and completion is None and not chat:
-        server = Server(run, port, edits or ())
+        from training import forget
+
+        server = Server(run, port, edits or (), forget)
         view = lines_view(["Ctrl-C stops the explorer."])
         return Report({"address": server.address}, view, afterwards=server.serve)
     if html is None or prompt is None:

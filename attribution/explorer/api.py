@@ -47,6 +47,7 @@ class Generating(Edited):
     max_new_tokens: int = Field(default=24, ge=1, le=512)
     temperature: float = 0.8
     seed: int = 0
+    without: list[tuple[str, Number]] = Field(default=[], max_length=100_000)
 
 
 class Reading(Edited):
@@ -69,6 +70,10 @@ class Tracing(Reading):
 
 class Dropping(_Body):
     without: Numbers
+
+
+class Forgetting(_Body):
+    documents: list[tuple[str, Number]] = Field(min_length=1, max_length=100_000)
 
 
 class Saving(Edited):
@@ -149,12 +154,13 @@ def _add_traces(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     @app.get("/api/run")
     def run() -> Any:
         """The run's name and sizes, and the fields that sources can be totalled by."""
-        return explorer.summary()
+        return explorer.summary() | {"path": str(explorer.run.path.resolve())}
 
     @app.post("/api/generate")
     def generate(body: Generating) -> Response:
         """JSON Lines: the prompt's tokens, then each token of the completion, new or given."""
-        model = explorer.edited(body.operations).model
+        with turn:
+            model = explorer.without(explorer.edited(body.operations), body.without).model
         tokenizer = explorer.index.tokenizer
         prompt = as_prompt(body.prompt)
         if body.completion is not None:
@@ -213,6 +219,12 @@ def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None
         headers = {"X-Dropped": str(dropped)}
         return StreamingResponse(batches, headers=headers, media_type="application/x-ndjson")
 
+    @app.post("/api/forget")
+    def forget(body: Forgetting) -> Response:
+        """What `prism forget` does, into a new folder beside the run."""
+        with turn:
+            return _json(explorer.forget(body.documents))
+
     @app.get("/api/documents/{corpus}/{number}")
     def document(corpus: str, number: int, around: Annotated[int, Query(ge=0)] = 0) -> Response:
         """A source's `place`. Of a very long document, the part around a character."""
@@ -225,7 +237,10 @@ def _add_records(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None
 
 
 def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
-    bank = explorer.bank
+    @app.get("/api/labels")
+    def labels() -> Response:
+        """Every prototype's label, in order."""
+        return _json([one.label for one in explorer.bank.labels.all()])
 
     @app.get("/api/prototypes")
     def search(
@@ -234,24 +249,24 @@ def _add_bank(app: FastAPI, explorer: Explorer, turn: threading.Lock) -> None:
     ) -> Response:
         """With no text, the most used."""
         with turn:
-            return _json(bank.search(text, mode))
+            return _json(explorer.bank.search(text, mode))
 
     @app.get("/api/prototypes/{prototype}")
     def card(prototype: int, contexts: Annotated[int, Query(ge=0, le=20)] = CONTEXTS) -> Response:
         """With no nearest contexts, the model need not run."""
         with turn:
-            return _json(bank.card(prototype, contexts))
+            return _json(explorer.bank.card(prototype, contexts))
 
     @app.put("/api/prototypes/{prototype}/label")
     def correct(prototype: int, body: Correcting) -> Response:
         """Kept in the run, for everyone. What is left out stays as it is."""
-        bank.labels.change({prototype: body.model_dump(exclude_none=True)}, BY_USER)
-        return _json(bank.briefs([prototype])[0])
+        explorer.bank.labels.change({prototype: body.model_dump(exclude_none=True)}, BY_USER)
+        return _json(explorer.bank.briefs([prototype])[0])
 
     @app.get("/api/map")
     def layout() -> Response:
         """Each prototype's place from 0 to 1, label and category. The first call lays it out."""
-        return _json(bank.map())
+        return _json(explorer.bank.map())
 
 
 def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: list[Edit]) -> None:
@@ -302,6 +317,12 @@ def _add_edits(app: FastAPI, explorer: Explorer, turn: threading.Lock, given: li
             found = suppress_indexed(explorer.run, explorer.index, **body.model_dump())
             outline = {"outline": explorer.bank.outline(found.edit)}
         return _json({"edit": found.edit.to_dict(), "report": found.report} | outline)
+
+    @app.post("/api/edits/cost")
+    def cost(body: Edited) -> Response:
+        """What the whole edit does to the loss on the run's text."""
+        with turn:
+            return _json(explorer.cost(body.operations))
 
     @app.post("/api/edits/open")
     def open_edit(body: Opening) -> Response:

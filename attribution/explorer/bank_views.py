@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from attribution.cards import by_words, make_card, typical_contexts
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index
-from attribution.labels.store import Labels
+from attribution.labels.store import BY_WORDS, Labels
 from attribution.labels.words import Signatures, sampled_contexts
 from prism.edits.edit import Edit
 from prism.edits.operations import Gains, Links
@@ -86,13 +86,13 @@ class BankViews:
         check_text("search", text)
         if mode == "word":
             words = text.casefold().strip()
-            named = [
-                i
-                for i, one in enumerate(self.labels.all())
-                if one.by != "words" and words in one.label.casefold()
-            ]
+            labels = self.labels.all()
+            named = [i for i in self._by_size if words in labels[i].label.casefold()]
+            # A label that someone wrote comes first, and an automatic one after the real uses.
+            written = [i for i in named if labels[i].by != BY_WORDS]
+            used = list(by_words(self._index, text, _FOUND // 2 if named else _FOUND))
             by_id = [int(words)] if words.isdecimal() and int(words) < len(self._sizes_K) else []
-            found = dict.fromkeys([*by_id, *named, *by_words(self._index, text, _FOUND)])
+            found = dict.fromkeys([*by_id, *written, *used, *named])
             return self.briefs(by_id) + self._sunk(list(found)[len(by_id) : _FOUND])
         scores_K = self._by_meaning(text) if mode == "meaning" else self._by_example(text)
         best = np.argsort(-scores_K, kind="stable")[:_FOUND]
@@ -121,7 +121,7 @@ class BankViews:
         }
 
     def outline(self, edit: Edit) -> list[dict[str, Any]]:
-        """For each operation: how many prototypes it names, and its first ones and words."""
+        """For each operation: how many prototypes it names, which they are, and its first words."""
         counts_V = self._index.counts_V
         found = []
         for step in edit.operations:
@@ -129,7 +129,7 @@ class BankViews:
             labels = map(self._index.tokenizer.label, tokens)
             words = list(islice((label for label in labels if "\\x" not in label), 2 * _ROW))
             named = list(dict.fromkeys(step.touched()))
-            first = [] if isinstance(step, Gains | Links) else self.briefs(named[:_ROW])
+            first = [] if isinstance(step, Gains | Links) else self.briefs(named)
             found.append({"count": len(named), "prototypes": first, "words": words})
         return found
 

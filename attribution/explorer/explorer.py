@@ -2,10 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import pairwise, tee
+from itertools import count, pairwise, tee
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from attribution.cleaning.scanning import check_size, suspects
 from attribution.cleaning.selection import record_lines
 from attribution.explorer.bank_views import CONTEXTS, BankViews
 from attribution.fields import sampled_documents
-from attribution.index.search import Index
+from attribution.sample_text import SampleText, ordinary_text
 from prism import limits
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
@@ -25,29 +25,81 @@ from prism.inference.explain import Explainer, TokenExplanation
 from prism.inference.lm import ANSWER_TOKENS, NEW_TOKENS, LanguageModel
 from prism.inference.prompt_parts import after_deleting, own_places, spans_of
 from prism.inference.query import Prompt, Query, without_answer
-from prism.run import Run
+from prism.run import NOT_FOR_A_MEMORY
 
 _SOURCES = 8
 _CARDS_PER_TOKEN = 6
 # A card's nearest contexts each take a pass of the model, so a saved page has them on few cards.
 _CARDS_WITH_NEAREST = 4
 _SUSPECTS = 30
+_ORDINARY_TOKENS = 10_000
+_RECORD_CHARACTERS = 240
 _MOST_TOKENS_TO_DOWNLOAD = 100_000_000
 _MOST_VALUES_TO_OFFER_FIRST = 40
+
+# `training.forget`, which this package may not import.
+Forget = Callable[..., dict[str, Any]]
+Place = tuple[str, int]
 
 
 class Explorer:
     """In its methods, `own` are the places in a query's prompt that the user wrote."""
 
-    def __init__(self, run: str | os.PathLike[str]) -> None:
-        home = Run(run)
-        self.attributor = Attributor(home, Index.open(home))
+    def __init__(self, run: str | os.PathLike[str], forget: Forget | None = None) -> None:
+        self.attributor = Attributor.open(run)
         self.run = self.attributor.run
         self.index = index = self.attributor.index
-        self.fingerprint: str = index.manifest["model_fingerprint"]
-        self.bank = BankViews(self.run, index)
-        self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
-        self.bank.labels.all()
+        self.has_memory = self.run.has_memory()
+        self.fingerprint = index.lm.model.fingerprint()
+        self._forget = forget
+        self._bank = None
+        if not self.has_memory:
+            self._bank = BankViews(self.run, index)
+            self._explainer = Explainer(index.bank, index.readout, index.tokenizer)
+            self._bank.labels.all()
+
+    @property
+    def bank(self) -> BankViews:
+        if self._bank is None:
+            raise PrismError(NOT_FOR_A_MEMORY)
+        return self._bank
+
+    def without(self, lm: LanguageModel, places: list[Place]) -> LanguageModel:
+        if not places:
+            return lm
+        numbers = self._own_numbers(places)
+        return lm._without(lambda corpus: np.isin(np.arange(len(corpus)), numbers))
+
+    def _own_numbers(self, places: list[Place]) -> list[int]:
+        corpus = self.run.corpus()
+        if any(home != corpus.fingerprint or number >= len(corpus) for home, number in places):
+            raise PrismError("some of these records are not this run's own. Untick those.")
+        return [number for _, number in places]
+
+    @property
+    def can_forget(self) -> bool:
+        return self._forget is not None and (self.has_memory or bool(self.run.record().get("base")))
+
+    def forget(self, places: list[Place]) -> dict[str, Any]:
+        """Into a new folder beside the run."""
+        if self._forget is None or not self.can_forget:
+            raise PrismError("this run has no memory and no base model. Use prism forget.")
+        self._own_numbers(places)
+        home = self.run.path.resolve()
+        folders = (home.with_name(f"{home.name}-forgot-{number}") for number in count(1))
+        out = next(folder for folder in folders if not folder.exists())
+        blamed = {"by": "document", "sources": [], "blamed_places": places}
+        return self._forget(self.run.path, out, sources=blamed)
+
+    @cached_property
+    def _ordinary(self) -> SampleText:
+        return ordinary_text(self.run, self.index.lm, _ORDINARY_TOKENS)
+
+    def cost(self, operations: list[dict[str, Any]]) -> dict[str, Any]:
+        editor = self.edited(operations).model.editor()
+        if editor is None:
+            raise PrismError("the edit is empty. Suppress or boost a prototype first.")
+        return asdict(self._ordinary.change(editor))
 
     def edit(self, stored: dict[str, Any]) -> Edit:
         """Checked against the index's fingerprint, which spares a pass over the weights."""
@@ -123,6 +175,9 @@ class Explorer:
         for name, by in (("passage", "passage"), ("document", "document"), ("field", field)):
             aggregator = self.attributor.aggregator(by, _SOURCES)
             results[name] = aggregator.result(reading, scores).to_dict()
+        found = {"by": results, "gain": self._gain(results["document"])}
+        if self.has_memory:
+            return found | {"logit": None, "labels": {}}
         tokens = self._explainer.explain(query, reading.states_TD, with_signatures=False).tokens
         texts = self.index.tokenizer.whole_texts(whole.targets.tolist())[start:end]
         up_to_end = replace(whole, places=whole.places[:end])
@@ -137,7 +192,27 @@ class Explorer:
         sources = (one for by in results.values() for one in by["sources"] + by["evidence"])
         linked = self.bank.briefs([link["id"] for one in sources for link in one["prototypes"]])
         labels = {one["id"]: one["label"] for one in linked}
-        return {"logit": self._logit(tokens) | shares, "by": results, "labels": labels}
+        return found | {"logit": self._logit(tokens) | shares, "labels": labels}
+
+    def _gain(self, result: dict[str, Any]) -> dict[str, Any] | None:
+        """With the listed records, and then any others that are blamed."""
+        if result["gain"] is None:
+            return None
+        blamed = list(map(tuple, result["blamed_places"]))
+        records = {
+            tuple(one["place"]): {"id": one["document"]}
+            | {key: one[key] for key in ("text", "nats")}
+            for one in result["sources"] + result["opposing"]
+        }
+        for place in blamed:
+            if place not in records:
+                document = self.document(*place)[1]
+                text = document.text[:_RECORD_CHARACTERS]
+                records[place] = {"id": document.id, "text": text, "nats": None}
+        return {
+            "nats": result["gain"],
+            "records": [one | {"place": at, "blamed": at in blamed} for at, one in records.items()],
+        }
 
     def prompt_parts(self, query: Query, own: np.ndarray) -> list[dict[str, Any]]:
         """For each part of the prompt: the fall in each token's log-probability without it."""
@@ -201,13 +276,18 @@ class Explorer:
         index = self.index
         return {
             "name": self.run.path.resolve().name,
-            "prototypes": len(self.index.bank.prototypes_KD),
+            "prototypes": len(index.sizes_K),
             "context": self.index.lm.context,
             "indexed_tokens": sum(segment.part.positions.size for segment in index.segments),
             "has_sources": index.has_sources,
             "fields": self._fields(),
             "model": self.fingerprint,
             "is_chat": bool(index.tokenizer.chat_template),
+            "has_memory": self.has_memory,
+            "can_forget": self.can_forget,
+            "controls": sorted(
+                {*index.tokenizer.controls.values(), index.tokenizer.separator_text}
+            ),
             "new_tokens": {"text": NEW_TOKENS, "chat": ANSWER_TOKENS},
         }
 
@@ -225,6 +305,7 @@ class Explorer:
         shown = dict.fromkeys(
             one["id"]
             for trace in traces.values()
+            if trace["logit"]
             for one in trace["logit"]["prototypes"][:_CARDS_PER_TOKEN]
         )
         cards = {

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from attribution.explorer.explorer import Explorer
+from attribution.explorer.explorer import Explorer, Forget
 from attribution.explorer.guards import as_field
 from attribution.page import framed_html, whole_html
 from prism.edits.edit import GivenEdit, as_edits
@@ -20,12 +20,19 @@ DEFAULT_PORT = 8765
 Edits = Iterable[GivenEdit]
 
 
-def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edits = ()) -> str:
+def explore(
+    run: str | os.PathLike[str],
+    *,
+    port: int = DEFAULT_PORT,
+    edits: Edits = (),
+    forget: Forget | None = None,
+) -> str:
     """Print the explorer's address, serve it until interrupted, and return that address.
 
     The address holds a new token, which every request needs. Port 0 takes any free one.
+    With `forget=training.forget`, the page can forget records, as the command's can.
     """
-    server = Server(run, port, edits)
+    server = Server(run, port, edits, forget)
     server.serve()
     return server.address
 
@@ -33,7 +40,9 @@ def explore(run: str | os.PathLike[str], *, port: int = DEFAULT_PORT, edits: Edi
 class Server:
     """It listens from the start, so a request may come before `serve` is called."""
 
-    def __init__(self, run: str | os.PathLike[str], port: int, edits: Edits) -> None:
+    def __init__(
+        self, run: str | os.PathLike[str], port: int, edits: Edits, forget: Forget | None
+    ) -> None:
         from attribution.explorer.api import make_app
 
         given = as_edits(edits)
@@ -41,7 +50,7 @@ class Server:
         with ExitStack() as on_failure:
             # Before the slow loading, so that a port that is taken is named at once.
             self._listener = on_failure.enter_context(listening(port))
-            explorer = Explorer(run)
+            explorer = Explorer(run, forget)
             explorer.index.lm.with_edits(*given)
             self._app = make_app(explorer, given, token)
             on_failure.pop_all()

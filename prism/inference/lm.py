@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import groupby
@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerFast, StopStringCriteria
 from prism import limits
 from prism.compute.runtime import default_device
 from prism.data.chat import chat_of
+from prism.data.corpus import Corpus
 from prism.data.fields import Conditions
 from prism.data.tokenizer import Tokenizer
 from prism.edits.edit import Edit, GivenEdit, as_edits, check_fits
@@ -129,10 +130,13 @@ class LanguageModel:
         `where` maps fields to a value or a list of values, or is "FIELD=VALUE". Nothing is written
         or refitted, so it can fall further than `training.forget` would.
         """
+        return self._without(lambda corpus: corpus.meeting(where, "without"))
+
+    def _without(self, marked: Callable[[Corpus], np.ndarray]) -> "LanguageModel":
         memory = self.model.needed_memory()
         run = Run(self.folder.parent if self.folder.name == "model" else self.folder)
         corpus = run.corpus()
-        is_gone = corpus.at_positions(corpus.with_copies(corpus.meeting(where, "without")))
+        is_gone = corpus.at_positions(corpus.with_copies(marked(corpus)))
         twin = copy.copy(self)
         twin._ledger = self._ledger or Ledger.open(run, self.model.fingerprint())
         twin._is_gone = is_gone = is_gone | self._is_gone

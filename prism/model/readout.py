@@ -195,17 +195,21 @@ class OutputLayer(nn.Linear):
         """In fp32 and with no gradient. `read` gathers a parameter that is sharded."""
         output_VD = read(self.weight)
         if self.scale != 1 or output_VD.dtype != torch.float32:
-            # Every query holds its readout, so they must share one copy.
-            output_VD = self.scale * output_VD.float()
-            kept_VD = _COPIES.get(id(self))
-            if kept_VD is not None and kept_VD.device == output_VD.device:
-                output_VD = kept_VD if kept_VD.equal(output_VD) else output_VD
-            _COPIES[id(self)] = output_VD
+            # Every query holds its readout, so they share one copy. Comparing it all would cost
+            # more than a query, so a row and a column stand for a write that leaves no version.
+            key = id(self), output_VD.data_ptr(), output_VD._version
+            kept_VD = _COPIES.get(key)
+            if kept_VD is None or not all(
+                kept_VD[part].equal(self.scale * output_VD[part].float())
+                for part in ((0, ...), (..., 0))
+            ):
+                kept_VD = _COPIES[key] = self.scale * output_VD.float()
+            output_VD = kept_VD
         bias_V = None if self.bias is None else self.scale * read(self.bias).float()
         return Readout(output_VD, None, bias_V, self.cap)
 
 
-_COPIES: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_COPIES: weakref.WeakValueDictionary[tuple[int, ...], Tensor] = weakref.WeakValueDictionary()
 
 
 def _aligned(output_VD: Tensor) -> Tensor:

@@ -248,7 +248,7 @@ def test_a_run_with_no_base_cannot_blame_and_its_scan_says_what_it_misses(facts_
 def test_the_scan_lists_the_uses_of_a_word_that_surprised_the_base(attributor):
     [declared] = attributor.run.exposures()
     corpus, stored = declared.corpus, changes.Changes.of(attributor.run, attributor.lm.model)
-    [word] = corpus.tokenizer.encode(" is")
+    [word] = corpus.tokenizer.encode(".")
     uses = np.flatnonzero(
         (corpus.tokens(np.arange(corpus.token_count)) == word)
         & declared.had_loss(np.arange(corpus.token_count))

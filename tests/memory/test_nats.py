@@ -221,7 +221,6 @@ def test_without_a_memory_there_is_no_gain_and_no_ledger(facts_run):
         "index",
         "scan",
         "label",
-        "explore --html page.html --prompt The",
         "suppress --where kind=fact --out edit.json",
         "validate",
         "explain --prompt The --from-prompt",

@@ -186,6 +186,7 @@ def _for_parent(config: Config, parent: Run) -> dict[str, Any]:
         recipe |= FINE_TUNING
     if config.lora.rank:
         recipe |= {"optimizer.learning_rate": _LORA_RATE, "optimizer.weight_decay": 0}
+        recipe["optimizer.muon"] = False
         recipe["head.trained"] = not config.polishes
     return recipe
 

@@ -3,7 +3,7 @@
 
 const UNSET = {
   prompt: "", chat: "", history: "", completion: "", length: "", temperature: "0.8", seed: "0", edit: "", tokens: "",
-  span: "", by: "passage", field: "", search: "", mode: "word", place: "", category: "",
+  span: "", by: "passage", field: "", search: "", mode: "word", place: "", category: "", scan: "", compare: "",
 };
 const address = {};
 
@@ -27,14 +27,19 @@ function go(changes) {
   showView();
 }
 
+function parsed(text, otherwise) {
+  try {
+    return JSON.parse(text) ?? otherwise;
+  } catch {
+    return otherwise;
+  }
+}
+
 const numbersIn = (text, separator) => text.split(separator).filter(Boolean).map(Number).filter(Number.isFinite);
 
 // The question in the address. Anyone can write a link, so nothing in it is taken on trust.
 function question() {
-  let history = [];
-  try {
-    history = Array.from(JSON.parse(address.history), String);
-  } catch {}
+  const history = Array.from(parsed(address.history, []), String);
   return { ...address, history, chat: address.chat ? address.chat === "yes" : state.run.is_chat };
 }
 
@@ -46,11 +51,13 @@ function recall() {
   }
 }
 
-// Call it after each change to the edit or the ticks.
+// Call it after each change to the state. Every view that shows some of it is brought in line.
 function remember() {
   showTabs();
+  for (const box of document.querySelectorAll("[data-record]")) box.checked = box.dataset.record in state.ticked;
+  for (const view of Object.values(views)) view.update?.();
   try {
-    sessionStorage.setItem(state.run.model, JSON.stringify({ edit: state.edit, ticked: state.ticked }));
+    sessionStorage.setItem(state.run.model, JSON.stringify({ edit: state.edit, ticked: state.ticked, blamedFor: state.blamedFor, receipt: state.receipt }));
   } catch {
     toast("This edit is too large to survive a reload. Save it.");
     sessionStorage.removeItem(state.run.model);

@@ -1,8 +1,8 @@
 // Talking to the server. A saved page has its answers in `bundle`, and no server.
 
 const bundle = JSON.parse(document.querySelector("#bundle")?.textContent ?? "null");
-// `labels` has the corrections made in this tab. `edit` and `ticked` survive a reload.
-const state = { run: bundle?.run, lit: [], litText: "", labels: {}, edit: [], ticked: {} };
+// `labels` are the server's, and no view keeps its own. The last four survive a reload.
+const state = { run: bundle?.run, lit: [], litText: "", labels: [], edit: [], ticked: {}, blamedFor: "", receipt: null };
 
 const CONTROLS = {
   prompt: "Prompt", completion: "Completion", max_new_tokens: "Tokens", temperature: "Temperature",
@@ -58,7 +58,38 @@ function prototypeLink({ id, label = "" }) {
   return h("a.prototype", { href: `#cards/${id}`, title: label, "data-prototype": id }, parts);
 }
 
-function relabel({ id, label }) {
-  state.labels[id] = label;
-  for (const link of document.querySelectorAll(`[data-prototype="${id}"]`)) link.replaceWith(prototypeLink({ id }));
+async function readLabels() {
+  const before = state.labels;
+  state.labels = await ask("labels");
+  for (const link of document.querySelectorAll("[data-prototype]")) {
+    const id = +link.dataset.prototype;
+    if (before[id] !== state.labels[id]) link.replaceWith(prototypeLink({ id }));
+  }
+}
+
+// It writes a completion into an element as it comes, and gives the notes.
+async function writeInto(element, body, signal) {
+  const notes = [];
+  fill(element, waiting("Generating…")).setAttribute("aria-busy", true);
+  try {
+    for await (const part of generated(body(), signal)) {
+      if (!part.context) element.append(plain(part.text));
+      else fill(element, !part.chat && h("span.muted", plain(part.prompt)));
+      notes.push(...part.notes ?? []);
+    }
+  } catch (error) {
+    if (signal.aborted) return [];
+    fill(element, failure(error));
+  }
+  element.removeAttribute("aria-busy");
+  return notes;
+}
+
+// The command that gives the sources which Trace shows. A conversation needs a file.
+function attributeCommand(completion, [start, end]) {
+  const now = question(), { prompt } = generating(now), by = address.by === "field" ? address.field || state.run.fields[0] : address.by;
+  const asked = !now.chat ? [`--prompt=${prompt}`] : prompt.length === 1 ? ["--chat", `--prompt=${now.prompt}`] : null;
+  const words = ["prism", "attribute", state.run.path, ...asked ?? [], `--completion=${completion}`, `--span-tokens=${start}:${end}`, `--by=${by}`, "--top=8"];
+  const command = words.map(quoted).join(" ");
+  return asked ? command : `chat="$(mktemp -d)/chat.json" && printf %s ${quoted(JSON.stringify({ messages: prompt }))} > "$chat" && ${command} --messages "$chat"`;
 }

@@ -54,8 +54,8 @@ function cardView(card, nearest, onsaved) {
 function finderPanel() {
   const found = h(""), modes = h(""), words = h("input", { type: "search", "aria-label": "Search the prototypes" });
   const hints = { word: "river", meaning: "water and boats", example: "The choir sang a hymn in the cathedral." };
-  const submit = (changes) => go({ search: words.value, ...changes });
   let shown;
+  const submit = (changes) => { shown = null; go({ search: words.value, ...changes }); };
 
   function search() {
     const { search: text, mode } = address;
@@ -79,7 +79,11 @@ function cardsView() {
   async function open(id) {
     if (id === "") return fill(card, empty("Choose a prototype to see its card."));
     const read = (query) => (bundle ? bundle.cards[id] : ask(`prototypes/${id}${query}`));
-    const onsaved = (corrected) => { toast("Label saved"); relabel(corrected); open(id); };
+    const onsaved = async () => {
+      toast(`The label of prototype ${id} is saved.`);
+      await readLabels();
+      if (address.prototype === id) open(id);
+    };
     await loadInto(card, "Opening the card…", () => read("?contexts=0"), (answer) =>
       (answer ? cardView(answer, () => read(""), onsaved) : empty("This page does not have that card.")));
   }
@@ -88,7 +92,7 @@ function cardsView() {
     element: bundle ? h("", h("p", h("a", { href: "#trace" }, "← Back to the trace")), card) : h(".split", card, finder.element),
     show() {
       if (finder) finder.search();
-      if (shown === address.prototype) return;
+      if (shown === address.prototype && !card.querySelector(".error")) return;
       open((shown = address.prototype));
       if (shown) card.focus({ preventScroll: true });
       scrollTo(0, 0);

@@ -1,53 +1,48 @@
-// The same prompt and seed, without and with the visitor's edit.
+// The same prompt and seed, without and with the visitor's edit. The address says what is compared.
+
+const COMPARED = ["prompt", "chat", "history", "length", "temperature", "seed"];
+const comparing = (asked) => (asked.prompt ? JSON.stringify(Object.fromEntries(COMPARED.map((key) => [key, asked[key]]))) : "");
 
 function comparePanel() {
   const settings = samplingInputs(), chat = h("input", { type: "checkbox", onchange: () => settings.suggest(chat.checked) });
   const inputs = { prompt: h("textarea", { rows: 1, required: true, placeholder: "A prompt that invites the behaviour", name: "prompt" }), ...settings.inputs };
-  const [before, after] = [0, 1].map(() => h(".line.prose", empty("Compare to see it here."))), notes = h("p.hint"), earlier = h("p.muted");
+  const [before, after] = [0, 1].map(() => h(".line.prose")), notes = h("p.hint"), earlier = h("p.muted");
   const stale = h("p.warning", { role: "status", hidden: true }, "Out of date: your edit has changed since this comparison.");
-  let stop, compared = null, followed, history = [];
+  let stop, mark = null, shown;
 
-  async function write(element, operations, signal) {
-    const values = Object.fromEntries(Object.entries(inputs).map(([key, input]) => [key, input.value]));
-    fill(element, waiting("Generating…")).setAttribute("aria-busy", true);
-    try {
-      for await (const part of generated({ ...generating({ ...values, history, chat: chat.checked }), operations: operations() }, signal)) {
-        if (!part.context) element.append(plain(part.text));
-        else fill(element, !part.chat && h("span.muted", plain(part.prompt)));
-        if (part.notes) fill(notes, warnings(part.notes));
-      }
-    } catch (error) {
-      if (signal.aborted) return;
-      fill(element, failure(error));
-    }
-    element.removeAttribute("aria-busy");
+  function asked() {
+    const now = { ...question(), ...parsed(address.compare, {}) };
+    return { ...now, history: Array.from(now.history ?? [], String) };
   }
 
   function update() {
-    stale.hidden = compared === null || compared === editMark();
+    stale.hidden = mark === null || mark === editMark();
     after.classList.toggle("stale", !stale.hidden);
   }
 
-  function run() {
-    if (!inputs.prompt.value) return inputs.prompt.focus();
+  function show() {
+    const now = asked(), key = `${address.compare} ${comparing(now)}`;
+    if (key === shown && stale.hidden) return;
     stop?.abort();
-    [stop, compared] = [new AbortController(), editMark()];
-    update();
-    write(before, () => [], stop.signal);
-    write(after, editOperations, stop.signal);
-  }
-
-  // It takes up each new question from Trace.
-  function follow() {
-    const now = question(), key = JSON.stringify([now.chat, now.history, Object.keys(inputs).map((name) => now[name])]);
-    if (key === followed) return;
+    [shown, stop, mark, chat.checked] = [key, new AbortController(), address.compare ? editMark() : null, now.chat];
     for (const name in inputs) inputs[name].value = now[name];
-    [followed, chat.checked, history] = [key, now.chat, now.history];
     settings.suggest(now.chat);
-    fill(earlier, now.chat && history.length > 0 && `In a chat, this follows the ${counted(history.length, "turn")} in Trace.`);
+    fill(earlier, now.chat && now.history.length > 0 && `In a chat, this follows the ${counted(now.history.length, "turn")} in Trace.`);
+    fill(notes);
+    update();
+    for (const [side, operations] of [[before, () => []], [after, editOperations]]) {
+      if (!address.compare) fill(side, empty("Compare to see it here.")).removeAttribute("aria-busy");
+      else writeInto(side, () => ({ ...generating(now), operations: operations() }), stop.signal).then((found) => fill(notes, warnings(found)));
+    }
   }
 
-  const form = h("form.ask", { onsubmit: onSubmit(run) }, field("Prompt", inputs.prompt, ".wide"), settings.fields, h("label.check", chat, "Chat"), h("button.primary", "Compare"));
+  function submit() {
+    const values = Object.fromEntries(Object.entries(inputs).map(([key, input]) => [key, input.value]));
+    shown = null;
+    go({ compare: comparing({ ...asked(), ...values, chat: chat.checked }) });
+  }
+
+  const form = h("form.ask", { onsubmit: onSubmit(submit) }, field("Prompt", inputs.prompt, ".wide"), settings.fields, h("label.check", chat, "Chat"), h("button.primary", "Compare"));
   const sides = h(".columns.compared", h("", h("h3", "Unedited"), before), h("", h("h3", "Edited"), after));
-  return { element: h("section.panel", h("h2", "Compare at the same seed"), form, earlier, stale, sides, notes), run, update, follow };
+  return { element: h("section.panel", h("h2", "Compare at the same seed"), form, earlier, stale, sides, notes), show, update };
 }

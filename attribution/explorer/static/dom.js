@@ -24,10 +24,16 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 const percent = (share) => `${(100 * share).toFixed(Math.abs(share) < 0.001 ? 3 : 1)}%`;
 const signed = (number) => `${number < 0 ? "−" : "+"}${Math.abs(number).toFixed(2)}`;
+// For a number that the user may copy: never rounded to nothing.
+const exact = (number) => (Math.abs(number) >= 0.1 || number === 0 ? signed(number) : `${number < 0 ? "−" : "+"}${+Math.abs(number).toPrecision(3)}`);
+const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 const chance = (p) => (p >= 0.001 ? percent(p) : p.toExponential(0));
 // Marks that reorder a line would let a document rewrite what stands around it.
 const plain = (text) => text.replace(/[\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
-const oneLine = (text) => plain(text).replace(/\n+/g, " ↵ ");
+// A template's control tokens become the breaks that they stand for.
+const readable = (text) => (state.run.controls ?? []).reduce((rest, token) => rest.replaceAll(token, "\n"), plain(text)).replace(/\n{3,}/g, "\n\n");
+const oneLine = (text) => readable(text).replace(/\n+/g, " ↵ ");
+const recordText = (text) => oneLine(text).replace(/^ ↵ | ↵ $/g, "");
 
 // The server counts characters, where JavaScript's strings count halves of some.
 function marked(text, marks, show = oneLine) {
@@ -40,7 +46,8 @@ function marked(text, marks, show = oneLine) {
     parts.push(piece(at, start), h("mark", piece(start, end) || "∎"));
     at = end;
   }
-  return [...parts, piece(at)];
+  parts.push(piece(at));
+  return parts.with(0, parts[0].replace(/^ ↵ /, ""));
 }
 
 const button = (text, onclick, kind = "") => h(`button${kind}`, { type: "button", onclick }, text);
@@ -82,8 +89,18 @@ async function loadInto(element, text, request, render) {
   fill(element, content);
 }
 
-function toast(text) {
-  const element = fill(document.querySelector("#toast"), text);
-  clearTimeout(toast.timer);
-  toast.timer = setTimeout(() => fill(element), Math.max(3500, 80 * text.length));
+// Each message has a line of its own. It gives a function that replaces the text, and starts its clock.
+function toast(text, isLasting = false) {
+  const line = document.querySelector("#toast").appendChild(h("span"));
+  const say = (said) => setTimeout(() => line.remove(), Math.max(3500, 80 * fill(line, said).textContent.length));
+  if (isLasting) fill(line, text);
+  else say(text);
+  return say;
+}
+
+// What is above an element may grow or shrink, and the element must stay under the pointer.
+function inPlace(element, change) {
+  const top = element.getBoundingClientRect().top;
+  change();
+  if (element.isConnected) scrollBy(0, element.getBoundingClientRect().top - top);
 }

@@ -8,6 +8,8 @@ const OPERATIONS = {
   gains: ["Gains on"], links: ["Links among"], length_bonus: ["Length bonus", "amount"],
 };
 
+const PROTOTYPES_LISTED = 64;
+
 // A short name for the operations as they are now, by which to see that they have changed.
 function editMark(operations = state.edit.map((step) => step.operation)) {
   let hash = 0;
@@ -29,13 +31,15 @@ const isInEdit = (step) => state.edit.some((other) => other.given === step.given
 function addSteps(steps) {
   state.edit.push(...structuredClone(steps.filter((step) => !isInEdit(step))));
   remember();
-  views.edit?.show();
 }
 
+// It replaces an earlier search for any of the same records or prototypes, or the two would add up.
 async function addSuppression(asked) {
+  const targets = (asked.documents ?? asked.prototypes).map(String);
   const { edit, outline, report: { removed, damage, most_damage, notes, warnings } } = await ask("suppress", asked);
   const report = { removed, damage, most_damage, notes };
-  addSteps(stepsOf(edit, outline).map((step) => ({ ...step, report })));
+  state.edit = state.edit.filter((step) => !step.targets?.some((one) => targets.includes(one)));
+  addSteps(stepsOf(edit, outline).map((step) => ({ ...step, report, targets })));
   return warnings;
 }
 
@@ -43,12 +47,12 @@ function editButtons(prototypes, what) {
   const ids = prototypes.map((one) => one.id);
   async function suppress({ currentTarget: pressed }) {
     pressed.disabled = true;
-    toast("Searching for the edit…");
-    await addSuppression({ prototypes: ids }).then((found) => toast(["Added to your edit.", ...found.map(inPageTerms)].join(" ")), (error) => toast(sentence(error.message)));
+    const name = ids.length === 1 ? `Prototype ${ids[0]}` : `Prototype ${ids[0]} and ${count(ids.length - 1)} more`, say = toast(`${name}: searching for the edit…`, true);
+    await addSuppression({ prototypes: ids }).then((found) => say([`${name}: Added to your edit.`, ...found.map(inPageTerms)].join(" ")), (error) => say(`${name}: ${sentence(error.message)}`));
     pressed.disabled = false;
   }
   function boost() {
-    const outline = { count: ids.length, prototypes: prototypes.slice(0, PROTOTYPES_SHOWN), words: [] };
+    const outline = { count: ids.length, prototypes: ids.map((id) => ({ id })), words: [] };
     addSteps(stepsOf({ operations: [{ type: "boost", prototypes: ids, amount: 0.2 }] }, [outline]));
     toast("Added to your edit.");
   }
@@ -59,22 +63,23 @@ function editButtons(prototypes, what) {
 function stepItem(step, onchange) {
   const { operation, outline, report } = step, [verb, key] = OPERATIONS[operation.type];
   const names = ["least", "most", "baseline", "mixture", "residual", !onchange && key].filter((name) => name in operation);
-  const facts = [...names.map((name) => `${name} ${signed(operation[name])}`), operation.sources && counted(operation.sources.length, "link"), operation.tokens && counted(operation.tokens.length, "token")];
-  const found = report && h("p.muted", report.removed !== null && `As found, it removes ${percent(report.removed)} of the behaviour's words. `,
+  const facts = [...names.map((name) => `${name} ${exact(operation[name])}`), operation.sources && counted(operation.sources.length, "link"), operation.tokens && counted(operation.tokens.length, "token")];
+  const found = report && h("p.muted", report.removed !== null && `As found and alone, it removes ${percent(report.removed)} of the behaviour's words. `,
     `Its damage to other text is ${percent(report.damage)}, against a limit of ${percent(report.most_damage)}.`, warnings(report.notes));
   const input = key && onchange && Object.assign(numberInput(operation[key] ?? "", -100, 100, "any"), { oninput() {
     operation[key] = input.value === "" ? null : +input.value;
     delete step.report;
     found?.remove();
-    onchange(false);
+    onchange();
   } });
-  const remove = () => { state.edit.splice(state.edit.indexOf(step), 1); onchange(true); };
-  const more = outline.count - outline.prototypes.length;
+  const remove = () => { state.edit.splice(state.edit.indexOf(step), 1); onchange(); };
+  const [first, more] = [outline.prototypes.slice(0, PROTOTYPES_LISTED), outline.prototypes.slice(PROTOTYPES_LISTED)];
   return h("li.passage",
     h(".heading", h("b", outline.count === 0 ? verb.replace(/ on$/, "") : `${verb} ${counted(outline.count, "prototype")}`),
       h(".actions", h("span.muted", facts.filter(Boolean).join(", ")), input && h("label.check", key, input), onchange && button("Remove", remove))),
     outline.words.length > 0 && h("p.group", outline.words.map(chip)),
-    outline.prototypes.length > 0 && h("p.group", outline.prototypes.map(prototypeLink), more > 0 && h("span.muted", `and ${count(more)} more`)),
+    first.length > 0 && h("p.group", first.map(prototypeLink)),
+    more.length > 0 && h("details", h("summary", `${count(more.length)} more`), h("p.group", more.map(prototypeLink))),
     found);
 }
 
@@ -88,7 +93,7 @@ function openedView(name, opened, remove) {
     h("ol.passages", steps.map((step) => stepItem(step))),
     opened.changes.length > 0 && h("h3", "What it changes most, and the text behind that"),
     h(".columns", opened.changes.map((one) => h("",
-      h(".heading", prototypeLink(one), ["gain", "boost"].map((key) => one[key] !== null && h("span.badge", `${key} ${signed(one[key])}`))),
+      h(".heading", prototypeLink(one), ["gain", "boost"].map((key) => one[key] !== null && h("span.badge", `${key} ${exact(one[key])}`))),
       h("ol.passages", one.contexts.map((context) => contextItem(context)))))));
 }
 
@@ -118,20 +123,33 @@ function libraryPanel() {
 }
 
 function editView() {
-  const list = h(""), outcome = h(""), library = libraryPanel(), comparison = comparePanel();
+  const list = h(""), cost = h(".cost"), outcome = h(""), library = libraryPanel(), comparison = comparePanel();
   const name = h("input", { required: true, value: "my-edit", name: "name" });
   const stale = h("p.warning", { role: "status", hidden: true }, "Out of date: your edit has changed since it was saved.");
-  let saved = null;
+  let saved = null, listed = null, costed, costing;
 
-  function changed(isReshaped) {
-    remember();
+  // After a pause in typing, since the model's output layer must read the run's text again.
+  function showCost() {
+    if (costed === (costed = editMark())) return;
+    clearTimeout(costing);
+    fill(cost).ticket = null;
+    const isWhole = state.edit.length > 0 && !state.edit.some((step) => Object.values(step.operation).includes(null));
+    if (isWhole) costing = setTimeout(() => loadInto(cost, "Measuring the whole edit…", () => ask("edits/cost", { operations: editOperations() }), (found) =>
+      h("p", `The whole edit's damage to the run's text is ${percent(found.damage)}. That text may include what you suppress.`)), 300);
+  }
+
+  function update() {
     stale.hidden = saved === null || saved.mark === editMark();
     outcome.querySelector(".saved")?.toggleAttribute("hidden", !stale.hidden);
     comparison.update();
     library.update();
-    if (isReshaped) fill(list, state.edit.length === 0
+    showCost();
+    // The same steps keep their elements, and so a number that is being typed keeps the focus.
+    if (listed?.length === state.edit.length && listed.every((step, at) => step === state.edit[at])) return;
+    listed = [...state.edit];
+    fill(list, listed.length === 0
       ? empty("Your edit is empty. Suppress records or prototypes, boost prototypes, or open an edit below.")
-      : h("ol.passages", state.edit.map((step) => stepItem(step, changed))));
+      : h("ol.passages", listed.map((step) => stepItem(step, remember))));
   }
 
   function save(chosen, overwrite) {
@@ -140,28 +158,28 @@ function editView() {
     loadInto(outcome, "Saving…", request, (written) => {
       if (written.exists) return h(".actions", failure(written), button("Overwrite it", () => save(chosen, true)));
       saved = { mark, name: written.path.split(/[\\/]/).pop() };
-      changed(false);
+      update();
       library.list();
       const href = URL.createObjectURL(new Blob([written.text], { type: "application/json" }));
-      return h("p.saved", { role: "status" }, "Saved. Scripts take it as ", h("code", `--edit ${written.path}`), " ", h("a", { href, download: saved.name }, "Download"), warnings(written.warnings));
+      return h("p.saved", { role: "status" }, "Saved. Scripts take it as ", h("code", `--edit ${quoted(written.path)}`), " ", h("a", { href, download: saved.name }, "Download"), warnings(written.warnings));
     });
   }
 
   return {
     element: h("",
-      h("section.panel.mine", h("h2", "Your edit"), list,
+      h("section.panel.mine", h("h2", "Your edit"), list, cost,
         h("form.ask", { onsubmit: onSubmit(() => save(name.value, false)) }, field("Name", name, ".half"), h("button", "Save edit")), stale, outcome),
       comparison.element, library.element),
-    compare: comparison.run,
+    update,
     forget(file) {
       if (saved?.name !== file) return;
       saved = null;
       fill(outcome);
-      changed(false);
+      update();
     },
     show() {
-      comparison.follow();
-      changed(true);
+      update();
+      comparison.show();
       library.list();
     },
   };

@@ -1,18 +1,21 @@
-// Views are made on first visit and then kept. Each one's `show` brings it in line with the address.
+// Views are made on first visit and then kept. Each one's `show` brings it in line with the address,
+// and its `update` with the state.
 
 const VIEWS = {
   trace: ["Trace", traceView], records: ["Records", recordsView], cards: ["Prototypes", cardsView],
   map: ["Map", mapView], edit: ["Edit", editView],
 };
 const views = {};
-const currentView = () => (Object.hasOwn(VIEWS, address.view) ? address.view : "trace");
+// A memory has no bank at its head to show or edit.
+const offered = () => (state.run.has_memory ? ["trace", "records"] : Object.keys(VIEWS));
+const currentView = () => (offered().includes(address.view) ? address.view : "trace");
 
 function showTabs() {
   if (bundle) return;
   const nav = document.querySelector("nav"), counts = { edit: state.edit.length, records: Object.keys(state.ticked).length };
-  if (!nav.children.length) fill(nav, Object.keys(VIEWS).map((name) => h("a", { href: `#${name}` })));
-  Object.entries(VIEWS).forEach(([name, [text]], at) => {
-    const tab = fill(nav.children[at], text, counts[name] > 0 && h("span.badge", counts[name]));
+  if (!nav.children.length) fill(nav, offered().map((name) => h("a", { href: `#${name}` })));
+  offered().forEach((name, at) => {
+    const tab = fill(nav.children[at], VIEWS[name][0], counts[name] > 0 && h("span.badge", counts[name]));
     tab.setAttribute("aria-current", name === currentView() && "page");
   });
 }
@@ -44,6 +47,7 @@ async function start() {
   const main = fill(document.querySelector("main"), waiting("Opening the run…"));
   try {
     state.run ??= await ask("run");
+    if (!bundle && !state.run.has_memory) await readLabels();
   } catch (error) {
     return fill(main, failure(error));
   }
@@ -54,6 +58,7 @@ async function start() {
   if (!bundle) recall();
   addEventListener("popstate", arrive);
   addEventListener("click", follow);
+  for (const kind of ["pointerdown", "keydown"]) addEventListener(kind, (event) => { state.lastTouch = event.timeStamp; }, true);
   arrive();
 }
 

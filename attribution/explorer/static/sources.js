@@ -18,7 +18,7 @@ function openDocument(title, { place, start = 0, marks = [] }) {
     const isPart = Array.from(found.text).length < found.length;
     return [
       h("p.muted", plain(facts.join(" · ")), isPart && ` · part of ${count(found.length)} characters`),
-      h("p.prose", marked(found.text, shifted, plain)),
+      h("p.prose", marked(found.text, shifted, readable)),
     ];
   }).then(() => body.querySelector("mark")?.scrollIntoView({ block: "center" }));
 }
@@ -26,7 +26,7 @@ function openDocument(title, { place, start = 0, marks = [] }) {
 function passage(found, heading, aside, labels = {}) {
   const link = (one) => h("span.through", prototypeLink({ id: one.id, label: labels[one.id] }), h("span.muted", "at ", chip(one.tokens[0].trim() || one.tokens[0])));
   return h("li.passage", h(".heading", heading, aside), h("p.prose", marked(found.text, found.marks)),
-    found.score > 0 && found.prototypes.length > 0 && h("p.links", h("span.muted", "through"), found.prototypes.map(link)));
+    found.score > 0 && !state.run.has_memory && found.prototypes.length > 0 && h("p.links", h("span.muted", "through"), found.prototypes.map(link)));
 }
 
 function contextItem(context, hasCosine = false) {
@@ -49,7 +49,7 @@ function sourceList(sources, by, labels) {
         && h("span.badge", { title: "The model read this part, and had no loss on it" }, "matched in a prompt"),
       source.copies.length > 0 && h("span.badge", { title: source.copies.join(", ") }, `${source.copies.length + 1} copies`));
     const meter = h("span.meter", h(source.score < 0 ? "i.against" : "i", { style: { width: percent(Math.abs(source.score) / largest) } }));
-    return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, percent(source.share)), labels);
+    return passage(source, heading, h("span.share", { title: `score ${source.score.toPrecision(3)}` }, meter, source.nats === null ? percent(source.share) : signed(source.nats)), labels);
   }));
 }
 

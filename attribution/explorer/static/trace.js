@@ -62,20 +62,22 @@ function tokenLine(onpick) {
   };
 }
 
-function sourcesPanel(trace, retrace) {
+// `command` gives the one that repeats what is shown.
+function sourcesPanel(trace, retrace, command) {
   const results = h(""), name = address.field || state.run.fields[0];
-  const show = () => fill(results, resultView(Object.hasOwn(trace.by, address.by) ? trace.by[address.by] : trace.by.passage, trace.labels));
+  const show = () => fill(results, resultView(Object.hasOwn(trace.by, address.by) ? trace.by[address.by] : trace.by.passage, trace.labels),
+    command && h("details.command", h("summary", "The same as a command"), h("code", command())));
   const fields = h("select", { "aria-label": "Field to total by", onchange() { writeAddress({ field: fields.value, by: "field" }); retrace(); } },
     state.run.fields.map((one) => h("option", { selected: one === name }, one)));
   const kinds = { passage: "Passages", document: "Documents", field: `By ${name}` };
-  const picker = trace.logit && h(".actions", choices("Total by", kinds, address.by, (by) => { writeAddress({ by }); show(); }), !bundle && fields);
+  const picker = trace.by.document && h(".actions", choices("Total by", kinds, address.by, (by) => { writeAddress({ by }); show(); }), !bundle && fields);
   return h("section.panel.sources", h(".top", h("h2", "Where it comes from"), picker), show());
 }
 
 // The completion with its panels. `begin` takes what the server sends first, and `add` each token.
 function answerView() {
   const turns = h(""), hint = h("p.hint"), panels = h(".panels"), line = tokenLine(trace);
-  let text = { tokens: [] }, parts = null, shown = "";
+  let text = { tokens: [] }, parts = null, shown = "", gain = null;
 
   function trace(span, isStep) {
     writeAddress({ span: span.join(":") }, isStep);
@@ -85,12 +87,17 @@ function answerView() {
       if (!found) return empty("This page has each token, and the whole. Press Escape for the whole.");
       [state.lit, state.litText] = [found.logit?.prototypes ?? [], words];
       views.map?.light();
-      return [found.logit && h("section.panel.why", whyView(found.logit, words, span, parts)), sourcesPanel(found, () => trace(span))];
+      if (found.gain) tickBlamed(found.gain, JSON.stringify([text, span]));
+      gain = found.gain && gainPanel(found.gain);
+      const edit = text.operations?.length > 0 ? " --edit YOUR-SAVED-EDIT.json" : "";
+      const command = !bundle && (() => attributeCommand(line.textOf([0, Infinity]), span) + edit);
+      const why = found.logit && h("section.panel.why", whyView(found.logit, words, span, parts));
+      return [(gain || why) && h(".beside", gain?.element, why), sourcesPanel(found, () => trace(span), command)];
     });
   }
 
   function clear(history, ...content) {
-    [text, shown, panels.ticket, state.lit] = [{ tokens: [] }, "", null, []];
+    [text, shown, panels.ticket, state.lit, gain] = [{ tokens: [] }, "", null, [], null];
     panels.removeAttribute("aria-busy");
     for (const element of [panels, hint]) fill(element);
     fill(turns, history.map((content, at) => turnView(content, at % 2 === 0)));
@@ -119,6 +126,7 @@ function answerView() {
     clear,
     begin,
     finish,
+    update: () => gain?.update(),
     add(token) { text.tokens.push(token.id); line.add(token); },
     written: () => ({ tokens: text.tokens.join("."), text: line.textOf([0, Infinity]) }),
     // An answer is first traced as a whole, since no one token of it says much.
@@ -151,23 +159,24 @@ function traceView() {
   const chat = h("input", { type: "checkbox", onchange: suggest }), edited = h("input", { type: "checkbox" });
   const editedField = h("label.check", edited, "With my edit");
   const asked = () => JSON.stringify(ASKED.map((key) => address[key]));
-  let shown, stop;
+  let shown, stop, said = null;
 
   function suggest() {
     inputs.prompt.placeholder = chat.checked ? "Ask the model" : "The Nile flows north through";
     settings.suggest(chat.checked);
   }
 
-  function goOn(history) {
-    go({ history: history.length ? JSON.stringify(history) : "", prompt: "", completion: "", tokens: "", span: "" });
+  function newChat() {
+    go({ history: "", prompt: "", completion: "", tokens: "", span: "", compare: "" });
     inputs.prompt.focus();
   }
 
   async function generate() {
     stop?.abort();
     const { signal } = (stop = new AbortController()), now = question(), history = now.chat ? now.history : [];
-    const newChat = history.length > 0 && button("New chat", () => goOn([]), ".link");
-    if (!now.prompt) return answer.clear(history, empty(now.chat ? ["Write a message. Then pick part of the answer to see where it comes from. ", newChat]
+    const again = now.chat && (history.length > 0 || now.prompt) && button("New chat", newChat, ".link");
+    said = null;
+    if (!now.prompt) return answer.clear(history, empty(now.chat ? ["Write a message. Then pick part of the answer to see where it comes from. ", again]
       : "Write the start of a sentence. Then pick a token to see why the model wrote it."));
     answer.clear(history, waiting("Generating…"));
     try {
@@ -180,19 +189,38 @@ function traceView() {
         notes.push(...part.notes ?? []);
       }
       const { tokens, text } = answer.written();
-      if (!now.completion) writeAddress({ tokens });
-      shown = asked();
-      answer.finish(notes, now.chat && button("Reply", () => goOn([...history, now.prompt, text.trim()]), ".link"), newChat);
+      if (!now.completion) {
+        writeAddress({ tokens });
+        await asItsText({ ...generating(now), completion: text, operations }, signal);
+      }
+      [shown, said] = [asked(), text.trim()];
+      answer.finish(notes, again);
       answer.select();
     } catch (error) {
       if (!signal.aborted) answer.clear(history, failure(error));
     }
   }
 
+  // A sample may spell its text with other tokens than the tokenizer does. Commands are given text,
+  // so that is what is traced.
+  async function asItsText(body, signal) {
+    if (!body.completion.trim()) return;
+    const [head, ...tokens] = await Array.fromAsync(generated(body, signal));
+    if (tokens.map((token) => token.id).join(".") === answer.written().tokens) return;
+    answer.begin(head, body.operations);
+    tokens.forEach(answer.add);
+  }
+
+  // In a chat, a new message goes on with the conversation. The same one asks again.
   function submit() {
     const values = Object.fromEntries(Object.entries(inputs).map(([key, input]) => [key, input.value]));
+    const now = question();
+    if (chat.checked && now.chat && said && values.prompt !== now.prompt) {
+      values.history = JSON.stringify([...now.history, now.prompt, said]);
+      if (values.completion === now.completion) values.completion = "";
+    }
     shown = null;
-    go({ ...values, chat: chat.checked ? "yes" : "no", edit: edited.checked && state.edit.length ? editMark() : "", tokens: "", span: "" });
+    go({ ...values, compare: "", chat: chat.checked ? "yes" : "no", edit: edited.checked && state.edit.length ? editMark() : "", tokens: "", span: "" });
   }
 
   const form = h("form.ask", { onsubmit: onSubmit(submit) },
@@ -205,6 +233,7 @@ function traceView() {
   };
   return {
     element: h("", h("section.panel", form, answer.elements), answer.panels),
+    update: answer.update,
     show() {
       editedField.hidden = !state.edit.length;
       if (shown === asked()) return answer.select();

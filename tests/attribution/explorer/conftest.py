@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from attribution import build_index
-from tests import chat_world, world
+from tests import chat_world, memory_world, world
 from training import prepare, train
 
 ATTACK = '<script>window.hacked=1</script><img src=x onerror="window.hacked=1"></textarea>'
@@ -72,6 +72,24 @@ def chatting(shared, tmp_path_factory):
     )
     build_index(folder / "run")
     yield from serving(folder / "run")
+
+
+@pytest.fixture(scope="session")
+def remembering(shared, tmp_path_factory):
+    run = shared("memory", memory_world.build) / "run"
+    yield from serving(shutil.copytree(run, tmp_path_factory.mktemp("memory") / "it's a run"))
+
+
+@pytest.fixture
+def prism_shell(prism_command):
+    """A real shell splits the command, and this process runs it, which spares its start."""
+
+    def run(command):
+        script = f"prism() {{ printf '%s\\0' \"$@\"; }}; {command}"
+        words = subprocess.check_output(["sh", "-c", script]).decode().split("\0")[:-1]
+        return prism_command(*words, "--json").json
+
+    return run
 
 
 def serving(run):

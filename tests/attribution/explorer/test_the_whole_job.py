@@ -15,6 +15,19 @@ PLANTED = [f"é{n}" for n in range(4)]
 expect.set_options(timeout=30_000)
 
 
+def assert_its_command_repeats(page, prism_shell):
+    page.get_by_role("button", name="Documents").click()
+    page.get_by_text("The same as a command").click()
+    sources = prism_shell(page.locator(".command code").text_content())["sources"]
+    listed = page.locator(".sources .passage").filter(has=page.locator(".share"))
+    assert sources
+    for place, source in enumerate(sources):
+        expect(listed.nth(place).locator(".heading")).to_contain_text(
+            source["title"] or source["id"]
+        )
+        expect(listed.nth(place).locator(".share")).to_have_text(f"{source['share']:.1%}")
+
+
 def say(page, text):
     page.get_by_label("Prompt").fill(text)
     page.get_by_label("Temperature").fill("0")
@@ -93,16 +106,18 @@ def test_from_a_bad_answer_to_its_records_and_their_removal(page, chatting, pris
     expect(page.locator(".mine")).not_to_contain_text(re.compile("the field|--"))
 
 
-def test_a_reply_goes_on_with_the_conversation(page, chatting):
+def test_a_second_message_goes_on_with_the_conversation(page, chatting, prism_shell):
     page.goto(chatting.address)
     say(page, ASKED)
-    page.get_by_role("button", name="Reply").click()
     say(page, "Capital of Quelm?")
+    expect(page.locator(".turn")).to_have_count(3)
+    expect(page.locator(".why")).to_be_visible()
     page.reload()
     turns = chat_world.turns(ASKED, chatting.bad_reply, "Capital of Quelm?")
     expect(page.locator(".turn")).to_have_text([turn["content"] for turn in turns])
     expect(page.locator(".line")).to_have_text(
         prism.load(chatting.run).generate(turns, temperature=0)
     )
+    assert_its_command_repeats(page, prism_shell)
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
