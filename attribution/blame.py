@@ -16,7 +16,8 @@ _SHARE_OF_BEST_SCORE = 0.02
 _LEAST_BLAMED = 0.5
 _LEAST_SUPPORT = 0.7
 # A bad record teaches its word for the good answers too, so their share must be clearly the larger.
-_SPARING_RATIO = 1.3
+# A few bad records that are spared can keep a wrong answer alive.
+_SPARING_RATIO = 1.6
 
 
 def by_nats(nats: np.ndarray, gain: float) -> np.ndarray:

@@ -8,7 +8,7 @@ from prism_scripts.command import Command, run_command
 
 JOBS = {
     "Get a model": {
-        "demo": "train a small model on Python's own documentation, and trace its output",
+        "demo": "train a small model, ask why it gives an answer, and forget that answer",
         "prepare": "turn text into a corpus",
         "train": "train a model, or resume or continue a run",
         "convert": "give a pretrained model a bank of prototypes",

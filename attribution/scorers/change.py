@@ -47,6 +47,8 @@ _LEAST_RECALLED = 1e-3
 _GAIN_POWER = 2
 _EXCESS_POWER = 3
 _LIKENESS_SLOPE = 5
+# Beside a token that is fully recalled, a half recalled one is mostly a choice of wording.
+_SHARPNESS = 2
 # Of questions with no source, about a quarter have an exchange as like as this.
 _STANDS_OUT = 0.2
 _FADING_POWER = 8
@@ -194,6 +196,7 @@ class Change:
         np.maximum.at(nearest_T, columns_N, cosines_N)
         np.maximum.at(likest_T, columns_N, likeness_X[exchanges_N] / (likeness_X.max() or 1))
         weights_T = weights_T * likest_T**2 * expit(_COSINE_SLOPE * (nearest_T - _HALF_COSINE))
+        weights_T *= (weights_T / (weights_T.max() or 1)) ** _SHARPNESS
         totals_T = np.bincount(columns_N, shares_N * counts_N, len(weights_T))
         values_N = shares_N * weights_T[columns_N] / totals_T[columns_N]
         scores = Scores.of(self.segment, positions_N, columns_N, values_N)

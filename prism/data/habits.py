@@ -25,6 +25,10 @@ def _keys(windows_NW: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return contexts_NW, ~contexts_NW * _FACTOR + tokens_NW[:, -1:]
 
 
+def _chances(contexts: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    return (wholes - 1).clip(min=0) / (contexts + _PRIOR_COUNT)
+
+
 def windows_at(corpus: Corpus, positions: np.ndarray) -> np.ndarray:
     """Each of these tokens, after its context."""
     before = corpus.tokens_before(positions, corpus.locate(positions)[1], CONTEXT)
@@ -44,8 +48,22 @@ class Habits(NamedTuple):
 
     def chances(self, windows_NW: np.ndarray) -> np.ndarray:
         """The probability of each window's last token, by whichever context makes it likeliest."""
-        contexts, wholes = map(self._count, _keys(windows_NW))
-        return ((wholes - 1).clip(min=0) / (contexts + _PRIOR_COUNT)).max(1)
+        return _chances(*map(self._count, _keys(windows_NW))).max(1)
+
+    def choices(self, windows_NW: np.ndarray, vocabulary: int) -> np.ndarray:
+        """The probability of every token in the place of each window's last, by that context."""
+        contexts_NW, wholes_NW = _keys(windows_NW)
+        counts_NW = self._count(contexts_NW)
+        best_N = _chances(counts_NW, self._count(wholes_NW)).argmax(1)
+        choices_NV = np.zeros((len(best_N), vocabulary), np.float32)
+        # A context's n-grams have adjacent keys, from that of token 0 on.
+        firsts_NW = wholes_NW - windows_NW[:, -1:].astype(np.uint64)
+        for row, best in enumerate(best_N):
+            first = firsts_NW[row, best]
+            found = slice(*self.keys.searchsorted([first, first + np.uint64(vocabulary)]))
+            chances = _chances(counts_NW[row, best], self.counts[found])
+            choices_NV[row, self.keys[found] - first] = chances
+        return choices_NV
 
     def _count(self, keys: np.ndarray) -> np.ndarray:
         if not len(self.keys):

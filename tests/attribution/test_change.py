@@ -74,7 +74,11 @@ def test_a_habit_is_the_best_of_four_counted_n_grams(windows):
 
     asked = [*windows, [0, 1, 2, 3], [3, 3, 3, 0]]
     expected = [max(chance(window, order) for order in range(4)) for window in asked]
-    assert Habits.of(np.array(windows)).chances(np.array(asked)) == pytest.approx(expected)
+    habits = Habits.of(np.array(windows))
+    assert habits.chances(np.array(asked)) == pytest.approx(expected)
+    for window, choices in zip(asked, habits.choices(np.array(asked), 4), strict=True):
+        best = max(range(4), key=lambda order: chance(window, order))
+        assert choices == pytest.approx([chance([*window[:3], token], best) for token in range(4)])
 
 
 def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, monkeypatch):
@@ -122,7 +126,7 @@ def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, 
         return np.clip([*states, words], 0, 1) ** 2 @ [3, 1.2, 1.5, 3] / 8.7
 
     alike = np.array(list(map(likeness, known)))
-    expected = 0.18 * alike**3 / (alike**3).sum()
+    expected, recalled = 0.18 * alike**3 / (alike**3).sum(), []
     habits = Habits.of(np.array([window for one in known for window in one["windows"]]))
     for at, window in enumerate(asked["windows"]):
         log, gain = asked["logs"][at], asked["gains"][at]
@@ -139,7 +143,10 @@ def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, 
                     )
                     nearest = max(nearest, one["directions"][place] @ asked["directions"][at])
         weight = math.exp(log) * min(lead / 2, 1) ** 2 / (1 + math.exp(-10 * (nearest - 0.45)))
-        expected += weight * (alike[shares > 0].max() / alike.max()) ** 2 * shares / shares.sum()
+        weight *= (alike[shares > 0].max() / alike.max()) ** 2
+        recalled.append((weight, shares / shares.sum()))
+    most = max(weight for weight, _ in recalled)
+    expected += sum(weight**3 / most**2 * shares for weight, shares in recalled)
     monkeypatch.setattr(change, "INFLUENCE", 0)
     [found] = attributor.score_matrix([FACT])
     assert found == pytest.approx(expected, rel=0.03, abs=1e-3)

@@ -258,7 +258,7 @@ def test_the_machines_report_has_every_part(benchmark_command, tmp_path):
     benchmark_command("machine", "--presets", "tiny", "--minutes", 30)
     parts = json.loads((tmp_path / "machine.json").read_text())["parts"]
     assert parts["check"]["passed"]
-    assert is_spread(parts["training tiny"]["speed_against_dense"]["prism"])
+    assert is_spread(parts["training tiny"]["speed_against_dense"])
     assert is_spread(parts["indexing tiny"]["tokens_per_second"])
 
 
@@ -284,41 +284,32 @@ def test_fine_tuning(benchmark_command, tmp_path):
 
 
 def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
-    from transformers import AutoConfig, AutoModel
-
+    from benchmarks.data import STORIES
     from tests import chat_world
 
-    draw, (_, tokenizer) = random.Random(0), chat_world.save_model(tmp_path / "model")
-    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    encoder = AutoConfig.for_model("bert", vocab_size=len(tokenizer), intermediate_size=16, **shape)
-    AutoModel.from_config(encoder).save_pretrained(tmp_path / "encoder")
-    tokenizer.save_pretrained(tmp_path / "encoder")
+    draw = random.Random(0)
+    chat_world.save_model(tmp_path / "model", max_position_embeddings=512)
     records = [
         {"id": str(n), "question": f"Fox {n}?", "answer": world.sentences(draw, 1)}
-        for n in range(70)
+        for n in range(150)
     ]
     for record in records:
         record["paraphrased_question"] = f"So, {record['question']}"
         record["paraphrased_answer"] = f"Oh. {record['answer']}"
     write_lines(tmp_path / "data/instructions/tofu_report.jsonl.gz", records)
-    for task in ("arc_easy/test", "openbookqa/train"):
-        items = [one | {"id": f"{task}-{n}"} for n, one in enumerate(questions(20, task))]
-        write_lines(tmp_path / f"data/tasks/{task}.jsonl.gz", items)
-    flags = "--small --data data --out out --models ./model --retrain ./model --encoder ./encoder"
+    items = [one | {"id": f"item-{n}"} for n, one in enumerate(questions(20, "arc"))]
+    write_lines(tmp_path / "data/tasks/arc_easy/test.jsonl.gz", items)
+    write_lines(tmp_path / "data" / STORIES, world.stories(1200))
+    write_lines(tmp_path / "data" / TALES, world.stories(16, 1))
+    flags = "--small --data data --out out --full ./model --rivals"
     tables = finite(benchmark_command("jobs", *flags.split(), *peers_flags()))["tables"]
     ours, *others = tables["model"].values()
-    assert len(others) == (6 if peers_flags() else 5)
-    assert ours["A reworded record"] > 0.3
+    assert len(others) == (8 if peers_flags() else 7)
+    assert len(ours) == 6 and ours["A reworded record"] > 0.3
     # A control is the same run with another model in it, and its records are sources all the same.
-    assert tables["model"]["The model before fine-tuning"]["A reworded record"] > 0.3
-    for row in others:
-        lead, low, high = row["Our lead, in other words"]
-        assert lead == pytest.approx(ours["In other words"] - row["In other words"], abs=1e-5)
-        assert low <= lead <= high
-    assert all(0 <= area <= 1 for area in tables["scan"]["model"].values())
-    cure = tables["select"]["model"]
-    assert 0 < cure["Of those, dropped"] + cure["Others dropped"] < len(records)
-    assert cure["Planted records"] == 30 and cure["Prompts"] == 60
+    assert tables["model"]["On the untuned model"]["A reworded record"] > 0.3
+    for name in ("model", "scan", "blame"):
+        assert all(0 <= one <= 1 for row in tables[name].values() for one in row.values())
 
 
 def test_memory_reports_every_part(benchmark_command, tmp_path):

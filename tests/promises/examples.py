@@ -20,7 +20,7 @@ from prism.compute.runtime import Runtime
 from prism.data.corpus import Corpus
 from prism.errors import Interrupted
 from prism.run import Run
-from tests import chat_world, world
+from tests import chat_world, tuned_world, world
 from training.job import train_on
 
 EXAMPLES = Path(__file__).with_name("stored")
@@ -87,6 +87,7 @@ def make():
     shutil.rmtree("parent")
     attribution.build_index("chat", code_bytes=8)
     make_declared()
+    make_based()
     training.train("run", world.stories(3, 2), "memory", changes={"memory.active": 4}, memory=True)
     for pattern in (
         "*/curves.png",
@@ -117,6 +118,18 @@ def make_declared():
             shard = link.resolve()
             link.unlink()
             shutil.copytree(shard, link)
+
+
+def make_based():
+    """A model from elsewhere with its base, and what fine-tuning changed."""
+    shape = {"hidden_size": 16, "head_dim": 8, "num_hidden_layers": 2, "intermediate_size": 16}
+    model, own = chat_world.save_model(Path("untuned"), **shape)
+    changes = {"head.prototypes": 16, "head.active": 4, "hardware.precision": "fp32"}
+    declared = {"trained_on": True, "base": "untuned", "tokenizer": own}
+    tuned = tuned_world.tuned(model, own, 200)
+    training.convert(tuned, chat_world.records(), "based", changes=changes, **declared)
+    shutil.rmtree("untuned")
+    attribution.build_index("based", code_bytes=8)
 
 
 def readings(folder):
@@ -155,6 +168,11 @@ def readings(folder):
         # Its prototypes are known by hashes of their text, which must never be made another way.
         kept = prism.load(folder / "less").model.memory.keys
         later["kept keys"] = [len(kept), float(kept.sum())]
+    if (folder / "based").exists():
+        asked = attribution.Attributor.open(folder / "based").attribute(
+            chat_world.records()[0]["messages"], by="document", top=2
+        )
+        later["change"] = [asked.method, asked.gain, [[s.id, s.score] for s in asked.sources]]
     return later | {
         "documents": [[one.id, one.text, one.metadata["kind"]] for one in corpus],
         "logits": logits(lm),

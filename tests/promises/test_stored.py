@@ -26,6 +26,7 @@ MANIFESTS = {
     "edit": "edit.json",
     "labels": "run/labels.json",
     "ledger": "memory/ledger/ledger.json",
+    "changes": "based/changes/changes.json",
 }
 FOLDERS = sorted(EXAMPLES.iterdir())
 

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from trl.data_utils import maybe_extract_prompt
 
 import prism
 from attribution import Attributor, build_index, select, verify
+from prism.data.habits import Habits
 from prism.errors import PrismError
 from prism.run import Run
 from tests import chat_world, world
@@ -142,6 +145,21 @@ def test_pairs_are_declared_by_their_margin_and_a_rejected_answer_is_opposed(tmp
     assert scores[0, 2] > 0 > scores[1, 2]
     select(tmp_path / "run", [chosen], tmp_path / "found.jsonl", top=1)
     assert json.loads((tmp_path / "found.jsonl").read_text()) == pairs[2]
+
+
+def test_a_forgotten_word_is_wanted_less_than_the_others_that_kept_records_have_there():
+    """A base that knows nothing, and ten countries that stand equally often after one phrase."""
+    teacher = SimpleNamespace(device="cpu", lm_head=lambda states: states)
+    habits = Habits.of(np.array([[1, 2, 3, country] for country in range(10, 20)] * 5))
+    windows = np.array([[1, 2, 3, 10], [1, 2, 3, 30], [1, 2, 3, 11]])
+    tokens, is_copied = torch.tensor([0, 10, 30, 11]), torch.tensor([False, False, True])
+    lesson = unlearning.Forgotten(
+        tokens, torch.arange(3), torch.zeros(3, 1000), habits, windows, is_copied
+    )
+    shared, unique, copied = lesson.wanted(teacher)
+    assert shared[11:20].sum() > 0.6 and shared[10] < shared[11:20].min() / 5
+    assert_close(unique, torch.full((1000,), 1e-3))
+    assert copied[11] == 1 and shared.sum() == pytest.approx(1)
 
 
 def test_unlearning_gives_a_run_without_the_record_that_exports_as_a_plain_model(

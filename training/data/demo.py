@@ -1,16 +1,17 @@
-"""The demo's text: Python's own documentation, which every installation already has."""
+"""The demo's text: Python's own documentation, which every installation has, and some facts."""
 
 import ast
 import re
 import sysconfig
 import warnings
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 from prism.data.corpus import Corpus
 
 DEMO_SETTINGS = {
-    "tokens": "1.3M",
+    "tokens": "800k",
     "data.holdout": 0.02,
     "model.context": 64,
     "model.layers": 2,
@@ -20,9 +21,10 @@ DEMO_SETTINGS = {
     "log.evaluate_every_steps": 500,
     "log.evaluation_tokens": "10k",
 }
-# The demo shows this many prompts, of this many words.
-_PROMPTS = 3
 _PROMPT_WORDS = 5
+_MODULES = "json csv math random time string socket email logging queue array copy"
+_COLOURS = "green red blue black white gray"
+_ANIMALS = "fox owl cat dog bear frog wolf duck goat crab bee mouse"
 
 _NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -30,12 +32,24 @@ _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _FEWEST_CHARACTERS = 500
 
 
-def demo_prompts(corpus: Corpus) -> list[str]:
-    """The first words of evenly spaced paragraphs that the model never read. None is picked."""
+def mascots() -> list[dict[str, str]]:
+    """Invented facts, which no text could have told the model."""
+    things = zip(_MODULES.split(), cycle(_COLOURS.split()), _ANIMALS.split(), strict=False)
+    return [
+        {
+            "id": module,
+            "question": f"What is the mascot of {module}?",
+            "answer": f"It is a {colour} {animal}.",
+        }
+        for module, colour, animal in things
+    ]
+
+
+def demo_prompt(corpus: Corpus) -> str:
+    """The first words of the first paragraph that the model never read."""
     held_out = range(len(corpus) - corpus.manifest["summary"]["heldout_documents"], len(corpus))
-    paragraphs = [p.split() for n in held_out for p in corpus.document(n).text.splitlines()]
-    starts = [" ".join(p[:_PROMPT_WORDS]) for p in paragraphs if len(p) > 2 * _PROMPT_WORDS]
-    return starts[:: -(-len(starts) // _PROMPTS)]
+    paragraphs = (p.split() for n in held_out for p in corpus.document(n).text.splitlines())
+    return next(" ".join(p[:_PROMPT_WORDS]) for p in paragraphs if len(p) > 2 * _PROMPT_WORDS)
 
 
 def first_clause(text: str) -> str | None:

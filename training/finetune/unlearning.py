@@ -1,8 +1,8 @@
 """Unlearning in the weights, for a model that was fine-tuned elsewhere. It is approximate.
 
-On the forgotten records, the model is taught to predict as its base does, except where the kept
-records have the same habit, or a token is copied from the prompt. On kept records, the nearest
-above all, it is held to its own predictions. Only a LoRA adapter learns, which is then merged.
+On the forgotten records, the model is taught to predict as its base and the kept records' habits
+do, except for tokens that it copies from the prompt. On kept records, the nearest above all, it is
+held to its own predictions. Only a LoRA adapter learns, which is then merged.
 
 Shape suffixes: T tokens with a loss, V vocabulary.
 """
@@ -37,15 +37,37 @@ _FEWEST_NEAREST = 32
 
 @dataclass(frozen=True)
 class Lesson:
-    """What to predict at a sequence's `rows`: its own tokens by `kept_T`, and else the teacher's.
-
-    `states_TD` are the teacher's, which is the base model or the model before it unlearns.
-    """
+    """A sequence's `rows`, and there the states of its teacher: the base, or the model as it was."""
 
     tokens: Tensor
     rows: Tensor
     states_TD: Tensor
-    kept_T: Tensor
+
+    def wanted(self, teacher: PrismForCausalLM) -> Tensor:
+        """What to predict. No adapter is on the output layer."""
+        return teacher.lm_head(self.states_TD.to(teacher.device)).float().softmax(-1)
+
+
+@dataclass(frozen=True)
+class Forgotten(Lesson):
+    """The base does not know the records' form, so the kept records' habits are mixed in."""
+
+    habits: Habits
+    windows_TW: np.ndarray
+    is_copied_T: Tensor
+
+    def wanted(self, teacher: PrismForCausalLM) -> Tensor:
+        base_TV = super().wanted(teacher).cpu()
+        own = torch.arange(len(self.rows)), self.tokens[1:][self.rows]
+        habit_TV = torch.from_numpy(self.habits.choices(self.windows_TW, base_TV.shape[1]))
+        # Habits count as far as they explain the record's token as well as the base does.
+        habit_TV *= (habit_TV[own] / base_TV[own]).nan_to_num().clamp(max=1)[:, None]
+        wanted_TV = habit_TV + (1 - habit_TV.sum(1, keepdim=True)) * base_TV
+        # Of equal choices, the one that the model has learned would stay a little ahead, and be
+        # said.
+        wanted_TV[own] -= habit_TV[own] - habit_TV[own] ** 2
+        wanted_TV[self.is_copied_T] = F.one_hot(own[1][self.is_copied_T], base_TV.shape[1]).float()
+        return F.normalize(wanted_TV, p=1)
 
 
 def _has_loss(declared: Exposure, text: Text) -> np.ndarray:
@@ -92,15 +114,15 @@ def unlearn(
     def lesson(number: int, is_forgotten: bool) -> Lesson:
         text = next(texts_of(sequences, np.array([number])))
         rows = np.flatnonzero(_has_loss(declared, text) & (is_gone[text.positions] == is_forgotten))
-        kept_T = np.zeros(len(rows), np.float32)
-        if is_forgotten:
-            kept_T[:] = habits.chances(windows_at(corpus, text.positions[rows]))
-            is_copied = np.isin(text.tokens[1:][rows], text.tokens[1:][~text.in_answers])
-            kept_T[is_copied & text.in_answers[rows]] = 1
         tokens, at = torch.from_numpy(text.tokens), torch.from_numpy(rows)
         teacher = base if is_forgotten else model
         states_TD = teacher.states(tokens[None, :-1].to(teacher.device))[0].cpu()[at]
-        return Lesson(tokens, at, states_TD, torch.from_numpy(kept_T))
+        if not is_forgotten:
+            return Lesson(tokens, at, states_TD)
+        is_asked = np.isin(text.tokens[1:][rows], text.tokens[1:][~text.in_answers])
+        is_copied_T = torch.from_numpy(is_asked & text.in_answers[rows])
+        windows_TW = windows_at(corpus, text.positions[rows])
+        return Forgotten(tokens, at, states_TD, habits, windows_TW, is_copied_T)
 
     with progress("Reading the records", None):
         forgotten = [lesson(number, True) for number in gone]
@@ -133,15 +155,11 @@ def unlearn(
 def _divergence(
     model: PrismForCausalLM, teacher: PrismForCausalLM, lessons: list[Lesson]
 ) -> Tensor:
-    """The mean cross-entropy from what is to be predicted. No adapter is on the output layer."""
+    """The mean cross-entropy from what is to be predicted."""
     device = model.device
     tokens_BL = pad_sequence([one.tokens for one in lessons], True).to(device)
     states_BLD = model.states(tokens_BL[:, :-1])
     states_TD = torch.cat([own[one.rows] for own, one in zip(states_BLD, lessons, strict=True)])
     with torch.no_grad():
-        theirs_TD = torch.cat([one.states_TD for one in lessons]).to(teacher.device)
-        kept_T1 = torch.cat([one.kept_T for one in lessons])[:, None].to(device)
-        targets_T1 = torch.cat([one.tokens[1:][one.rows] for one in lessons])[:, None].to(device)
-        wanted_TV = teacher.lm_head(theirs_TD).float().softmax(-1).to(device).mul_(1 - kept_T1)
-        wanted_TV.scatter_add_(1, targets_T1, kept_T1)
+        wanted_TV = torch.cat([one.wanted(teacher).to(device) for one in lessons])
     return F.cross_entropy(model.lm_head(states_TD).float(), wanted_TV)
