@@ -52,7 +52,7 @@ _SETTINGS: dict[str, Any] = {
     "optimizer.learning_rate": 1e-3,
     "optimizer.bank_learning_rate": 1e-2,
     "optimizer.muon": True,
-    "optimizer.muon_learning_rate": 2e-3,
+    "optimizer.muon_rate_ratio": 2,
     # Polishing would magnify the rounding that the checks of weights allow. It has its own.
     "polish.tokens": 0,
     "hardware.precision": "fp32",

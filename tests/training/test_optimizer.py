@@ -143,3 +143,16 @@ def test_tiny_follows_its_recorded_loss_curve(small_corpus):
     assert [trainer.take_step()["train_loss"] for _ in recorded] == pytest.approx(
         recorded, rel=0.01
     )
+
+
+@pytest.mark.parametrize("muon", [False, True])
+def test_every_rate_in_the_backbone_is_its_multiple_of_the_one_rate(muon, small_corpus):
+    ratios = {"optimizer.embedding_rate_ratio": 5, "optimizer.muon_rate_ratio": 3}
+    config = world.small_config(ratios | {"optimizer.muon": muon, "model.architecture": "gpt2"})
+    model = trainer_of(config, small_corpus).model
+    groups = Optimizer(model, config.optimizer, ALONE).param_groups
+    rates = {p: group["peak_lr"] for group in groups for p in group["params"]}
+    for name, weight in model.backbone.named_parameters():
+        in_block = weight.dim() == 2 and any(map(str.isdigit, name))
+        ratio = (3 if muon else 1) if in_block else 5
+        assert rates[weight] == pytest.approx(ratio * config.optimizer.learning_rate), name

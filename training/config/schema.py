@@ -75,9 +75,10 @@ class OptimizerSettings(Settings):
     batch_rows: Count = Field(default=16, le=_LARGEST)
     learning_rate: Real = Field(default=4e-3, gt=0)
     bank_learning_rate: Real = 3e-2
+    embedding_rate_ratio: Real = Field(default=1, gt=0)
     muon: bool = False
-    muon_learning_rate: Real = Field(default=0.02, gt=0)
-    muon_momentum: Real = Field(default=0.95, lt=1)
+    muon_rate_ratio: Real = Field(default=3.75, gt=0)
+    muon_momentum: Real = Field(default=0.9, lt=1)
     muon_weight_decay: Real = 0.02
     warmup_share: Real = Field(default=0.05, le=1)
     decay_share: Real = Field(default=0.5, le=1)

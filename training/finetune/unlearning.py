@@ -37,7 +37,7 @@ _FEWEST_NEAREST = 32
 
 @dataclass(frozen=True)
 class Lesson:
-    """A sequence's `rows`, and there the states of its teacher: the base, or the model as it was."""
+    """A sequence's `rows`, and its teacher's states there: the base's, or the model's before."""
 
     tokens: Tensor
     rows: Tensor

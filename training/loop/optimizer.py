@@ -86,11 +86,17 @@ class Optimizer(torch.optim.AdamW):
         bank = list(model.head.parameters()) if model.head else []
         apart = self._by_muon.union(bank)
         rest = [p for p in model.parameters() if p.requires_grad and p not in apart]
+        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        tables.add(model.lm_head.weight)
+        # All follow the one rate, so that whoever lowers it trains the whole backbone more gently.
+        peak, decay = settings.learning_rate, settings.weight_decay
+        embedding_peak = peak * settings.embedding_rate_ratio
         kinds = (
-            ([p for p in rest if p.dim() >= 2], settings.learning_rate, settings.weight_decay),
-            ([p for p in rest if p.dim() < 2], settings.learning_rate, 0.0),
+            ([p for p in rest if p.dim() >= 2 and p not in tables], peak, decay),
+            ([p for p in rest if p in tables], embedding_peak, decay),
+            ([p for p in rest if p.dim() < 2], embedding_peak, 0.0),
             (bank, settings.bank_learning_rate, 0.0),
-            (matrices, settings.muon_learning_rate, settings.muon_weight_decay),
+            (matrices, peak * settings.muon_rate_ratio, settings.muon_weight_decay),
         )
         groups = [
             {"params": some, "peak_lr": rate, "weight_decay": decay, "muon": some is matrices}

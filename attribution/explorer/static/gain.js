@@ -39,12 +39,13 @@ function withoutPanel() {
 function gainPanel(gain) {
   const row = (one) => h("li", h("span", !bundle && tickBox({ place: one.place, id: one.id, text: one.text }), documentLink(one.id, one)),
     h("span.muted", [one.blamed && "to blame", one.nats !== null && `${signed(one.nats)} nats`].filter(Boolean).join(" · ")));
-  const records = state.run.has_memory ? gain.records : gain.records.filter((one) => one.blamed), more = records.slice(GAINS_SHOWN);
+  const blamed = gain.records.filter((one) => one.blamed), others = gain.records.filter((one) => !one.blamed);
+  const records = state.run.has_memory ? [...blamed, ...others] : blamed, more = records.slice(GAINS_SHOWN);
   const without = !bundle && state.run.has_memory && withoutPanel(), forgetting = state.run.can_forget && forgetPanel();
   return {
     element: h("section.panel.gain", h("h2", `${signed(gain.nats)} nats over the base model`),
       state.run.has_memory && gainBar(gain),
-      !records.some((one) => one.blamed) && h("p.muted", "No record is to blame."),
+      blamed.length === 0 && h("p.muted", "No record is to blame."),
       h("ul.rows", records.slice(0, GAINS_SHOWN).map(row)),
       more.length > 0 && h("details", h("summary", `${count(more.length)} more`), h("ul.rows", more.map(row))),
       without?.element, forgetting?.element),

@@ -166,8 +166,11 @@ def as_listed(ranked):
 def test_searching_by_word_finds_the_prototypes_under_which_it_was_written(client, served):
     ids = [card.id for card in Attributor.open(served.run).prototypes("capital", top=64)]
     found = client.get("/api/prototypes", params={"text": "capital", "mode": "word"}).json()
-    assert sorted(one["id"] for one in found) == sorted(ids) != []
-    assert found == as_listed(sorted(found, key=lambda one: ids.index(one["id"])))
+    labels = client.get("/api/labels").json()
+    named = {number for number, label in enumerate(labels) if "capital" in label.casefold()}
+    assert ids and {one["id"] for one in found} == {*ids, *named}
+    used = [one for one in found if one["id"] in ids]
+    assert used == as_listed(sorted(used, key=lambda one: ids.index(one["id"])))
 
 
 def test_searching_by_meaning_finds_prototypes_that_raise_the_word(client, served):

@@ -61,7 +61,7 @@ def test_a_corrected_label_shows_everywhere_and_a_search_is_made_again(page, ser
 
     labels = json.loads((served.run / "labels.json").read_text())["prototypes"]
     automatic = next(
-        one["label"] for one in labels if one["by"] == "words" and ", " in one["label"]
+        one["label"] for one in labels if one["by"] == "words" and " · " in one["label"]
     )
     found = page.request.get(
         f"{served.origin}/api/prototypes?{urlencode({'text': automatic})}"
@@ -144,6 +144,8 @@ def test_a_memorys_gain_is_split_tried_without_records_and_forgotten(page, remem
 
     lm = prism.load(remembering.run)
     settings = {"chat": True, "temperature": 0, "max_new_tokens": 6}
+    for more in page.locator(".gain summary").all():
+        more.click()
     for name in found.blamed:
         page.locator(".gain").get_by_label(f"Tick {name}", exact=True).uncheck()
     expect(page.locator(".without .line")).to_have_text(lm.generate(question, **settings))

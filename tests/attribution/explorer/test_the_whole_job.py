@@ -29,9 +29,10 @@ def assert_its_command_repeats(page, prism_shell):
 
 
 def say(page, text):
-    page.get_by_label("Prompt").fill(text)
-    page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Prompt").press("Enter")
+    prompt = page.get_by_placeholder("Ask the model")
+    prompt.fill(text)
+    page.get_by_label("Temperature").filter(visible=True).fill("0")
+    prompt.press("Enter")
     expect(page.locator(".why")).to_be_visible()
 
 
