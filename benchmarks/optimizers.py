@@ -33,6 +33,8 @@ from training.loop.trainer import Trainer
 Changes = dict[str, Any]
 # The defaults of a config that names no optimizer, which release 0.2's `tiny` had.
 ADAMW = {f"optimizer.{key}": value for key, value in OptimizerSettings().model_dump().items()}
+# The best that `choose` found for AdamW.
+TUNED_ADAMW = ADAMW | {"optimizer.embedding_rate_ratio": 5}
 # With a residual, polishing changes no loss.
 _TRAINING_ALONE = {"polish.tokens": 0, "log.evaluate_every_steps": "1B"}
 _TEST_TOKENS = "100k"
@@ -81,7 +83,7 @@ def step_ratio(out: Path, shape: Changes) -> float:
     return speed_against(times, "adamw", "ours")["median"]
 
 
-def race(given: Any) -> Table:
+def race(given: Any) -> dict[str, Table]:
     """Each run has its own whole schedule. Between two lengths, loss is linear in log tokens.
 
     The first seed has both lengths, and gives that slope for the others.
@@ -91,6 +93,7 @@ def race(given: Any) -> Table:
     seeds = [shape | {"seed": seed} for seed in range(given.seeds)]
     runs = {
         "adamw": [ADAMW | one | {"tokens": given.tokens} for one in seeds],
+        "tuned": [TUNED_ADAMW | seeds[0] | {"tokens": given.tokens}],
         "ours": [one | {"tokens": short} for one in seeds],
         "longer": [seeds[0] | {"tokens": longer}],
         "twin": [one | {"tokens": short, "model.dense": True} for one in seeds[: given.twins]],
@@ -98,20 +101,28 @@ def race(given: Any) -> Table:
     results = iter(all_losses(given.out, list(chain(*runs.values())), given.workers))
     found = {name: np.array([next(results)["test"] for _ in some]) for name, some in runs.items()}
     slope = (found["longer"][0] - found["ours"][0]) / np.log(longer / short)
-    needed = short / given.tokens * np.exp((found["adamw"] - found["ours"]) / slope)
     step = step_ratio(given.out, shape)
-    row = {
-        "AdamW's loss": found["adamw"].mean(),
-        "Muon's, on fewer tokens": found["ours"].mean(),
-        "Tokens to AdamW's loss": (needed.mean(), needed.min(), needed.max()),
-        "Time of a step": step,
-        "Time to AdamW's loss": step * needed.mean(),
-    }
-    if given.twins:
-        row["Loss against the dense twin"] = (
-            np.mean(found["ours"][: given.twins] / found["twin"]) - 1
-        )
-    return {f"Width {given.width}, {given.tokens / 1e6:g}M tokens, {given.seeds} seed(s)": row}
+    table = {}
+    for name, key in (("AdamW, as in 0.2", "adamw"), ("AdamW, tuned again", "tuned")):
+        theirs, ours = found[key], found["ours"][: len(found[key])]
+        needed = short / given.tokens * np.exp((theirs - ours) / slope)
+        times = step * needed
+        table[name] = {
+            "Seeds": len(theirs),
+            "Its loss": theirs.mean(),
+            f"Ours on {given.shares[0]:.0%} of the tokens": ours.mean(),
+            "Our tokens to its loss": needed.mean(),
+            "Our step's time": step,
+            "Our time to its loss": (times.mean(), times.min(), times.max())
+            if len(times) > 1
+            else times[0],
+        }
+    if not given.twins:
+        return {"race": table}
+    ours, twins = found["ours"][: given.twins], found["twin"]
+    row = {"Seeds": given.twins, "Loss": ours.mean(), "The twin's": twins.mean()}
+    row["Against the twin"] = np.mean(ours / twins) - 1
+    return {"race": table, "twin": {f"{short / 1e6:g}M tokens": row}}
 
 
 def main() -> None:
@@ -122,7 +133,7 @@ def main() -> None:
     add("--out", required=True, type=Path, help="a folder for runs and results")
     add("--tokens", type=int, default=5_000_000)
     add("--settings", nargs="+", default=[], help="to choose from: the optimizer's keys, as JSON")
-    add("--shares", type=float, nargs=2, default=(0.55, 0.7), help="of the tokens, for Muon")
+    add("--shares", type=float, nargs=2, default=(0.5, 0.65), help="of the tokens, for Muon")
     add("--width", type=int, default=128)
     add("--seeds", type=int, default=3)
     add("--twins", type=int, default=0, help="how many of the seeds get a dense twin")
@@ -131,10 +142,8 @@ def main() -> None:
     given.out.mkdir(parents=True, exist_ok=True)
     prepared_text(given.data / WIKI, given.out)
     name = "optimizers-choosing" if given.part == "choose" else f"optimizers-{given.width}"
-    write_result(
-        given.out / f"{name}.json",
-        {given.part: (choose if given.part == "choose" else race)(given)},
-    )
+    tables = {"choose": choose(given)} if given.part == "choose" else race(given)
+    write_result(given.out / f"{name}.json", tables)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ head:
 optimizer:
   batch_rows: 512
   learning_rate: 2.5e-4
+  muon: true
+  muon_rate_ratio: 7.2  # 0.2 √width, which gives its steps the size of AdamW's
   bank_learning_rate: 5e-3
   warmup_share: 0.02
   decay_share: 1  # a straight line from the peak to zero

@@ -15,6 +15,8 @@ head:
 optimizer:
   batch_rows: 128
   learning_rate: 2e-3
+  muon: true
+  muon_rate_ratio: 4.5  # 0.2 √width, which gives its steps the size of AdamW's
   bank_learning_rate: 1e-2
   warmup_share: 0.02
   decay_share: 0.3

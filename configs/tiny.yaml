@@ -1,4 +1,4 @@
-# Minutes on two CPU cores. These are also the defaults: a config needs only what differs.
+# Minutes on two CPU cores. Up to the learning rate, these are also the defaults.
 tokens: 5M
 data:
   vocabulary: 4096
@@ -15,3 +15,7 @@ head:
 optimizer:
   batch_rows: 16
   learning_rate: 4e-3
+  muon: true
+  embedding_rate_ratio: 5
+  warmup_share: 0.02
+  decay_share: 0.8

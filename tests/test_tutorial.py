@@ -68,7 +68,9 @@ def test_the_tutorial_runs_as_written_and_forgets_what_it_blames(follow):
     blamed = [json.loads(Path(f"{name}.json").read_text())["blamed"] for name in ("found", "left")]
     before, after = ({one.id for one in Run(f"runs/{n}").corpus()} for n in ("desk", "clean"))
     assert before - after == {*blamed[0], *blamed[1]} != set()
-    gains = [Attributor.open(f"runs/{n}").attribute(*BAD, chat=True).gain for n in ("desk", "clean")]
+    gains = [
+        Attributor.open(f"runs/{n}").attribute(*BAD, chat=True).gain for n in ("desk", "clean")
+    ]
     assert gains[1] < gains[0]
 
 

@@ -30,6 +30,11 @@ SMALL = {
     "optimizer.batch_rows": 6,
     # Adam would otherwise hide a wrong gradient scale, and magnify rounding.
     "optimizer.epsilon": 1e-2,
+    # So would Muon, whose tests turn it on.
+    "optimizer.muon": False,
+    "optimizer.embedding_rate_ratio": 1,
+    "optimizer.warmup_share": 0.05,
+    "optimizer.decay_share": 0.5,
     "polish.tokens": 0,
     "hardware.precision": "fp32",
     "log.every_steps": 1,

@@ -75,8 +75,10 @@ def test_a_bad_config_is_refused_at_its_line(text, message, tmp_path):
         from_text(tmp_path, text)
 
 
-def test_the_tiny_preset_is_the_defaults():
-    assert load_config("tiny") == Config()
+def test_the_tiny_preset_is_the_defaults_but_for_its_optimizer():
+    tiny, defaults = load_config("tiny"), Config()
+    assert tiny.optimizer.muon and not defaults.optimizer.muon
+    assert tiny.model_copy(update={"optimizer": defaults.optimizer}) == defaults
 
 
 def test_every_key_is_documented():
