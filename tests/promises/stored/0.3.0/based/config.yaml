@@ -51,9 +51,10 @@ optimizer:
   batch_rows: 8
   learning_rate: 5.0e-05
   bank_learning_rate: 0.001
+  embedding_rate_ratio: 1
   muon: false
-  muon_learning_rate: 0.02
-  muon_momentum: 0.95
+  muon_rate_ratio: 3.75
+  muon_momentum: 0.9
   muon_weight_decay: 0.02
   warmup_share: 0.05
   decay_share: 0.5
