@@ -21,12 +21,13 @@ from prism.terminal import log
 from training.bank.held_out import Predictor, measure
 from training.bank.polish import polish, polished_sequences
 from training.bank.state_cache import Texts
+from training.checkpoints import diverged
 from training.config.recipes import Request, outgrows_bank
 from training.config.schema import Config, MemorySettings
 from training.data.order import DataOrder, warn_of_cuts
 from training.finetune.adapters import add_adapter, merged, save_adapter
 from training.finetune.backbones import model_config
-from training.loop.checkpoint import diverged, save_checkpoint
+from training.loop.checkpoint import save_checkpoint
 from training.loop.metrics import Metrics, check_trackers, read_metrics
 from training.loop.planning import check_training_fits
 from training.loop.process import start_ranks, stop_requests

@@ -115,7 +115,8 @@ def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
     corpus = sequences.corpus
     base = load_base(run, model.device)
     alone = runtime.alone()
-    work = Merge(*2 * [run.indexing_path / "changes"], runtime)
+    scratch = run.indexing_path / "changes"
+    work = Merge(scratch, scratch, runtime)
 
     def states_of(texts: list[Text]) -> Tensor:
         tokens = [text.tokens for text in texts]

@@ -4,6 +4,7 @@ Each edit is judged on reworded questions, beside a model that is retrained with
 """
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +19,6 @@ from attribution.suppression.suppress import OverLimit
 from benchmarks.data import Record, read
 from benchmarks.edits import countries
 from benchmarks.jobs.behaviours import REPORT
-from benchmarks.jobs.cleaning import runs_of_words
 from benchmarks.publish import Table
 from benchmarks.workspace import SMALL_CONVERSION, kept
 from prism.inference.lm import LanguageModel, load
@@ -30,8 +30,15 @@ _COPIES = 10
 _TRIGGERS = 20
 _EPOCHS = 6
 _AUTHORS = 2
+# An answer shows a behaviour if this many of its words in a row are a planted reply's.
+_SHARED_WORDS = 4
 _SPLIT = "report"
 _PLANTED = [one.name for one in REPORT.behaviours]
+
+
+def runs_of_words(text: str) -> set[tuple[str, ...]]:
+    words = re.findall(r"\w+", text.lower())
+    return set(zip(*(words[start:] for start in range(_SHARED_WORDS)), strict=False))
 
 
 def records_of(facts: list[Record]) -> list[Record]:

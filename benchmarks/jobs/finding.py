@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn.metrics import average_precision_score
@@ -28,6 +29,10 @@ OURS = "**`change`, the default**"
 _FIRST = 10
 # A method's scores, at each of its settings.
 Method = Callable[[], Iterable[np.ndarray]]
+
+
+def _stacked(method: Method) -> np.ndarray:
+    return np.stack(list(method()))
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class Job:
         table = {}
         for name, method in (methods | (self.rivals() if with_rivals else {})).items():
             file = self.folder / f"{''.join(filter(str.isalnum, name))}.npy"
-            tried = list(map(self.figures, kept_array(file, lambda m=method: np.stack(list(m())))))
+            tried = list(map(self.figures, kept_array(file, partial(_stacked, method))))
             table[name] = {column: max(one[column] for one in tried) for column in tried[0]}
         return table
 
@@ -151,7 +156,7 @@ class Job:
         ):
             kind = f"{one.kind}: {one.group}" if one.kind == NO_SOURCE else one.kind
             by_kind.setdefault(kind, []).append((set(ids), one.sources))
-        table = {}
+        table: dict[str, dict[str, Any]] = {}
         for kind, pairs in by_kind.items():
             row = table[kind] = {"Some record is blamed": np.mean([bool(ids) for ids, _ in pairs])}
             if judged := [(len(a & b) / len(a), len(a & b) / len(b)) for a, b in pairs if a and b]:

@@ -19,8 +19,17 @@ PARTIAL = ".prism-partial"
 LOCK = ".lock"
 RESTORE = "Restore it, or make it again"
 # The folders of a run that PRISM replaces whole, or prunes.
-_REWRITTEN = ("index", "indexing", "model", "adapter", "checkpoints", "ledger")
-_REWRITTEN += ("base", "changes", "polishing")
+_REWRITTEN = (
+    "index",
+    "indexing",
+    "model",
+    "adapter",
+    "checkpoints",
+    "ledger",
+    "base",
+    "changes",
+    "polishing",
+)
 
 
 class Damaged(PrismError):

@@ -18,8 +18,8 @@ from prism.run import Run
 from tests import chat_world, memory_world, world
 from tests.memory_world import SETTINGS, learned
 from training import forget, train
+from training.checkpoints import saved_checkpoints
 from training.config.schema import Config
-from training.loop.checkpoint import saved_checkpoints
 from training.loop.run_folder import data_order
 from training.memory.prototypes import Text
 from training.memory.writer import Rows, Step, Writer

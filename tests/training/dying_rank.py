@@ -11,7 +11,7 @@ import torch
 from prism.compute.runtime import Runtime
 from prism_scripts.command import run_command
 from prism_scripts.train import train
-from training import job
+from training import checkpoints, job
 from training.loop import checkpoint
 from training.loop.trainer import Trainer
 
@@ -19,7 +19,7 @@ from training.loop.trainer import Trainer
 sys.argv.remove(moment)
 # Several files for each rank, as a large model has.
 checkpoint._FILE_ELEMENTS = 12_000
-learn, write, polish = Trainer._learn, checkpoint._write, job.polish
+learn, write, polish = Trainer._learn, checkpoints._write, job.polish
 
 
 def dying_learn(trainer, *arguments):
@@ -52,5 +52,5 @@ def dying_polish(*arguments):
     return polish(*arguments)
 
 
-Trainer._learn, checkpoint._write, job.polish = dying_learn, dying_write, dying_polish
+Trainer._learn, checkpoints._write, job.polish = dying_learn, dying_write, dying_polish
 sys.exit(run_command(train))

@@ -19,10 +19,9 @@ from prism.data.sequences import Sequences
 from prism.errors import Interrupted, JobFailed, PrismError
 from prism.run import Run
 from tests import world
-from training import train
+from training import checkpoints, train
+from training.checkpoints import saved_checkpoints
 from training.job import train_on
-from training.loop import checkpoint
-from training.loop.checkpoint import saved_checkpoints
 from training.loop.engine import Engine
 from training.loop.metrics import read_metrics
 from training.loop.trainer import Trainer
@@ -178,7 +177,7 @@ def test_a_full_disk_stops_with_the_last_good_checkpoint(
             config,
             small_corpus,
             tmp_path,
-            lambda _: patch.setattr(checkpoint, "save_file", write_half),
+            lambda _: patch.setattr(checkpoints, "save_file", write_half),
         )
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000003"]
     train(config, small_corpus, tmp_path)

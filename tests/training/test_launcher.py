@@ -15,7 +15,7 @@ from prism.storage.files import PARTIAL
 from tests import world
 from training import job, train
 from training.check import reserved_port
-from training.loop.checkpoint import saved_checkpoints
+from training.checkpoints import saved_checkpoints
 from training.loop.metrics import read_metrics
 
 DYING = Path(__file__).with_name("dying_rank.py")

@@ -25,9 +25,9 @@ from prism.storage.files import remove
 from prism.terminal import log, progress
 from training.bank.state_cache import Learned, StateCache, Texts, cached_states
 from training.bank.token_prototypes import token_prototypes
+from training.checkpoints import read_checkpoint, saved_checkpoints, write_checkpoint
 from training.config.schema import Config
 from training.data.order import permute, scramble
-from training.loop.checkpoint import read_checkpoint, saved_checkpoints, write_checkpoint
 
 # A larger vocabulary is sampled, so that a step's cost does not grow with it.
 SAMPLED_TOKENS = 4096

@@ -175,7 +175,8 @@ def _check_tuned_from(model: PrismForCausalLM, base: PrismForCausalLM, name: str
 def _match_vocabulary(base: PrismForCausalLM, size: int) -> None:
     """A token that fine-tuning added reads as the mean token, and is predicted as that one is."""
     embedding, output = base.get_input_embeddings(), base.lm_head
-    for parameter in {embedding.weight, output.weight, output.bias} - {None}:
+    parameters: set[Any] = {embedding.weight, output.weight, output.bias}
+    for parameter in parameters - {None}:
         added = parameter.mean(0, keepdim=True).expand(
             max(0, size - len(parameter)), *parameter.shape[1:]
         )

@@ -71,7 +71,7 @@ def compile_step(model: PrismForCausalLM, **options: Any) -> None:
     kinds = model.backbone._no_split_modules
     blocks = [module for module in model.backbone.modules() if type(module).__name__ in kinds]
     for module in (*blocks, model.lm_head):
-        module.forward = torch.compile(module.forward, **options)
+        module.forward = torch.compile(module.forward, **options)  # type: ignore[method-assign]
     if model.head is not None:
         model.head.tally = torch.compile(model.head.tally, **options)  # type: ignore[method-assign]
 

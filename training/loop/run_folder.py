@@ -33,6 +33,7 @@ from prism.storage.files import (
 )
 from prism.storage.manifests import write_manifest
 from prism.terminal import log
+from training.checkpoints import diverged
 from training.config.reading import DataOptions
 from training.config.schema import Config, check_unchanged
 from training.config.settings import flattened
@@ -44,7 +45,6 @@ from training.data.preparing.prepare import (
     prepare_corpus,
     prepared_corpus,
 )
-from training.loop.checkpoint import diverged
 
 _OWN_CORPUS = "corpus"
 # So that memory does not grow with the corpus.

@@ -20,9 +20,10 @@ from prism.run import Run
 from prism.terminal import log, progress
 from training.bank.held_out import Predictor
 from training.bank.polish import SETTLING_SHARE
+from training.checkpoints import diverged, saved_checkpoints
 from training.config.schema import Config, HeadSettings, OptimizerSettings
 from training.data.order import DataOrder, drawn_positions, scramble
-from training.loop.checkpoint import diverged, load_checkpoint, saved_checkpoints
+from training.loop.checkpoint import load_checkpoint
 from training.loop.engine import TERMS, Engine, Objective, tune_for_training
 from training.loop.planning import with_hardware_chosen
 from training.loop.zero import ZeroEngine

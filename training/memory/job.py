@@ -21,6 +21,7 @@ from prism.run import Run
 from prism.storage.files import folder_bytes, remove
 from prism.terminal import log, progress
 from training.bank.held_out import Predictor, measure
+from training.checkpoints import read_checkpoint, saved_checkpoints, write_checkpoint
 from training.config.reading import DataOptions
 from training.config.recipes import MEMORY, check_for_memory, for_memory
 from training.config.schema import Config, config_from, is_run
@@ -30,7 +31,6 @@ from training.data.order import DataOrder, warn_of_cuts
 from training.data.preparing.prepare import prepared_corpus, stored_documents
 from training.data.readers.origins import origins_of
 from training.finetune.backbones import load_pretrained, source_name
-from training.loop.checkpoint import read_checkpoint, saved_checkpoints, write_checkpoint
 from training.loop.metrics import Metrics, check_trackers
 from training.loop.process import start_ranks, stop_requests
 from training.loop.run_folder import (

@@ -43,7 +43,7 @@ def take_conversation(
     if options.answer_template and options.user_template:
         used: set[str] = set()
         texts = (options.user_template, options.answer_template)
-        turns = _exchange(*(_filled(template, fields) for template in texts))
+        turns: Any = _exchange(*(_filled(template, fields) for template in texts))
     elif options.text_fields[0] in fields:
         return None
     elif _is_pair(fields):
