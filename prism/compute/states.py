@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prism.compute.runtime import Runtime, batch_tokens, by_length
 from prism.data.sequences import NO_SEQUENCE, Batch, Sequences
 
 StateFunction = Callable[[Tensor], Tensor]
 _BATCHES_IN_A_GROUP = 4
+# Sizes are rounded up to this many leading bits, which adds about a sixth to the work.
+_SHAPE_BITS = 3
+_LEAST_LENGTH_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -75,26 +77,44 @@ def _ragged_pass(
         batch = sequences.read(numbers[start : start + size])
         rows = zip(batch.inputs, batch.targets, batch.counted, strict=True)
         tokens = [np.append(inputs[0], targets[counted]) for inputs, targets, counted in rows]
-        found = in_order(pass_over_tokens(compute, tokens, runtime.alone()))
+        found = in_order(pass_over_tokens(compute, tokens, runtime.alone(), sequences.context))
         yield replace(found, positions_T=batch.positions[batch.counted])
 
 
+def batch_shape(rows: int, length: int, longest: int, device: torch.device) -> tuple[int, int]:
+    """On a GPU, one of a few, since cuDNN's attention makes a plan for each new shape."""
+    if device.type == "cpu":
+        return rows, length
+
+    def rounded(size: int, least_step: int) -> int:
+        step = max(least_step, 1 << max(0, size.bit_length() - _SHAPE_BITS))
+        return -(-size // step) * step
+
+    return rounded(rows, 1), min(rounded(length, _LEAST_LENGTH_STEP), longest)
+
+
 def pass_over_tokens(
-    compute: StateFunction, sequences: Sequence[np.ndarray], runtime: Runtime
+    compute: StateFunction, sequences: Sequence[np.ndarray], runtime: Runtime, context: int = 0
 ) -> Iterator[States]:
     """The same, for sequences of any lengths that are not in a corpus.
 
-    The first token of each is only read. Positions count through all the others, from 0.
+    The first token of each is only read. Positions count through all the others, from 0. Padding
+    goes no further than the longest sequence, or the `context` that the model is known to read.
     """
     lengths = np.array([len(tokens) - 1 for tokens in sequences])
     firsts = lengths.cumsum() - lengths
+    longest = int(lengths.max(initial=context))
     with runtime.tf32():
         for numbers in runtime.share(by_length(lengths, runtime.device)):
+            shape = batch_shape(len(numbers), int(lengths[numbers].max()), longest, runtime.device)
             # Padding on the right changes no state.
-            tokens = pad_sequence([torch.from_numpy(sequences[n]) for n in numbers], True).numpy()
-            columns = np.arange(tokens.shape[1] - 1)
-            positions = firsts[numbers, None] + columns
-            counted = columns < lengths[numbers, None]
+            tokens = np.zeros((shape[0], shape[1] + 1), np.int64)
+            positions, counted = np.zeros(shape, np.int64), np.zeros(shape, bool)
+            for row, number in enumerate(numbers):
+                length = lengths[number]
+                tokens[row, : length + 1] = sequences[number]
+                positions[row, :length] = firsts[number] + np.arange(length)
+                counted[row, :length] = True
             batch = Batch(tokens[:, :-1], tokens[:, 1:], positions, counted)
             yield _computed(compute, batch, runtime)
 
