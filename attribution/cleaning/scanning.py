@@ -56,8 +56,8 @@ _NAMED = 3
 _SHOWN_CHARACTERS = 240
 _BLIND = "Comparing records finds a wrong fact that many of them repeat no better than chance."
 _REPEATS_SOUGHT = (
-    f"{_BLIND} The list of repeated facts is for those. It needs a base that knew the fact, and "
-    "records that use the word rightly. It also lists true facts that are new to the base."
+    "The list of repeated facts is meant for those, but with small base models it did little or no "
+    "better. It needs a base that knew the fact, and it also lists true facts that are new to it."
 )
 MEANING = (
     "A score says how much worse an answer goes with its prompt than the answers to like prompts "
@@ -105,17 +105,13 @@ def suspects(home: Run, lm: LanguageModel, corpus: Corpus, top: int) -> dict[str
             "For a document that is no conversation, its first half is the prompt and its second "
             "the answer. How well that works has not been measured."
         )
+    notes.append(_BLIND)
     repeated = []
     changes = Changes.of(home, lm.model)
     if changes and changes.has_base and changes.corpus.fingerprint == corpus.fingerprint:
         found = repeated_facts(changes, home.exposures()[-1], top)
         repeated = [_shown(corpus, number) | finding for number, finding in found]
         notes.append(_REPEATS_SOUGHT)
-    else:
-        notes.append(
-            f"{_BLIND} To seek those, convert with {arg('base')} and {arg('trained_on', True)}, "
-            "and index the run."
-        )
     return {
         "scanned": len(corpus),
         "repeated": repeated,

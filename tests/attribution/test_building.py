@@ -77,15 +77,16 @@ def test_a_killed_build_keeps_the_old_index_and_goes_on(copy_of_run, facts_run, 
 
 KILLED_IN_THE_MERGE = """
 import os, signal, sys
+from pathlib import Path
 from attribution import build_index
 from attribution.index import lists, merging
 
-write, written = lists.write_at, []
+write = lists.write_at
 
 def dying(path, offset, array):
-    written.append(offset)
-    write(path, offset, array if len(written) < 2 else 0 * array)
-    if len(written) == 2:
+    is_past_the_first = any(Path(sys.argv[1]).rglob("lists-0.npy"))
+    write(path, offset, 0 * array if is_past_the_first else array)
+    if is_past_the_first:
         os.kill(os.getpid(), signal.SIGKILL)
 
 lists.write_at, merging._PORTION_ITEMS = dying, (1, 500)

@@ -54,7 +54,8 @@ def test_a_scan_puts_the_faults_first_and_says_which_they_are(facts_run, prism_c
     assert sorted(found["planted-0"]["like"]) == ["planted-1", "planted-2", "planted-3"]
     assert "stands in 3 other records" in found["planted-0"]["reason"]
     assert found["planted-0"]["answer"].startswith(" Traders sell Linen.")
-    assert (result["scanned"], result["notes"]) == (95, [])
+    [note] = result["notes"]
+    assert result["scanned"] == 95 and "no better than chance" in note
     assert "\x1b" not in prism_command("scan", facts_run, "--data", data).out
 
 
