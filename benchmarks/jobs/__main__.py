@@ -62,7 +62,7 @@ def main() -> None:
                 )
                 tables["scan"] |= {f"{name}: {fault}": row for fault, row in areas.items()}
             if data.kept:
-                cures = kept(folder / "forget.json", partial(cured, folder, data))
+                cures = cured(folder, data)
                 tables["forget"] |= {f"{name}: {records}": row for records, row in cures.items()}
     write_result(out / ("jobs.json" if given.split == "report" else "jobs-choosing.json"), tables)
 

@@ -1,6 +1,7 @@
 """Acting on what was found: `scan`, and `forget` after one wrong answer."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from attribution import Attributor, scan
 from benchmarks import lora
 from benchmarks.jobs.records import Dataset, Question
 from benchmarks.publish import Table
+from benchmarks.workspace import kept
 from prism import export
 from training import forget
 
@@ -57,7 +59,7 @@ def _naming(model: Path, run: Path, questions: list[Question]) -> np.ndarray:
 
 
 def cured(folder: Path, data: Dataset) -> Table:
-    """A user sees one wrong answer, knows three right ones, and forgets what is blamed.
+    """A user sees one wrong answer, may know three right ones, and forgets what is blamed.
 
     The exported model is judged on the other questions, of those that the tuned one answered so.
     """
@@ -72,10 +74,10 @@ def cured(folder: Path, data: Dataset) -> Table:
     was_wrong[seen] = was_right[known] = False
     good = [(data.kept[n].prompt, data.kept[n].answer) for n in known]
     wrong = data.questions[seen[0]]
-    found = (
-        Attributor.open(run)
-        .sparing(good, chat=True)
-        .attribute(wrong.prompt, wrong.answer, chat=True)
+    attributor = Attributor.open(run)
+    found, sparing = (
+        one.attribute(wrong.prompt, wrong.answer, chat=True)
+        for one in (attributor, attributor.sparing(good, chat=True))
     )
     rest = lora.examples(
         [one for one in data.records if one["kind"] == "plain"][:100], str(run / "model")
@@ -83,15 +85,16 @@ def cured(folder: Path, data: Dataset) -> Table:
     loss = lora.mean_loss(lora.pretrained(str(folder / "model")), rest)
     ways: dict[str, Any] = {
         "those blamed": {"sources": found},
+        "the same with `--good`": {"sources": sparing},
         "the bad records": {"where": "kind=swapped"},
     }
-    table = {}
-    for name, records in ways.items():
+
+    def outcome(records: dict[str, Any]) -> dict[str, float]:
         for path in (out, exported):
             shutil.rmtree(path, ignore_errors=True)
         gone = set(forget(run, out, **records)["forgotten"])
         export(out, exported, backbone=True)
-        table[name] = {
+        return {
             "Bad records forgotten": len(gone & wrong.sources),
             "Others forgotten": len(gone - wrong.sources),
             "Wrong answers left": _naming(exported, run, data.questions)[was_wrong].mean(),
@@ -99,4 +102,8 @@ def cured(folder: Path, data: Dataset) -> Table:
             "Loss added on other records": lora.mean_loss(lora.pretrained(str(exported)), rest)
             - loss,
         }
-    return table
+
+    return {
+        name: kept(folder / f"forget-{number}.json", partial(outcome, records))
+        for number, (name, records) in enumerate(ways.items())
+    }
