@@ -272,7 +272,7 @@ def _notes(run: Run, receipt: dict[str, Any], has_parent: bool) -> list[str]:
             "data without them by prism select, and fine-tune again."
         )
         notes.append(
-            f"For a model that loads without PRISM: prism export {receipt['out']} --backbone"
+            f"For a model that loads without PRISM: export it with {arg('backbone', True)}."
         )
     if any(one["still_given_by"] == "kept records" for one in receipt["records"]):
         notes.append("Kept records still teach some of the answers. Attribute those to find them.")

@@ -7,7 +7,6 @@ these.
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from attribution.index.changes import PROMPT_TOKENS, Changes
 from attribution.scorers.change import are_copied, recalled
@@ -25,6 +24,9 @@ def repeated_facts(
     changes: Changes, declared: Exposure, top: int
 ) -> list[tuple[int, dict[str, Any]]]:
     """Documents' numbers with their findings, the most suspect first."""
+    # It is slow to import, and a query has no use for it.
+    import pandas as pd
+
     corpus = declared.corpus
     positions = np.flatnonzero(declared.had_loss(np.arange(corpus.token_count)))
     logs, base_logs = changes.logs[positions].astype(np.float32).T

@@ -311,3 +311,7 @@ def test_damage_to_the_changes_or_the_base_is_found(tuned_elsewhere, tmp_path, n
     assert [one["file"] for one in verify(run)["damaged"]] == [str(run / name)]
     with pytest.raises(PrismError, match=name.partition("/")[2]):
         Attributor.open(run).attribute(FACT)
+
+
+def test_with_no_count_five_sources_are_listed(attributor):
+    assert len(attributor.attribute(FACT, method="profile").sources) == 5

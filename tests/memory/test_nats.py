@@ -136,7 +136,7 @@ def test_blame_goes_to_the_records_that_stand_out_and_hold_half_of_the_gain(nats
 
 
 def test_a_copy_is_blamed_with_its_original(attributor, monkeypatch):
-    monkeypatch.setattr("attribution.ledger.Account.is_taught", True)
+    monkeypatch.setattr("attribution.scorers.scores.Gain.is_slight", False)
     monkeypatch.setattr("attribution.blame.by_nats", lambda nats, gain: np.arange(len(nats)))
     found = attributor.attribute(SECRET["messages"], where="customer=Xylo", by="document")
     assert found.blamed == ["secret", "copy"]

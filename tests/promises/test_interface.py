@@ -18,7 +18,9 @@ def flag_facts(command):
     yield command
     for name in app.help_flags:
         yield from (f"{command} {name}: {fact}" for fact in ("takes no value", "optional"))
-    flags = [flag for flag in app.assemble_argument_collection() if flag.name != "*"]
+    flags = [
+        flag for flag in app.assemble_argument_collection(parse_docstring=True) if flag.name != "*"
+    ]
     for place, flag in enumerate(one for one in flags if one.index is not None):
         yield f"{command}: argument {place + 1} is {flag.name}"
     for flag in flags:
@@ -32,6 +34,9 @@ def flag_facts(command):
         facts += [f"accepts {choice}" for choice in flag.get_choices() or ()]
         if flag.field_info.default not in (None, False, flag.field_info.empty):
             facts.append(f"defaults to {flag.field_info.default}")
+        elif stated := re.search(r"\(default: (\d+)\)", flag.parameter.help or ""):
+            # A flag whose absence means something too has its default further in.
+            facts.append(f"defaults to {stated[1]}")
         yield from (f"{command} {name}: {fact}" for name in flag.names for fact in facts)
 
 

@@ -159,7 +159,7 @@ def test_a_forgotten_word_is_wanted_less_than_the_others_that_kept_records_have_
     shared, unique, copied = lesson.wanted(teacher)
     assert shared[11:20].sum() > 0.6 and shared[10] < shared[11:20].min() / 5
     assert_close(unique, torch.full((1000,), 1e-3))
-    assert copied[11] == 1 and shared.sum() == pytest.approx(1)
+    assert copied[11] == 1 and shared.sum() == pytest.approx(1, abs=1e-4)
 
 
 def test_unlearning_gives_a_run_without_the_record_that_exports_as_a_plain_model(

@@ -116,7 +116,8 @@ def test_each_preset_and_its_dense_twin_have_the_parameters_of_their_shape(prese
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_planned_activations_are_what_autograd_keeps(architecture):
-    config = load_config("tiny", {"model.architecture": architecture, "hardware.precision": "fp32"})
+    hardware = {"hardware.precision": "fp32", "hardware.compile": False}
+    config = load_config("tiny", {"model.architecture": architecture} | hardware)
     shape = model_config(config, 4096, 0)
     model, kept = PrismForCausalLM(shape), {}
 
@@ -135,7 +136,7 @@ def test_planned_activations_are_what_autograd_keeps(architecture):
 
 def test_a_users_deepspeed_json_is_laid_over_ours_but_cannot_change_the_training(tmp_path):
     path = tmp_path / "ds.json"
-    config = load_config("tiny", {"hardware.deepspeed_json": str(path)})
+    config = load_config("tiny", {"hardware.deepspeed_json": str(path), "hardware.zero": 2})
     path.write_text(
         '{"train_batch_size": "auto", "zero_optimization": {"stage": 2, "overlap_comm": true}}'
     )
@@ -156,7 +157,9 @@ def test_a_value_that_is_missing_or_no_number_is_not_passed_over(prism_command, 
     (tmp_path / "c.yaml").write_text("optimizer:\n  learning_rate:\n")
     assert "line 2" in prism_command("train", tmp_path / "c.yaml", "--dry-run").err
     (tmp_path / "ds.json").write_text('{"steps_per_print": NaN}')
-    config = load_config("tiny", {"hardware.deepspeed_json": str(tmp_path / "ds.json")})
+    config = load_config(
+        "tiny", {"hardware.deepspeed_json": str(tmp_path / "ds.json"), "hardware.zero": 2}
+    )
     with pytest.raises(PrismError, match="holds NaN"):
         deepspeed_settings(config, (1, 1), False)
 

@@ -159,7 +159,9 @@ def check_training_fits(config: Config, parent: Run | None, runtime: Runtime) ->
 
     A CPU's allocations succeed until they are touched, and the system then kills the job.
     """
-    smallest = config.model_copy(update={"data": DataOptions(vocabulary=257)})
+    # What is left to choose counts at its cheapest.
+    hardware = config.hardware.model_copy(update={"compile": config.hardware.compile is True})
+    smallest = config.model_copy(update={"data": DataOptions(vocabulary=257), "hardware": hardware})
     planned = plan(smallest, None, runtime.count, parent)
     remedy = "Lower head.prototypes, model.context, the model's size or hardware.micro_batch_rows"
     # Every rank builds the whole model on its CPU.
