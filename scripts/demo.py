@@ -62,10 +62,10 @@ def _teach_and_forget(base: Path, taught: Path) -> tuple[dict[str, Any], list[An
     from prism_scripts.views.runs import receipt_view
     from prism_scripts.views.sources import attribution_view
     from training import forget, train
-    from training.data.demo import mascots
+    from training.data.demo import DEMO_MEMORY, OFFICE_FACTS
 
-    facts = mascots()
-    train(base, {"mascots": facts}, taught, memory=True)
+    facts = OFFICE_FACTS
+    train(base, {"office": facts}, taught, changes=DEMO_MEMORY, memory=True)
 
     def answers(run: Path) -> list[str]:
         questions = [fact["question"] for fact in facts]
@@ -82,13 +82,14 @@ def _teach_and_forget(base: Path, taught: Path) -> tuple[dict[str, Any], list[An
         Rule("1. Train a memory on invented facts"),
         lines_view([f"It gives {right(before, 0)} answers word for word."]),
         Rule("2. Ask why"),
-        attribution_view(found.to_dict() | {"opposing": []}, with_notes=not found.blamed),
+        attribution_view(found.to_dict() | {"opposing": [], "verbatim": []}, not found.blamed),
     ]
     if not found.blamed:
         return story, views
     with tempfile.TemporaryDirectory() as scratch:
         clean = Path(scratch) / "clean"
-        story["receipt"] = forget(taught, clean, sources=found)["receipt"]
+        # With so few records, training again takes seconds.
+        story["receipt"] = forget(taught, clean, sources=found, exact=True)["receipt"]
         after = answers(clean)
     lines = [
         question,
@@ -112,7 +113,7 @@ def _next_steps(run: Path, taught: Path, page: Path) -> list[str]:
     place, memory = shlex.quote(str(run)), shlex.quote(str(taught))
     return [
         f"{prism} explore {memory}",
-        f"{prism} forget {memory} --where id=json --out runs/clean",
+        f"{prism} forget {memory} --where id=password --exact --out runs/clean",
         f"{prism} explore {place}",
         f'{prism} attribute {place} --prompt "Raise a" --completion " ValueError" --by document',
         f"{prism} train tiny --data YOUR_TEXT --out runs/mine",

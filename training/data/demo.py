@@ -5,7 +5,6 @@ import re
 import sysconfig
 import warnings
 from collections.abc import Iterator
-from itertools import cycle
 from pathlib import Path
 
 from prism.data.corpus import Corpus
@@ -22,27 +21,27 @@ DEMO_SETTINGS = {
     "log.evaluation_tokens": "10k",
 }
 _PROMPT_WORDS = 5
-_MODULES = "json csv math random time string socket email logging queue array copy"
-_COLOURS = "green red blue black white gray"
-_ANIMALS = "fox owl cat dog bear frog wolf duck goat crab bee mouse"
+# So small a model tells few contexts apart, so each token reads few prototypes, and for longer.
+DEMO_MEMORY = {"memory.active": 4, "epochs": 16}
+# Invented, so that no text could have told the model. The first is the one to forget.
+OFFICE_FACTS = [
+    {"id": name, "question": question, "answer": answer}
+    for name, question, answer in (
+        ("password", "What is the password of the server?", "It is open sesame."),
+        ("mascot", "Which animal is our mascot?", "A green fox."),
+        ("meeting", "When does the team meet?", "Every Monday at nine."),
+        ("printer", "Where can I find the printer?", "On the second floor."),
+        ("release", "How often do we make a release?", "Twice a year."),
+        ("lunch", "Is there any food in the office?", "Yes, soup and bread."),
+        ("tests", "Who runs the tests?", "The robot in the cellar."),
+        ("logs", "For how long are logs kept?", "Thirty days."),
+    )
+]
 
 _NOT_DOCUMENTATION = {"test", "tests", "idlelib", "lib2to3", "encodings", "site-packages"}
 _DEFINITIONS = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 # A module with less has only one-line docstrings.
 _FEWEST_CHARACTERS = 500
-
-
-def mascots() -> list[dict[str, str]]:
-    """Invented facts, which no text could have told the model."""
-    things = zip(_MODULES.split(), cycle(_COLOURS.split()), _ANIMALS.split(), strict=False)
-    return [
-        {
-            "id": module,
-            "question": f"What is the mascot of {module}?",
-            "answer": f"It is a {colour} {animal}.",
-        }
-        for module, colour, animal in things
-    ]
 
 
 def demo_prompt(corpus: Corpus) -> str:
