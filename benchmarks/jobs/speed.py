@@ -6,7 +6,7 @@ from pathlib import Path
 
 from attribution import Attributor
 from benchmarks import lora
-from benchmarks.data import STORIES, TALES, read
+from benchmarks.data import STORIES, TALES, WIKI, read
 from benchmarks.jobs import skills
 from benchmarks.jobs.runs import tuned
 from benchmarks.publish import write_result
@@ -26,7 +26,7 @@ def main() -> None:
     add("--model", default="EleutherAI/pythia-14m")
     add("--records", type=int, default=10_000)
     given = parser.parse_args()
-    texts = read(given.data / STORIES) + read(given.data / TALES)
+    texts = [one for name in (STORIES, TALES, WIKI) for one in read(given.data / name)]
     data = skills.classes(skills.CHOOSE, texts, given.records // len(skills.CHOOSE.ways))
     given.out.mkdir(parents=True, exist_ok=True)
     model = tuned(given.model, "full", data.records[:_TUNED_RECORDS], given.out / "model")
