@@ -22,8 +22,8 @@ from attribution.index.ngrams import ngram_keys
 from attribution.index.profiles import gathered, joined
 from prism.compute.runtime import Runtime
 from prism.compute.states import States, in_order, pass_over
-from prism.data.corpus import Span
-from prism.head.bank import Bank
+from prism.data.corpus import Corpus, Span
+from prism.head.bank import Bank, Mixture
 from prism.inference.lm import LanguageModel
 from prism.model.readout import Readout
 from prism.storage.checksums import checksum, fault_in
@@ -237,7 +237,7 @@ class Blocks:
         done = 0
         total = sum(self._text_of(block).positions.size for block in blocks)
         model = self.lm.model
-        coded = partial(self.coded, coding, model.frozen_bank(), model.readout(edited=False))
+        coded = partial(self._coded, coding, model.frozen_bank(), model.readout(edited=False))
         # A block is sorted and written while the model reads the next.
         with ThreadPoolExecutor(1) as writer, progress("Indexing", total) as report:
             saving = writer.submit(lambda: None)
@@ -254,7 +254,7 @@ class Blocks:
             saving.result()
 
     @torch.no_grad()
-    def coded(
+    def _coded(
         self, coding: Coding, bank: Bank, readout: Readout, part: Part, states: States
     ) -> tuple[np.ndarray, ...]:
         """The entries, whole passages and loose tokens of one batch."""
@@ -264,9 +264,20 @@ class Blocks:
         mixture = bank.mixture(states.states_TD)
         broad_TE = geometry.passage_whitening.directions(states.states_TD)
         codes = codebook.encode(geometry.whitening.directions(states.states_TD), errors_T)
-        entries = np.empty(len(errors_T), entry_dtype(codebook.code_bytes))
-        entries["id"] = pack_ids(states.targets_T.cpu().numpy(), states.positions_T)
-        entries["code"] = codes.view(np.int64)
-        entries["list"] = mixture.ids[:, 0].cpu().numpy()
-        corpus = part.sequences.corpus
-        return entries, *gathered(corpus, states.positions_T, mixture, broad_TE, self.prototypes)
+        return filed(part.sequences.corpus, states, codes, mixture, broad_TE, self.prototypes)
+
+
+def filed(
+    corpus: Corpus,
+    states: States,
+    codes: np.ndarray,
+    mixture: Mixture,
+    broad_TE: torch.Tensor,
+    prototypes: int,
+) -> tuple[np.ndarray, ...]:
+    """The part of a batch's work in which a GPU can wait for the host."""
+    entries = np.empty(len(codes), entry_dtype(codes.shape[1]))
+    entries["id"] = pack_ids(states.targets_T.cpu().numpy(), states.positions_T)
+    entries["code"] = codes.view(np.int64)
+    entries["list"] = mixture.ids[:, 0].cpu().numpy()
+    return entries, *gathered(corpus, states.positions_T, mixture, broad_TE, prototypes)

@@ -1,29 +1,32 @@
 """Indexing against a forward pass, at a preset's shape, with random weights and text."""
 
+import argparse
 import random
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
-from attribution.index.blocks import Blocks
+from attribution.index.blocks import filed
 from attribution.index.build import passing_index
 from attribution.index.coverage import Part
-from attribution.index.search import Index
+from attribution.index.geometry import MOST_PASSAGE_DIMENSIONS
+from benchmarks.publish import write_result
 from benchmarks.timing import interleaved_rounds, speed_against, summary
-from prism.compute.runtime import Runtime
-from prism.compute.states import pass_over
+from prism.compute.runtime import Runtime, batch_tokens, default_device
+from prism.compute.states import States, pass_over
 from prism.data.corpus import Corpus
 from prism.data.sequences import Sequences
-from prism.head.bank import Bank
+from prism.head.bank import Bank, Mixture
 from prism.inference.lm import LanguageModel
 from prism.model.modeling import PrismForCausalLM
 from prism.storage.files import remove
-from training import prepare
+from training import load_config, prepare
 from training.config.schema import Config
 from training.finetune.backbones import model_config
 
@@ -36,20 +39,31 @@ def random_corpus(tokens: int, vocabulary: int, folder: Path) -> Corpus:
     return prepare(texts, folder / "text", vocabulary=min(vocabulary, 1024), holdout=0)
 
 
-def _host_seconds(index: Index, part: Part, runtime: Runtime, folder: Path) -> float | None:
-    """How long a GPU idles in turning one batch's states into entries."""
-    if runtime.device.type != "cuda":
-        return None
-    blocks = Blocks(folder, index.lm, [part], runtime)
-    for states in pass_over(
-        index.lm.model.states, part.sequences, np.arange(len(part.sequences)), runtime
-    ):
-        work = partial(blocks.coded, index.coding, index.bank, index.readout, part, states)
-        seconds = min(interleaved_rounds({"coded": work}, 3)["coded"])
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            work()
-        return seconds - sum(one.self_device_time_total for one in profile.key_averages()) / 1e6
-    return None
+def host_time(config: Config, rounds: int = 15) -> dict[str, float]:
+    """Of turning a GPU's batch of codes and mixtures into entries and passages.
+
+    The host's part is what is left without torch's operators, which a GPU runs if there is one.
+    """
+    device = default_device()
+    count = batch_tokens(torch.device("cuda"))
+    torch.manual_seed(0)
+    shape = count, config.head.active
+    weights_Tk = torch.rand(shape, device=device)
+    ids_Tk = torch.randint(config.head.prototypes, shape, device=device)
+    broad_TE = torch.randn(count, min(config.model.width, MOST_PASSAGE_DIMENSIONS), device=device)
+    states = States(broad_TE, ids_Tk[:, 0], np.arange(count))
+    given = states, np.zeros((count, 24), np.uint8), Mixture(ids_Tk, weights_Tk, weights_Tk)
+    wholes, hosts = [], []
+    with tempfile.TemporaryDirectory() as name:
+        corpus = random_corpus(count, 1024, Path(name))
+        work = {"": partial(filed, corpus, *given, broad_TE, config.head.prototypes)}
+        for _ in range(rounds):
+            with torch.profiler.profile() as profile:
+                [seconds] = interleaved_rounds(work, 1, warm=False)[""]
+            spent = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+            wholes.append(seconds)
+            hosts.append(seconds - sum(getattr(one, spent) for one in profile.key_averages()) / 1e6)
+    return {"All of it, s": median(wholes), "The host's part, s": median(hosts)}
 
 
 def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dict[str, Any]:
@@ -90,6 +104,18 @@ def build_time(config: Config, vocabulary: int, tokens: int, rounds: int) -> dic
             "precision": runtime.precision,
             "first_build_seconds": first_seconds,
             "tokens_per_second": summary([tokens / seconds for seconds in times["build"]]),
-            "host_seconds_in_a_batch": _host_seconds(first, part, runtime, folder),
+            "filing_a_batch": host_time(config),
             "against_forward": speed_against(times, "forward", "build"),
         }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="The host's time in a batch of indexing.")
+    parser.add_argument("--presets", nargs="+", default=["prism-1.6b"])
+    parser.add_argument("--out", type=Path, default=Path("indexing.json"))
+    given = parser.parse_args()
+    write_result(given.out, {"host": {one: host_time(load_config(one)) for one in given.presets}})
+
+
+if __name__ == "__main__":
+    main()
