@@ -16,7 +16,7 @@ from attribution.index.profiles import passage_tokens
 from attribution.index.search import Index, Segment
 from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
 from attribution.scorers import MEANINGS, SAMPLED, Scorer
-from attribution.scorers.scores import Match, Scope, Scores, Usage
+from attribution.scorers.scores import Match, Scope, Scores, Usage, distinct
 from prism.data.corpus import Corpus
 from prism.data.shard import Document
 from prism.errors import arg
@@ -183,13 +183,18 @@ class Aggregator:
         if self.by == "passage":
             # A passage holds too few entries to be estimated from a sample of them.
             pairs = replace(pairs, counts=np.ones_like(pairs.counts))
-        keys = np.empty(len(pairs.values), np.uint64)
+        keys = [np.empty(0, np.uint64)]
+        groups = np.empty(len(pairs.values), np.int64)
         for segment in segments:
-            own = pairs.segments == segment.number
-            passages = pairs.offsets[own] // passage_tokens(segment.corpus)
-            keys[own] = self.keys(segment.corpus, pairs.documents[own], passages)
-        keys, groups = np.unique(keys, return_inverse=True)
-        return Totals(keys, np.bincount(groups, pairs.weighted, len(keys)), pairs, groups)
+            own = slice(None) if len(segments) == 1 else pairs.segments == segment.number
+            # Pairs far outnumber passages, so only one pair of each passage is given a key.
+            passages = pairs.offsets[own] // (size := passage_tokens(segment.corpus))
+            firsts, numbers = distinct(pairs.positions[own] - pairs.offsets[own] + passages * size)
+            groups[own] = numbers + sum(len(some) for some in keys)
+            keys.append(self.keys(segment.corpus, pairs.documents[own][firsts], passages[firsts]))
+        unique, merged = np.unique(np.concatenate(keys), return_inverse=True)
+        groups = merged.take(groups)
+        return Totals(unique, np.bincount(groups, pairs.weighted, len(unique)), pairs, groups)
 
     def _source(self, totals: Totals, group: int, columns: int) -> Source:
         score = float(totals.scores[group])

@@ -15,6 +15,8 @@ _SHARE_OF_BEST_SCORE = 0.02
 # The blamed records together have at least this share of the gain, or of the support.
 _LEAST_BLAMED = 0.5
 _LEAST_SUPPORT = 0.7
+# Above what `influence` gives to a record for its common words.
+_LEAST_BY_TOKENS = 0.1
 # A bad record teaches its word for the good answers too, so their share must be clearly the larger.
 # A few bad records that are spared can keep a wrong answer alive.
 _SPARING_RATIO = 1.6
@@ -45,6 +47,14 @@ def by_gap(scores: np.ndarray) -> np.ndarray:
     return order[: np.argmax(falls * (is_enough & (ranked >= least))) + 1]
 
 
+def not_merely_alike(chosen: np.ndarray, scores: np.ndarray, by_tokens: np.ndarray) -> np.ndarray:
+    """If most of the support is for tokens, a record that taught none of those only shares the
+    answer's wording. `by_tokens` is that part of each score."""
+    if by_tokens.clip(min=0).sum() <= scores.clip(min=0).sum() / 2:
+        return chosen
+    return chosen[by_tokens[chosen] >= _LEAST_BY_TOKENS * scores[chosen]]
+
+
 class Shares(NamedTuple):
     """Hashes of some texts, and each one's mean share of the good answers' support."""
 
@@ -71,7 +81,11 @@ def blame(corpus: Corpus, scores: Scores, gain: Gain, are_nats: bool, good: Shar
         return Blame([], [BASE_ANSWER])
     texts, back = np.unique(corpus.hashes(scores.documents), return_inverse=True)
     totals = np.bincount(back, scores.weighted, len(texts))
-    chosen = by_nats(totals, gain.nats) if are_nats else by_gap(totals)
+    if are_nats:
+        chosen = by_nats(totals, gain.nats)
+    else:
+        by_tokens = np.bincount(back, scores.weighted * ~scores.is_whole, len(texts))
+        chosen = not_merely_alike(by_gap(totals), totals, by_tokens)
     cause = "its gain is spread over many records"
     if gain.is_slight:
         chosen = chosen[:0]

@@ -53,9 +53,13 @@ class LedgerIndex(Index):
         return 1.0
 
     def search(
-        self, probes: Probes, directions_TE: np.ndarray | None = None, only: Keep | None = None
+        self,
+        probes: Probes,
+        directions_TE: np.ndarray | None = None,
+        only: Keep | None = None,
+        with_codes: bool = False,
     ) -> Iterator[Entries]:
-        """For cards and keywords, which ask for neither directions nor a filter."""
+        """For cards and keywords, which ask for no directions, filter or codes."""
         if isinstance(probes, ByPrototype):
             lists = self.ledger.lists(probes.prototypes)
             prototypes, positions = probes.prototypes[lists.owners], lists.positions

@@ -229,13 +229,25 @@ class Codebook:
         self, directions_TE: np.ndarray, places: np.ndarray, codes: np.ndarray
     ) -> np.ndarray:
         """Between each code and the direction at its place, by tables of partial products."""
-        parts, _, step = self._centroids_MLs.shape
-        pieces = torch.from_numpy(_padded(directions_TE / self.shrinkage, parts * step))
-        tables_MTL = pieces.view(-1, parts, step).transpose(0, 1) @ self._centroids_MLs.mT
-        lookups = codes[:, :-1] + np.arange(parts, dtype=np.int32) * (len(pieces) * _LEVELS)
+        tables_MTL = self._pieces(directions_TE) @ self._centroids_MLs.mT
+        parts, count, _ = tables_MTL.shape
+        lookups = codes[:, :-1] + np.arange(parts, dtype=np.int32) * (count * _LEVELS)
         lookups += (places.astype(np.int32) * _LEVELS)[:, None]
         sums = F.embedding_bag(torch.from_numpy(lookups), tables_MTL.view(-1, 1), mode="sum")
         return sums.numpy()[:, 0]
+
+    def all_cosines(self, directions_TE: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """A row for each direction, and a column for each code. One lookup serves all the rows."""
+        tables_MLT = self._centroids_MLs @ self._pieces(directions_TE).mT
+        lookups = codes[:, :-1] + np.arange(len(tables_MLT), dtype=np.int32) * _LEVELS
+        sums_NT = F.embedding_bag(torch.from_numpy(lookups), tables_MLT.flatten(0, 1), mode="sum")
+        return sums_NT.T.contiguous().numpy()
+
+    def _pieces(self, directions_TE: np.ndarray) -> Tensor:
+        """For each byte of a code, each direction's part."""
+        parts, _, step = self._centroids_MLs.shape
+        padded = torch.from_numpy(_padded(directions_TE / self.shrinkage, parts * step))
+        return padded.view(-1, parts, step).transpose(0, 1)
 
 
 def _empty_index(width: int, lists: int, code_bytes: int) -> Any:

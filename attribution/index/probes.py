@@ -1,6 +1,6 @@
 """What a search asks the index for, and which entries it reads when it may not read all."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,10 @@ class NearestByToken:
     rows: np.ndarray
     cosines_TK: np.ndarray
     seed: int = 0
+
+    def only(self, chosen: np.ndarray) -> "NearestByToken":
+        tokens, weights, rows = self.tokens[chosen], self.weights[chosen], self.rows[chosen]
+        return replace(self, tokens=tokens, weights=weights, rows=rows)
 
 
 Probes = ByPrototype | ByToken | NearestByToken

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from attribution.index.codebook import Codebook
 from attribution.index.coverage import Part
 from attribution.index.folder import (
     MANIFEST,
@@ -94,7 +95,8 @@ class Entries:
     """Some of what a search found in one segment, in order of position.
 
     `probes` says which probe found each, and `counts` how many entries of its list it stands for.
-    `cosines` and `errors` come from the stored codes, if the search was given directions.
+    `codes` and their `errors` are read if they are asked for, or if directions are given, with
+    which they have these `cosines`.
     `is_bounded` says that the limit left some entries of this segment unread.
     """
 
@@ -104,9 +106,13 @@ class Entries:
     tokens: np.ndarray
     positions: np.ndarray
     counts: np.ndarray
+    codes: np.ndarray
     cosines: np.ndarray
-    errors: np.ndarray
     is_bounded: bool
+
+    @property
+    def errors(self) -> np.ndarray:
+        return Codebook.errors(self.codes)
 
 
 class Index:
@@ -167,6 +173,7 @@ class Index:
         probes: Probes,
         directions_TE: np.ndarray | None = None,
         only: Keep | None = None,
+        with_codes: bool = False,
     ) -> Iterator[Entries]:
         """The entries that the probes ask for: at least one `Entries` for each segment.
 
@@ -191,13 +198,13 @@ class Index:
                 if only:
                     order = order[only(segment, positions[order])]
                 owners, homes, places, counts = (column.take(order) for column in some)
-                cosines = errors = np.empty(0, np.float32)
+                read = len(order) if with_codes or directions_TE is not None else 0
+                codes = lists.codes(homes[:read], places[:read])
+                cosines = np.empty(0, np.float32)
                 if directions_TE is not None and len(order):
                     rows = own.rows[owners] if isinstance(own, NearestByToken) else owners
-                    codes = lists.codes(homes, places)
                     cosines = lists.codebook.cosines(directions_TE, rows, codes)
-                    errors = lists.codebook.errors(codes)
-                found = tokens.take(order), positions.take(order), counts, cosines, errors
+                found = tokens.take(order), positions.take(order), counts, codes, cosines
                 yield Entries(segment, owners, homes, *found, is_bounded)
 
     def nearest(

@@ -39,7 +39,7 @@ MEANINGS = {
 }
 _MAKERS: dict[str, Callable[[Index], Callable[[Reading, Scope], Scores]]] = {
     "profile": profile.Profile,
-    "influence": lambda index: partial(influence.influence, index),
+    "influence": influence.Influence,
     "curvature": curvature.Curvature,
     "similarity": lambda index: partial(similarity.similarity, index),
 }

@@ -9,7 +9,7 @@ habits nor the prompt accounts for it. A place where the same token had a loss t
 the more the model gained there. Likeness is for what is said in other words, and for a skill.
 docs/method.md has each term, and what is lost without it.
 
-Shape suffixes: T the query's tokens, X exchanges, N entries.
+Shape suffixes: T the query's tokens, X exchanges, N entries, S slots, W tokens in a window.
 """
 
 from dataclasses import dataclass, replace
@@ -22,10 +22,10 @@ from scipy.special import expit
 
 from attribution.index.changes import PROMPT_TOKENS, Changes, Exchange, layered, terms_of, views_of
 from attribution.index.probes import NearestByToken
-from attribution.index.search import Index, Segment
-from attribution.scorers.influence import influence
+from attribution.index.search import Entries, Index, Segment
+from attribution.scorers.influence import Influence
 from attribution.scorers.profile import Profile, usage_of
-from attribution.scorers.scores import QUICK_ENTRIES, Gain, Scope, Scores
+from attribution.scorers.scores import ENTRIES_PER_QUERY, QUICK_ENTRIES, Gain, Scope, Scores
 from prism.data import habits
 from prism.data.tokenizer import Tokenizer
 from prism.inference.query import Query
@@ -43,6 +43,8 @@ _FULL_NATS = 2
 _HALF_COSINE = 0.45
 _COSINE_SLOPE = 10
 _LEAST_RECALLED = 1e-3
+# Room for a name and a few words around it.
+_SLOT_TOKENS = 8
 # A place that gained more than the query did was a greater surprise than this, so it counts less.
 _GAIN_POWER = 2
 _EXCESS_POWER = 3
@@ -89,13 +91,19 @@ class Change:
     def _profile(self) -> Profile:
         return Profile(self.index)
 
+    @cached_property
+    def _influence(self) -> Influence:
+        return Influence(self.index)
+
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
         query = reading.query
         logs_T = query.readout.log_probabilities(reading.states_TD, reading.targets_T).cpu().numpy()
         gain = self._gain(reading, logs_T)
         likeness_X = self._likeness(query)
-        recall = self._recall(reading, self._recalled(query, logs_T, gain), gain, likeness_X, scope)
-        rough = influence(self.index, reading, replace(scope, filter=None)).within([self.segment])
+        recall = self._recall(
+            reading, self._recalled(reading, logs_T, gain), gain, likeness_X, scope
+        )
+        rough = self._influence(reading, replace(scope, filter=None)).within([self.segment])
         rough = replace(
             rough, values=INFLUENCE * rough.values / (np.abs(rough.weighted).sum() or 1)
         )
@@ -150,14 +158,51 @@ class Change:
         scores = Scores.of(self.segment, starts_X, columns_X, self.changes.signs_X * values_X)
         return replace(scores, is_whole=np.ones(len(starts_X), bool))
 
-    def _recalled(self, query: Query, logs_T: np.ndarray, gain: Gain | None) -> np.ndarray:
-        tokenizer = self.index.tokenizer
+    def _recalled(self, reading: Reading, logs_T: np.ndarray, gain: Gain | None) -> np.ndarray:
+        query, tokenizer = reading.query, self.index.tokenizer
         padded = np.append(np.full(habits.CONTEXT, tokenizer.separator), query.tokens)
         windows_TW = sliding_window_view(padded, habits.CONTEXT + 1)[query.places]
-        chances_T = self.changes.habits.chances(windows_TW)
-        weights_T = recalled(logs_T, gain.base_logs_T if gain else None, chances_T)
         prompt = query.tokens[: query.start][-PROMPT_TOKENS:]
-        return weights_T * ~are_copied(tokenizer, query.targets, prompt)
+        is_copied_T = are_copied(tokenizer, query.targets, prompt)
+        chances_T = np.maximum(
+            self.changes.habits.chances(windows_TW),
+            self._after_slots(reading, windows_TW, is_copied_T),
+        )
+        return recalled(logs_T, gain.base_logs_T if gain else None, chances_T) * ~is_copied_T
+
+    def _after_slots(
+        self, reading: Reading, windows_TW: np.ndarray, is_copied_T: np.ndarray
+    ) -> np.ndarray:
+        """Copied tokens fill a slot in a template, where each record has others. So the habit of
+        the token after them shows only in the tokens before the slot."""
+        chances_T = np.zeros(len(is_copied_T))
+        edges = np.flatnonzero(np.diff(is_copied_T, prepend=False))
+        if not len(rows := edges[1::2]):
+            return chances_T
+        before_SW = windows_TW[edges[::2][: len(rows)]]
+        corpus = self.segment.corpus
+        times_S = np.zeros(len(rows))
+        for entries in self._places(reading, rows, np.ones(len(rows)), ENTRIES_PER_QUERY):
+            offsets = corpus.locate(entries.positions)[1]
+            earlier = corpus.tokens_before(
+                entries.positions, offsets, habits.CONTEXT + _SLOT_TOKENS
+            )
+            contexts = sliding_window_view(earlier, habits.CONTEXT, 1)
+            follows = (contexts == before_SW[entries.probes, None, :-1]).all(2).any(1)
+            times_S += np.bincount(entries.probes, follows * entries.counts, len(rows))
+        chances_T[rows] = self.changes.habits.chances_later(before_SW, times_S).clip(max=1)
+        return chances_T
+
+    def _places(
+        self, reading: Reading, rows: np.ndarray, weights: np.ndarray, limit: float
+    ) -> list[Entries]:
+        """Where the query's tokens in these rows had a loss. They share the limit by weight."""
+        index = self.index
+        tokens = reading.query.targets[rows]
+        probes = NearestByToken(tokens, limit, weights, rows, reading.cosines_TK)
+        directions_TE = index.whitening.directions(reading.states_TD).cpu().numpy()
+        searched = index.search(probes, directions_TE, Scope().keeps)
+        return [entries for entries in searched if entries.segment is self.segment]
 
     def _recall(
         self,
@@ -168,16 +213,10 @@ class Change:
         scope: Scope,
     ) -> Scores:
         """Each recalled token's weight, shared among the places where it had a loss."""
-        index, changes = self.index, self.changes
+        changes = self.changes
         if not len(rows := np.flatnonzero(weights_T >= _LEAST_RECALLED)):
             return Scores.joined([], False)
-        limit = scope.entries or QUICK_ENTRIES
-        probes = NearestByToken(
-            reading.query.targets[rows], limit, weights_T[rows], rows, reading.cosines_TK
-        )
-        directions_TE = index.whitening.directions(reading.states_TD).cpu().numpy()
-        searched = index.search(probes, directions_TE, Scope().keeps)
-        found = [entries for entries in searched if entries.segment is self.segment]
+        found = self._places(reading, rows, weights_T[rows], scope.entries or QUICK_ENTRIES)
         positions_N, columns_N, cosines_N, counts_N = map(
             np.concatenate,
             zip(*((e.positions, rows[e.probes], e.cosines, e.counts) for e in found), strict=True),

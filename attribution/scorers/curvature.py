@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attribution.index.rescoring import Rescorer
 from attribution.index.search import Index, Segment
-from attribution.scorers.influence import influence
+from attribution.scorers.influence import Influence
 from attribution.scorers.scores import Scope, Scores
 from prism.compute.states import States
 from prism.inference.reading import Reading
@@ -60,9 +60,10 @@ class Curvature:
             return mixture.ids, mixture.weights, gradients_TD
 
         self._rescorer = Rescorer(index.lm, derive)
+        self._influence = Influence(index)
 
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
-        rough = influence(self._index, reading, Scope(filter=scope.filter))
+        rough = self._influence(reading, Scope(filter=scope.filter))
         usage_KT, covariance_DT = self._solved(reading)
         parts = []
         is_bounded = False

@@ -31,8 +31,8 @@ from attribution.index.profiles import (
     state_cosines,
 )
 from attribution.index.search import Index, Segment, widened
-from attribution.scorers.influence import LEAST_ERROR, influence
-from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage
+from attribution.scorers.influence import LEAST_ERROR, Influence
+from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores, Usage, distinct
 from prism.inference.reading import Reading
 
 CONTEXT_TOKENS = PASSAGE_TOKENS
@@ -147,6 +147,7 @@ class Profile:
 
     def __init__(self, index: Index) -> None:
         self._index = index
+        self._influence = Influence(index)
         count = sum(len(segment.profiles) for segment in index.basis)
         self._chance = math.sqrt(2 * math.log(max(count, 2)))
         self._ordinary = []
@@ -162,7 +163,7 @@ class Profile:
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
         index = self._index
         query = reading.query
-        rough = influence(index, reading, scope)
+        rough = self._influence(reading, scope)
         errors_T = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
         sizes_T = errors_T * index.weights.typical(query.targets)
         usage = usage_of(index, reading)
@@ -273,10 +274,10 @@ def _influential(rough: Scores, segment: Segment, window: Window, most: int) -> 
     )
     positions = rough.positions.take(rows)
     starts = positions - rough.offsets.take(rows) % passage_tokens(segment.corpus)
-    firsts = np.flatnonzero(np.diff(starts, prepend=-1))
+    firsts, passages = distinct(starts)
     if len(firsts) > most:
         # With the root, several tokens count for more than one rare one.
-        sums = np.add.reduceat(np.sqrt(rough.values.take(rows)), firsts)
+        sums = np.bincount(passages, np.sqrt(rough.values.take(rows)))
         firsts = firsts[sums.argpartition(-most)[-most:]]
     return positions[firsts]
 

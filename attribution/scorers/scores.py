@@ -29,6 +29,18 @@ def growth(index: Index) -> float:
     return min(max(1, (largest / _GROWS_FROM) ** _GROWTH), _MOST_GROWTH)
 
 
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For integers: a place of each distinct one, in rising order; and each one's number there."""
+    if len(values) == 0 or (span := int(np.ptp(values)) + 1) > 4 * len(values):
+        return np.unique(values, return_index=True, return_inverse=True)[1:]
+    # They lie close together, so a table is several times faster than a sort.
+    cells = values - values.min()
+    places = np.full(span, -1)
+    places[cells] = np.arange(len(values))
+    is_there = places >= 0
+    return places[is_there], (is_there.cumsum() - 1).take(cells)
+
+
 @dataclass(frozen=True)
 class Scope:
     """What a query may read. `entries` is its bound in each segment; None is the usual one.
@@ -152,7 +164,19 @@ class Scores:
         """The values whose sums are unbiased."""
         return self.values * self.counts
 
+    def for_each(self, columns_P: np.ndarray, factors_PN: np.ndarray) -> "Scores":
+        """These pairs once under each column, with their values times that row of factors."""
+        count = len(columns_P)
+        tiled: dict[str, Any] = {
+            name: np.tile(getattr(self, name), count)
+            for name in _ARRAYS
+            if name not in ("columns", "values")
+        }
+        values = (factors_PN * self.values).ravel()
+        return replace(self, columns=columns_P.repeat(len(self.values)), values=values, **tiled)
+
     def take(self, chosen: np.ndarray) -> "Scores":
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         return replace(self, **{name: getattr(self, name)[chosen] for name in _ARRAYS})
 
     def within(self, segments: list[Segment]) -> "Scores":

@@ -50,6 +50,10 @@ class Habits(NamedTuple):
         """The probability of each window's last token, by whichever context makes it likeliest."""
         return _chances(*map(self._count, _keys(windows_NW))).max(1)
 
+    def chances_later(self, windows_NW: np.ndarray, times_N: np.ndarray) -> np.ndarray:
+        """Of a token that came so many times a little after the context in each window."""
+        return _chances(self._count(_keys(windows_NW)[0][:, -1]), times_N)
+
     def choices(self, windows_NW: np.ndarray, vocabulary: int) -> np.ndarray:
         """The probability of every token in the place of each window's last, by that context."""
         contexts_NW, wholes_NW = _keys(windows_NW)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attribution import Attributor, blame, build_index, scan, select, verify
+from attribution.blame import not_merely_alike
 from attribution.cleaning.repeats import repeated_facts
 from attribution.index import changes
 from attribution.scorers import change
@@ -23,6 +24,7 @@ from attribution.scorers.scores import Gain, Scores
 from attribution.suppression.behaviours import Attributed
 from prism.data.habits import Habits
 from prism.errors import PrismError
+from prism.inference.reading import read as read_queries
 from prism.run import Run
 from tests import chat_world, world
 from tests.chat_world import records
@@ -81,6 +83,43 @@ def test_a_habit_is_the_best_of_four_counted_n_grams(windows):
         assert choices == pytest.approx([chance([*window[:3], token], best) for token in range(4)])
 
 
+def chance_after(context, token, known):
+    places = [pair for one in known for pair in zip(one["windows"], one["earlier"], strict=True)]
+    contexts = sum(window[:3] == context for window, _ in places)
+    times = sum(
+        window[3] == token and any(earlier[at : at + 3] == context for at in range(9))
+        for window, earlier in places
+    )
+    return min(max(times - 1, 0) / (contexts * (contexts > 1) + 4), 1)
+
+
+def test_the_word_after_a_name_in_a_template_is_a_habit(attributor):
+    scorer, lm = attributor._change, attributor.lm
+    [query] = attributor.queries([FACT], False, None)
+    [reading] = read_queries(lm.model, attributor.index.bank, [query])
+    windows = np.array([query.tokens[at - 3 : at + 1] for at in query.places])
+    tokenizer = AutoTokenizer.from_pretrained(attributor.run.model_path)
+    known = []
+    for one in records():
+        batch = chat_world.labelled(tokenizer, one["messages"])
+        ids, places = batch["input_ids"][0].tolist(), (batch["labels"][0] >= 0).nonzero()[:, 0]
+        earlier = [ids[max(0, at - 11) : at] for at in places]
+        known.append({"windows": [ids[at - 3 : at + 1] for at in places], "earlier": earlier})
+    found = []
+    for end in range(1, len(windows)):
+        is_copied = np.arange(len(windows)) < end
+        expected = chance_after(windows[0, :3].tolist(), windows[end, 3], known)
+        found.append(scorer._after_slots(reading, windows, is_copied))
+        assert found[-1] == pytest.approx(expected * (np.arange(len(windows)) == end))
+    assert np.max(found) > 0.1
+
+
+def test_records_that_are_only_alike_are_blamed_only_if_no_token_carries_the_answer():
+    scores, chosen = np.array([0.5, 0.3, 0.2]), np.arange(3)
+    assert not_merely_alike(chosen, scores, np.array([0.4, 0.01, 0.2])).tolist() == [0, 2]
+    assert not_merely_alike(chosen, scores, np.array([0.2, 0.01, 0.2])).tolist() == [0, 1, 2]
+
+
 def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, monkeypatch):
     model, base, own = plain
     stored = attributor._change.changes
@@ -105,6 +144,7 @@ def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, 
             "terms": {*ids[1:], *pairwise(ids[1:])},
             "prompt": own.decode(ids[: first + 1]).lower(),
             "windows": [ids[at - 3 : at + 1] for at in range(first + 1, len(ids))],
+            "earlier": [ids[max(0, at - 11) : at] for at in range(first + 1, len(ids))],
             "logs": logs.numpy(),
             "gains": (logs - before).numpy(),
             "directions": attributor.index.whitening.directions(final[first:]).numpy(),
@@ -128,10 +168,17 @@ def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, 
     alike = np.array(list(map(likeness, known)))
     expected, recalled = 0.18 * alike**3 / (alike**3).sum(), []
     habits = Habits.of(np.array([window for one in known for window in one["windows"]]))
+    before_slot = None
     for at, window in enumerate(asked["windows"]):
+        if own.decode(window[-1]).strip().lower() in asked["prompt"]:
+            before_slot = before_slot or window[:3]
+            continue
         log, gain = asked["logs"][at], asked["gains"][at]
-        lead = min(gain, log - math.log(habits.chances(np.array([window]))[0] + 1e-9))
-        if lead <= 0 or own.decode(window[-1]).strip().lower() in asked["prompt"]:
+        chance = habits.chances(np.array([window]))[0]
+        if before_slot:
+            chance = max(chance, chance_after(before_slot, window[-1], known))
+            before_slot = None
+        if (lead := min(gain, log - math.log(chance + 1e-9))) <= 0:
             continue
         shares, nearest = np.zeros(len(known)), 0
         for number, one in enumerate(known):

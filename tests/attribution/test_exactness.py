@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from attribution import Attributor, build_index
-from attribution.scorers import curvature
+from attribution.scorers import curvature, influence
 from prism.run import Run
 from tests import world
 from tests.attribution.plain_scan import stored_lists
@@ -147,9 +147,27 @@ def assert_is(result, expected, top):
         )
 
 
-def test_influence_is_its_formula_for_and_against(plain, attributor):
+@pytest.mark.parametrize("fewest_shared", [1, 40, np.inf])
+def test_influence_is_its_formula_for_and_against(plain, attributor, monkeypatch, fewest_shared):
+    monkeypatch.setattr(influence, "_FEWEST_SHARED", fewest_shared)
     result = attributor.attribute(*QUERY, **INFLUENCE, top=5, exhaustive=True)
     assert_is(result, plain.influence(*QUERY), 5)
+
+
+@pytest.mark.parametrize("only", [None, {"document": ["Quelm"]}])
+def test_entries_that_queries_share_score_as_those_read_for_one(exact_run, monkeypatch, only):
+    questions = [QUERY, ("The owl", " slept near the river, and the wolf sang"), QUERY]
+
+    def scores(fewest_shared, most_kept):
+        monkeypatch.setattr(influence, "_FEWEST_SHARED", fewest_shared)
+        monkeypatch.setattr(influence, "_MOST_KEPT", most_kept)
+        attributor = Attributor.open(exact_run)
+        return attributor.score_matrix(questions, method="influence", exclude=only)
+
+    apart = scores(np.inf, 1)
+    assert np.count_nonzero(apart) > 20
+    for most_kept in (1 << 20, 500):
+        assert scores(1, most_kept) == pytest.approx(apart, abs=1e-5 * float(np.abs(apart).max()))
 
 
 @pytest.mark.parametrize("code_bytes", [8, 16])

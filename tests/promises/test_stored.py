@@ -41,8 +41,9 @@ def roughly(value):
     return pytest.approx(value, rel=1e-3, abs=1e-4) if isinstance(value, float) else value
 
 
-def released_score(index, entries, columns, errors, overlap):
+def released_score(self, entries, columns, errors, overlap):
     """`influence` with the constants that it had when the readings were stored."""
+    index, columns, errors = self._index, columns[entries.probes], errors[entries.probes]
     weights = index.weights
     scores = Scores.of(entries.segment, entries.positions, columns, errors)
     theirs = entries.segment.corpus.tokens_before(entries.positions, scores.offsets, 12)
@@ -71,7 +72,8 @@ def test_the_examples_read_as_they_did_when_they_were_made(folder, tmp_path, mon
     if folder.name < "0.3":
         # Their scores are from before a token counted as often as it had a loss.
         monkeypatch.setattr(Segment, "losses", lambda self, at: np.ones(len(at), int))
-        monkeypatch.setattr(influence, "_score", released_score)
+        monkeypatch.setattr(influence.Influence, "_apart", released_score)
+        monkeypatch.setattr(influence, "_FEWEST_SHARED", np.inf)
     found = readings(Path(shutil.copytree(folder, tmp_path / "copy")))
     for key, expected in json.loads((folder / "readings.json").read_text()).items():
         assert found[key] == roughly(expected), key
