@@ -248,12 +248,11 @@ class Aggregator:
         [passage] = segment.profiles.read(segment.profiles.holding(np.array([position])))
         ids_P = passage["prototypes"]
         products_P = usage.profile_K[ids_P] * passage["values"]
-        texts = self.index.tokenizer.whole_texts(usage.tokens.tolist())
         links = []
         for slot in np.argsort(-products_P)[: min(LINKS, np.count_nonzero(products_P))]:
             rows, slots = np.nonzero(usage.ids_Tk == ids_P[slot])
             rows = rows[np.argsort(-usage.weights_Tk[rows, slots], kind="stable")]
-            labels = list(dict.fromkeys(texts[row] for row in rows))[:LINKS]
+            labels = list(dict.fromkeys(usage.texts[row] for row in rows))[:LINKS]
             share = float(products_P[slot] / products_P.sum())
             links.append(Link(id=int(ids_P[slot]), share=share, tokens=labels))
         return links

@@ -236,10 +236,14 @@ class Codebook:
         sums = F.embedding_bag(torch.from_numpy(lookups), tables_MTL.view(-1, 1), mode="sum")
         return sums.numpy()[:, 0]
 
-    def all_cosines(self, directions_TE: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    @staticmethod
+    def lookups(codes: np.ndarray) -> np.ndarray:
+        """The codes as `all_cosines` takes them."""
+        return codes[:, :-1] + np.arange(codes.shape[1] - 1, dtype=np.int32) * _LEVELS
+
+    def all_cosines(self, directions_TE: np.ndarray, lookups: np.ndarray) -> np.ndarray:
         """A row for each direction, and a column for each code. One lookup serves all the rows."""
         tables_MLT = self._centroids_MLs @ self._pieces(directions_TE).mT
-        lookups = codes[:, :-1] + np.arange(len(tables_MLT), dtype=np.int32) * _LEVELS
         sums_NT = F.embedding_bag(torch.from_numpy(lookups), tables_MLT.flatten(0, 1), mode="sum")
         return sums_NT.T.contiguous().numpy()
 

@@ -15,6 +15,7 @@ Shape suffixes: N entries, P probes, T the query's tokens, W the tokens before o
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ import torch.nn.functional as F
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
+from attribution.index.codebook import Codebook
 from attribution.index.probes import ByToken, NearestByToken
 from attribution.index.search import Entries, Index, Segment, widened
 from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores
@@ -38,7 +40,7 @@ _LEAST_ERROR_READ = 0.25
 WINDOW = 12
 # Below this many entries, a token's own calls would cost more than sharing saves.
 _FEWEST_SHARED = 256
-# About 200 MB.
+# About 300 MB.
 _MOST_KEPT = 1 << 20
 
 
@@ -62,6 +64,10 @@ class Occurrences:
         lengths_N = _lengths(_squares(index).take(windows_NW))
         inputs_N = index.weights.input_V.take(windows_NW[:, -1])
         return cls(segment, places, windows_NW, lengths_N, inputs_N, entries.codes)
+
+    @cached_property
+    def lookups(self) -> np.ndarray:
+        return Codebook.lookups(self.codes)
 
 
 class Influence:
@@ -127,7 +133,9 @@ class Influence:
     ) -> np.ndarray:
         """The brackets of every probe for one token, with every entry of it."""
         weights = self._index.weights
-        cosines_PN = self._index.coding.codebook.all_cosines(directions_TE[columns_P], found.codes)
+        cosines_PN = self._index.coding.codebook.all_cosines(
+            directions_TE[columns_P], found.lookups
+        )
         same_PN = overlap.windows_TW[columns_P, -1:] == found.windows_NW[:, -1]
         return kernel(
             weights.output_V[token],

@@ -139,7 +139,8 @@ def usage_of(index: Index, reading: Reading) -> Usage:
     whole_K = np.sum([profile_K for *_, profile_K in _parts(index, reading)], axis=0)
     ids_Tk, weights_Tk = _mixtures(reading)
     scales = np.where(np.arange(len(tokens)) < before, PROMPT_WEIGHT, 1)
-    return Usage(whole_K, tokens, ids_Tk.numpy(), scales[:, None] * weights_Tk.numpy())
+    texts = index.tokenizer.whole_texts(tokens.tolist())
+    return Usage(whole_K, tokens, texts, ids_Tk.numpy(), scales[:, None] * weights_Tk.numpy())
 
 
 class Profile:

@@ -80,10 +80,14 @@ class Match:
 
 @dataclass(frozen=True)
 class Usage:
-    """A query's profile, and the mixtures that predict the `tokens` from which it was made."""
+    """A query's profile, and the mixtures that predict the `tokens` from which it was made.
+
+    `texts` are those tokens, as they are shown.
+    """
 
     profile_K: np.ndarray
     tokens: np.ndarray
+    texts: list[str]
     ids_Tk: np.ndarray
     weights_Tk: np.ndarray
 
@@ -151,6 +155,7 @@ class Scores:
 
     @classmethod
     def joined(cls, parts: list["Scores"], is_bounded: bool) -> "Scores":
+        parts = [part for part in parts if len(part.values)] or parts[:1]
         if len(parts) == 1:
             return replace(parts[0], is_bounded=is_bounded)
         arrays: dict[str, Any] = {
@@ -180,7 +185,9 @@ class Scores:
         return replace(self, **{name: getattr(self, name)[chosen] for name in _ARRAYS})
 
     def within(self, segments: list[Segment]) -> "Scores":
-        is_kept = np.isin(self.segments, [segment.number for segment in segments])
+        is_kept = np.zeros(len(self.segments), bool)
+        for segment in segments:
+            is_kept |= self.segments == segment.number
         return self if is_kept.all() else self.take(is_kept)
 
 
