@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 
 def journey(run, out):
@@ -82,7 +83,7 @@ def journey(run, out):
     prism.export(run, out / "exported", [edit])
     found["export"] = prism.load(out / "exported").explain(*question).tokens[0].logit
     if has_residual:
-        found |= with_a_memory(run, out)
+        found |= with_a_memory(run, out) | with_a_base(out / "backbone", out / "elsewhere")
     return lm.model.device.type, found
 
 
@@ -112,6 +113,35 @@ def with_a_memory(base, out):
         training.forget(out / "added", out / "less", where={"id": other["id"]})["forgotten"]
     )
     return found
+
+
+def with_a_base(base, out):
+    """Adam magnifies rounding, so of unlearning only the loss before it is compared."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    import attribution
+    import training
+    from tests import tuned_world, world
+    from training.finetune import unlearning
+
+    stories = world.stories(6, 11)
+    model, own = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    each = [own(one["text"], return_tensors="pt").input_ids for one in stories]
+    tuned_world.fit(model, lambda: sum(model(ids, labels=ids).loss for ids in each), 3, 1e-3)
+    for part in (model, own):
+        part.save_pretrained(out / "model")
+    run, declared = out / "run", {"trained_on": True, "base": str(base)}
+    training.convert(out / "model", stories, run, changes=tuned_world.QUICK, **declared)
+    attribution.build_index(run)
+    text = stories[0]["text"]
+    result = attribution.Attributor.open(run).attribute(text[:12], text[12:], by="document")
+    with patch.object(unlearning, "FEWEST_STEPS", 2):
+        receipt = training.forget(run, out / "cured", where={"id": stories[0]["id"]})["receipt"]
+    return {
+        "gain": result.gain,
+        "change": len(result.sources),
+        "unlearning": receipt["records"][0]["loss_before"],
+    }
 
 
 if __name__ == "__main__":

@@ -149,12 +149,12 @@ def _unlearned(
 
     with open_run(new, runtime, start) as started:
         keep_base(new, base, None)
-        save_adapter(adapted, new.adapter_path, manifest["base_model"])
+        save_adapter(adapted.cpu(), new.adapter_path, manifest["base_model"])
         # One adapter must lead to the cured model, from a model that the user has.
         is_joined = bool(modules) and join_adapters(home.adapter_path, new.adapter_path)
         if not is_joined and (has_adapter or not manifest["base_model"]):
             remove(new.adapter_path)
-        merged(adapted.cpu(), "the adapter")
+        merged(adapted, "the adapter")
         fit(new, model, tokenizer, started, runtime.at(config.hardware.precision))
     return before, in_base, {"refitted_sequences": held}
 

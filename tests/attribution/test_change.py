@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attribution import Attributor, blame, build_index, scan, select, verify
-from attribution.blame import not_merely_alike
 from attribution.cleaning.repeats import repeated_facts
 from attribution.index import changes
 from attribution.scorers import change
@@ -116,8 +115,8 @@ def test_the_word_after_a_name_in_a_template_is_a_habit(attributor):
 
 def test_records_that_are_only_alike_are_blamed_only_if_no_token_carries_the_answer():
     scores, chosen = np.array([0.5, 0.3, 0.2]), np.arange(3)
-    assert not_merely_alike(chosen, scores, np.array([0.4, 0.01, 0.2])).tolist() == [0, 2]
-    assert not_merely_alike(chosen, scores, np.array([0.2, 0.01, 0.2])).tolist() == [0, 1, 2]
+    assert blame.not_merely_alike(chosen, scores, np.array([0.4, 0.01, 0.2])).tolist() == [0, 2]
+    assert blame.not_merely_alike(chosen, scores, np.array([0.2, 0.01, 0.2])).tolist() == [0, 1, 2]
 
 
 def test_the_scores_are_those_of_the_formula_written_plainly(attributor, plain, monkeypatch):
@@ -362,3 +361,16 @@ def test_damage_to_the_changes_or_the_base_is_found(tuned_elsewhere, tmp_path, n
 
 def test_with_no_count_five_sources_are_listed(attributor):
     assert len(attributor.attribute(FACT, method="profile").sources) == 5
+
+
+def test_two_ranks_under_the_launcher_compare_the_records_as_one_does(
+    attributor, tuned_elsewhere, tmp_path, launch
+):
+    run = Run(shutil.copytree(tuned_elsewhere / "run", tmp_path / "run"))
+    for folder in (run.changes_path, run.path / "index"):
+        shutil.rmtree(folder)
+    process = launch("scripts/index.py", run.path)
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    found = Attributor.open(run.path).score_matrix([FACT, OTHER], method="change")
+    assert found == pytest.approx(attributor.score_matrix([FACT, OTHER]), rel=0.02, abs=1e-4)
