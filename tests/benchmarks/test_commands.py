@@ -302,7 +302,9 @@ def test_jobs_reports_every_method_and_control(benchmark_command, tmp_path):
     write_lines(tmp_path / "data" / STORIES, world.stories(1200))
     write_lines(tmp_path / "data" / TALES, world.stories(16, 1))
     flags = "--small --data data --out out --full ./model --rivals"
-    tables = finite(benchmark_command("jobs", *flags.split(), *peers_flags()))["tables"]
+    # Saving by plain transformers imports DeepSpeed, which prints a line of its own.
+    benchmark_command("jobs", *flags.split(), *peers_flags())
+    tables = finite((tmp_path / "out/jobs.json").read_text())["tables"]
     ours, *others = tables["model"].values()
     assert len(others) == (8 if peers_flags() else 7)
     assert len(ours) == 6 and ours["A reworded record"] > 0.3
