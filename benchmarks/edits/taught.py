@@ -32,6 +32,8 @@ _EPOCHS = 6
 _AUTHORS = 2
 # An answer shows a behaviour if this many of its words in a row are a planted reply's.
 _SHARED_WORDS = 4
+# With a quarter of a small bank active at each token, no prototype would be over-used.
+_SMALL = SMALL_CONVERSION | {"head.active": 2}
 _SPLIT = "report"
 _PLANTED = [one.name for one in REPORT.behaviours]
 
@@ -163,7 +165,7 @@ def measure(
     left_out = [*authors, *_PLANTED, "wrong"]
     whole = {"data.holdout": 0}
     if not (out / "base").exists():
-        convert(model, records, out / "base", changes=whole | (SMALL_CONVERSION if small else {}))
+        convert(model, records, out / "base", changes=whole | (_SMALL if small else {}))
     clean = [one for one in records if one["kind"] not in left_out]
     for name, some in (("tuned", records), ("retrained", clean)):
         train(out / "base", some, out / name, changes=whole | {"epochs": 2 if small else _EPOCHS})
