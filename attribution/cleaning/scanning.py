@@ -54,7 +54,7 @@ _SAME_ANSWER = 0.6
 _FEWEST_REPEATS = 2
 _NAMED = 3
 _SHOWN_CHARACTERS = 240
-_BLIND = "Comparing records finds a wrong fact that many of them repeat no better than chance."
+_BLIND = "Comparing records finds a repeated wrong fact little or no better than chance."
 _REPEATS_SOUGHT = (
     "The list of repeated facts is meant for those, but with small base models it did little or no "
     "better. It needs a base that knew the fact, and it also lists true facts that are new to it."
