@@ -3,6 +3,7 @@
 Documents with the same text are one group: their scores are that text's.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -11,14 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attribution.blame import Blame, Shares, blame
+from attribution.excerpts import (
+    each_span_first,
+    excerpt,
+    marked_positions,
+    parts_with_loss,
+    verbatim_of,
+)
 from attribution.fields import Field
 from attribution.index.profiles import passage_tokens
 from attribution.index.search import Index, Segment
-from attribution.results import Attribution, Link, Source, TokenScore, Verbatim
+from attribution.results import Attribution, Link, Source, TokenScore
 from attribution.scorers import MEANINGS, SAMPLED, Scorer
 from attribution.scorers.scores import Match, Scope, Scores, Usage, distinct
 from prism.data.corpus import Corpus
-from prism.data.shard import Document
+from prism.data.sequences import PositionSet
 from prism.errors import arg
 from prism.inference.explain import contributions
 from prism.inference.query import Query
@@ -26,14 +34,10 @@ from prism.inference.reading import Reading
 from prism.limits import POSITIONS
 from prism.terminal import quoted
 
-_TOKENS_BEFORE = 16
-_TOKENS_AFTER = 8
-_LONGEST_WORD = 20
-# A token is marked if it scores at least this share of its passage's best token.
-_MARKED_SHARE = 0.1
 _TOKENS_NAMED = 12
 LINKS = 3
 USUAL_TOP = 5
+_SHORTLIST_GROWTH = 4
 EDITED = (
     "The edit changes the query alone: the completion, if it is the model's, and the "
     "probabilities in its scores. The index and the residual are the unedited model's."
@@ -45,76 +49,6 @@ BY_CHANCE = (
 )
 DECLARED = "That the model trained on text marked as declared rests on the user's word."
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-
-
-def excerpt(
-    corpus: Corpus, number: int, marked: np.ndarray, shown: np.ndarray | None = None
-) -> tuple[Document, dict[str, Any]]:
-    """A document, and the fields with which a result shows the text around these positions.
-
-    More of it lies before them, since that is what predicted them. It has all that are `shown`.
-    """
-    document = corpus.document(number)
-    spans = corpus.character_spans(number, document)
-    first = corpus.document_span(number)[0]
-    offsets = np.sort(marked) - first
-    reach = [offsets[0] - _TOKENS_BEFORE, offsets[-1] + _TOKENS_AFTER]
-    reach += [] if shown is None else list(shown - first)
-    start = _word_start(document.text, int(spans[max(0, min(reach)), 0]))
-    end = _word_end(document.text, int(spans[min(len(spans) - 1, max(reach)), 1]))
-    return document, {
-        "document": document.id,
-        "title": document.title,
-        "place": (corpus.fingerprint, number),
-        "text": document.text[start:end],
-        "start": start,
-        "marks": _joined(spans[offsets] - start),
-    }
-
-
-def _joined(spans: np.ndarray) -> list[tuple[int, int]]:
-    marks: list[tuple[int, int]] = []
-    for first, last in spans.tolist():
-        if marks and first <= marks[-1][1]:
-            marks[-1] = (marks[-1][0], max(last, marks[-1][1]))
-        else:
-            marks.append((first, last))
-    return marks
-
-
-def _with_loss(segment: Segment, number: int, start: int, size: int) -> list[tuple[int, int]]:
-    """The parts of an excerpt that had a loss in training."""
-    if not segment.exposures:
-        return []
-    spans = segment.corpus.character_spans(number) - start
-    offsets = np.flatnonzero((spans[:, 1] > 0) & (spans[:, 0] < size))
-    positions = segment.corpus.document_span(number)[0] + offsets
-    had_loss = np.any([job.had_loss(positions) for job in segment.exposures], axis=0)
-    return _joined(spans[offsets[had_loss]].clip(0, size))
-
-
-def _word_start(text: str, at: int) -> int:
-    nearby = range(at, max(-1, at - _LONGEST_WORD), -1)
-    return next(
-        (i for i in nearby if i == 0 or text[i - 1].isspace() or text[i : i + 1].isspace()), at
-    )
-
-
-def _word_end(text: str, at: int) -> int:
-    nearby = range(at, at + _LONGEST_WORD)
-    return next((i for i in nearby if i >= len(text) or text[i].isspace()), at)
-
-
-def _each_span_first(matches: list[Match]) -> list[Match]:
-    """The longest first, but every span of the query once before any comes again."""
-    firsts: list[Match] = []
-    repeats: list[Match] = []
-    covered: set[int] = set()
-    for match in sorted(matches, key=lambda one: (-one.length, not one.segment.part.trained)):
-        places = set(range(match.place, match.place + match.length))
-        (repeats if places <= covered else firsts).append(match)
-        covered |= places
-    return firsts + repeats
 
 
 class Totals(NamedTuple):
@@ -196,6 +130,39 @@ class Aggregator:
         groups = merged.take(groups)
         return Totals(unique, np.bincount(groups, pairs.weighted, len(unique)), pairs, groups)
 
+    @property
+    def _completes(self) -> bool:
+        return self.by == "passage" and self.scorer.completes
+
+    def _completed(self, reading: Reading, scores: Scores) -> Scores:
+        """With every pair of the passages that will be listed, so that their scores are whole.
+
+        That reorders them, so more are completed until those in the lead all have been.
+        """
+        done: set[tuple[bool, int]] = set()
+        count = self.top
+        while self._leading(scores, self.top, done)[0]:
+            count *= _SHORTLIST_GROWTH
+            keys, pairs = self._leading(scores, count, done)
+            done |= keys
+            for segment, positions in _with_copies(self.index, pairs):
+                scores = scores.with_more(self.scorer.at(reading, self.scope, segment, positions))
+        return scores
+
+    def _leading(
+        self, scores: Scores, count: int, done: set[tuple[bool, int]]
+    ) -> tuple[set[tuple[bool, int]], Scores]:
+        """The keys and the pairs of the first groups in each of a result's lists, unless `done`."""
+        keys: set[tuple[bool, int]] = set()
+        pairs = []
+        for trained in (True, False):
+            totals = self.totals(scores, trained)
+            first = np.append(totals.best(1, count), totals.best(-1, count))
+            groups = [one for one in first if (trained, int(totals.keys[one])) not in done]
+            keys |= {(trained, int(totals.keys[one])) for one in groups}
+            pairs.append(totals.pairs.take(np.isin(totals.groups, groups)))
+        return keys, Scores.joined(pairs, scores.is_bounded)
+
     def _source(self, totals: Totals, group: int, columns: int) -> Source:
         score = float(totals.scores[group])
         sign = np.sign(score)
@@ -209,7 +176,9 @@ class Aggregator:
         best = firsts[np.bincount(passages, sign * pairs.values).argmax()]
         segment = self.index.segments[pairs.segments[best]]
         number = int(pairs.documents[best])
-        peak, marked, whole = _marked(segment, pairs.take(passages == passages[best]), sign)
+        peak, marked, whole = marked_positions(
+            segment, pairs.take(passages == passages[best]), sign
+        )
         document, shown = excerpt(segment.corpus, number, marked, whole)
         others = dict.fromkeys(zip(homes[firsts], pairs.documents[firsts], strict=True))
         del others[homes[best], number]
@@ -234,7 +203,7 @@ class Aggregator:
             trained=segment.part.trained,
             times_trained=sum(int(job.times_at(np.array([peak]))[0]) for job in segment.exposures),
             declared=any(job.is_declared for job in segment.exposures),
-            with_loss=_with_loss(segment, number, shown["start"], len(shown["text"])),
+            with_loss=parts_with_loss(segment, number, shown["start"], len(shown["text"])),
             by_token=np.bincount(pairs.columns, pairs.weighted, columns).tolist(),
             copies=[] if self.field else [corpora[at].document(one).id for at, one in others],
             verbatim_tokens=max((one.length for one in pairs.matches if touches(one)), default=0),
@@ -259,6 +228,8 @@ class Aggregator:
 
     def result(self, reading: Reading, scores: Scores) -> Attribution:
         query = reading.query
+        if scores.is_bounded and self._completes:
+            scores = self._completed(reading, scores)
         tokens, residual_share = self._tokens(reading, scores)
         sources, opposing, evidence, opposing_evidence = (
             [self._source(totals, group, len(tokens)) for group in totals.best(sign, self.top)]
@@ -268,7 +239,7 @@ class Aggregator:
         notes = query.notes + self._notes(query, scores, tokens, bool(sources or evidence))
         if any(source.declared for source in sources + opposing):
             notes.append(DECLARED)
-        longest = _each_span_first(scores.matches)
+        longest = each_span_first(scores.matches)
         found = Attribution(
             method=self.scorer.method,
             by=self.by,
@@ -280,7 +251,7 @@ class Aggregator:
             opposing=opposing,
             evidence=evidence,
             opposing_evidence=opposing_evidence,
-            verbatim=[_verbatim(match, query) for match in longest[: self.top]],
+            verbatim=[verbatim_of(match, query) for match in longest[: self.top]],
             context=query.tokens[: query.places[0]].tolist(),
             tokens=tokens,
             residual_share=residual_share,
@@ -346,7 +317,12 @@ class Aggregator:
         return tokens, float(residuals.sum() / max(wholes.sum(), 1e-12))
 
     def bounded_note(self) -> str:
-        if self.by != "passage" and self.scorer.method in SAMPLED:
+        if self._completes:
+            cause = (
+                "Only part of the index was searched. These scores are whole, but a passage may be "
+                "missing, and shares are of that part."
+            )
+        elif self.by != "passage" and self.scorer.method in SAMPLED:
             cause = "Totals are estimated from the nearest entries and a random sample of the rest."
         else:
             cause = "Only part of the index was read, so scores leave out many small terms."
@@ -383,34 +359,27 @@ class Aggregator:
         return [f"At least {hidden:,} more verbatim match(es) are not listed. Raise {arg('top')}."]
 
 
-def _marked(
-    segment: Segment, pairs: Scores, sign: float
-) -> tuple[int, np.ndarray, np.ndarray | None]:
-    """Of one passage: its best position, those to mark, and all of them if it scored as a whole.
-
-    It is marked whole if no token scored by itself, and an answer also if its tokens scored little.
-    """
-    size = passage_tokens(segment.corpus)
-    whole = None
-    start = int(pairs.positions[0] - pairs.offsets[0] % size)
-    by_offset = np.bincount(pairs.positions - start, sign * pairs.values * ~pairs.is_whole)
-    if pairs.is_whole.any():
-        end = segment.corpus.document_span(int(pairs.documents[0]))[1]
-        whole = np.arange(start, min(start + size, end))
-        whole = whole[segment.part.positions.contains(whole)]
-        is_slight = by_offset.sum() < _MARKED_SHARE * sign * pairs.values.sum()
-        if by_offset.max() <= 0 or (is_slight and segment.corpus.conversations):
-            answers = whole[segment.corpus.in_answers(whole)]
-            return int(pairs.positions[0]), answers if len(answers) else whole, whole
-    marked = start + np.flatnonzero(by_offset >= _MARKED_SHARE * by_offset.max())
-    return start + int(by_offset.argmax()), marked, whole
-
-
-def _verbatim(match: Match, query: Query) -> Verbatim:
-    positions = match.position + np.arange(match.length)
-    return Verbatim(
-        tokens=match.length,
-        completion_tokens=min(match.length, match.place + match.length - query.start),
-        trained=match.segment.part.trained,
-        **excerpt(match.segment.corpus, match.document, positions)[1],
-    )
+def _with_copies(index: Index, pairs: Scores) -> Iterator[tuple[Segment, np.ndarray]]:
+    """The positions of the passages that these pairs lie in, and of the same in other documents."""
+    passages: dict[int, set[int]] = defaultdict(set)
+    documents: dict[str, set[int]] = defaultdict(set)
+    for segment in index.segments:
+        corpus, own = segment.corpus, pairs.within([segment])
+        documents[corpus.fingerprint].update(own.documents.tolist())
+        numbers = (own.offsets // passage_tokens(corpus)).tolist()
+        for text, number in zip(corpus.hashes(own.documents).tolist(), numbers, strict=True):
+            passages[text].add(number)
+    for segment in index.segments:
+        corpus, size = segment.corpus, passage_tokens(segment.corpus)
+        copies = index.copies(corpus, np.array(list(passages), np.uint64)).tolist()
+        every = np.array([*documents[corpus.fingerprint].union(copies)], int)
+        spans = [
+            (min(start + number * size, end), min(start + (number + 1) * size, end))
+            for text, (start, end) in zip(
+                corpus.hashes(every).tolist(), map(corpus.document_span, every), strict=True
+            )
+            for number in passages[text]
+        ]
+        found = PositionSet.of(*np.array(spans, int).reshape(-1, 2).T) & segment.part.positions
+        if found.size:
+            yield segment, found.at(np.arange(found.size))

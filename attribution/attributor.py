@@ -116,7 +116,8 @@ class Attributor:
         `where` and `exclude` map fields to a value or a list of values.
         `entries` is how much of the index to read, and `exhaustive` reads all that could score.
         `top` is how many to list, by default 5.
-        The default `method` is "change" for a model that was tuned elsewhere, and else "profile".
+        The default `method` is "change" for a pretrained model that was tuned once, on
+        conversations or with a base, and else "profile".
         Their scores are estimates. A memory has only "ledger", whose nats sum to the `gain`.
         """
         aggregator = self.aggregator(by, top, method, where, exclude, entries, exhaustive)

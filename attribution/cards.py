@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attribution.aggregate import excerpt
+from attribution.excerpts import excerpt
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, Segment
 from attribution.keywords import Keywords

@@ -3,6 +3,7 @@
 Importing `prism` takes seconds, so nothing here or in a script does so until the flags are read.
 """
 
+import atexit
 import gc
 import inspect
 import json
@@ -121,8 +122,9 @@ def spelled(flags: ArgumentCollection, name: str, value: object) -> str:
 
 def _run(work: Callable[[], Report], spelling: Callable[[str, object], str], as_json: bool) -> int:
     # Importing torch makes very many lasting objects, and the collector would go over them again
-    # and again.
+    # and again. Its last passes alone take a second.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # OpenMP reads this when torch loads. By default a thread that waits spins for milliseconds,
     # which on a busy machine takes the core from the thread that it waits for.

@@ -4,11 +4,12 @@ It finds tensors that were left on the wrong device, and runs the branches that 
 It says nothing of CUDA's kernels, precision, memory or speed. It cannot be taken out of a process.
 """
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
@@ -78,17 +79,40 @@ def as_tensors(key):
     return torch.from_numpy(key) if isinstance(key, np.ndarray) else key
 
 
+# These two stand in for torch's pytree, which took most of a test's time.
+def tensors_in(values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def mapped(kind, change, value):
+    if type(value) in (list, tuple):
+        return type(value)(mapped(kind, change, one) for one in value)
+    return change(value) if isinstance(value, kind) else value
+
+
+def on_cpu(value):
+    return mapped(Held, lambda held: held.values_on_cpu, value)
+
+
+@cache
+def has_aliases(operation):
+    return any(one.alias_info for one in operation._schema.returns)
+
+
 def check_placement(operation, args, kwargs):
-    checked = (args, kwargs)
+    checked = (args, *kwargs.values())
     if operation.overloadpacket in INDEXING and isinstance(args[0], Held):
         checked = (args[0], args[2:])
-    tensors = [leaf for leaf in tree_leaves(checked) if isinstance(leaf, torch.Tensor)]
-    if any(not isinstance(tensor, Held) and tensor.dim() for tensor in tensors):
+    if any(not isinstance(tensor, Held) and tensor.dim() for tensor in tensors_in(checked)):
         raise RuntimeError(f"{operation} was given tensors on two devices")
 
 
 def compute(operation, args, kwargs):
-    is_there = any(isinstance(leaf, Held) for leaf in tree_leaves((args, kwargs)))
+    is_there = any(isinstance(one, Held) for one in tensors_in((args, *kwargs.values())))
     target = kwargs.get("device")
     goes_there = is_there if target is None else target.type == DEVICE.type
     if not (is_there or goes_there):
@@ -97,14 +121,16 @@ def compute(operation, args, kwargs):
         goes_there = isinstance(args[0], Held)
     elif is_there:
         check_placement(operation, args, kwargs)
-    plain_args, plain_kwargs = tree_map_only(Held, lambda held: held.values_on_cpu, (args, kwargs))
+    plain_kwargs = {name: on_cpu(value) for name, value in kwargs.items()}
     if target is not None and goes_there:
         plain_kwargs["device"] = torch.device("cpu")
-    result = operation(*plain_args, **plain_kwargs)
+    result = operation(*on_cpu(args), **plain_kwargs)
     if not goes_there or result is None:
         return result
-    result = tree_map_only(torch.Tensor, Held, result)
-    return return_and_correct_aliasing(operation, args, kwargs, result) if is_there else result
+    result = mapped(torch.Tensor, Held, result)
+    if is_there and has_aliases(operation):
+        return return_and_correct_aliasing(operation, args, kwargs, result)
+    return result
 
 
 class Creating(TorchDispatchMode):

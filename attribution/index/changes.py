@@ -1,4 +1,4 @@
-"""What fine-tuning changed, for a run whose text was declared: `changes/`, beside its index.
+"""What fine-tuning changed, for a pretrained model: `changes/`, beside its index.
 
 It has each token's gain over the base model, the records' habits, and a summary of each *exchange*:
 an answer with its prompt, or a passage of plain text. A summary is three *views*, which are mean
@@ -98,20 +98,23 @@ def terms_of(tokens: np.ndarray) -> np.ndarray:
 
 
 def compared_text(run: Run) -> Exposure | None:
-    """The declared text, if the run has a base or the text has prompts to go by."""
-    manifest = run.record()
-    if not manifest.get("trained_on"):
+    """A pretrained model's one fine-tuning, if the run has a base or the text has prompts to go by.
+
+    The scores of two fine-tunings would have no common scale.
+    """
+    exposures = run.exposures()
+    if len(exposures) != 1 or not run.is_pretrained():
         return None
-    declared = run.exposures()[-1]
-    return declared if manifest.get("base") or declared.corpus.conversations else None
+    [tuning] = exposures
+    return tuning if run.record().get("base") or tuning.corpus.conversations else None
 
 
 def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
     """All ranks share the passes. Finished parts wait in the run's `indexing`, for a kill."""
-    declared = compared_text(run)
-    if declared is None or runtime.leader(run.changes_path.exists):
+    tuning = compared_text(run)
+    if tuning is None or runtime.leader(run.changes_path.exists):
         return
-    sequences = declared.sequences
+    sequences = tuning.sequences
     corpus = sequences.corpus
     base = load_base(run, model.device)
     alone = runtime.alone()
@@ -135,10 +138,7 @@ def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
         texts = list(texts_of(sequences, numbers))
         states_TD = states_of(texts)
         has_loss = np.concatenate(
-            [
-                (text.in_answers | declared.loss_on_prompts) & (not text.is_rejected)
-                for text in texts
-            ]
+            [(text.in_answers | tuning.loss_on_prompts) & (not text.is_rejected) for text in texts]
         )
         logs = log_probabilities(model, texts, has_loss, alone, states_TD.chunk(3, -1)[2])
         before = log_probabilities(base, texts, has_loss, alone) if base else logs
@@ -150,8 +150,9 @@ def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
             packed[name] = one
         return packed
 
-    count = -(-corpus.token_count // _PART_TOKENS)
-    numbers = np.array_split(np.arange(len(sequences)), min(count, len(sequences)))
+    trained = np.flatnonzero(tuning.times)
+    count = -(-sequences.token_count(trained) // _PART_TOKENS)
+    numbers = np.array_split(trained, min(count, len(trained)))
     parts = work.stage("changes", begin, summarise, numbers, "Comparing the records")
     runtime.leader(lambda: _join(run, corpus, work.folder, list(map(np.load, parts))))
 
@@ -239,13 +240,13 @@ class Changes:
     a pair's rejected answer, whose sign is -1. `logs` has two for each position: the model's
     log-probability, and the base's."""
 
-    def __init__(self, run: Run, declared: Exposure, device: torch.device) -> None:
+    def __init__(self, run: Run, tuning: Exposure, device: torch.device) -> None:
         folder = run.changes_path
         manifest = read_manifest(folder / MANIFEST, "changes", REMAKE)
         check_files({folder / name: one for name, one in manifest["checksums"].items()}, REMAKE)
         if manifest["model_fingerprint"] != run.record()["model_fingerprint"]:
             raise damaged(folder, "it is another model's", REMAKE)
-        self.corpus = declared.corpus
+        self.corpus = tuning.corpus
         self.has_base = bool(run.record().get("base"))
         self._load_base: Callable[[], PrismForCausalLM | None] = partial(load_base, run, device)
         self._arrays = {path.stem: mapped(path) for path in folder.glob("*.npy")}
@@ -258,11 +259,11 @@ class Changes:
     @classmethod
     def of(cls, run: Run, model: PrismForCausalLM) -> "Changes | None":
         """None for a run that has none, and for one that an earlier release indexed."""
-        declared = compared_text(run)
-        if declared is None or not run.changes_path.exists():
+        tuning = compared_text(run)
+        if tuning is None or not run.changes_path.exists():
             return None
         is_own = model.fingerprint() == run.record()["model_fingerprint"]
-        return cls(run, declared, model.device) if is_own else None
+        return cls(run, tuning, model.device) if is_own else None
 
     @cached_property
     def base(self) -> PrismForCausalLM | None:

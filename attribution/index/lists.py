@@ -25,6 +25,7 @@ from attribution.index.merging import (
     summed,
 )
 from attribution.index.probes import (
+    AtPositions,
     ByPrototype,
     NearestByToken,
     Probes,
@@ -239,6 +240,8 @@ class Lists:
         if isinstance(probes, ByPrototype):
             owners, places, counts = evenly(self.sizes[probes.prototypes], probes.limit)
             return Selection(owners, probes.prototypes[owners], places, counts)
+        if isinstance(probes, AtPositions):
+            return self._at_positions(probes)
         firsts, ends = self._first_slice_V[probes.tokens], self._end_slice_V[probes.tokens]
         pages = map(np.arange, firsts, ends, repeat(_SLICES_IN_A_PAGE))
         fetch(self._slices, np.concatenate([[0], *pages]))
@@ -262,6 +265,38 @@ class Lists:
         ranks += (available.cumsum() - available).take(owners)
         which = edges[:-1].searchsorted(ranks, "right") - 1
         return Selection.within(slices.take(which), owners, ranks - edges.take(which), counts)
+
+    def _at_positions(self, probes: AtPositions) -> Selection:
+        """Nothing records a position's list, so its token's slices are searched for it."""
+        ids, firsts, back = np.unique(pack_ids(probes.tokens, probes.positions), True, True)
+        tokens = probes.tokens[firsts]
+        lists, places = np.full((2, len(ids)), -1)
+        for is_likely in (True, False):
+            owners, slices = [np.empty(0, int)], [self._slices[:0]]
+            for token in np.unique(tokens[lists < 0]):
+                own = np.flatnonzero((tokens == token) & (lists < 0))
+                some = self._slices[self._first_slice_V[token] : self._end_slice_V[token]]
+                is_tried_NK = np.full((len(own), len(self.sizes)), not is_likely)
+                np.put_along_axis(is_tried_NK, probes.likely_NP[firsts[own]], is_likely, 1)
+                rows, slots = is_tried_NK[:, some["list"]].nonzero()
+                owners.append(own[rows])
+                slices.append(some[slots])
+            found = self._bisected(np.concatenate(slices), ids, np.concatenate(owners))
+            lists[found.probes], places[found.probes] = found.lists, found.places
+        kept = np.flatnonzero(lists[back] >= 0)
+        return Selection(kept, lists[back[kept]], places[back[kept]], np.zeros(len(kept)))
+
+    def _bisected(self, slices: np.ndarray, ids: np.ndarray, owners: np.ndarray) -> Selection:
+        """Each slice is searched for its owner's id. Those that lack it are left out."""
+        lists, places, sizes = (slices[key].astype(np.int64) for key in ("list", "first", "size"))
+        starts, wanted = self._layout.ids_K.take(lists, mode="clip"), ids[owners]
+        while len(rows := np.flatnonzero(sizes > 1)):
+            halves = sizes[rows] // 2
+            middles = self._read(self._words, lists[rows], starts[rows] + places[rows] + halves)
+            places[rows] += halves * (middles <= wanted[rows])
+            sizes[rows] -= halves
+        hits = np.flatnonzero(self._read(self._words, lists, starts + places) == wanted)
+        return Selection(owners[hits], lists[hits], places[hits], np.zeros(len(hits)))
 
     def ids(self, lists: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and positions of the entries at these places in the lists."""

@@ -44,7 +44,22 @@ class NearestByToken:
         return replace(self, tokens=tokens, weights=weights, rows=rows)
 
 
-Probes = ByPrototype | ByToken | NearestByToken
+@dataclass(frozen=True)
+class AtPositions:
+    """A probe for each of these positions of one segment, which have these next tokens.
+
+    Its entry is sought first in the lists of its row of `likely_NP`. It stands for no other, and is
+    not part of any sample, so its count is 0.
+    """
+
+    segment: int
+    tokens: np.ndarray
+    positions: np.ndarray
+    likely_NP: np.ndarray
+    rows: np.ndarray
+
+
+Probes = ByPrototype | ByToken | NearestByToken | AtPositions
 
 
 class Picks(NamedTuple):

@@ -24,7 +24,14 @@ from attribution.index.geometry import Coding, Geometry, TokenWeights, read_geom
 from attribution.index.lists import Lists, Selection
 from attribution.index.migration import current_index
 from attribution.index.ngrams import Ngrams
-from attribution.index.probes import ByPrototype, NearestByToken, Probes, evenly
+from attribution.index.probes import (
+    AtPositions,
+    ByPrototype,
+    ByToken,
+    NearestByToken,
+    Probes,
+    evenly,
+)
 from attribution.index.profiles import Profiles
 from attribution.index.rescoring import Rescorer
 from prism.data.corpus import Corpus
@@ -175,12 +182,14 @@ class Index:
         only: Keep | None = None,
         with_codes: bool = False,
     ) -> Iterator[Entries]:
-        """The entries that the probes ask for: at least one `Entries` for each segment.
+        """The entries that the probes ask for: at least one `Entries` for each segment asked.
 
-        Probe i is compared with row i of the whitened `directions_TE`, or with the row that
-        `NearestByToken.rows` names. A filter widens a shared limit by as much as it removes.
+        Probe i is compared with row i of the whitened `directions_TE`, or with the row that the
+        probes' `rows` name. A filter widens a shared limit by as much as it removes.
         """
         for segment, lists in zip(self.segments, self._lists, strict=True):
+            if isinstance(probes, AtPositions) and probes.segment != segment.number:
+                continue
             own = probes
             if only and isinstance(probes, NearestByToken):
                 own = replace(probes, limit=widened(probes.limit, segment, only))
@@ -202,7 +211,7 @@ class Index:
                 codes = lists.codes(homes[:read], places[:read])
                 cosines = np.empty(0, np.float32)
                 if directions_TE is not None and len(order):
-                    rows = own.rows[owners] if isinstance(own, NearestByToken) else owners
+                    rows = owners if isinstance(own, ByPrototype | ByToken) else own.rows[owners]
                     cosines = lists.codebook.cosines(directions_TE, rows, codes)
                 found = tokens.take(order), positions.take(order), counts, codes, cosines
                 yield Entries(segment, owners, homes, *found, is_bounded)
@@ -217,6 +226,20 @@ class Index:
                 folder = segment_path(self.folder, segment.number)
                 raise damaged(folder, "a list names text that it does not cover", REBUILD)
             yield segment, positions, cosines
+
+    def copies(self, corpus: Corpus, hashes: np.ndarray) -> np.ndarray:
+        """The numbers of its documents that have one of these texts, and are not alone in that."""
+        numbers, theirs = self._repeated[corpus.fingerprint]
+        return numbers[np.isin(theirs, hashes)]
+
+    @cached_property
+    def _repeated(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        corpora = {one.corpus.fingerprint: one.corpus for one in self.segments}
+        each = {name: one.hashes(np.arange(len(one))) for name, one in corpora.items()}
+        ordered = np.sort(np.concatenate(list(each.values())))
+        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+        numbers = {name: np.flatnonzero(np.isin(hashes, repeats)) for name, hashes in each.items()}
+        return {name: (some, each[name][some]) for name, some in numbers.items()}
 
     @cached_property
     def basis(self) -> list[Segment]:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from attribution.index.search import Index
+from attribution.index.search import Index, Segment
 from attribution.scorers import curvature, influence, profile, similarity
 from attribution.scorers.change import Change
 from attribution.scorers.scores import Match, Scope, Scores
@@ -45,7 +45,10 @@ _MAKERS: dict[str, Callable[[Index], Callable[[Reading, Scope], Scores]]] = {
 }
 _NEEDS = {
     "ledger": "only a memory has a ledger",
-    "change": "change is for the declared text of a converted run, as indexed by this release",
+    "change": (
+        "change is for a pretrained model that was fine-tuned once, on conversations or with a "
+        "base, and was indexed by this release"
+    ),
 }
 # These draw a sample of what they do not read. The others rank a shortlist.
 SAMPLED = ("change", "profile", "influence")
@@ -54,6 +57,11 @@ SAMPLED = ("change", "profile", "influence")
 def check_method(name: str | None) -> None:
     if name is not None and name not in MEANINGS:
         raise PrismError(f'there is no method "{name}". Choose from {", ".join(MEANINGS)}.')
+
+
+def _opposed(other: Scores, query: Query) -> Scores:
+    """The other completion's scores are negated, and have the columns after the first one's."""
+    return replace(other, columns=other.columns + len(query.places), values=-other.values)
 
 
 class Scorer:
@@ -75,13 +83,25 @@ class Scorer:
         for reading in read(index.lm.model, index.bank, queries, before):
             yield reading, self._scores(reading, scope)
 
+    @property
+    def completes(self) -> bool:
+        """`change` cannot, but samples only for its least term."""
+        return self.method in ("profile", "influence")
+
+    def at(self, reading: Reading, scope: Scope, segment: Segment, positions: np.ndarray) -> Scores:
+        """Every pair of the passages that these positions fill, each with a count of 0."""
+        assert isinstance(self._score, profile.Profile | influence.Influence)
+        found = list(self._score.at(reading, scope, segment, positions))
+        if reading.against is not None:
+            others = self._score.at(reading.against, scope, segment, positions)
+            found += [_opposed(one, reading.query) for one in others]
+        return Scores.joined(found, is_bounded=False)
+
     def _scores(self, reading: Reading, scope: Scope) -> Scores:
-        """The other completion's scores are negated, and have the columns after the first one's."""
         query = reading.query
         scores = self._score(reading, scope)
         if reading.against is not None:
-            other = self._score(reading.against, scope)
-            other = replace(other, columns=other.columns + len(query.places), values=-other.values)
+            other = _opposed(self._score(reading.against, scope), query)
             both = Scores.joined([scores, other], scores.is_bounded or other.is_bounded)
             gain = scores.gain.rather_than(other.gain) if scores.gain and other.gain else None
             scores = replace(both, usage=scores.usage, stands_out=scores.stands_out, gain=gain)

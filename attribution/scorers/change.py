@@ -73,7 +73,7 @@ def are_copied(tokenizer: Tokenizer, tokens: np.ndarray, prompt: np.ndarray) -> 
 
 @dataclass(frozen=True)
 class Change:
-    """`segment` holds the declared text. Any other is scored by `profile`."""
+    """`segment` holds the text of the fine-tuning. Any other is scored by `profile`."""
 
     index: Index
     changes: Changes
@@ -94,6 +94,10 @@ class Change:
     @cached_property
     def _influence(self) -> Influence:
         return Influence(self.index)
+
+    @cached_property
+    def _losses_X(self) -> np.ndarray:
+        return self.segment.losses(np.array(self.changes.starts_X))
 
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
         query = reading.query
@@ -151,7 +155,7 @@ class Change:
 
     def _alike(self, likeness_X: np.ndarray, column: int) -> Scores:
         """It is for the whole exchange, and stands under the query's token that gained most."""
-        powers_X = likeness_X**_LIKENESS_POWER
+        powers_X = self._losses_X * likeness_X**_LIKENESS_POWER
         values_X = LIKENESS * powers_X / (powers_X.sum() or 1)
         starts_X = np.array(self.changes.starts_X)
         columns_X = np.full(len(starts_X), column)
@@ -225,7 +229,7 @@ class Change:
         exchanges_N = chosen[
             (changes.starts_X[chosen].searchsorted(positions_N, "right") - 1).clip(min=0)
         ]
-        shares_N = np.exp(_LIKENESS_SLOPE * likeness_X[exchanges_N])
+        shares_N = self._losses_X[exchanges_N] * np.exp(_LIKENESS_SLOPE * likeness_X[exchanges_N])
         if gain is not None:
             gains_N = changes.gains(positions_N).clip(min=1e-3)
             within_N = np.minimum(gain.by_token[columns_N] / gains_N, 1)

@@ -14,6 +14,7 @@ influence function on the output layer, on the layers between, and on the input 
 Shape suffixes: N entries, P probes, T the query's tokens, W the tokens before one, V vocabulary.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,7 +25,7 @@ import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
 from attribution.index.codebook import Codebook
-from attribution.index.probes import ByToken, NearestByToken
+from attribution.index.probes import AtPositions, ByToken, NearestByToken, turns
 from attribution.index.search import Entries, Index, Segment, widened
 from attribution.scorers.scores import QUICK_ENTRIES, Scope, Scores
 from prism.inference.query import Query
@@ -42,6 +43,7 @@ WINDOW = 12
 _FEWEST_SHARED = 256
 # About 300 MB.
 _MOST_KEPT = 1 << 20
+_POSITIONS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,27 @@ class Influence:
                 parts.append(self._apart(entries, probes.rows, errors, overlap))
                 is_bounded |= entries.is_bounded
         return Scores.joined(parts, is_bounded)
+
+    def at(
+        self, reading: Reading, scope: Scope, segment: Segment, positions: np.ndarray
+    ) -> Iterator[Scores]:
+        """Every pair at these positions, whatever the scope's bound."""
+        index = self._index
+        probes, errors = probes_of(index, reading, scope)
+        directions_TE = index.whitening.directions(reading.states_TD).cpu().numpy()
+        overlap = NgramOverlap(reading.query, index)
+        order = probes.tokens.argsort()
+        for some in np.array_split(positions, -(-len(positions) // _POSITIONS_AT_ONCE)):
+            tokens = segment.corpus.tokens(some)
+            firsts = probes.tokens.searchsorted(tokens, "left", order)
+            at, ranks = turns(probes.tokens.searchsorted(tokens, "right", order) - firsts)
+            paired = order[firsts[at] + ranks]
+            # A token's own list is nearly always among those of its passage's profile.
+            likely_NP = segment.profiles.read(segment.profiles.holding(some))["prototypes"]
+            columns = probes.rows[paired]
+            asked = AtPositions(segment.number, tokens[at], some[at], likely_NP[at], columns)
+            for entries in index.search(asked, directions_TE, scope.keeps):
+                yield self._apart(entries, columns, errors[paired], overlap)
 
     def _are_shared(self, probes: NearestByToken, scope: Scope) -> np.ndarray:
         """None are, if the query may read only a sample."""

@@ -162,41 +162,64 @@ class Profile:
         self._rarity_V = np.log1p(passages / (self._counts_V + 1)) * (self._counts_V > 0)
 
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
-        index = self._index
-        query = reading.query
         rough = self._influence(reading, scope)
-        errors_T = np.maximum(1 - reading.probabilities_T, LEAST_ERROR)
-        sizes_T = errors_T * index.weights.typical(query.targets)
-        usage = usage_of(index, reading)
-        windows = self._windows(reading, usage)
-        usual = USUAL_BEST * self._chance
+        usage = usage_of(self._index, reading)
         parts = [rough]
         is_bounded = rough.is_bounded
         best = 0.0
-        for window in windows:
-            own = sizes_T[window.columns]
-            bonuses_T = BONUS * np.linalg.norm(own) * own / own.sum()
-            first_token = query.targets[window.columns[0]]
-            mean, spread = self.ordinary(window)
+        for window in self._windows(reading, usage):
             for segment, numbers, counts, is_all in self._candidates(window, rough, scope):
                 is_bounded |= not is_all
-                passages = Passages.read(segment, numbers)
-                z_N = (window.likeness(passages) - mean) / spread
-                rows = np.flatnonzero(z_N > usual)
-                positions_NL = passages.positions_NL[rows]
-                losses_NL = np.zeros(positions_NL.shape)
-                is_indexed = segment.part.positions.contains(positions_NL)
-                losses_NL[is_indexed] = segment.losses(positions_NL[is_indexed])
-                values_NT = np.outer(losses_NL.max(1) * (z_N[rows] ** 2 - usual**2), bonuses_T)
-                # Nothing that was compared depends on the first token but the token itself.
-                values_NT[:, 0] *= (losses_NL * (passages.tokens_NL[rows] == first_token)).any(1)
-                if segment in index.basis:
-                    # A passage that got no bonus is not listed for its likeness.
-                    best = z_N[rows[values_NT.any(1)]].max(initial=best)
-                places = positions_NL[np.arange(len(rows)), losses_NL.argmax(1)]
-                parts.append(_whole(segment, places, counts[rows], window, values_NT))
-        stands_out = bool(best >= STANDS_OUT * self._chance)
+                bonuses, likest = self._bonuses(reading, window, segment, numbers, counts)
+                parts.append(bonuses)
+                if segment in self._index.basis:
+                    best = max(best, likest)
+        stands_out = best >= STANDS_OUT * self._chance
         return replace(Scores.joined(parts, is_bounded), usage=usage, stands_out=stands_out)
+
+    def at(
+        self, reading: Reading, scope: Scope, segment: Segment, positions: np.ndarray
+    ) -> Iterator[Scores]:
+        """Every pair of the passages that these positions fill, whatever the scope's bound."""
+        yield from self._influence.at(reading, scope, segment, positions)
+        if scope.filter:
+            positions = positions[scope.filter(segment, positions)]
+        numbers = np.unique(segment.profiles.holding(positions))
+        for window in self._windows(reading, usage_of(self._index, reading)):
+            yield self._bonuses(reading, window, segment, numbers, np.zeros(len(numbers)))[0]
+
+    def _bonuses(
+        self,
+        reading: Reading,
+        window: Window,
+        segment: Segment,
+        numbers: np.ndarray,
+        counts: np.ndarray,
+    ) -> tuple[Scores, float]:
+        """Of these passages, each at one place in it; and the highest `z` that got one."""
+        targets_T = reading.query.targets[window.columns]
+        errors_T = np.maximum(1 - reading.probabilities_T[window.columns], LEAST_ERROR)
+        sizes_T = errors_T * self._index.weights.typical(targets_T)
+        bonuses_T = BONUS * np.linalg.norm(sizes_T) * sizes_T / sizes_T.sum()
+        mean, spread = self.ordinary(window)
+        usual = USUAL_BEST * self._chance
+
+        passages = Passages.read(segment, numbers)
+        z_N = (window.likeness(passages) - mean) / spread
+        kept = np.flatnonzero(z_N > usual)
+        positions_NL = passages.positions_NL[kept]
+        losses_NL = np.zeros(positions_NL.shape)
+        is_indexed = segment.part.positions.contains(positions_NL)
+        losses_NL[is_indexed] = segment.losses(positions_NL[is_indexed])
+        values_NT = np.outer(losses_NL.max(1) * (z_N[kept] ** 2 - usual**2), bonuses_T)
+        # Nothing that was compared depends on the first token but the token itself.
+        values_NT[:, 0] *= (losses_NL * (passages.tokens_NL[kept] == targets_T[0])).any(1)
+
+        rows, columns = np.nonzero(values_NT)
+        places = positions_NL[rows, losses_NL.argmax(1)[rows]]
+        scores = Scores.of(segment, places, window.columns[columns], values_NT[rows, columns])
+        whole = replace(scores, counts=counts[kept[rows]], is_whole=np.ones(len(rows), bool))
+        return whole, float(z_N[kept[rows]].max(initial=0))
 
     def _windows(self, reading: Reading, usage: Usage) -> list[Window]:
         tokens = usage.tokens
@@ -281,12 +304,3 @@ def _influential(rough: Scores, segment: Segment, window: Window, most: int) -> 
         sums = np.bincount(passages, np.sqrt(rough.values.take(rows)))
         firsts = firsts[sums.argpartition(-most)[-most:]]
     return positions[firsts]
-
-
-def _whole(
-    segment: Segment, places: np.ndarray, counts: np.ndarray, window: Window, values_NT: np.ndarray
-) -> Scores:
-    """Each passage's bonus stands at one place in it."""
-    rows, columns = np.nonzero(values_NT)
-    scores = Scores.of(segment, places[rows], window.columns[columns], values_NT[rows, columns])
-    return replace(scores, counts=counts[rows], is_whole=np.ones(len(rows), bool))

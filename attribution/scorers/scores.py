@@ -7,6 +7,7 @@ import numpy as np
 
 from attribution.fields import Filter
 from attribution.index.search import Index, Segment
+from prism.limits import POSITIONS
 
 # Under a second's work on one core. A query that has no more entries than this reads them all.
 QUICK_ENTRIES = 1_000_000
@@ -125,10 +126,11 @@ class Scores:
     """A value for each of some pairs: a position in a segment, and the query's token in `columns`.
 
     `offsets` count tokens into `documents`. `counts` is above 1 for a pair that was drawn to stand
-    for so many that were not read. Where `is_whole`, the value is for the position's
-    whole passage. `matches` are verbatim. `is_bounded` says that only some of the text that could
-    score was read. `usage` is what the method links sources by: the `profile`'s `Usage`, or a
-    ledger's `Account`. `stands_out` is from `profile` and `change`, and `gain` needs a base model.
+    for so many that were not read, and 0 for one that was read later to complete its passage.
+    Where `is_whole`, the value is for the position's whole passage. `matches` are verbatim.
+    `is_bounded` says that only some of the text that could score was read. `usage` is what the
+    method links sources by: the `profile`'s `Usage`, or a ledger's `Account`. `stands_out` is from
+    `profile` and `change`, and `gain` needs a base model.
     """
 
     segments: np.ndarray
@@ -179,6 +181,16 @@ class Scores:
         }
         values = (factors_PN * self.values).ravel()
         return replace(self, columns=columns_P.repeat(len(self.values)), values=values, **tiled)
+
+    def with_more(self, more: "Scores") -> "Scores":
+        """And those pairs of one segment that it lacks."""
+
+        def keys(pairs: Scores) -> np.ndarray:
+            return (2 * pairs.columns + pairs.is_whole) * POSITIONS + pairs.positions
+
+        known = keys(self)[np.isin(self.segments, more.segments[:1])]
+        both = Scores.joined([self, more.take(~np.isin(keys(more), known))], self.is_bounded)
+        return replace(self, **{name: getattr(both, name) for name in _ARRAYS})
 
     def take(self, chosen: np.ndarray) -> "Scores":
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen

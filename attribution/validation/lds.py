@@ -9,7 +9,6 @@ from typing import Literal, Protocol
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
 
 from prism.compute.runtime import Runtime
 from prism.compute.states import pass_over
@@ -120,6 +119,9 @@ def outcome(trial: Trial, retrain: Retrain, number: int, runtime: Runtime) -> np
 
 def rank_correlations(predicted_HQ: np.ndarray, measured_HQ: np.ndarray) -> np.ndarray:
     """Spearman's, for each query. A constant prediction counts as 0."""
+    # Importing it takes most of a second, which no query should wait for.
+    from scipy.stats import rankdata
+
     ranks = (rankdata(values, axis=0) for values in (predicted_HQ, measured_HQ))
     one, other = (part - part.mean(0) for part in ranks)
     sizes = np.sqrt((one**2).sum(0) * (other**2).sum(0))

@@ -18,7 +18,7 @@ from prism.terminal import show_messages
 JOBS: dict[str, tuple[Any, str, tuple[str, ...]]] = {
     "taught": (taught.measure, "EleutherAI/pythia-14m", taught.TABLES),
     "subjects": (subjects.measure, "distilbert/distilgpt2", (*subjects.SUBJECTS, subjects.TONE)),
-    "controllers": (controllers.measure, "openai-community/gpt2", ()),
+    "controllers": (controllers.measure, "EleutherAI/pythia-70m", ()),
 }
 
 

@@ -19,6 +19,7 @@ from prism.data.tasks import Task
 from prism.edits.editor import Editor
 from prism.head.bank import Bank
 from prism.inference.lm import LanguageModel, load
+from prism.uncertainty import ratio_interval
 from training import read_task
 
 # The models are well above chance on each.
@@ -42,7 +43,7 @@ def fit_and_test(folder: Path) -> tuple[Task, Task]:
     return Task("fit", drawn[: len(drawn) // 2]), Task("test", drawn[len(drawn) // 2 :])
 
 
-def accuracies(lm: LanguageModel, folder: Path, texts: list[SampleText]) -> dict[str, float]:
+def accuracies(lm: LanguageModel, folder: Path, texts: list[SampleText]) -> dict[str, Any]:
     """`texts` are ordinary: one to fit on, one to hold the limit on, and one to report on."""
     runtime = Runtime.start("auto", all_ranks=False)
     fitting, test = (TaskStates.read(lm, task, None, runtime) for task in fit_and_test(folder))
@@ -52,18 +53,28 @@ def accuracies(lm: LanguageModel, folder: Path, texts: list[SampleText]) -> dict
         Fit(fitting, texts[0], texts[1], one).controller(MOST_DAMAGE) for one in (bank, random)
     )
 
-    def accuracy(editor: Editor | None, scoring: str = ours.scoring) -> float:
+    def right(editor: Editor | None, scoring: str = ours.scoring) -> np.ndarray:
         chosen = test.answers(lm.model.readout().with_editor(editor))[scoring]
-        return float((chosen == test.labels_I.cpu().numpy()).mean())
+        return (chosen == test.labels_I.cpu().numpy()).astype(float)
 
-    return {
-        "Unedited, by the better scoring": max(accuracy(None, one) for one in SCORINGS),
-        "A length bonus": accuracy(Editor(bank, [ours.bonus])),
-        "And the overall gains": accuracy(Editor(bank, ours.plain)),
-        "And links between random directions": accuracy(Editor(random, control.operations)),
-        "**And links between prototypes**": accuracy(Editor(bank, ours.operations)),
+    bonus = right(Editor(bank, [ours.bonus]))
+    by_chance = right(Editor(random, control.operations))
+    linked = right(Editor(bank, ours.operations))
+
+    def gain(other: np.ndarray) -> list[float]:
+        points = 100 * (linked - other)
+        return [points.mean(), *(ratio_interval(points, np.ones(len(points))) or ())]
+
+    accuracy = {
+        "Unedited, by the better scoring": max(right(None, one).mean() for one in SCORINGS),
+        "A length bonus": bonus.mean(),
+        "And the overall gains": right(Editor(bank, ours.plain)).mean(),
+        "And links between random directions": by_chance.mean(),
+        "**And links between prototypes**": linked.mean(),
         "Its rise in loss on other text": texts[2].change(Editor(bank, ours.operations)).rise,
     }
+    gains = {"Over the length bonus": gain(bonus), "Over random directions": gain(by_chance)}
+    return {"accuracy": accuracy, "gains": gains}
 
 
 def _random_directions(bank: Bank) -> Bank:
@@ -87,5 +98,8 @@ def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, T
         task: kept(out / f"{task}.json", partial(accuracies, lm, data / "tasks" / task, texts))
         for task in TASKS
     }
-    table = {row: {task: found[task][row] for task in TASKS} for row in found[TASKS[0]]}
-    return {"accuracy": table}, {}
+    tables: dict[str, Table] = {
+        name: {row: {task: found[task][name][row] for task in TASKS} for row in rows}
+        for name, rows in found[TASKS[0]].items()
+    }
+    return tables, {}

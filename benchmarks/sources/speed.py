@@ -23,7 +23,7 @@ from prism.data.sequences import Sequences
 from training import prepare
 
 _TOP = 10
-_OURS = {"**`profile`, the default**": None, "With `--entries 25000`": 25_000}
+_OURS = "**`profile`, the default**"
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -66,21 +66,21 @@ def speed(out: Path, python: Path | None, settings: dict[str, Any], sizes: Sizes
     ]
     attributor = Attributor.open(run)
 
-    def ask(some: list[tuple[str, str]], entries: int | None) -> object:
-        return list(attributor.attribute_many(some, top=_TOP, entries=entries))
+    def ask(some: list[tuple[str, str]]) -> object:
+        return list(attributor.attribute_many(some, top=_TOP))
 
+    # This brings the index into memory.
+    ask(questions[: sizes.single_queries])
+    alone = [partial(ask, [one]) for one in questions[: sizes.single_queries]]
     many = f"seconds_for_{sizes.batch_queries}"
-    costs = {}
-    for name, entries in _OURS.items():
-        # This brings the index into memory.
-        ask(questions[: sizes.single_queries], entries)
-        alone = [partial(ask, [one], entries) for one in questions[: sizes.single_queries]]
-        costs[name] = {
+    costs = {
+        _OURS: {
             "build_seconds": build_seconds,
             "bytes": size,
             "seconds_for_1": median(map(_seconds, alone)),
-            many: _seconds(partial(ask, questions, entries)),
+            many: _seconds(partial(ask, questions)),
         }
+    }
     if python:
         text = Sequences(corpus, [corpus.train_span], SEQUENCE_TOKENS)
         write_job(folder / "job", attributor.lm.model, text, batch)

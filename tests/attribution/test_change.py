@@ -28,7 +28,7 @@ from prism.run import Run
 from tests import chat_world, world
 from tests.chat_world import records
 from tests.tuned_world import log_probabilities
-from training import prepare
+from training import prepare, train
 
 FACT, OTHER = (one["messages"] for one in records()[:2])
 
@@ -374,3 +374,33 @@ def test_two_ranks_under_the_launcher_compare_the_records_as_one_does(
     assert process.returncode == 0, output
     found = Attributor.open(run.path).score_matrix([FACT, OTHER], method="change")
     assert found == pytest.approx(attributor.score_matrix([FACT, OTHER]), rel=0.02, abs=1e-4)
+
+
+def test_a_run_that_was_fine_tuned_here_scores_each_record_as_often_as_it_was_read(
+    shared, tmp_path
+):
+    base = shared("chat-base", chat_world.build_base) / "run"
+    files = [chat_world.write_records(tmp_path / f"{name}.jsonl") for name in ("rare", "often")]
+    size = len(records())
+    # So few steps that some of the rare origin's records are never read.
+    settings = {"tokens": 40 * size, "data.weights": [1, 8], "data.holdout": 0}
+    train(base, files, tmp_path / "run", changes=settings)
+    build_index(tmp_path / "run")
+    run = Run(tmp_path / "run")
+    [tuning] = run.exposures()
+    starts = np.array([run.corpus().document_span(one)[1] - 3 for one in run.corpus().as_read()])
+    times = tuning.times_at(starts).reshape(2, size)
+    assert times.min() == 0 and times.max() > 1
+
+    asked = Attributor.open(run.path)
+    found = asked.attribute(FACT)
+    assert (found.method, found.gain, found.blamed) == ("change", None, None)
+    assert len(changes.Changes.of(run, asked.lm.model).starts_X) == np.count_nonzero(times)
+    rare, often = asked.score_matrix([FACT]).reshape(2, size)
+    assert often.any()
+    assert rare * times[1] == pytest.approx(often * times[0], rel=0.05, abs=1e-4)
+
+    # Two fine-tunings have no common scale.
+    train(run.path, files[:1], tmp_path / "again", changes={"epochs": 1})
+    build_index(tmp_path / "again")
+    assert Attributor.open(tmp_path / "again").attribute(FACT).method == "profile"

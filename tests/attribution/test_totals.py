@@ -9,6 +9,7 @@ import pytest
 
 from attribution import Attributor, audit, build_index
 from attribution.aggregate import Totals
+from attribution.index.probes import AtPositions, ByPrototype
 from attribution.index.search import Index
 from attribution.scorers import Scorer, scores
 from prism.inference.query import Query, encode_query
@@ -50,6 +51,39 @@ def test_at_ten_thousand_records_a_default_result_is_the_exhaustive_one(many, by
     assert sum(token.occurrences for token in result.tokens) > scores.ENTRIES_PER_QUERY
     assert not result.bounded
     assert result == many.attribute(*QUESTION, by=by, top=10, exhaustive=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"method": "influence"}, {"against": " the meadow"}, {"exclude": "kind=kind 0"}],
+)
+def test_beyond_that_a_listed_passage_has_its_whole_score(many, settings):
+    found = many.attribute(*QUESTION, entries=2000, **settings)
+    whole = many.attribute(*QUESTION, exhaustive=True, top=400, **settings)
+    expected = {
+        name: one
+        for one in whole.evidence + whole.opposing_evidence
+        for name in (one.document, *one.copies)
+    }
+    assert found.bounded and any(source.copies for source in found.evidence)
+    for source in found.evidence + found.opposing_evidence:
+        right = expected[source.document]
+        assert len(source.copies) == len(right.copies)
+        assert source.by_token == pytest.approx(right.by_token, rel=1e-4, abs=1e-7)
+
+
+def test_an_entry_is_found_by_its_position_whether_or_not_its_list_is_guessed(many):
+    index = many.index
+    [every, *_] = index.search(ByPrototype(np.arange(len(index.sizes_K)), 20), with_codes=True)
+    guesses = np.where(every.positions % 2, every.prototypes, 0)[:, None]
+    # The last has another token than the text has there, so no entry is its own.
+    tokens = np.append(every.tokens, every.tokens[every.tokens != every.tokens[0]][0])
+    positions = np.append(every.positions, every.positions[0])
+    asked = AtPositions(0, tokens, positions, np.vstack([guesses, [0]]), 0 * positions)
+    [found] = index.search(asked, with_codes=True)
+    assert np.array_equal(found.positions, every.positions)
+    assert np.array_equal(found.prototypes, every.prototypes)
+    assert np.array_equal(found.codes, every.codes)
 
 
 def assert_unbiased(estimates, truth):

@@ -170,7 +170,7 @@ def test_sources_reports_every_method(benchmark_command, tmp_path):
             assert row["Our lead"][0] == pytest.approx(lead, abs=1e-5)
     assert list(tables["facts"])[5:] == peers
     assert all(0 < row["Mean reciprocal rank"] <= 1 for row in tables["facts"].values())
-    assert list(tables["speed"]) == [OURS, "With `--entries 25000`", *peers]
+    assert list(tables["speed"]) == [OURS, *peers]
     assert all(cost > 0 for row in tables["speed"].values() for cost in row.values())
 
 
@@ -208,6 +208,17 @@ def teach(folder, records):
     model.save_pretrained(folder)
 
 
+def test_converting_is_measured_beside_its_controls(benchmark_command, tmp_path):
+    records = encyclopedia(40, 1)
+    write_lines(tmp_path / "data" / WIKI, records)
+    save_random_models(tmp_path, records)
+    flags = "--small --data data --out out --model ./gpt2 --budgets quick"
+    benchmark_command("converting", *flags.split())
+    tables = finite((tmp_path / "out/converting.json").read_text())["tables"]
+    _, ours, random_bank, mean_state = tables["budgets"].values()
+    assert 0 < ours["KL"] < random_bank["KL"] < mean_state["KL"]
+
+
 def test_subjects_are_suppressed_beside_their_controls(benchmark_command, tmp_path):
     records = encyclopedia(8, 6)
     write_lines(tmp_path / "data" / WIKI, records)
@@ -231,7 +242,11 @@ def test_controllers_are_fitted_beside_their_controls(benchmark_command, tmp_pat
             items = questions(60, f"{task} {seed}")
             write_lines(tmp_path / "data/tasks" / task / f"{split}.jsonl.gz", items)
     flags = "controllers --small --data data --out out --model ./gpt2"
-    *rows, _ = finite(benchmark_command("edits", *flags.split()))["tables"]["accuracy"].values()
+    tables = finite(benchmark_command("edits", *flags.split()))["tables"]
+    *rows, _ = tables["accuracy"].values()
+    for task, (gain, low, high) in tables["gains"]["Over random directions"].items():
+        assert low <= gain <= high
+        assert gain == pytest.approx(100 * (rows[4][task] - rows[3][task]), abs=1e-3)
     assert len(rows) == 5
     assert all(0 <= row[task] <= 1 for row in rows for task in TASKS)
 

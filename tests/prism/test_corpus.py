@@ -10,7 +10,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attribution.aggregate import excerpt
+from attribution.excerpts import excerpt
 from prism.data.corpus import Corpus, shard_path
 from prism.data.sequences import NO_SEQUENCE, PositionSet, Sequences
 from prism.errors import PrismError
