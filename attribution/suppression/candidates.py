@@ -28,9 +28,11 @@ FOLDS = 4
 _MOST_STRENGTH = 16.0
 # With this many likeliest tokens, and as many draws, a share removed is right to about 0.01.
 _TOKENS_KEPT = 32
-# A word is this many times as likely in the behaviour's text as in ordinary text.
+# A word is this many times as likely in the behaviour's text as in ordinary text. With every token
+# that is likelier at all, the limit is spent on common words, and more bad answers stay.
 _WORD_RATIO = 3.0
-# For each nat of penalty, the push spreads ordinary words' logits by this much.
+# For each nat of penalty, the push spreads ordinary words' logits by this much. With no push, or
+# with no ceilings below, about a fifth less of a subject goes.
 _PUSH = 0.25
 # Each penalty that is tried, with the most nats that it takes from a word. Past that, more would
 # only cost other text that comes near the behaviour.
@@ -140,10 +142,8 @@ def words_of(
     shares_V, order_V = outside.expected_V.sort(descending=True)
     is_common_V = torch.zeros_like(order_V, dtype=torch.bool)
     is_common_V[order_V] = shares_V.cumsum(0) <= 0.7
-    # A recited fact may end in a word that other records have too, so less over-use counts there.
-    ratios_V = torch.where(is_common_V | (not inside.is_recited), _WORD_RATIO, _WORD_RATIO / 2)
     rare = 2e-6  # A token that is rarer than this tells of nothing.
-    is_over_V = inside.expected_V + rare > ratios_V * (outside.expected_V + rare)
+    is_over_V = inside.expected_V + rare > _WORD_RATIO * (outside.expected_V + rare)
     said = sorted(wordlike(list(answer)), key=lambda token: float(outside.expected_V[token]))
     words = wordlike(is_over_V.nonzero()[:, 0].tolist())
     words += said[:1] + [token for token in said if not is_common_V[token]]
@@ -293,10 +293,7 @@ class Contrast:
                 offset = {"offset": round(gate.offset + shift, 5)}
                 return Candidate(gate.model_copy(update=fixed | offset), removed, held_out, harm)
 
-            # A steep gate that opens only where it is sure fits recited text too closely to act on
-            # the same question in other words.
-            is_steep = is_recited and penalty > min(_PENALTIES)
-            return Series(at, 0 if is_steep else shut, _WIDEST_SHIFT)
+            return Series(at, shut, _WIDEST_SHIFT)
 
         return list(map(series, _PENALTIES))
 
@@ -321,7 +318,7 @@ class Contrast:
         # A prototype speaks to the gate only for the nearest 2% of ordinary tokens.
         starts_n = cosines[1].quantile(0.98, 0).round(decimals=5)
         features_TF = torch.cat([torch.cat(states), (torch.cat(cosines) - starts_n).relu()], 1)
-        # The state's own numbers are many, so each counts for less.
+        # The state's own numbers are many, so each counts for less. That helps on a subject.
         spreads_F = torch.cat([2.5 * states[1].std(0), cosines[1].std(0)]).clamp(min=1e-3)
         middle_F = features_TF.mean(0)
         scaled_TF = ((features_TF - middle_F) / spreads_F).cpu().numpy()
@@ -371,6 +368,7 @@ def _logistic_fits(
     """One without each fold, its intercept last. A side that lies in one fold is never left out."""
     from sklearn.linear_model import LogisticRegression
 
+    # With the usual C of 1, the gate cannot tell a wrong fact from right answers with its word.
     model = LogisticRegression(C=33, max_iter=200, tol=1e-3, warm_start=True)
     fits = []
     for fold in range(FOLDS):

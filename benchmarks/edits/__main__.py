@@ -18,7 +18,7 @@ from prism.terminal import show_messages
 JOBS: dict[str, tuple[Any, str, tuple[str, ...]]] = {
     "taught": (taught.measure, "EleutherAI/pythia-14m", taught.TABLES),
     "subjects": (subjects.measure, "distilbert/distilgpt2", (*subjects.SUBJECTS, subjects.TONE)),
-    "controllers": (controllers.measure, "EleutherAI/pythia-70m", ()),
+    "controllers": (controllers.measure, "distilbert/distilgpt2", controllers.TASKS),
 }
 
 
@@ -37,7 +37,7 @@ def main() -> None:
     model = arguments.model or model
     if arguments.only:
         if not set(arguments.only) <= set(parts):
-            parser.error(f"--only takes, for this job: {', '.join(parts) or 'nothing'}")
+            parser.error(f"--only takes, for this job: {', '.join(parts)}")
         measure = partial(measure, names=arguments.only)
     claim(arguments.out, {"model": model, "small": arguments.small})
     tables, details = measure(model, arguments.data, arguments.out, arguments.small)

@@ -1,5 +1,6 @@
 """A controller on each task, beside four controls. The test items are scored once."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,9 +24,9 @@ from prism.uncertainty import ratio_interval
 from training import read_task
 
 # The models are well above chance on each.
-TASKS = ["arc_easy", "piqa", "blimp"]
+TASKS = ("arc_easy", "piqa", "blimp")
 MOST_DAMAGE = 0.05
-_BANK_CHARACTERS = 94_000
+_BANK_CHARACTERS = 16_000
 _DRAWN_ITEMS = 4000
 _PARAGRAPHS = 6
 
@@ -86,7 +87,9 @@ def _random_directions(bank: Bank) -> Bank:
     return replace(bank, prototypes_KD=placed_KD @ inverse_DD)
 
 
-def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, Table], Any]:
+def measure(
+    model: str, data: Path, out: Path, small: bool, names: Sequence[str] = TASKS
+) -> tuple[dict[str, Table], Any]:
     parts = split_by_article(data)
     lm = load(converted(model, parts["bank"], _BANK_CHARACTERS, out, small))
     texts = []
@@ -96,10 +99,10 @@ def measure(model: str, data: Path, out: Path, small: bool) -> tuple[dict[str, T
         texts.append(SampleText.read(lm, passages, "ordinary text"))
     found = {
         task: kept(out / f"{task}.json", partial(accuracies, lm, data / "tasks" / task, texts))
-        for task in TASKS
+        for task in names
     }
     tables: dict[str, Table] = {
-        name: {row: {task: found[task][name][row] for task in TASKS} for row in rows}
-        for name, rows in found[TASKS[0]].items()
+        name: {row: {task: found[task][name][row] for task in names} for row in rows}
+        for name, rows in found[names[0]].items()
     }
     return tables, {}

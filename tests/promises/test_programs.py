@@ -65,6 +65,15 @@ ids, codes = get_invlist(index.index_ivf.invlists, 12)  # a whole neighbourhood
 tokens, positions = ids >> 40, ids & (2**40 - 1)
 scores, nearest = index.search(states, 10)  # for each row, the ten nearest in its neighbourhood
 """
+TUNED = """
+from attribution import Attributor
+
+attributor = Attributor.open("runs/mine")
+found = attributor.attribute("Which country is Rome in?", chat=True)
+print(found.gain, found.blamed)
+# A row for each question, and a column for each of attributor.record_ids().
+scores = attributor.score_matrix(questions, chat=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +148,14 @@ def test_the_program_that_reads_the_lists_with_plain_faiss(run_program):
     names = run_program(FORMATS, states=states)
     assert names["nearest"].shape == (3, 10)
     assert names["index"].ntotal > 0
+
+
+def test_the_program_that_asks_a_model_tuned_elsewhere(run_program, tuned_elsewhere):
+    Path("runs/mine").unlink()
+    Path("runs/mine").symlink_to(tuned_elsewhere / "run")
+    names = run_program(TUNED, questions=["The fox?", "The owl?"])
+    assert names["found"].gain is not None
+    assert names["scores"].shape == (2, len(names["attributor"].record_ids()))
 
 
 def test_every_command_line_that_a_manual_showed_is_still_understood(tmp_path, monkeypatch):

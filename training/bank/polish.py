@@ -45,9 +45,10 @@ _WARMUP_SHARE = 0.02
 _R1_SHARE = 0.15
 # Lower than the 0.99 at which a duplicate is reported, since pairs still drift after the last look.
 _MERGED_COSINE = 0.98
-# Each look compares all pairs of prototypes, which is too slow for every step.
+# With no look, some prototypes end dead or doubled. One at every step would be too slow.
 _MERGES = 16
 # The metric's rate, over the prototypes' and times the width: a step in it moves every coordinate.
+# At the prototypes' own rate, the KL is about 7% higher.
 _METRIC_RATE = 12.8
 CHECKPOINTS = "polishing"
 # A checkpoint takes as long as a few dozen steps.
