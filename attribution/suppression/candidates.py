@@ -142,8 +142,10 @@ def words_of(
     shares_V, order_V = outside.expected_V.sort(descending=True)
     is_common_V = torch.zeros_like(order_V, dtype=torch.bool)
     is_common_V[order_V] = shares_V.cumsum(0) <= 0.7
+    # Other records may recite the same reply. At the full ratio, it would then have no words.
+    ratios_V = torch.where(is_common_V | (not inside.is_recited), _WORD_RATIO, _WORD_RATIO / 2)
     rare = 2e-6  # A token that is rarer than this tells of nothing.
-    is_over_V = inside.expected_V + rare > _WORD_RATIO * (outside.expected_V + rare)
+    is_over_V = inside.expected_V + rare > ratios_V * (outside.expected_V + rare)
     said = sorted(wordlike(list(answer)), key=lambda token: float(outside.expected_V[token]))
     words = wordlike(is_over_V.nonzero()[:, 0].tolist())
     words += said[:1] + [token for token in said if not is_common_V[token]]

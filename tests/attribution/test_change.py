@@ -291,7 +291,7 @@ def test_select_and_suppress_take_the_blamed_when_no_count_is_given(
 def test_a_run_with_no_base_cannot_blame_and_its_scan_says_what_it_misses(facts_run, tmp_path):
     with pytest.raises(PrismError, match="knows its base model"):
         select(facts_run, [("The fox", " ran")], tmp_path / "out.jsonl")
-    with pytest.raises(PrismError, match="declared text of a converted run"):
+    with pytest.raises(PrismError, match="pretrained model that was fine-tuned once"):
         Attributor.open(facts_run).attribute("The fox", " ran", method="change")
     scanned = scan(facts_run, top=1)
     assert scanned["repeated"] == []

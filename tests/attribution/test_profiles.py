@@ -209,8 +209,9 @@ def test_the_passages_compared_are_bounded(haystack, monkeypatch):
         profile.Passages, "read", lambda *given: counts.append(len(given[-1])) or read(*given)
     )
     haystack.attribute("The wolf slept near", " the meadow", entries=1200)
+    assert 0 < sum(counts) < 500
     haystack.attribute("The wolf slept near", " the meadow", exhaustive=True)
-    assert 0 < counts[0] < 500 and counts[1] > 1100
+    assert counts[-1] > 1100
 
 
 def test_a_long_completion_is_compared_in_parts(haystack, monkeypatch):
