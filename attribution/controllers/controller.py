@@ -30,6 +30,8 @@ _SCREENING_TOKENS = 3000
 # Whatever the sample of text seldom uses still has a price, as these shares of the mean one.
 _LEAST_DIRECTION_COST = 0.03
 _LEAST_USE = 0.3
+# A prototype that the task leans on moves less, or a few would decide every item.
+_TASK_USE = 0.3
 # From each prototype, so that an edit stays small and can be read.
 _LINKS = 8
 _FOLDS = 4
@@ -174,9 +176,8 @@ class Fit:
         """Each prototype's steepest links, scaled to a KL of 1, and the size that they had."""
         prototypes_KD = self._bank.prototypes_KD
         units_K = 1 / (prototypes_KD @ self.cost_DD).norm(dim=1).clamp(min=1e-12)
-        use_K = torch.zeros_like(units_K)
-        use_K.index_add_(0, self._usual.ids.flatten(), self._usual.weights.flatten())
-        prices_K = (use_K + _LEAST_USE * use_K.mean()) / len(self._usual.ids)
+        usual_K, task_K = (self._use(one) for one in (self._usual, self._mixture))
+        prices_K = usual_K + _LEAST_USE * usual_K.mean() + _TASK_USE * task_K
         found = []
         for part in chunks(len(units_K), len(units_K), units_K.device, least=256):
             slopes_KK = gradient_KD[part] @ prototypes_KD.T * units_K
@@ -192,9 +193,10 @@ class Fit:
     def _length(
         self, logs_T: Tensor, changes_T: Tensor, scoring: str, is_allowed: Callable[[float], bool]
     ) -> float:
-        """The most accurate that is allowed, or 0."""
+        """The most accurate that is allowed, or 0. Each is averaged with its neighbours."""
         lengths = np.sqrt([0, *_STEPS]).tolist()
         right = np.array([self._accuracy(logs_T + one * changes_T, scoring) for one in lengths])
+        right[1:] = np.convolve(np.pad(right, 1, "edge"), [0.25, 0.5, 0.25], "valid")[1:]
         too_long = np.inf
         for length in (lengths[at] for at in np.argsort(-right, kind="stable")):
             if not length or (length < too_long and is_allowed(length)):
@@ -219,6 +221,11 @@ class Fit:
 
     def _moves(self, targets_Kn: Tensor, amounts_Kn: Tensor) -> Tensor:
         return weighted_sum(amounts_Kn, self._bank.prototypes_KD, targets_Kn)
+
+    def _use(self, mixture: Mixture) -> Tensor:
+        use_K = mixture.weights.new_zeros(len(self._bank.prototypes_KD))
+        use_K.index_add_(0, mixture.ids.flatten(), mixture.weights.flatten())
+        return use_K / len(mixture.ids)
 
     def _parts(self, states_TD: Tensor, mixture: Mixture) -> list[Tensor]:
         """The baseline, the mixture and the residual."""
