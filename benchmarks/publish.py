@@ -6,9 +6,6 @@ A page asks for a table with a comment, and the lines below the comment are repl
 
 That is the table "planted" of jobs.json, with a format for each column. The last format repeats.
 A line below the table says at which commit it was measured.
-
-A result with the key "copied" was not written by a benchmark. It holds figures from the manual of
-an earlier commit, too costly to measure again, and that line says so.
 """
 
 import argparse
@@ -95,11 +92,8 @@ def markdown(table: Table, specs: list[str]) -> str:
 
 
 def _caption(name: str, result: dict[str, Any]) -> str:
-    if "copied" in result:
-        origin = f"Copied from the manual, which recorded it at {result['commit']}. Not run since"
-    else:
-        hardware = result["hardware"]
-        origin = f"Measured at commit {result['commit']} on {hardware['gpu'] or hardware['cpu']}"
+    hardware = result["hardware"]
+    origin = f"Measured at commit {result['commit']} on {hardware['gpu'] or hardware['cpu']}"
     return f"\n<sub>{origin} (`benchmarks/results/{name}.json`).</sub>\n"
 
 

@@ -41,11 +41,3 @@ def test_a_written_result_replaces_the_table_below_its_comment(tmp_path, monkeyp
     )
     assert result["command"] == "python -m benchmarks.x --out runs"
     assert result["details"] == {"seed": 3}
-
-
-def test_copied_figures_are_not_shown_as_measured(tmp_path):
-    result = {"copied": "From the manual.", "commit": "abc1234", "tables": {"t": {"a": {"b": 1}}}}
-    (tmp_path / "x.json").write_text(json.dumps(result))
-    page = rendered("<!-- table x/t d -->\n", tmp_path)
-    assert "Copied from the manual, which recorded it at abc1234" in page
-    assert "Measured" not in page
