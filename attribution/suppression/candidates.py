@@ -32,7 +32,7 @@ _TOKENS_KEPT = 32
 # that is likelier at all, the limit is spent on common words, and more bad answers stay.
 _WORD_RATIO = 3.0
 # For each nat of penalty, the push spreads ordinary words' logits by this much. With no push, or
-# with no ceilings below, about a fifth less of a subject goes.
+# with no ceilings below, less of a subject went in a trial.
 _PUSH = 0.25
 # Each penalty that is tried, with the most nats that it takes from a word. Past that, more would
 # only cost other text that comes near the behaviour.
