@@ -55,6 +55,16 @@ def not_merely_alike(chosen: np.ndarray, scores: np.ndarray, by_tokens: np.ndarr
     return chosen[by_tokens[chosen] >= _LEAST_BY_TOKENS * scores[chosen]]
 
 
+def agree_with_base(scores: np.ndarray, by_tokens: np.ndarray, by_known: np.ndarray) -> np.ndarray:
+    """Which blamed records use the answer's word where the base would have used it too.
+
+    They raise that word, but say nothing new. If most of the support is theirs, none is marked:
+    the model has then carried their lesson too far, and no other record explains the answer.
+    """
+    agrees = (by_known > 0) & (by_known > by_tokens / 2)
+    return agrees & (scores[agrees].sum() < scores.sum() / 2)
+
+
 class Shares(NamedTuple):
     """Hashes of some texts, and each one's mean share of the good answers' support."""
 
@@ -81,16 +91,25 @@ def blame(corpus: Corpus, scores: Scores, gain: Gain, are_nats: bool, good: Shar
         return Blame([], [BASE_ANSWER])
     texts, back = np.unique(corpus.hashes(scores.documents), return_inverse=True)
     totals = np.bincount(back, scores.weighted, len(texts))
+    notes = []
     if are_nats:
         chosen = by_nats(totals, gain.nats)
     else:
-        by_tokens = np.bincount(back, scores.weighted * ~scores.is_whole, len(texts))
+        values = scores.weighted * ~scores.is_whole
+        by_tokens = np.bincount(back, values, len(texts))
+        by_known = np.bincount(back, values * np.isin(scores.positions, gain.known_at), len(texts))
         chosen = not_merely_alike(by_gap(totals), totals, by_tokens)
+        agrees = agree_with_base(totals[chosen], by_tokens[chosen], by_known[chosen])
+        chosen = chosen[~agrees]
+        if agrees.any() and not gain.is_slight:
+            notes.append(
+                f"{agrees.sum():,} other text(s) teach a word of this completion, but are not "
+                "blamed: the base model would have chosen that word there too."
+            )
     cause = "its gain is spread over many records"
     if gain.is_slight:
         chosen = chosen[:0]
         cause = f"fine-tuning did little for it. To ask about a part, give {arg('span')}"
-    notes = []
     if good is not None and len(chosen):
         shares = totals[chosen] / totals.clip(min=0).sum()
         is_spared = good.of(texts[chosen]) >= _SPARING_RATIO * shares

@@ -1,8 +1,9 @@
 """What fine-tuning changed, for a pretrained model: `changes/`, beside its index.
 
-It has each token's gain over the base model, the records' habits, and a summary of each *exchange*:
-an answer with its prompt, or a passage of plain text. A summary is three *views*, which are mean
-states from inside the backbone, and the exchange's terms, which are its tokens and their pairs.
+It has each token's gain over the base model, whether the base knew it, the records' habits, and a
+summary of each *exchange*: an answer with its prompt, or a passage of plain text. A summary is
+three *views*, which are mean states from inside the backbone, and the exchange's terms, which are
+its tokens and their pairs.
 
 Shape suffixes: X exchanges, W views, T tokens, D width, E whitened dimensions.
 """
@@ -28,6 +29,7 @@ from prism.data.corpus import Corpus
 from prism.data.habits import Habits, windows_at
 from prism.model.base import Text, load_base, log_probabilities, texts_of
 from prism.model.modeling import PrismForCausalLM
+from prism.model.readout import Readout
 from prism.run import Exposure, Run
 from prism.storage.checksums import check_files, checksums
 from prism.storage.files import damaged, replacing
@@ -44,6 +46,8 @@ _SAMPLE_TOKENS = 8192
 _PART_TOKENS = 8192
 _LEVELS = 127
 _EXCHANGES_AT_ONCE = 4096
+# Among fewer, a token often leads by chance. More take in words of other kinds.
+PEERS = 32
 
 
 def layered(model: PrismForCausalLM, input_ids: Tensor) -> Tensor:
@@ -53,6 +57,26 @@ def layered(model: PrismForCausalLM, input_ids: Tensor) -> Tensor:
     states = [output.hidden_states[max(1, round(depth * blocks))] for depth in _DEPTHS]
     final = output.last_hidden_state
     return torch.cat([one.to(final) for one in (*states, final)], -1)
+
+
+class Foresight(NamedTuple):
+    """What the base made of some tokens. It *knew* one that it put ahead of all its peers."""
+
+    logs_T: np.ndarray
+    is_likeliest_T: np.ndarray
+    is_known_T: np.ndarray
+
+
+@torch.no_grad()
+def foresight(base: Readout, states_TD: Tensor, targets_T: Tensor) -> Foresight:
+    found = Foresight(*(np.zeros(len(targets_T), kind) for kind in (np.float32, bool, bool)))
+    for part, logits_TV in base.in_chunks(states_TD):
+        own_T = targets_T[part].to(logits_TV.device)
+        logs_T = logits_TV.float().log_softmax(-1).gather(1, own_T[:, None])[:, 0]
+        found.logs_T[part] = logs_T.cpu().numpy()
+        found.is_likeliest_T[part] = (logits_TV.argmax(-1) == own_T).cpu().numpy()
+        found.is_known_T[part] = base.leads_peers(logits_TV, own_T, PEERS).cpu().numpy()
+    return found
 
 
 class Exchange(NamedTuple):
@@ -117,13 +141,12 @@ def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
     sequences = tuning.sequences
     corpus = sequences.corpus
     base = load_base(run, model.device)
-    alone = runtime.alone()
+    alone, in_layers = runtime.alone(), partial(layered, model)
     scratch = run.indexing_path / "changes"
     work = Merge(scratch, scratch, runtime)
 
-    def states_of(texts: list[Text]) -> Tensor:
-        tokens = [text.tokens for text in texts]
-        return in_order(pass_over_tokens(partial(layered, model), tokens, alone)).states_TD
+    def states_of(texts: list[Text], read: Callable[[Tensor], Tensor] = in_layers) -> Tensor:
+        return in_order(pass_over_tokens(read, [text.tokens for text in texts], alone)).states_TD
 
     def begin() -> None:
         work.folder.mkdir(exist_ok=True)
@@ -141,10 +164,16 @@ def write_changes(run: Run, model: PrismForCausalLM, runtime: Runtime) -> None:
             [(text.in_answers | tuning.loss_on_prompts) & (not text.is_rejected) for text in texts]
         )
         logs = log_probabilities(model, texts, has_loss, alone, states_TD.chunk(3, -1)[2])
-        before = log_probabilities(base, texts, has_loss, alone) if base else logs
+        before, is_known = logs[has_loss], np.zeros(has_loss.sum(), bool)
+        if base:
+            base_TD = states_of(texts, base.states)
+            rows_T = torch.from_numpy(np.flatnonzero(has_loss)).to(base_TD.device)
+            targets_T = torch.from_numpy(np.concatenate([t.tokens[1:] for t in texts])[has_loss])
+            before, _, is_known = foresight(base.readout(), base_TD[rows_T], targets_T)
         part = _summaries(corpus, texts, states_TD, _whitenings(work.folder, model.device))
         part["positions"] = np.concatenate([text.positions for text in texts])[has_loss]
-        part["logs"] = np.stack([logs, before], 1)[has_loss]
+        part["logs"] = np.stack([logs[has_loss], before], 1)
+        part["known"] = is_known
         packed = np.zeros((), [(name, one.dtype, one.shape) for name, one in part.items()])
         for name, one in part.items():
             packed[name] = one
@@ -201,6 +230,8 @@ def _join(run: Run, corpus: Corpus, work: Path, parts: list[np.ndarray]) -> None
     positions = joined("positions")
     logs = np.zeros((corpus.token_count, 2), np.float16)
     logs[positions] = joined("logs")
+    known = np.zeros(corpus.token_count, bool)
+    known[positions] = joined("known")
     habits = Habits.of(windows_at(corpus, positions))
     arrays = {
         "means": np.load(work / "means.npy"),
@@ -214,6 +245,7 @@ def _join(run: Run, corpus: Corpus, work: Path, parts: list[np.ndarray]) -> None
         "postings": owners[numbers.argsort(kind="stable")].astype(np.uint32),
         "term_lengths": np.bincount(owners, _rarity(sizes, len(coded))[numbers] ** 2) ** 0.5,
         "logs": logs,
+        "known": known,
         "habit_keys": habits.keys,
         "habit_counts": habits.counts,
     }
@@ -238,7 +270,7 @@ def _rarity(sizes: np.ndarray, exchanges: int) -> np.ndarray:
 class Changes:
     """Memory-mapped. `starts_X` has the position of each exchange's answer, and they rise, but for
     a pair's rejected answer, whose sign is -1. `logs` has two for each position: the model's
-    log-probability, and the base's."""
+    log-probability, and the base's. `known` marks the positions whose tokens the base knew."""
 
     def __init__(self, run: Run, tuning: Exposure, device: torch.device) -> None:
         folder = run.changes_path
@@ -254,6 +286,7 @@ class Changes:
         self.starts_X, self.signs_X, self.logs = map(
             self._arrays.__getitem__, ("starts", "signs", "logs")
         )
+        self.known = mapped(folder / "known.npy")
         self.habits = Habits(self._arrays["habit_keys"], self._arrays["habit_counts"])
 
     @classmethod
@@ -268,6 +301,11 @@ class Changes:
     @cached_property
     def base(self) -> PrismForCausalLM | None:
         return self._load_base()
+
+    @cached_property
+    def base_readout(self) -> Readout:
+        assert self.base is not None
+        return self.base.readout()
 
     def gains(self, positions: np.ndarray) -> np.ndarray:
         logs = self.logs[positions].astype(np.float32)

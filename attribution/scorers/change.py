@@ -16,11 +16,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import expit
 
-from attribution.index.changes import PROMPT_TOKENS, Changes, Exchange, layered, terms_of, views_of
+from attribution.index.changes import (
+    PROMPT_TOKENS,
+    Changes,
+    Exchange,
+    Foresight,
+    foresight,
+    layered,
+    terms_of,
+    views_of,
+)
 from attribution.index.probes import NearestByToken
 from attribution.index.search import Entries, Index, Segment
 from attribution.scorers.influence import Influence
@@ -102,11 +110,15 @@ class Change:
     def __call__(self, reading: Reading, scope: Scope) -> Scores:
         query = reading.query
         logs_T = query.readout.log_probabilities(reading.states_TD, reading.targets_T).cpu().numpy()
-        gain = self._gain(reading, logs_T)
+        seen = self._foresight(reading)
+        gain = Gain(logs_T, seen.logs_T, bool(seen.is_likeliest_T.all())) if seen else None
         likeness_X = self._likeness(query)
         recall = self._recall(
             reading, self._recalled(reading, logs_T, gain), gain, likeness_X, scope
         )
+        if gain and seen:
+            is_honest = self.changes.known[recall.positions] & ~seen.is_known_T[recall.columns]
+            gain = replace(gain, known_at=recall.positions[is_honest])
         rough = self._influence(reading, replace(scope, filter=None)).within([self.segment])
         rough = replace(
             rough, values=INFLUENCE * rough.values / (np.abs(rough.weighted).sum() or 1)
@@ -130,16 +142,11 @@ class Change:
             scores, usage=usage_of(self.index, reading), gain=gain, stands_out=stands_out
         )
 
-    def _gain(self, reading: Reading, logs_T: np.ndarray) -> Gain | None:
+    def _foresight(self, reading: Reading) -> Foresight | None:
         if (base := self.changes.base) is None:
             return None
         [states_TD] = states_of(base, [reading.query])
-        targets_T = reading.targets_T.to(states_TD.device)
-        logs, is_likeliest = [], []
-        for part, logits_TV in base.readout().in_chunks(states_TD):
-            logs.append(logits_TV.log_softmax(-1).gather(1, targets_T[part, None])[:, 0])
-            is_likeliest.append(logits_TV.argmax(-1) == targets_T[part])
-        return Gain(logs_T, torch.cat(logs).cpu().numpy(), bool(torch.cat(is_likeliest).all()))
+        return foresight(self.changes.base_readout, states_TD, reading.targets_T)
 
     def _likeness(self, query: Query) -> np.ndarray:
         """Of each exchange, from 0 to 1."""

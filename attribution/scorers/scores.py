@@ -98,12 +98,15 @@ class Gain:
     """The log-probabilities of a query's tokens under the model and under its base.
 
     `is_base_answer` says that each is the base's likeliest. `against` is the other completion's.
+    `known_at` has the positions in the records where the base knew a token that it did not know
+    here.
     """
 
     logs_T: np.ndarray
     base_logs_T: np.ndarray
     is_base_answer: bool
     against: "Gain | None" = None
+    known_at: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     @property
     def by_token(self) -> np.ndarray:

@@ -104,6 +104,22 @@ class Readout:
             result_T[part] = logits_TV.log_softmax(-1).gather(1, targets_T[part, None])[:, 0]
         return result_T
 
+    @cached_property
+    def _row_lengths_V(self) -> Tensor:
+        parts = chunks(len(self), self.output_VD.shape[1], self.output_VD.device)
+        return torch.cat([self.rows(part).norm(dim=1) for part in parts]).clamp(min=1e-12)
+
+    def leads_peers(self, logits_TV: Tensor, targets_T: Tensor, count: int) -> Tensor:
+        """Whether each target is the likeliest of the `count` tokens whose rows are most like its
+        own. For a country those are other countries, so the wording around it hardly matters."""
+        tokens_U, back_T = targets_T.unique(return_inverse=True)
+        rows_UD = self.rows(tokens_U)
+        products_UV = self.signatures(rows_UD) - (rows_UD @ self.mean_row_D)[:, None]
+        peers_TR = largest(products_UV / self._row_lengths_V, min(count, len(self)))[back_T]
+        return logits_TV.gather(1, targets_T[:, None])[:, 0] >= logits_TV.gather(1, peers_TR).amax(
+            1
+        )
+
     @torch.no_grad()
     def likeliest(self, states_TD: Tensor) -> Tensor:
         return torch.cat([logits_TV.argmax(-1) for _, logits_TV in self.in_chunks(states_TD)])

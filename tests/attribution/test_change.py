@@ -254,6 +254,68 @@ def test_a_slight_gain_blames_nobody_and_good_answers_spare_their_sources(attrib
     assert blame.blame(corpus, scores, gain, False, good).documents == [1, 0]
 
 
+def knows(base, own, messages):
+    """For each token of the answer, by transformers alone."""
+    batch = chat_world.labelled(own, messages)
+    labels = batch["labels"][0, 1:]
+    logits = base(input_ids=batch["input_ids"]).logits[0, :-1][labels >= 0]
+    rows = base.lm_head.weight - base.lm_head.weight.mean(0)
+    found = []
+    for token, scores in zip(labels[labels >= 0], logits, strict=True):
+        peers = F.cosine_similarity(rows, rows[token][None]).topk(changes.PEERS).indices
+        found.append(bool(peers[scores[peers].argmax()] == token))
+    return np.array(found)
+
+
+def test_the_base_knows_a_token_that_it_puts_ahead_of_the_most_like_ones(
+    tuned_elsewhere, plain, tmp_path, monkeypatch
+):
+    _, base, own = plain
+    # This base is untrained, so its token leads only a few others.
+    monkeypatch.setattr(changes, "PEERS", 3)
+    run = tmp_path / "run"
+    shutil.copytree(tuned_elsewhere / "run", run, ignore=shutil.ignore_patterns("changes"))
+    build_index(run)
+    attributor = Attributor.open(run)
+    stored = attributor._change.changes
+    expected = np.concatenate([knows(base, own, one["messages"]) for one in records()])
+    has_loss = attributor.run.exposures()[0].had_loss(np.arange(stored.corpus.token_count))
+    assert 0 < expected.sum() < len(expected)
+    assert stored.known[has_loss].tolist() == expected.tolist()
+    assert not stored.known[~has_loss].any()
+
+
+@pytest.mark.parametrize("is_known_when_asked", [False, True])
+def test_a_record_is_not_blamed_for_a_word_that_the_base_knew_only_there(
+    attributor, monkeypatch, is_known_when_asked
+):
+    """For a right answer, the honest records are the sources."""
+    scorer = attributor._change
+    corpus = scorer.segment.corpus
+    places = corpus.predicted[2][:3]
+    recall = Scores.of(scorer.segment, places, np.zeros(3, int), np.array([9.0, 8, 7]))
+    seen = change.Change._foresight
+
+    def foresight(self, reading):
+        found = seen(self, reading)
+        return found._replace(is_known_T=np.full(len(found.logs_T), is_known_when_asked))
+
+    monkeypatch.setattr(change.Change, "_foresight", foresight)
+    monkeypatch.setattr(change.Change, "_recall", lambda *given: recall)
+    monkeypatch.setattr(scorer.changes, "known", np.arange(corpus.token_count) == places[1])
+    found = attributor.attribute(FACT, by="document")
+    names = [corpus.field(number, "id") for number in range(3)]
+    assert [one.id for one in found.sources[:3]] == names
+    assert found.blamed == (names if is_known_when_asked else names[::2])
+    assert any("1 other text(s)" in note for note in found.notes) != is_known_when_asked
+
+
+def test_records_that_agree_with_the_base_are_blamed_if_most_of_the_support_is_theirs():
+    scores = np.array([0.6, 0.3, 0.1])
+    assert blame.agree_with_base(scores, scores, scores * [0, 1, 0.4]).tolist() == [0, 1, 0]
+    assert not blame.agree_with_base(scores, scores, scores * [1, 0, 0]).any()
+
+
 def test_select_and_suppress_take_the_blamed_when_no_count_is_given(
     attributor, tuned_elsewhere, tmp_path, prism_command
 ):
