@@ -6,10 +6,11 @@ The folder holds safetensors and JSON, from which no code is ever run.
 import copy
 import errno
 import json
+import statistics
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from prism.edits.edit import check_fits
@@ -23,6 +24,7 @@ from prism.terminal import progress
 RETRAIN = "Restore it from a copy, or train, convert or export it again into a new folder"
 _MOST_PARAMETERS_IN_FP32 = 1_000_000_000
 _MOST_OF_A_GPU = 0.7
+_SAMPLED_ROWS = 64
 
 
 def working_dtype(parameters: int, stored: torch.dtype | None) -> torch.dtype:
@@ -109,6 +111,17 @@ def read_config(folder: Path) -> PrismConfig:
         return PrismConfig(**settings | {"attn_implementation": None})
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise damaged(path, error) from None
+
+
+def weight_size(folder: Path) -> float:
+    """The root mean square of a typical matrix of the backbone, judged by their first rows."""
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            stored = [file.get_slice(k) for k in file.offset_keys() if k.startswith("backbone.")]
+            rows = (one[:_SAMPLED_ROWS].float() for one in stored if len(one.get_shape()) == 2)
+            return statistics.median(float(some.square().mean().sqrt()) for some in rows)
+    except (SafetensorError, OSError, statistics.StatisticsError) as error:
+        raise damaged(folder / WEIGHTS, error, RETRAIN) from None
 
 
 def load_model(folder: Path) -> PrismForCausalLM:

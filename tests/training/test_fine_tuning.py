@@ -20,6 +20,7 @@ from tests.chat_world import QUICK, greedy, labelled, records, turns, write_reco
 from training import convert, evaluate, load_config, train
 from training.bank.held_out import Predictor, measure
 from training.bank.polish import polish
+from training.config.recipes import Request
 from training.loop.metrics import read_metrics
 from training.loop.run_folder import data_order
 
@@ -100,6 +101,20 @@ def test_a_converted_model_is_the_original_and_so_is_its_export(tmp_path, family
     assert_close(*losses)
     ends = [model.get_output_embeddings().weight.requires_grad_() for model in (lm.model, source)]
     assert_close(*map(torch.autograd.grad, losses, ends), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "rate"), [(0.02, 2e-5), (0.1, 1e-4), (1.0, 2e-4)])
+def test_the_rate_for_conversations_follows_the_size_of_the_weights(tmp_path, size, rate):
+    chat_world.save_model(tmp_path / "source", initializer_range=size)
+    convert(tmp_path / "source", records(), tmp_path / "run", changes=QUICK)
+    summary = Run(tmp_path / "run").corpus().manifest["summary"]
+
+    def chosen(changes):
+        return Request.of(tmp_path / "run", changes).config_for(summary).optimizer.learning_rate
+
+    assert chosen({}) == rate
+    assert chosen({"lora.rank": 4}) == 1e-3
+    assert chosen({"optimizer.learning_rate": 0.5}) == 0.5
 
 
 def test_a_step_is_transformers_own_on_each_record_alone_with_loss_on_answers(base, tmp_path):

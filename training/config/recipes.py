@@ -4,10 +4,11 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from prism.errors import PrismError, arg
-from prism.model.folder import read_config
+from prism.model.folder import read_config, weight_size
 from prism.run import Run
 from training.config.schema import Config, config_from, is_run, load_config
 from training.config.settings import flattened
@@ -64,7 +65,9 @@ _MEMORY_KEYS = (
 _LONGEST_CONVERSATION = 2048
 # An adapter learns more slowly than all the weights do.
 _LORA_RATE = 1e-3
-_CONVERSATION_RATE = 2e-4
+# Adam moves each weight by about the rate, whatever its size, and sizes differ tenfold by model.
+_RATE_PER_WEIGHT = 1e-3
+_HIGHEST_RATE = 2e-4
 # A small set gets more epochs, so that it has about this many steps to be learned in.
 _STEPS = 125
 _FEWEST_EPOCHS = 2
@@ -98,6 +101,11 @@ def for_conversations(summary: Mapping[str, Any], longest: int) -> dict[str, Any
         "polish.least_steps": 80,
         "log.evaluation_tokens": 4000,
     }
+
+
+def conversation_rate(model: Path) -> float:
+    """To one digit, so that every machine settles on the same config."""
+    return min(float(f"{_RATE_PER_WEIGHT * weight_size(model):.0e}"), _HIGHEST_RATE)
 
 
 def for_memory(has_conversations: bool, longest: int) -> dict[str, Any]:
@@ -199,7 +207,8 @@ def _for_corpus(config: Config, parent: Run, summary: Mapping[str, Any]) -> dict
         recipe["epochs"] = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
     if has_conversations and parent.is_pretrained():
         recipe |= for_conversations(summary, read_config(parent.model_path).max_position_embeddings)
-        recipe["optimizer.learning_rate"] = _LORA_RATE if config.lora.rank else _CONVERSATION_RATE
+        rate = _LORA_RATE if config.lora.rank else conversation_rate(parent.model_path)
+        recipe["optimizer.learning_rate"] = rate
         recipe["hardware.micro_batch_rows"] = 4
     if (has_conversations or config.lora.rank) and config.polishes:
         # The backbone then learns just as it would with no bank, and the bank follows afterwards.
