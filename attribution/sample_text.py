@@ -14,6 +14,7 @@ from torch import Tensor
 
 from prism.compute.runtime import Runtime
 from prism.compute.states import in_order, pass_over_tokens
+from prism.data.chat import chat_of
 from prism.data.corpus import Corpus
 from prism.edits.editor import Editor
 from prism.errors import PrismError, arg
@@ -226,6 +227,11 @@ def fit_and_check(passages: list[Passage], tokens: int) -> tuple[list[Passage], 
     return fit, check
 
 
+def _is_templated(text: Any) -> bool:
+    """As the readers give a text whose control tokens are to be read as such."""
+    return isinstance(text, dict) and text.keys() == {"text"}
+
+
 def given_passages(
     lm: LanguageModel, texts: list[Any], tokens: int, chat: bool = False
 ) -> list[Passage]:
@@ -235,15 +241,21 @@ def given_passages(
     """
     length = passage_tokens(lm)
     plain = [one for one in texts if isinstance(one, str) and not chat]
+    tokenizer = lm.corpus_tokenizer
+    encoded = tokenizer.encode_batch(spread(plain, tokens // 4))
+    for one in spread(list(filter(_is_templated, texts)), tokens // 4):
+        ids = chat_of(tokenizer).render(one).tokens.tolist()
+        encoded.append(ids[ids[0] == tokenizer.separator :])
     passages = [
         Passage.of(lm, ids[start : start + length])
-        for ids in lm.corpus_tokenizer.encode_batch(spread(plain, tokens // 4))
+        for ids in encoded
         for start in range(0, len(ids), length)
     ]
-    conversations = spread([one for one in texts if chat or not isinstance(one, str)], tokens // 16)
+    asked = [one for one in texts if (chat or not isinstance(one, str)) and not _is_templated(one)]
+    conversations = spread(asked, tokens // 16)
     with progress("Reading conversations", len(conversations)) as report:
         for done, one in enumerate(conversations, 1):
-            query = as_query(lm.model, lm.corpus_tokenizer, one, chat=isinstance(one, str))
+            query = as_query(lm.model, tokenizer, one, chat=isinstance(one, str))
             turns = query.tokens[: query.start].tolist()
             passages.append(Passage.of(lm, query.targets.tolist(), turns))
             report(done, f"{done:,} answers")

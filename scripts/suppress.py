@@ -69,11 +69,11 @@ def suppress(
         raise PrismError("give --out to write the edit, or --review only to look at it.")
     if out:
         check_new(out)
-    examples: Any = read_texts(like, **reading.options()) if like else None
+    examples: Any = read_texts(like, run=run, **reading.options()) if like else None
     found = attribution.suppress(
         run,
         like=read_conversations(messages) if messages else examples,
-        unlike=read_texts(unlike, **reading.options()) if unlike else None,
+        unlike=read_texts(unlike, run=run, **reading.options()) if unlike else None,
         chat=chat,
         keywords=keywords,
         where=by_field(where),

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from attribution.index.build import passing_index
+from attribution.index.changes import compared_text
 from attribution.index.coverage import Part
 from attribution.index.probes import ByPrototype
 from attribution.index.search import Index, check_tokenizer
@@ -82,6 +83,11 @@ def validate(
             raise PrismError(f"{arg(name)} is {sizes[name]}. Give {least} or more.")
     for method in methods:
         check_method(method)
+        if method in ("change", "ledger"):
+            raise PrismError(
+                f"a trial is on plain text with no base, which {method} does not score. Prove one "
+                f"of its results instead, with {arg('prompt')}."
+            )
     if row_tokens > lm.context:
         raise PrismError(
             f"{arg('row_tokens')} is {row_tokens}, and the model reads {lm.context}. Lower it."
@@ -95,6 +101,8 @@ def validate(
     retrainings = halves + max(4, halves // 8)
     is_pretrained = manifest["config"]["model"]["architecture"] == "pretrained"
     result: dict[str, Any] = {"validated": _what_is_validated(retrain, sizes, is_pretrained)}
+    if compared_text(home):
+        result["validated"] += " Nor is it of change, this run's default method."
     result |= sizes | runtime.leader(lambda: _cost(trial, retrain, retrainings, runtime))
     log.info(
         f"This takes {result['retrainings']} retrainings, on {result['training_tokens']:,} tokens "

@@ -12,12 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import prism
 from attribution import Attributor, build_index, suppress
+from attribution.sample_text import given_passages
 from prism.compute.runtime import Runtime
 from prism.errors import PrismError
 from prism.run import Run
 from tests import chat_world, world
 from tests.chat_world import QUICK, greedy, labelled, records, turns, write_records
-from training import convert, evaluate, load_config, train
+from training import convert, evaluate, load_config, read_texts, train
 from training.bank.held_out import Predictor, measure
 from training.bank.polish import polish
 from training.config.recipes import Request
@@ -242,6 +243,28 @@ def test_answers_describe_a_behaviour_to_suppress(prism_command, tuned, tmp_path
     assert given["samples"]["pairs"][0]["prompt"].endswith("assistant\n")
     report = suppress(tuned, where={"kind": "fact"}, text_tokens=200, samples=2).report
     assert report["behaviour"]["loss_before"] < 0.2
+
+
+def test_examples_that_were_templated_beforehand_are_not_taken_for_plain_text(
+    prism_command, base, tuned, tmp_path
+):
+    _, own = original(base / "source")
+    texts = [own.apply_chat_template(one["messages"], tokenize=False) for one in records()]
+    file = write_records(tmp_path / "like.jsonl", [{"text": text} for text in texts])
+    for flags in (["--like", file], ["--keywords", "Copper", "--unlike", file]):
+        refusal = prism_command("suppress", tuned, "--review", *flags).error
+        assert "templated beforehand, pass --control-tokens tokens" in refusal
+    examples = read_texts(file, run=tuned, control_tokens="tokens")
+    passages = given_passages(prism.load(tuned), examples, 10_000)
+    expected = [own.apply_chat_template(one["messages"])["input_ids"] for one in records()]
+    assert [[*one.context, *one.tokens] for one in passages] == expected
+
+
+def test_a_trial_says_that_it_is_not_of_the_runs_default_method(prism_command, tuned, tmp_path):
+    data = write_records(tmp_path / "new.jsonl", world.stories(40))
+    trial = ["validate", tuned, "--data", data, "--rows=8", "--queries=4", "--row-tokens=8"]
+    assert "Nor is it of change" in prism_command(*trial, "--dry-run", "--json").json["validated"]
+    assert "with --prompt" in prism_command(*trial, "--method", "change").error
 
 
 def test_a_record_that_is_too_long_is_named_and_its_end_is_no_source(prism_command, base, tmp_path):

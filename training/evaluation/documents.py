@@ -1,5 +1,6 @@
 """Which text a run is evaluated on, and whether the run has seen it."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from prism.data.shard import text_hash
 from prism.data.tokenizer import Tokenizer
 from prism.data.turns import Conversation
 from prism.errors import PrismError
-from prism.run import Exposure
+from prism.run import Exposure, Run
 from training.config.reading import ReadOptions
 from training.config.settings import validate
 from training.data.order import scramble
@@ -56,10 +57,19 @@ def given_texts(
                 yield document.conversation or document.text
 
 
-def read_texts(data: Any, **options: Any) -> list[Any]:
-    """The documents' texts or conversations, for `attribution.suppress`. `options` are as flags."""
+def read_texts(
+    data: Any, *, run: str | os.PathLike[str] | None = None, **options: Any
+) -> list[Any]:
+    """The documents' texts or conversations, for `attribution.suppress`. `options` are as flags.
+
+    Give the `run` that they are for, so that text in its chat template is not taken for plain text.
+    """
     statistics = ReadStatistics()
-    texts = list(given_texts(data, validate(ReadOptions, options), statistics))
+    tokenizer = None
+    if run is not None:
+        Run(run).record()
+        tokenizer = Tokenizer.open(Run(run).model_path)
+    texts = list(given_texts(data, validate(ReadOptions, options), statistics, tokenizer))
     statistics.warn()
     return texts
 
