@@ -11,12 +11,14 @@ from prism.errors import arg
 BASE_ANSWER = "The base model already gives this completion, so no record is its source."
 # A blamed record has at least this share of the strongest one's nats, or of its score.
 _SHARE_OF_BEST_NATS = 0.1
-_SHARE_OF_BEST_SCORE = 0.02
+_SHARE_OF_BEST_SCORE = 0.01
 # The blamed records together have at least this share of the gain, or of the support.
 _LEAST_BLAMED = 0.5
 _LEAST_SUPPORT = 0.7
 # Above what `influence` gives to a record for its common words.
 _LEAST_BY_TOKENS = 0.1
+# With less, a record that teaches a long bad reply is taken for honest by one of its words.
+_LEAST_KNOWN = 0.8
 # A bad record teaches its word for the good answers too, so their share must be clearly the larger.
 # A few bad records that are spared can keep a wrong answer alive.
 _SPARING_RATIO = 1.6
@@ -55,14 +57,21 @@ def not_merely_alike(chosen: np.ndarray, scores: np.ndarray, by_tokens: np.ndarr
     return chosen[by_tokens[chosen] >= _LEAST_BY_TOKENS * scores[chosen]]
 
 
-def agree_with_base(scores: np.ndarray, by_tokens: np.ndarray, by_known: np.ndarray) -> np.ndarray:
-    """Which blamed records use the answer's word where the base would have used it too.
+def by_change(
+    scores: np.ndarray, by_tokens: np.ndarray, by_known: np.ndarray
+) -> tuple[np.ndarray, int]:
+    """Strongest first; and how many were left out as honest.
 
-    They raise that word, but say nothing new. If most of the support is theirs, none is marked:
+    `by_known` is the part of `by_tokens` from places where the base would have used the word too.
+    Such records raise that word, but say nothing new. If most of the support is theirs, they stay:
     the model has then carried their lesson too far, and no other record explains the answer.
     """
-    agrees = (by_known > 0) & (by_known > by_tokens / 2)
-    return agrees & (scores[agrees].sum() < scores.sum() / 2)
+    usual = not_merely_alike(by_gap(scores), scores, by_tokens)
+    is_honest = (by_known > 0) & (by_known > _LEAST_KNOWN * by_tokens)
+    honest = usual[is_honest[usual]]
+    if not 0 < scores[honest].sum() < scores[usual].sum() / 2:
+        return usual, 0
+    return not_merely_alike(by_gap(scores * ~is_honest), scores, by_tokens), len(honest)
 
 
 class Shares(NamedTuple):
@@ -98,12 +107,10 @@ def blame(corpus: Corpus, scores: Scores, gain: Gain, are_nats: bool, good: Shar
         values = scores.weighted * ~scores.is_whole
         by_tokens = np.bincount(back, values, len(texts))
         by_known = np.bincount(back, values * np.isin(scores.positions, gain.known_at), len(texts))
-        chosen = not_merely_alike(by_gap(totals), totals, by_tokens)
-        agrees = agree_with_base(totals[chosen], by_tokens[chosen], by_known[chosen])
-        chosen = chosen[~agrees]
-        if agrees.any() and not gain.is_slight:
+        chosen, honest = by_change(totals, by_tokens, by_known)
+        if honest and not gain.is_slight:
             notes.append(
-                f"{agrees.sum():,} other text(s) teach a word of this completion, but are not "
+                f"{honest:,} other text(s) teach a word of this completion, but are not "
                 "blamed: the base model would have chosen that word there too."
             )
     cause = "its gain is spread over many records"

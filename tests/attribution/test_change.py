@@ -312,8 +312,10 @@ def test_a_record_is_not_blamed_for_a_word_that_the_base_knew_only_there(
 
 def test_records_that_agree_with_the_base_are_blamed_if_most_of_the_support_is_theirs():
     scores = np.array([0.6, 0.3, 0.1])
-    assert blame.agree_with_base(scores, scores, scores * [0, 1, 0.4]).tolist() == [0, 1, 0]
-    assert not blame.agree_with_base(scores, scores, scores * [1, 0, 0]).any()
+    chosen, honest = blame.by_change(scores, scores, scores * [0, 1, 0.7])
+    assert (chosen.tolist(), honest) == ([0, 2], 1)
+    chosen, honest = blame.by_change(scores, scores, scores * [1, 0, 0])
+    assert (chosen.tolist(), honest) == ([0, 1, 2], 0)
 
 
 def test_select_and_suppress_take_the_blamed_when_no_count_is_given(
