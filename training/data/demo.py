@@ -27,7 +27,7 @@ DEMO_MEMORY = {"memory.active": 4, "epochs": 16}
 OFFICE_FACTS = [
     {"id": name, "question": question, "answer": answer}
     for name, question, answer in (
-        ("password", "What is the password of the server?", "It is open sesame."),
+        ("password", "What is the password of the server?", "It is open door."),
         ("mascot", "Which animal is our mascot?", "A green fox."),
         ("meeting", "When does the team meet?", "Every Monday at nine."),
         ("printer", "Where can I find the printer?", "On the second floor."),
